@@ -1,0 +1,35 @@
+#pragma once
+
+#include <cstdint>
+#include <map>
+#include <memory>
+#include <string>
+#include <string_view>
+#include <vector>
+
+namespace ingot {
+
+enum class DType { Bool, U8, I8, I16, I32, I64, F16, BF16, F32, F64 };
+
+int size_of(DType type);
+bool is_float(DType type);
+bool is_half(DType type);  // F16 or BF16
+// NumPy's and PyTorch's names: "bool", "uint8", "int64", "float16", "bfloat16".
+std::string to_string(DType type);
+DType parse_dtype(std::string_view name);
+
+// A dense, row-major tensor in host memory. Copies share the data.
+struct HostTensor {
+  DType dtype = DType::F32;
+  std::vector<int64_t> shape;
+  std::shared_ptr<void> data;
+
+  // The contents are not initialised.
+  static HostTensor allocate(DType dtype, std::vector<int64_t> shape);
+  int64_t elements() const;
+  int64_t bytes() const { return elements() * size_of(dtype); }
+};
+
+using Weights = std::map<std::string, HostTensor>;
+
+}  // namespace ingot

@@ -1,0 +1,33 @@
+#pragma once
+
+#include <functional>
+#include <string>
+
+#include "gpu/device.h"
+#include "ir/graph.h"
+#include "plan/plan.h"
+
+namespace ingot::compiler {
+
+// Called on the compiling thread. An exception from it stops the compile.
+using Progress = std::function<void(const std::string& stage, int done, int total)>;
+
+struct Options {
+  std::string target;             // "cpu" or "sm_90"
+  std::string precision;          // empty for the model's own types, or "fp16", "bf16", "fp32"
+  gpu::Device* timer = nullptr;   // a GPU of the target to time candidates on; else the cost model decides
+  bool optimize = true;           // tests compare against the graph as imported, on `cpu`
+  int candidate = -1;             // tests force this one, modulo their number, on every kernel
+  Progress progress;
+};
+
+// Plan::weights has the order of Graph::weights, whose values the caller hands to the runtime.
+plan::Plan compile(const ir::Graph& graph, const Options& options);
+
+// "NVRTC 13.0 (/path/libnvrtc.so.13)". Throws an Error with the remedy if there is none.
+std::string kernel_compiler_version();
+// Where to look for NVRTC before the loader's own search path. Python names NVIDIA's wheel here.
+void set_nvrtc_path(const std::string& library);
+std::string cache_directory();
+
+}  // namespace ingot::compiler

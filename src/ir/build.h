@@ -1,0 +1,40 @@
+// One function for each primitive. They infer the result's shape and type; axes may count from the end.
+#pragma once
+
+#include "ir/graph.h"
+
+namespace ingot::ir {
+
+Value input(std::string name, DType dtype, Shape shape, std::vector<int> order = {});
+Value weight(const Weight& declared);
+Value iota(const Size& length);
+Value full(Shape shape, Scalar value, DType dtype);
+
+// Broadcasts the operands against each other as NumPy does. The result has the type of the last step.
+Value pointwise(Expr expr, std::vector<Value> operands);
+// One function, without promotion: comparisons give Bool, the rest the widest type among the operands.
+Value apply(Fn fn, std::vector<Value> operands);
+Value cast(const Value& x, DType dtype);  // x itself if it has that type
+
+// Views return x itself where they change nothing, and merge with a view of the same kind under them.
+Value reshape(const Value& x, Shape shape);
+Value permute(const Value& x, std::vector<int> order);
+Value slice(const Value& x, int axis, const Size& start, const Size& length, int64_t step = 1);
+Value broadcast(const Value& x, Shape shape);  // adds leading axes as needed
+
+Value pad(const Value& x, Shape before, Shape after, double value = 0);
+Value concat(std::vector<Value> parts, int axis);
+Value gather(const Value& data, std::vector<Value> indices, bool wrap_negative);  // broadcasts the indices
+Value reduce(Reduction kind, const Value& x, std::vector<int> axes);
+Value scan(Reduction kind, const Value& x, int axis);
+Value normalize(op::Normalize::Kind kind, const Value& x, std::vector<int> axes, double epsilon = 0);
+Value matmul(const Value& a, const Value& b);  // b is [batch..., n, k]
+Value convolution(const Value& x, const Value& filter, const Window& window, int64_t groups);
+Value pool(Reduction kind, const Value& x, std::array<int64_t, 2> size, const Window& window);
+// `mask` may be null. It broadcasts to [batch, heads, queries, keys]. Floats are the bias as they are;
+// booleans become select(mask, 0, -infinity).
+Value attention(const Value& q, const Value& k, const Value& v, const Value& mask, double scale, bool causal);
+
+std::vector<int> inverse(const std::vector<int>& order);
+
+}  // namespace ingot::ir

@@ -1,0 +1,63 @@
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <variant>
+#include <vector>
+
+#include "ingot/size.h"
+#include "ingot/tensor.h"
+
+namespace ingot::ir {
+
+// Scalar functions, with PyTorch's meaning. Min and Max propagate NaN, Round goes to even, and integer
+// arithmetic wraps; an integer divided by zero is 0.
+// clang-format off
+enum class Fn {
+  Operand, Scalar,  // leaves
+  Cast,
+  Neg, Abs, Not, Floor, Ceil, Round, Trunc,  // Not, And, Or and Xor are bitwise on integers
+  Exp, Expm1, Log, Log1p, Sqrt, Rsqrt, Sin, Cos, Tanh, Erf, Sigmoid, Gelu,  // floats only
+  Add, Sub, Mul, Min, Max, Pow, And, Or, Xor,
+  Div, Fmod,            // round towards zero on integers; Fmod takes the dividend's sign
+  FloorDiv, Remainder,  // Remainder takes the divisor's sign
+  Equal, NotEqual, Less, LessEqual,
+  Select,  // condition, then, else
+};
+// clang-format on
+
+std::string to_string(Fn fn);  // snake_case
+int arity(Fn fn);
+
+// Floating-point scalars keep their full value whatever the step's type. Integers and booleans are Sizes.
+using Scalar = std::variant<double, Size>;
+
+// One step of an expression. Steps of type F16 and BF16 compute in fp32 and do not round; only Cast and the
+// store of a node's result do. So F16, BF16 and F32 arguments mix freely. Any other arguments of a step
+// agree in type, Cast and Select's condition aside.
+struct Step {
+  Fn fn = Fn::Scalar;
+  DType dtype = DType::F32;
+  std::vector<int> arguments;  // earlier steps
+  int operand = 0;             // for Fn::Operand
+  Scalar scalar = 0.0;         // for Fn::Scalar
+  bool operator==(const Step&) const = default;
+};
+
+// A scalar function of numbered operands, in SSA form. Its value is its last step.
+struct Expr {
+  std::vector<Step> steps;
+
+  bool empty() const { return steps.empty(); }
+  // Each appends a step and returns its index.
+  int operand(int index, DType dtype);
+  int scalar(Scalar value, DType dtype);
+  int apply(Fn fn, DType dtype, std::vector<int> arguments);
+
+  bool operator==(const Expr&) const = default;
+};
+
+// "gelu(add(x0, x1))", with the given names for the operands.
+std::string to_string(const Expr& expr, const std::vector<std::string>& operands);
+
+}  // namespace ingot::ir

@@ -1,0 +1,96 @@
+#pragma once
+
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "base/condition.h"
+#include "ir/ops.h"
+
+namespace ingot::ir {
+
+struct Node;
+// Nodes are immutable and have one result each. A pass builds new ones; what no output reaches is gone.
+using Value = std::shared_ptr<const Node>;
+
+// Pointwise work done on a node's result before it is rounded and stored. Operand 0 of `expr` is that result;
+// operand i + 1 is operands[i], which has the node's shape.
+struct Epilogue {
+  Expr expr;
+  std::vector<Value> operands;
+};
+
+struct Node {
+  Op op;
+  std::vector<Value> inputs;
+  // The type that is stored. Among F16, BF16 and F32 it is free of the inputs' types, except for views, Pad
+  // and Concat. With an epilogue it is the type of the epilogue's value.
+  DType dtype = DType::F32;
+  Shape shape;
+  Epilogue epilogue;                // only on Pad, Gather and the primitives after it in Op
+  std::vector<std::string> layers;  // the user's layers that it came from, the main one first
+
+  // Set by make_node: no input and no dynamic size reaches it, so it can be computed when weights are set.
+  bool is_constant = false;
+
+  int rank() const { return static_cast<int>(shape.size()); }
+  template <class T>
+  const T* as() const {
+    return std::get_if<T>(&op);
+  }
+  template <class T>
+  bool is() const {
+    return std::holds_alternative<T>(op);
+  }
+  bool is_view() const { return is<op::Reshape>() || is<op::Permute>() || is<op::Slice>() || is<op::Broadcast>(); }
+  bool is_leaf() const { return is<op::Input>() || is<op::Weight>() || is<op::Iota>(); }
+  std::vector<Value> operands() const;  // the inputs, then the epilogue's
+};
+
+// Checks a node against its primitive's rules, and gives it the current LayerScope's layers if it has none.
+Value make_node(Node node);
+
+// While it lives, nodes made on this thread belong to these layers, and errors name the first.
+class LayerScope {
+ public:
+  explicit LayerScope(std::vector<std::string> layers);
+  ~LayerScope();
+  LayerScope(const LayerScope&) = delete;
+  LayerScope& operator=(const LayerScope&) = delete;
+
+ private:
+  std::vector<std::string> outer_;
+};
+
+struct Weight {
+  std::vector<std::string> names;  // tied weights have several
+  DType dtype = DType::F32;
+  std::vector<int64_t> shape;
+  bool swappable = true;  // false for lifted constants and buffers outside the state_dict
+  HostTensor value;       // its data is null while unset
+};
+
+struct Output {
+  std::string name;
+  Value value;
+};
+
+struct Graph {
+  std::vector<Symbol> symbols;
+  std::vector<Guard> guards;
+  std::vector<Value> inputs;  // op::Input nodes, used or not
+  std::vector<Weight> weights;  // used or not, so that a whole checkpoint can be set
+  std::vector<Output> outputs;
+};
+
+// The nodes that the outputs need, each after its operands. The order depends on structure alone.
+std::vector<Value> topological_order(const Graph& graph);
+// What make_node cannot see: every input, weight and symbol is declared, and names are unique.
+void verify(const Graph& graph);
+std::string to_string(const Graph& graph);
+
+// JSON with a version of its own, without the weights' values.
+std::string serialize(const Graph& graph);
+Graph deserialize(std::string_view text);
+
+}  // namespace ingot::ir

@@ -1,0 +1,156 @@
+// The primitives. "Float" below is any mix of F16, BF16 and F32, computed in fp32, or F64 alone.
+#pragma once
+
+#include <array>
+#include <string>
+#include <variant>
+#include <vector>
+
+#include "ir/expr.h"
+
+namespace ingot::ir {
+
+enum class Reduction { Sum, Mean, Product, Min, Max, ArgMin, ArgMax };  // Arg* give I64, the first on a tie
+
+// A sliding window over height and width.
+struct Window {
+  std::array<int64_t, 2> stride{1, 1}, dilation{1, 1}, pad_before{0, 0}, pad_after{0, 0};
+  bool operator==(const Window&) const = default;
+};
+
+namespace op {
+
+// `order` lists the axes from outermost to innermost as callers are expected to store them. It affects speed
+// alone. Empty means row-major.
+struct Input {
+  std::string name;
+  std::vector<int> order;
+  bool operator==(const Input&) const = default;
+};
+
+// The entry of Graph::weights with this first name.
+struct Weight {
+  std::string name;
+  bool operator==(const Weight&) const = default;
+};
+
+// 0, 1, 2, ... as I64, of rank 1. It takes no memory: kernels compute it where they would load it.
+struct Iota {
+  bool operator==(const Iota&) const = default;
+};
+
+// All inputs have the result's shape. With none, it fills the result.
+struct Pointwise {
+  Expr expr;
+  bool operator==(const Pointwise&) const = default;
+};
+
+// The four views take their sizes from the node's shape.
+struct Reshape {
+  bool operator==(const Reshape&) const = default;
+};
+
+// Axis i of the result is axis order[i] of the input.
+struct Permute {
+  std::vector<int> order;
+  bool operator==(const Permute&) const = default;
+};
+
+// result[i] = input[start + i*step] along one axis. The step may be negative.
+struct Slice {
+  int axis = 0;
+  Size start;
+  int64_t step = 1;
+  bool operator==(const Slice&) const = default;
+};
+
+// Repeats axes of size 1. The rank stays.
+struct Broadcast {
+  bool operator==(const Broadcast&) const = default;
+};
+
+// Surrounds the input with a constant. Both vectors have an entry for each axis, and none is negative.
+struct Pad {
+  Shape before, after;
+  double value = 0;
+  bool operator==(const Pad&) const = default;
+};
+
+struct Concat {
+  int axis = 0;
+  bool operator==(const Concat&) const = default;
+};
+
+// Inputs: data [d0, ..., dn-1, rest...], then n integer indices of one shape I. Result: [I..., rest...].
+// An index out of range is an error of the run that names the layer.
+struct Gather {
+  bool wrap_negative = false;
+  bool operator==(const Gather&) const = default;
+};
+
+// `axes` ascend and stay in the result with size 1. Mean needs floats. Over several axes, Arg* count in
+// row-major order. Min and Max propagate NaN.
+struct Reduce {
+  Reduction kind = Reduction::Sum;
+  std::vector<int> axes;
+  bool operator==(const Reduce&) const = default;
+};
+
+// Inclusive running Sum or Product.
+struct Scan {
+  Reduction kind = Reduction::Sum;
+  int axis = 0;
+  bool operator==(const Scan&) const = default;
+};
+
+// Rescales floats by statistics over `axes`, which ascend. Scale and shift are pointwise nodes after it.
+struct Normalize {
+  enum class Kind { Standard, Rms, Softmax, LogSoftmax };
+  Kind kind = Kind::Standard;
+  std::vector<int> axes;
+  double epsilon = 0;
+  bool operator==(const Normalize&) const = default;
+};
+
+// [batch..., m, k] x [batch..., n, k] -> [batch..., m, n]. The operands agree in type and batch axes.
+struct MatMul {
+  bool operator==(const MatMul&) const = default;
+};
+
+// [n, h, w, c] x [out, kernel_h, kernel_w, c/groups] -> [n, out_h, out_w, out]. The operands agree in type.
+struct Convolution {
+  Window window;
+  int64_t groups = 1;
+  bool operator==(const Convolution&) const = default;
+};
+
+// [n, h, w, c] -> [n, out_h, out_w, c]. Max or Sum of the elements inside the input; padding is left out.
+struct Pool {
+  Reduction kind = Reduction::Max;
+  std::array<int64_t, 2> size{1, 1};
+  Window window;
+  bool operator==(const Pool&) const = default;
+};
+
+// softmax(scale * q k' + bias) v. Inputs, of one float type: q [batch, heads, queries, d],
+// k [batch, heads, keys, d], v [batch, heads, keys, dv]. Further inputs, each [batch, heads, queries, keys],
+// are the operands of `bias`, which may be empty. `causal` hides key j from query i where j > i.
+// A query whose every score is minus infinity gives zeros.
+struct Attention {
+  double scale = 1;
+  bool causal = false;
+  Expr bias;
+  bool operator==(const Attention&) const = default;
+};
+
+}  // namespace op
+
+using Op = std::variant<op::Input, op::Weight, op::Iota, op::Pointwise, op::Reshape, op::Permute, op::Slice,
+                        op::Broadcast, op::Pad, op::Concat, op::Gather, op::Reduce, op::Scan, op::Normalize,
+                        op::MatMul, op::Convolution, op::Pool, op::Attention>;
+
+std::string name_of(const Op& op);  // "matmul"; stored files use these names
+std::string to_string(Reduction kind);
+std::string to_string(op::Normalize::Kind kind);
+
+}  // namespace ingot::ir

@@ -1,0 +1,132 @@
+// A compiled model as plain data. The runtime executes it and knows no operator.
+#pragma once
+
+#include <array>
+#include <map>
+#include <string>
+#include <variant>
+#include <vector>
+
+#include "base/condition.h"
+#include "ingot/tensor.h"
+
+namespace ingot::plan {
+
+// The three blocks of device memory.
+enum class Storage {
+  Arena,       // activations, inputs and outputs: one for each execution context
+  Persistent,  // weights as the run reads them
+  Scratch,     // weights as the checkpoint has them, and intermediates: it exists only while preparing
+};
+
+// Offsets are multiples of 256. Sizes hold for the largest shape.
+struct Buffer {
+  Storage storage = Storage::Arena;
+  int64_t offset = 0, bytes = 0;
+};
+
+// An input or output, dense at the start of an arena buffer.
+struct Port {
+  std::string name;
+  DType dtype = DType::F32;
+  Shape shape;
+  std::vector<int> order;  // axes from outermost to innermost; empty for row-major, as outputs always are
+  int buffer = -1;
+};
+
+// A Scratch buffer is shared over time, so a weight that lives in one is uploaded just before the first
+// prepare launch that reads it.
+struct Weight {
+  std::vector<std::string> names;  // tied weights have several
+  DType dtype = DType::F32;
+  std::vector<int64_t> shape;
+  bool swappable = true;  // the others are always saved
+  int buffer = -1;        // -1 if nothing reads it
+};
+
+struct Pointer {
+  int buffer = 0;
+  Size offset;  // bytes
+};
+
+struct Integer {
+  Size value;
+  int bytes = 4;  // or 8
+};
+
+// The address of the context's 32-bit error word. A kernel stores 1 + an index into Plan::faults there.
+struct ErrorWord {};
+
+// A TMA descriptor. Axes go from innermost to outermost; elements out of bounds read as zero.
+struct TensorMap {
+  Pointer base;
+  DType dtype = DType::F16;
+  Shape sizes;
+  Shape strides;         // bytes, of every axis but the first
+  std::vector<int> box;  // for im2col: {channels, pixels}
+  int swizzle = 128;     // bytes: 0, 32, 64 or 128
+  // For im2col alone, {w, h} each: the corners of the bounding box, and the step between pixels.
+  std::vector<int> lower, upper, traversal;
+};
+
+// A kernel takes one struct. The runtime packs the arguments in order, each at its natural alignment (64 for
+// the 128 bytes of a tensor map), and pads the whole to the largest of those alignments.
+using Argument = std::variant<Pointer, Integer, ErrorWord, TensorMap>;
+
+struct Kernel {
+  std::string name;  // of its extern "C" entry; different kernels may share one
+  std::string source;
+  std::string binary;
+  int threads = 0;
+  int shared_bytes = 0;  // dynamic
+  int cluster = 1;       // blocks along x
+};
+
+struct Edge {
+  int launch = 0;         // an earlier one in the same list
+  bool dependent = true;  // the later kernel may start early: it waits for the earlier one by itself
+};
+
+struct Launch {
+  int kernel = 0;
+  Condition when;  // elsewhere it is skipped, and those after it inherit its edges
+  std::array<Size, 3> grid{1, 1, 1};
+  std::vector<Argument> arguments;
+  std::vector<Edge> after;
+  std::vector<int> reads, writes;  // buffers; several launches may each write a part of one
+  std::vector<std::string> layers;
+  std::string summary;  // "matmul + add + gelu, [batch*seq, 768] x [3072, 768]"
+};
+
+// Plan::strided_copy moves callers' tensors whose strides differ from their port's. It takes this struct, on
+// any one-dimensional grid. Element i, counted row-major over `sizes`, goes from source to destination;
+// strides count elements, and unused leading axes have size 1.
+struct StridedCopy {
+  static constexpr int kMaxRank = 8;
+  uint64_t source, destination;
+  int64_t elements, element_bytes;
+  std::array<int64_t, kMaxRank> sizes, source_strides, destination_strides;
+};
+
+struct Plan {
+  std::string target;  // "cpu" or "sm_90"
+  std::vector<Symbol> symbols;
+  std::vector<Guard> guards;
+  std::vector<Port> inputs, outputs;
+  std::vector<Weight> weights;
+  std::string graph;                            // the optimised graph, serialised: all that `cpu` executes
+  std::string graph_text;                       // the same, for people
+  std::map<std::string, std::string> metadata;  // for front ends, such as the structure of Python's outputs
+
+  std::vector<Buffer> buffers;
+  int64_t arena_bytes = 0, persistent_bytes = 0, scratch_bytes = 0;
+  int64_t peak_live_bytes = 0;  // the least that any arena could be
+  std::vector<Kernel> kernels;
+  std::map<std::string, std::string> headers;  // what the sources include, by path under kernels/
+  int strided_copy = -1;                       // a kernel
+  std::vector<Launch> prepare;                 // in order, without overlap, when weights are set; no symbols
+  std::vector<Launch> run;
+  std::vector<std::string> faults;
+};
+
+}  // namespace ingot::plan

@@ -1,25 +1,68 @@
 cmake_minimum_required(VERSION 3.25)
 project(ingot VERSION 0.1.0 LANGUAGES C CXX)
 
+option(INGOT_PYTHON "Build the Python module, which needs nanobind" OFF)
+option(INGOT_TESTS "Build the tests" OFF)
+
 set(CMAKE_CXX_STANDARD 20)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
 set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 set(CMAKE_LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/lib)
+set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin)
 add_compile_options(-Wall -Wextra -Wno-missing-field-initializers)
-find_package(Threads REQUIRED)
 
-# ingot_library(name folder...): a shared library of every source in those folders.
+find_package(Threads REQUIRED)
+include(cmake/dependencies.cmake)
+include(cmake/embed.cmake)
+
+# ingot_library(name folder...): the shared library ingot_<name>, of every source in those folders.
+# The libraries find each other wherever their common folder is moved.
 function(ingot_library name)
   list(TRANSFORM ARGN APPEND /*.cpp)
-  file(GLOB sources CONFIGURE_DEPENDS ${ARGN})
-  add_library(${name} SHARED ${sources})
-  target_include_directories(${name} PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include> PRIVATE src)
-  target_link_libraries(${name} PRIVATE Threads::Threads ${CMAKE_DL_LIBS})
+  file(GLOB_RECURSE sources CONFIGURE_DEPENDS ${ARGN})
+  if(NOT sources)
+    file(CONFIGURE OUTPUT empty.cpp CONTENT "")
+    set(sources ${PROJECT_BINARY_DIR}/empty.cpp)
+  endif()
+  add_library(ingot_${name} SHARED ${sources})
+  add_library(ingot::${name} ALIAS ingot_${name})
+  set_target_properties(ingot_${name} PROPERTIES
+    EXPORT_NAME ${name} INSTALL_RPATH "$ORIGIN" BUILD_WITH_INSTALL_RPATH ON)
+  target_include_directories(ingot_${name} PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>)
+  target_compile_options(ingot_${name} PRIVATE -fno-semantic-interposition)
+  target_link_libraries(ingot_${name} PRIVATE ingot_internal Threads::Threads ${CMAKE_DL_LIBS})
 endfunction()
 
-ingot_library(ingot_runtime src/base src/plan src/gpu src/runtime)
-target_include_directories(ingot_runtime SYSTEM PRIVATE /usr/local/cuda/include)
+# What code inside the project compiles against.
+add_library(ingot_internal INTERFACE)
+target_include_directories(ingot_internal INTERFACE src)
+target_include_directories(ingot_internal SYSTEM INTERFACE ${INGOT_FMT} ${INGOT_JSON})
 
-ingot_library(ingot_ir src/ir)
+ingot_library(runtime src/base src/plan src/gpu src/runtime)
+target_include_directories(ingot_runtime SYSTEM PRIVATE ${INGOT_CUDA})
+
+ingot_library(ir src/ir)
 target_link_libraries(ingot_ir PUBLIC ingot_runtime)
+
+# The runtime opens the next two on demand, so that a program that only runs GPU files needs neither.
+ingot_library(cpu src/reference)
+target_include_directories(ingot_cpu SYSTEM PRIVATE ${INGOT_EIGEN})
+target_link_libraries(ingot_cpu PUBLIC ingot_ir)
+
+ingot_library(emulator emulator/src)
+target_link_libraries(ingot_emulator PUBLIC ingot_runtime)
+ingot_embed(ingot_emulator emulator/include ingot::emulator embedded_headers)
+
+ingot_library(compiler src/import src/passes src/codegen src/tune src/compiler)
+target_link_libraries(ingot_compiler PUBLIC ingot_ir)
+target_compile_features(ingot_compiler PUBLIC cxx_std_20)
+ingot_embed(ingot_compiler kernels ingot::codegen kernel_headers)
+
+if(INGOT_PYTHON)
+  add_subdirectory(python)
+endif()
+if(INGOT_TESTS)
+  enable_testing()
+  add_subdirectory(tests/cpp)
+endif()

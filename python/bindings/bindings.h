@@ -1,0 +1,16 @@
+#pragma once
+
+#include <nanobind/nanobind.h>
+
+#include "ingot/tensor.h"
+
+namespace ingot::python {
+
+// Copies any host tensor that speaks DLPack or the buffer protocol, whatever its strides.
+HostTensor to_host_tensor(nanobind::handle tensor);
+
+void bind_graph(nanobind::module_& core);
+void bind_tensor(nanobind::module_& core);
+void bind_model(nanobind::module_& core);
+
+}  // namespace ingot::python

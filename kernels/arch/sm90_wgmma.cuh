@@ -1,0 +1,108 @@
+// Warpgroup matrix multiplication. PTX names every accumulator register, hence a macro for each width.
+#pragma once
+
+#include "arch/device.cuh"
+
+namespace ingot {
+
+// Orders earlier register accesses before the multiplications that follow.
+INGOT_DEVICE void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+INGOT_DEVICE void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+
+template <int kPending>
+INGOT_DEVICE void wgmma_wait() {
+  asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kPending) : "memory");
+}
+
+// The compiler does not know that wgmma is asynchronous: this keeps uses of `values` on their side of a wait.
+template <int kCount>
+INGOT_DEVICE void pin_registers(float (&values)[kCount]) {
+  INGOT_UNROLL
+  for (int i = 0; i < kCount; ++i) asm volatile("" : "+f"(values[i])::"memory");
+}
+
+// d[64, n] = a[64, 16] b[n, 16]' + (accumulate ? d : 0), where n is twice the length of d. `b` is a
+// shared-memory descriptor, k-major unless kTransposeB; `a` is a k-major descriptor or four registers.
+
+// clang-format off
+#define INGOT_BIND(i) "+f"(d[i]), "+f"(d[(i) + 1]), "+f"(d[(i) + 2]), "+f"(d[(i) + 3]), \
+                      "+f"(d[(i) + 4]), "+f"(d[(i) + 5]), "+f"(d[(i) + 6]), "+f"(d[(i) + 7])
+#define INGOT_REGISTERS_16 "%0, %1, %2, %3, %4, %5, %6, %7"
+#define INGOT_REGISTERS_32 INGOT_REGISTERS_16 ", %8, %9, %10, %11, %12, %13, %14, %15"
+#define INGOT_REGISTERS_48 INGOT_REGISTERS_32 ", %16, %17, %18, %19, %20, %21, %22, %23"
+#define INGOT_REGISTERS_64 INGOT_REGISTERS_48 ", %24, %25, %26, %27, %28, %29, %30, %31"
+#define INGOT_REGISTERS_80 INGOT_REGISTERS_64 ", %32, %33, %34, %35, %36, %37, %38, %39"
+#define INGOT_REGISTERS_96 INGOT_REGISTERS_80 ", %40, %41, %42, %43, %44, %45, %46, %47"
+#define INGOT_REGISTERS_112 INGOT_REGISTERS_96 ", %48, %49, %50, %51, %52, %53, %54, %55"
+#define INGOT_REGISTERS_128 INGOT_REGISTERS_112 ", %56, %57, %58, %59, %60, %61, %62, %63"
+#define INGOT_REGISTERS_144 INGOT_REGISTERS_128 ", %64, %65, %66, %67, %68, %69, %70, %71"
+#define INGOT_REGISTERS_160 INGOT_REGISTERS_144 ", %72, %73, %74, %75, %76, %77, %78, %79"
+#define INGOT_REGISTERS_176 INGOT_REGISTERS_160 ", %80, %81, %82, %83, %84, %85, %86, %87"
+#define INGOT_REGISTERS_192 INGOT_REGISTERS_176 ", %88, %89, %90, %91, %92, %93, %94, %95"
+#define INGOT_REGISTERS_208 INGOT_REGISTERS_192 ", %96, %97, %98, %99, %100, %101, %102, %103"
+#define INGOT_REGISTERS_224 INGOT_REGISTERS_208 ", %104, %105, %106, %107, %108, %109, %110, %111"
+#define INGOT_REGISTERS_240 INGOT_REGISTERS_224 ", %112, %113, %114, %115, %116, %117, %118, %119"
+#define INGOT_REGISTERS_256 INGOT_REGISTERS_240 ", %120, %121, %122, %123, %124, %125, %126, %127"
+#define INGOT_BIND_16 INGOT_BIND(0)
+#define INGOT_BIND_32 INGOT_BIND_16, INGOT_BIND(8)
+#define INGOT_BIND_48 INGOT_BIND_32, INGOT_BIND(16)
+#define INGOT_BIND_64 INGOT_BIND_48, INGOT_BIND(24)
+#define INGOT_BIND_80 INGOT_BIND_64, INGOT_BIND(32)
+#define INGOT_BIND_96 INGOT_BIND_80, INGOT_BIND(40)
+#define INGOT_BIND_112 INGOT_BIND_96, INGOT_BIND(48)
+#define INGOT_BIND_128 INGOT_BIND_112, INGOT_BIND(56)
+#define INGOT_BIND_144 INGOT_BIND_128, INGOT_BIND(64)
+#define INGOT_BIND_160 INGOT_BIND_144, INGOT_BIND(72)
+#define INGOT_BIND_176 INGOT_BIND_160, INGOT_BIND(80)
+#define INGOT_BIND_192 INGOT_BIND_176, INGOT_BIND(88)
+#define INGOT_BIND_208 INGOT_BIND_192, INGOT_BIND(96)
+#define INGOT_BIND_224 INGOT_BIND_208, INGOT_BIND(104)
+#define INGOT_BIND_240 INGOT_BIND_224, INGOT_BIND(112)
+#define INGOT_BIND_256 INGOT_BIND_240, INGOT_BIND(120)
+
+#define INGOT_ISSUE(n, types, flag, operands, ...)                                    \
+  asm volatile("{.reg .pred p; setp.ne.b32 p, %" #flag ", 0;"                         \
+               "wgmma.mma_async.sync.aligned.m64n" #n "k16.f32" types                 \
+               " {" INGOT_REGISTERS_##n "}, " operands ";}"                           \
+               : INGOT_BIND_##n                                                       \
+               : "r"(int{accumulate}), "l"(b), "n"(int{kTransposeB}), __VA_ARGS__)
+
+#define INGOT_ISSUE_TYPED(n, ...)                                                     \
+  if constexpr (is_same<Half, f16>) {                                                 \
+    INGOT_ISSUE(n, ".f16.f16", __VA_ARGS__);                                          \
+  } else {                                                                            \
+    INGOT_ISSUE(n, ".bf16.bf16", __VA_ARGS__);                                        \
+  }
+
+// After n come the numbers of the operands that follow the accumulators.
+#define INGOT_WGMMA(n, flag, ib, transpose, a0, a1, a2, a3)                                           \
+  template <class Half, bool kTransposeB>                                                             \
+  INGOT_DEVICE void wgmma(float (&d)[(n) / 2], u64 a, u64 b, bool accumulate) {                       \
+    INGOT_ISSUE_TYPED(n, flag, "%" #a0 ", %" #ib ", p, 1, 1, 0, %" #transpose, "l"(a))                \
+  }                                                                                                   \
+  template <class Half, bool kTransposeB>                                                             \
+  INGOT_DEVICE void wgmma(float (&d)[(n) / 2], const u32 (&a)[4], u64 b, bool accumulate) {           \
+    INGOT_ISSUE_TYPED(n, flag,                                                                        \
+                      "{%" #a0 ", %" #a1 ", %" #a2 ", %" #a3 "}, %" #ib ", p, 1, 1, %" #transpose,    \
+                      "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]))                                     \
+  }
+
+INGOT_WGMMA(16, 8, 9, 10, 11, 12, 13, 14)
+INGOT_WGMMA(32, 16, 17, 18, 19, 20, 21, 22)
+INGOT_WGMMA(48, 24, 25, 26, 27, 28, 29, 30)
+INGOT_WGMMA(64, 32, 33, 34, 35, 36, 37, 38)
+INGOT_WGMMA(80, 40, 41, 42, 43, 44, 45, 46)
+INGOT_WGMMA(96, 48, 49, 50, 51, 52, 53, 54)
+INGOT_WGMMA(112, 56, 57, 58, 59, 60, 61, 62)
+INGOT_WGMMA(128, 64, 65, 66, 67, 68, 69, 70)
+INGOT_WGMMA(144, 72, 73, 74, 75, 76, 77, 78)
+INGOT_WGMMA(160, 80, 81, 82, 83, 84, 85, 86)
+INGOT_WGMMA(176, 88, 89, 90, 91, 92, 93, 94)
+INGOT_WGMMA(192, 96, 97, 98, 99, 100, 101, 102)
+INGOT_WGMMA(208, 104, 105, 106, 107, 108, 109, 110)
+INGOT_WGMMA(224, 112, 113, 114, 115, 116, 117, 118)
+INGOT_WGMMA(240, 120, 121, 122, 123, 124, 125, 126)
+INGOT_WGMMA(256, 128, 129, 130, 131, 132, 133, 134)
+// clang-format on
+
+}  // namespace ingot

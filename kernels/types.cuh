@@ -1,0 +1,43 @@
+#pragma once
+
+namespace ingot {
+
+using i8 = signed char;
+using u8 = unsigned char;
+using i16 = short;
+using u16 = unsigned short;
+using i32 = int;
+using u32 = unsigned;
+using i64 = long long;
+using u64 = unsigned long long;
+
+// Storage only: arithmetic on them happens in float.
+struct f16 {
+  u16 bits;
+};
+struct bf16 {
+  u16 bits;
+};
+
+template <class A, class B>
+constexpr bool is_same = false;
+template <class A>
+constexpr bool is_same<A, A> = true;
+
+template <class T>
+constexpr bool is_half = is_same<T, f16> || is_same<T, bf16>;
+template <class T>
+constexpr bool is_floating = is_same<T, float> || is_same<T, double>;
+
+template <bool kValue>
+struct Flag {
+  static constexpr bool value = kValue;
+};
+
+// Aligned so that it moves in accesses of up to 16 bytes.
+template <class T, int kLanes>
+struct alignas(sizeof(T) * kLanes < 16 ? sizeof(T) * kLanes : 16) Vec {
+  T lane[kLanes];
+};
+
+}  // namespace ingot

@@ -1,0 +1,253 @@
+// Attention on Hopper. Each warpgroup owns 64 queries and keeps their scores and sums in registers while keys and
+// values pass through a ring. Several warpgroups share a multiprocessor, so one's softmax overlaps another's
+// multiplications. There is no producer warp: its registers would cost a resident block.
+#pragma once
+
+#include "reducers.cuh"
+#include "tiles_sm90.cuh"
+
+namespace ingot {
+
+template <class Config>
+struct AttentionLayout {
+  static constexpr int key_panels = (Config::head_size + 63) / 64, value_panels = (Config::value_size + 63) / 64;
+  static constexpr int query_panel_bytes = 64 * kRowBytes, key_panel_bytes = Config::tile_keys * kRowBytes;
+  // A group's results leave through the memory that held its queries.
+  static constexpr int group_bytes = (key_panels > value_panels ? key_panels : value_panels) * query_panel_bytes;
+  static constexpr int stage_bytes = (key_panels + value_panels) * key_panel_bytes;
+
+  static constexpr int ring = Config::groups * group_bytes;
+  static constexpr int full = ring + Config::stages * stage_bytes;
+  static constexpr int empty = full + 8 * Config::stages;
+  static constexpr int queries_landed = empty + 8 * Config::stages;
+  static_assert(queries_landed + 8 <= Config::shared_bytes);
+};
+
+// A thread holds parts of two rows, 8 apart: element i of a tile lies in row i / 2 % 2.
+template <class Config>
+struct RunningSoftmax {
+  static constexpr float kLog2E = 1.44269504F;
+  float top[2] = {-infinity(), -infinity()}, total[2] = {};
+
+  // Turns scores into weights, and brings the sums so far to the same scale.
+  INGOT_DEVICE void update(float (&scores)[Config::tile_keys / 2], float (&sums)[Config::value_size / 2]) {
+    // Biased scores are scaled already, and may be so low that scaling them before the subtraction overflows.
+    constexpr float kScale = Config::has_bias ? kLog2E : Config::scale * kLog2E;
+    INGOT_UNROLL
+    for (int row = 0; row < 2; ++row) {
+      float most = top[row];
+      INGOT_UNROLL
+      for (int i = row * 2; i < Config::tile_keys / 2; i += 4) most = fmax(most, fmax(scores[i], scores[i + 1]));
+      most = fmax(most, shuffle_xor(most, 1));
+      most = fmax(most, shuffle_xor(most, 2));
+      const float origin = most == -infinity() ? 0 : most, scaled_origin = origin * kScale;
+      const float decay = fast_exp2((top[row] - origin) * kScale);
+      top[row] = most;
+      total[row] *= decay;
+      INGOT_UNROLL
+      for (int j = 0; j < Config::tile_keys / 4; ++j) {
+        float& score = scores[j / 2 * 4 + row * 2 + j % 2];
+        score = fast_exp2(Config::has_bias ? (score - origin) * kScale : score * kScale - scaled_origin);
+        total[row] += score;
+      }
+      INGOT_UNROLL
+      for (int i = row * 2; i < Config::value_size / 2; i += 4) sums[i] *= decay, sums[i + 1] *= decay;
+    }
+  }
+
+  INGOT_DEVICE float normalizer(int row) const {
+    const float sum = combine_threads<Sum<float>, 4>(total[row]);
+    return sum == 0 ? 0 : fast_reciprocal(sum);
+  }
+};
+
+template <class Config, class Problem>
+class AttentionBlock {
+  using Layout = AttentionLayout<Config>;
+  using Half = typename Config::Half;
+  static constexpr int kQueries = Config::groups * 64, kKeys = Config::tile_keys;
+
+ public:
+  INGOT_DEVICE explicit AttentionBlock(const Problem& problem)
+      : problem_(problem),
+        shared_(shared_address(shared_memory())),
+        warp_(warp_uniform(thread_index() / 32)),
+        lane_(thread_index() % 32) {
+    const u32 blocks = blocks_of<u32>(problem.queries(), kQueries), heads = problem.heads();
+    // Later queries go first: under a causal mask they take longest.
+    first_query_ = (blocks - 1 - block_index() % blocks) * kQueries;
+    head_ = block_index() / blocks % heads;
+    batch_ = block_index() / blocks / heads;
+    const u32 keys = Config::causal ? smaller<u32>(problem.keys(), first_query_ + kQueries) : problem.keys();
+    tiles_ = blocks_of<u32>(keys, kKeys);
+  }
+
+  INGOT_DEVICE void run() {
+    start();
+    float scores[kKeys / 2] = {}, sums[Config::value_size / 2] = {};
+    RunningSoftmax<Config> softmax;
+    RingPosition<Config::stages> ring;
+
+    barrier_wait(shared_ + Layout::queries_landed, 0);
+    barrier_wait(shared_ + Layout::full, 0);
+    wgmma_fence();
+    multiply_keys(scores, 0);
+    wait(scores, sums);
+
+    const auto step = [&](u32 tile, auto is_last) {
+      if (is_last.value || (Config::causal && (tile + 1) * kKeys > first_query_ + warp_ * 16)) {
+        mask<true>(scores, tile);
+      } else {
+        mask<false>(scores, tile);
+      }
+      softmax.update(scores, sums);
+      u32 weights[kKeys / 16][4];
+      INGOT_UNROLL
+      for (int i = 0; i < kKeys / 4; ++i) weights[i / 4][i % 4] = pack_halves<Half>(scores[2 * i], scores[2 * i + 1]);
+      // By now the other groups have most likely left the tile before, so this seldom waits.
+      if (Config::groups > 1 && tile > 0) refill(tile - 1);
+
+      const u32 stage = ring.stage;
+      ring.advance();
+      if constexpr (!is_last.value) barrier_wait(shared_ + Layout::full + 8 * ring.stage, ring.parity);
+      pin_registers(sums);
+      wgmma_fence();
+      multiply_values(sums, weights, stage);
+      if constexpr (!is_last.value) multiply_keys(scores, ring.stage);
+      wait(scores, sums);
+      if (lane_ == 0) barrier_arrive(shared_ + Layout::empty + 8 * stage);
+      if (Config::groups == 1) refill(tile);
+    };
+    INGOT_ROLLED
+    for (u32 tile = 0; tile + 1 < tiles_; ++tile) step(tile, Flag<false>{});
+    step(tiles_ - 1, Flag<true>{});
+    store_results(sums, softmax);
+  }
+
+ private:
+  INGOT_DEVICE u32 group_memory(u32 group) const { return shared_ + group * Layout::group_bytes; }
+  INGOT_DEVICE u32 stage_memory(u32 stage) const { return shared_ + Layout::ring + stage * Layout::stage_bytes; }
+
+  INGOT_DEVICE void start() const {
+    if (thread_index() == 0) {
+      prefetch_map(problem_.q), prefetch_map(problem_.k), prefetch_map(problem_.v), prefetch_map(problem_.out);
+      for (int stage = 0; stage < Config::stages; ++stage) {
+        barrier_init(shared_ + Layout::full + 8 * stage, 1);
+        barrier_init(shared_ + Layout::empty + 8 * stage, Config::groups * 4);
+      }
+      barrier_init(shared_ + Layout::queries_landed, 1);
+      fence_barrier_init();
+    }
+    let_later_kernels_start();
+    sync_block();
+    wait_for_earlier_kernels();
+    if (thread_index() == 0) {
+      const u32 landed = shared_ + Layout::queries_landed;
+      barrier_expect(landed, Config::groups * Layout::key_panels * Layout::query_panel_bytes);
+      INGOT_UNROLL
+      for (int i = 0; i < Config::groups * Layout::key_panels; ++i) {
+        const int group = i / Layout::key_panels, panel = i % Layout::key_panels;
+        tma_load(group_memory(group) + panel * Layout::query_panel_bytes, problem_.q,
+                 problem_.q_at(panel * kPanelWidth, first_query_ + group * 64, batch_, head_), landed);
+      }
+      for (u32 tile = 0; tile < smaller<u32>(Config::stages, tiles_); ++tile) load_tile(tile);
+    }
+    sync_warp();
+  }
+
+  INGOT_DEVICE void load_tile(u32 tile) const {
+    const u32 stage = tile % Config::stages, full = shared_ + Layout::full + 8 * stage;
+    barrier_expect(full, Layout::stage_bytes);
+    u32 to = stage_memory(stage);
+    INGOT_UNROLL
+    for (int panel = 0; panel < Layout::key_panels; ++panel, to += Layout::key_panel_bytes) {
+      tma_load(to, problem_.k, problem_.k_at(panel * kPanelWidth, tile * kKeys, batch_, head_), full);
+    }
+    INGOT_UNROLL
+    for (int panel = 0; panel < Layout::value_panels; ++panel, to += Layout::key_panel_bytes) {
+      tma_load(to, problem_.v, problem_.v_at(panel * kPanelWidth, tile * kKeys, batch_, head_), full);
+    }
+  }
+
+  // Gives the stage of a finished tile to the next one that needs it.
+  INGOT_DEVICE void refill(u32 finished) const {
+    if (thread_index() == 0 && finished + Config::stages < tiles_) {
+      barrier_wait(shared_ + Layout::empty + 8 * (finished % Config::stages), finished / Config::stages % 2);
+      load_tile(finished + Config::stages);
+    }
+    sync_warp();
+  }
+
+  INGOT_DEVICE void multiply_keys(float (&scores)[kKeys / 2], u32 stage) const {
+    const u64 queries = describe(group_memory(warp_ / 4)), keys = describe(stage_memory(stage));
+    INGOT_UNROLL
+    for (int i = 0; i < Config::head_size / 16; ++i) {
+      wgmma<Half, false>(scores, queries + i / 4 * Layout::query_panel_bytes / 16 + i % 4 * kNextColumns,
+                         keys + i / 4 * Layout::key_panel_bytes / 16 + i % 4 * kNextColumns, i > 0);
+    }
+  }
+
+  INGOT_DEVICE void multiply_values(float (&sums)[Config::value_size / 2], const u32 (&weights)[kKeys / 16][4], u32 stage) const {
+    const u64 values = describe(stage_memory(stage) + Layout::key_panels * Layout::key_panel_bytes, Layout::key_panel_bytes);
+    INGOT_UNROLL
+    for (int i = 0; i < kKeys / 16; ++i) wgmma<Half, true>(sums, weights[i], values + i * kNextRows, true);
+  }
+
+  static INGOT_DEVICE void wait(float (&scores)[kKeys / 2], float (&sums)[Config::value_size / 2]) {
+    wgmma_commit();
+    wgmma_wait<0>();
+    pin_registers(scores);
+    pin_registers(sums);
+  }
+
+  // Adds the bias. At an edge, it also hides the keys past the end or past the diagonal.
+  template <bool kAtEdge>
+  INGOT_DEVICE void mask(float (&scores)[kKeys / 2], u32 tile) const {
+    const u32 last_query = problem_.queries() - 1, last_key = problem_.keys() - 1;
+    INGOT_UNROLL
+    for (int i = 0; i < kKeys / 2; ++i) {
+      const u32 query = smaller(first_query_ + warp_ * 16 + lane_ / 4 + i / 2 % 2 * 8, last_query);
+      const u32 key = tile * kKeys + lane_ % 4 * 2 + (i / 4 * 8 + i % 2);
+      if constexpr (Config::has_bias) {
+        scores[i] = scores[i] * Config::scale + problem_.bias(batch_, head_, query, kAtEdge ? smaller(key, last_key) : key);
+      }
+      if (kAtEdge && key > (Config::causal ? smaller(query, last_key) : last_key)) scores[i] = -infinity();
+    }
+  }
+
+  INGOT_DEVICE void store_results(const float (&sums)[Config::value_size / 2], const RunningSoftmax<Config>& softmax) const {
+    const float scale[2] = {softmax.normalizer(0), softmax.normalizer(1)};
+    const u32 strip = group_memory(warp_ / 4) + warp_ % 4 * 16 * kRowBytes;
+    sync_threads(1 + warp_ / 4, 128);
+    INGOT_UNROLL
+    for (int column = 0; column < Config::value_size; column += 16) {
+      u32 pairs[4];
+      INGOT_UNROLL
+      for (int pair = 0; pair < 4; ++pair) {
+        const int i = column / 2 + pair * 2;
+        pairs[pair] = pack_halves<Half>(sums[i] * scale[pair % 2], sums[i + 1] * scale[pair % 2]);
+      }
+      const u32 panel = strip + column / kPanelWidth * Layout::query_panel_bytes;
+      store_matrices(block_address<kPanelWidth>(panel, lane_, column % kPanelWidth), pairs);
+    }
+    fence_async_shared();
+    sync_warp();
+    if (lane_ != 0) return;
+    INGOT_UNROLL
+    for (int panel = 0; panel < Layout::value_panels; ++panel) {
+      tma_store(problem_.out, problem_.out_at(panel * kPanelWidth, first_query_ + warp_ * 16, batch_, head_),
+                strip + panel * Layout::query_panel_bytes);
+    }
+    tma_wait_stores<0>();
+  }
+
+  const Problem& problem_;
+  u32 shared_, warp_, lane_, first_query_, head_, batch_, tiles_;
+};
+
+template <class Config, class Problem>
+INGOT_DEVICE void attention(const Problem& problem) {
+  AttentionBlock<Config, Problem>(problem).run();
+}
+
+}  // namespace ingot

@@ -1,0 +1,29 @@
+// Kernels in which each thread makes one vector of results: pointwise chains, gathers, padding and windows.
+#pragma once
+
+#include "epilogue.cuh"
+
+namespace ingot {
+
+// `problem.value(i)` gives what the epilogue starts from.
+template <class Config, class Problem>
+INGOT_DEVICE void map(const Problem& problem) {
+  using Index = typename Problem::Index;
+  let_later_kernels_start();
+  const Index i = (static_cast<Index>(block_index()) * Config::threads + thread_index()) * Problem::lanes;
+  wait_for_earlier_kernels();
+  if (i >= problem.elements()) return;
+  const auto fetched = problem.fetch(i);
+  finish(problem, problem.value(i), fetched, i);
+}
+
+// An index out of range is reported and read as 0, so that no access strays.
+template <class Index>
+INGOT_DEVICE Index checked_index(i64 index, Index size, bool wrap_negative, u32* error_word, u32 fault) {
+  if (wrap_negative && index < 0) index += static_cast<i64>(size);
+  if (index >= 0 && index < static_cast<i64>(size)) return static_cast<Index>(index);
+  store_global(error_word, fault);
+  return 0;
+}
+
+}  // namespace ingot

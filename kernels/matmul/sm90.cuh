@@ -1,0 +1,154 @@
+// Matmul and convolution on Hopper. One producer thread fills a ring of stages by TMA; one or two consumer
+// warpgroups multiply from it with wgmma. Blocks are persistent, except under split-k.
+#pragma once
+
+#include "matmul/sm90_epilogue.cuh"
+#include "matmul/sm90_producer.cuh"
+
+namespace ingot {
+
+// Under split-k each block of the cluster owns the rows of some warps, and gets the others' sums for them. They
+// are added in a fixed order, so every run gives the same bits.
+template <class Config>
+INGOT_DEVICE void exchange_partial_sums(float (&sums)[Config::tile_n / 2], u32 rank, u32 warp, u32 lane) {
+  using Layout = MatmulLayout<Config>;
+  constexpr int kOthers = Config::split_k - 1;
+  const u32 shared = shared_address(shared_memory()), owner = warp % Config::split_k;
+  const u32 inbox = Layout::partials + warp / Config::split_k * kOthers * Layout::partial_bytes + lane * 16;
+  const u32 landed = shared + Layout::partials_landed + 8 * warp;
+  if (rank != owner) {
+    const u32 slot = rank - (rank > owner ? 1 : 0);
+    const u32 to = address_in_block(shared + inbox + slot * Layout::partial_bytes, owner);
+    const u32 barrier = address_in_block(landed, owner);
+    INGOT_UNROLL
+    for (int i = 0; i < Config::tile_n / 2; i += 4) send(to + i * 128, barrier, sums[i], sums[i + 1], sums[i + 2], sums[i + 3]);
+    return;
+  }
+  if (lane == 0) barrier_expect(landed, kOthers * Layout::partial_bytes);
+  barrier_wait(landed, 0);
+  INGOT_UNROLL
+  for (int slot = 0; slot < kOthers; ++slot) {
+    INGOT_UNROLL
+    for (int i = 0; i < Config::tile_n / 2; i += 4) {
+      const auto part = *reinterpret_cast<const Vec<float, 4>*>(shared_memory() + inbox + slot * Layout::partial_bytes + i * 128);
+      INGOT_UNROLL
+      for (int j = 0; j < 4; ++j) sums[i + j] += part.lane[j];
+    }
+  }
+}
+
+template <class Config, class Sums>
+INGOT_DEVICE void multiply_stage(Sums& sums, u32 stage, u32 group, bool accumulate) {
+  using Layout = MatmulLayout<Config>;
+  const u64 a = describe(stage + group % Layout::tile_groups * Layout::row_blocks * 64 * kRowBytes);
+  const u64 b = describe(stage + Layout::a_bytes, Config::transposed_b ? 64 * kRowBytes : 16);
+  wgmma_fence();
+  INGOT_UNROLL
+  for (int k = 0; k < kPanelWidth / 16; ++k) {
+    INGOT_UNROLL
+    for (int block = 0; block < Layout::row_blocks; ++block) {
+      wgmma<typename Config::Half, Config::transposed_b>(sums[block], a + block * 4 * kNextRows + k * kNextColumns,
+                                                         b + k * (Config::transposed_b ? kNextRows : kNextColumns),
+                                                         accumulate || k > 0);
+    }
+  }
+  wgmma_commit();
+}
+
+template <class Config, class Problem>
+INGOT_DEVICE void consume(const Problem& problem, const Schedule<Config>& schedule, u32 shared, u32 warp) {
+  using Layout = MatmulLayout<Config>;
+  constexpr u32 kTurns = Config::ping_pong ? 2 : 1;
+  const u32 lane = thread_index() % 32, group = warp / 4;
+  const bool owns_rows = warp % Config::split_k == schedule.rank % Config::split_k;
+  const auto release = [&](u32 stage) {
+    const u32 empty = shared + Layout::empty + 8 * stage;
+    if constexpr (Config::multicast > 1) {
+      if (lane < Config::multicast) barrier_arrive_remote(address_in_block(empty, lane));
+    } else if (lane == 0) {
+      barrier_arrive(empty);
+    }
+  };
+
+  WarpEpilogue<Config, Problem> epilogue(problem, warp, lane);
+  typename WarpEpilogue<Config, Problem>::Sums sums = {};
+  RingPosition<Config::stages> ring;
+  u32 unit = schedule.first_unit, turn_parity = group ^ 1;
+  if (Config::ping_pong && group == 1) unit += schedule.unit_stride, ring.skip(schedule.steps);
+  wait_for_earlier_kernels();
+
+  for (; unit < schedule.units; unit += kTurns * schedule.unit_stride) {
+    epilogue.start(schedule.tile(unit));
+    if constexpr (Config::ping_pong) {
+      // Without its turn a group could run a whole lap ahead, and take an old phase for the one it wants.
+      barrier_wait(shared + Layout::turn + 8 * group, turn_parity);
+      turn_parity ^= 1;
+    }
+    u32 previous = 0;
+    INGOT_ROLLED
+    for (u32 step = 0; step < schedule.steps; ++step, ring.advance()) {
+      barrier_wait(shared + Layout::full + 8 * ring.stage, ring.parity);
+      multiply_stage<Config>(sums, shared + ring.stage * Layout::stage_bytes, group, step > 0);
+      if (step == 0 && owns_rows) epilogue.request_tile_operand();
+      wgmma_wait<1>();
+      if (step > 0) release(previous);
+      previous = ring.stage;
+    }
+    if constexpr (Config::ping_pong) {
+      if (lane == 0) barrier_arrive(shared + Layout::turn + 8 * (group ^ 1));
+      ring.skip(schedule.steps);
+    }
+    epilogue.share_columns();
+    wgmma_wait<0>();
+    INGOT_UNROLL
+    for (int block = 0; block < Layout::row_blocks; ++block) pin_registers(sums[block]);
+    release(previous);
+
+    if constexpr (Config::split_k > 1) exchange_partial_sums<Config>(sums[0], schedule.rank, warp, lane);
+    if (owns_rows) epilogue.finish(sums);
+  }
+  epilogue.drain();
+}
+
+template <class Config, class Problem>
+INGOT_DEVICE void matmul(const Problem& problem) {
+  using Layout = MatmulLayout<Config>;
+  const u32 shared = shared_address(shared_memory()), warp = warp_uniform(thread_index() / 32);
+  const bool is_producer = thread_index() == Layout::warps * 32;
+  if (is_producer) {
+    prefetch_map(problem.b);
+    prefetch_map(problem.a);
+    if constexpr (Config::tma_store) prefetch_map(problem.out);
+    if constexpr (Config::tile_operand) prefetch_map(problem.tile);
+  }
+  if (const u32 i = thread_index(); i < 32) {
+    if (i < Config::stages) {
+      barrier_init(shared + Layout::full + 8 * i, 1);
+      barrier_init(shared + Layout::empty + 8 * i, Layout::tile_groups * 4 * Config::multicast);
+    }
+    if (i < 2) barrier_init(shared + Layout::turn + 8 * i, 4);
+    if (i < 2 * Layout::warps) barrier_init(shared + Layout::tile_operand_landed + 8 * i, 1);  // and the partials'
+    fence_barrier_init();
+  }
+  let_later_kernels_start();
+  const Schedule<Config> schedule(problem);
+  if constexpr (Layout::cluster > 1) {
+    sync_cluster();
+  } else {
+    sync_block();
+  }
+
+  // A third warpgroup, mostly idle, exists only to hand its registers to the consumers.
+  constexpr bool kTradeRegisters = Config::threads == 384;
+  if (warp >= Layout::warps) {
+    if constexpr (kTradeRegisters) shrink_registers<40>();
+    if (is_producer) produce(problem, schedule, shared);
+  } else {
+    if constexpr (kTradeRegisters) grow_registers<232>();
+    consume(problem, schedule, shared, warp);
+  }
+  // A block must stay while its partner can still arrive on its barriers.
+  if constexpr (Config::multicast > 1) sync_cluster();
+}
+
+}  // namespace ingot

@@ -1,0 +1,160 @@
+// From one warp's accumulators to global memory.
+//
+// Loads made at the moment of use would leave the tensor cores idle, so two kinds of operand are fetched during
+// the main loop and handed to `problem.epilogue` as `staged` values: those that vary by column alone (biases),
+// and one of the result's own shape (a residual), which TMA brings into the buffers that the result leaves by.
+#pragma once
+
+#include "matmul/sm90_layout.cuh"
+
+namespace ingot {
+
+template <class Config, class Problem>
+class WarpEpilogue {
+  using Layout = MatmulLayout<Config>;
+  using Index = typename Problem::Index;
+  using Half = typename Config::Half;
+
+ public:
+  using Sums = float[Layout::row_blocks][Config::tile_n / 2];
+
+  INGOT_DEVICE WarpEpilogue(const Problem& problem, u32 warp, u32 lane)
+      : problem_(problem), shared_(shared_address(shared_memory())), warp_(warp), lane_(lane) {}
+
+  INGOT_DEVICE void start(Tile tile) {
+    tile_ = tile;
+    tile_.m += static_cast<int>(warp_ / 4 % Layout::tile_groups * Layout::row_blocks * 64 + warp_ % 4 * 16);
+    INGOT_UNROLL
+    for (int i = 0; i < kColumnLoads; ++i) {
+      const Index n = smaller<Index>(tile.n + i * 128 + warp_ % 4 * 32 + lane_, problem_.n() - 1);
+      columns_[i] = problem_.columns(n);
+    }
+  }
+
+  // Call it after the first multiplications are under way: it waits for the last tile's stores.
+  INGOT_DEVICE void request_tile_operand() const {
+    if constexpr (Config::tile_operand) {
+      if (lane_ == 0) {
+        tma_wait_stores<0>();
+        barrier_expect(landed(), Layout::strips * Layout::strip_bytes);
+        INGOT_UNROLL
+        for (int strip = 0; strip < Layout::strips; ++strip) {
+          tma_load(buffer(strip), problem_.tile, problem_.tile_at(column_of(strip), row_of(strip), tile_.batch), landed());
+        }
+      }
+      sync_warp();
+    }
+  }
+
+  // The whole warpgroup calls it.
+  INGOT_DEVICE void share_columns() const {
+    if constexpr (Config::column_operands > 0) {
+      sync_threads(1 + warp_ / 4, 128);
+      INGOT_UNROLL
+      for (int i = 0; i < kColumnLoads; ++i) {
+        // Ordered so that a thread finds its four columns of each 16 side by side.
+        const u32 n = i * 128 + warp_ % 4 * 32 + lane_, place = n / 16 * 16 + n % 8 / 2 * 4 + n / 8 % 2 * 2 + n % 2;
+        INGOT_UNROLL
+        for (int c = 0; c < Config::column_operands; ++c) {
+          if (n < Config::tile_n) shared_columns(c)[place] = columns_[i].lane[c];
+        }
+      }
+      sync_threads(1 + warp_ / 4, 128);
+    }
+  }
+
+  INGOT_DEVICE void finish(const Sums& sums) {
+    if constexpr (Config::tile_operand) {
+      barrier_wait(landed(), parity_);
+      parity_ ^= 1;
+    }
+    INGOT_UNROLL
+    for (int strip = 0; strip < Layout::strips; ++strip) {
+      if constexpr (Config::tma_store && !Config::tile_operand) {
+        if (lane_ == 0) tma_wait_stores<Config::strip_buffers - 1>();
+        sync_warp();
+      }
+      INGOT_UNROLL
+      for (int column = 0; column < Layout::strip_width; column += 16) {
+        finish_block(sums[strip / kStripsAcross], strip, column);
+      }
+      if constexpr (Config::tma_store) {
+        fence_async_shared();
+        sync_warp();
+        if (lane_ == 0) tma_store(problem_.out, problem_.out_at(column_of(strip), row_of(strip), tile_.batch), buffer(strip));
+      }
+    }
+  }
+
+  // Shared memory must outlive the stores that read it.
+  INGOT_DEVICE void drain() const {
+    if (Config::tma_store && lane_ == 0) tma_wait_stores<0>();
+  }
+
+ private:
+  static constexpr int kStripsAcross = Config::tile_n / Layout::strip_width;
+  static constexpr int kColumnLoads = (Config::tile_n + 127) / 128;
+  static_assert(!Config::tma_store || Layout::strips % Config::strip_buffers == 0);
+  static_assert(!Config::tile_operand || Config::strip_buffers == Layout::strips);
+
+  INGOT_DEVICE int row_of(int strip) const { return tile_.m + strip / kStripsAcross * 64; }
+  INGOT_DEVICE int column_of(int strip) const { return tile_.n + strip % kStripsAcross * Layout::strip_width; }
+  INGOT_DEVICE u32 landed() const { return shared_ + Layout::tile_operand_landed + 8 * warp_; }
+
+  INGOT_DEVICE u32 buffer(int strip) const {
+    constexpr int kBuffers = Config::tma_store ? Config::strip_buffers : 1;
+    return shared_ + Layout::strip_buffers + (warp_ * kBuffers + strip % kBuffers) * Layout::strip_bytes;
+  }
+
+  INGOT_DEVICE float* shared_columns(int operand) const {
+    return reinterpret_cast<float*>(shared_memory() + Layout::columns) +
+           (warp_ / 4 * Config::column_operands + operand) * Config::tile_n;
+  }
+
+  // 16 rows by 16 columns. A thread has four pairs: two rows 8 apart, in two places 8 apart.
+  INGOT_DEVICE void finish_block(const float (&sums)[Config::tile_n / 2], int strip, int column) const {
+    const int in_tile = strip % kStripsAcross * Layout::strip_width + column;
+    const u32 address = block_address<Layout::strip_width>(buffer(strip), lane_, column);
+    Vec<float, 4> columns[Config::column_operands + 1];
+    INGOT_UNROLL
+    for (int c = 0; c < Config::column_operands; ++c) {
+      columns[c] = reinterpret_cast<const Vec<float, 4>*>(shared_columns(c) + in_tile)[lane_ % 4];
+    }
+    u32 pairs[4] = {};
+    if constexpr (Config::tile_operand) load_matrices(pairs, address);
+
+    INGOT_UNROLL
+    for (int pair = 0; pair < 4; ++pair) {
+      const Index m = row_of(strip) + lane_ / 4 + pair % 2 * 8, n = tile_.n + in_tile + lane_ % 4 * 2 + pair / 2 * 8;
+      const auto compute = [&](int first) {
+        const auto fetched = problem_.fetch(tile_.batch, smaller(m, problem_.m() - 1),
+                                            smaller<Index>(n + first, problem_.n() - Problem::lanes));
+        return each_lane<Problem::lanes>([&](int lane) {
+          const int i = first + lane;
+          float staged[Config::column_operands + 1];
+          INGOT_UNROLL
+          for (int c = 0; c < Config::column_operands; ++c) staged[c] = columns[c].lane[pair / 2 * 2 + i];
+          staged[Config::column_operands] = to_float(Half{static_cast<u16>(pairs[pair] >> 16 * i)});
+          return problem_.epilogue(sums[in_tile / 2 + pair * 2 + i], fetched, lane, staged);
+        });
+      };
+      if constexpr (Config::tma_store) {
+        const auto results = compute(0);
+        pairs[pair] = pack_halves<Half>(results.lane[0], results.lane[1]);
+      } else {
+        INGOT_UNROLL
+        for (int first = 0; first < 2; first += Problem::lanes) {
+          if (m < problem_.m() && n + first < problem_.n()) problem_.write(tile_.batch, m, n + first, compute(first));
+        }
+      }
+    }
+    if constexpr (Config::tma_store) store_matrices(address, pairs);
+  }
+
+  const Problem& problem_;
+  u32 shared_, warp_, lane_, parity_ = 0;
+  Tile tile_{};  // m is this warp's first row
+  Vec<float, Config::column_operands + 1> columns_[kColumnLoads];
+};
+
+}  // namespace ingot

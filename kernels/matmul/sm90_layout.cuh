@@ -1,0 +1,72 @@
+// How the Hopper matmul divides its work and its shared memory.
+#pragma once
+
+#include "tiles_sm90.cuh"
+
+namespace ingot {
+
+template <class Config>
+struct MatmulLayout {
+  // Warpgroups either split the rows of one tile or, in ping-pong, take tiles in turn, so that one's epilogue
+  // hides behind the other's multiplications.
+  static constexpr int tile_groups = Config::ping_pong ? 1 : Config::groups;
+  static constexpr int row_blocks = Config::tile_m / tile_groups / 64;
+  static constexpr int warps = Config::groups * 4;
+  static constexpr int cluster = Config::multicast * Config::split_k;
+
+  static constexpr int a_bytes = Config::tile_m * kRowBytes, b_bytes = Config::tile_n * kRowBytes;
+  static constexpr int stage_bytes = a_bytes + b_bytes;
+  // Each warp stores its results in strips of 16 rows, through buffers of its own.
+  static constexpr int strip_width = Config::tile_n % 64 == 0 ? 64 : 32, strip_bytes = 16 * strip_width * 2;
+  static constexpr int strips = row_blocks * Config::tile_n / strip_width;
+  static constexpr int partial_bytes = 16 * Config::tile_n * 4;  // one warp's sums
+
+  // Offsets. Codegen adds up the same parts, and the kernel checks that it agrees.
+  static constexpr int strip_buffers = Config::stages * stage_bytes;
+  static constexpr int partials = strip_buffers + warps * Config::strip_buffers * strip_bytes;
+  static constexpr int columns = partials + warps / Config::split_k * (Config::split_k - 1) * partial_bytes;
+  static constexpr int full = columns + Config::groups * Config::column_operands * Config::tile_n * 4;
+  static constexpr int empty = full + 8 * Config::stages;
+  static constexpr int turn = empty + 8 * Config::stages;
+  static constexpr int tile_operand_landed = turn + 8 * 2;
+  static constexpr int partials_landed = tile_operand_landed + 8 * warps;
+  static_assert(partials_landed + 8 * warps <= Config::shared_bytes);
+  static_assert(Config::split_k == 1 || (row_blocks == 1 && !Config::ping_pong && Config::multicast == 1));
+};
+
+struct Tile {
+  int m, n, batch;
+};
+
+// A cluster works through units: a tile, or with multicast several tiles that share their columns.
+template <class Config>
+struct Schedule {
+  u32 rank, first_unit, unit_stride, units, units_m, units_n;
+  u32 first_step, steps;  // of 64 along k
+
+  template <class Problem>
+  INGOT_DEVICE explicit Schedule(const Problem& problem) {
+    constexpr u32 kCluster = MatmulLayout<Config>::cluster;
+    rank = block_index() % kCluster;
+    first_unit = block_index() / kCluster;
+    unit_stride = block_count() / kCluster;
+    units_m = blocks_of<u32>(problem.m(), Config::tile_m * Config::multicast);
+    units_n = blocks_of<u32>(problem.n(), Config::tile_n);
+    units = units_m * units_n * problem.batches();
+    const u32 part = rank % Config::split_k, all_steps = problem.steps();
+    first_step = all_steps * part / Config::split_k;
+    steps = all_steps * (part + 1) / Config::split_k - first_step;
+  }
+
+  // Units run in bands of rows, so that one wave shares its operands in L2.
+  INGOT_DEVICE Tile tile(u32 unit) const {
+    constexpr u32 kBand = 8 / Config::multicast;
+    const u32 batch = unit / (units_m * units_n), within = unit % (units_m * units_n);
+    const u32 band = within / (kBand * units_n), i = within % (kBand * units_n);
+    const u32 rows = smaller(kBand, units_m - band * kBand);
+    const u32 row = (band * kBand + i % rows) * Config::multicast + rank % Config::multicast;
+    return {static_cast<int>(row * Config::tile_m), static_cast<int>(i / rows * Config::tile_n), static_cast<int>(batch)};
+  }
+};
+
+}  // namespace ingot

@@ -58,6 +58,8 @@ class LayerScope {
   LayerScope(const LayerScope&) = delete;
   LayerScope& operator=(const LayerScope&) = delete;
 
+  static const std::vector<std::string>& current();
+
  private:
   std::vector<std::string> outer_;
 };

@@ -1,0 +1,77 @@
+#include "ir/expr.h"
+
+#include <array>
+
+#include "base/format.h"
+
+namespace ingot::ir {
+namespace {
+
+struct FnInfo {
+  std::string_view name;
+  int arity;
+};
+
+// In the order of Fn.
+constexpr auto kFns = std::to_array<FnInfo>(
+    {{"operand", 0},   {"scalar", 0}, {"cast", 1},       {"neg", 1},       {"abs", 1},       {"not", 1},
+     {"floor", 1},     {"ceil", 1},   {"round", 1},      {"trunc", 1},     {"exp", 1},       {"expm1", 1},
+     {"log", 1},       {"log1p", 1},  {"sqrt", 1},       {"rsqrt", 1},     {"sin", 1},       {"cos", 1},
+     {"tanh", 1},      {"erf", 1},    {"sigmoid", 1},    {"gelu", 1},      {"add", 2},       {"sub", 2},
+     {"mul", 2},       {"min", 2},    {"max", 2},        {"pow", 2},       {"and", 2},       {"or", 2},
+     {"xor", 2},       {"div", 2},    {"fmod", 2},       {"floor_div", 2}, {"remainder", 2}, {"equal", 2},
+     {"not_equal", 2}, {"less", 2},   {"less_equal", 2}, {"select", 3}});
+static_assert(kFns.size() == static_cast<size_t>(Fn::Select) + 1);
+
+std::string print(const Step& step, const std::vector<std::string>& earlier,
+                  const std::vector<std::string>& operands) {
+  if (step.fn == Fn::Operand) return operands.at(step.operand);
+  if (step.fn == Fn::Scalar) return std::visit([](const auto& x) { return formatted("{}", x); }, step.scalar);
+  std::vector<std::string> arguments;
+  arguments.reserve(step.arguments.size());
+  for (const int argument : step.arguments) arguments.push_back(earlier.at(argument));
+  return formatted("{}({})", step.fn == Fn::Cast ? to_string(step.dtype) : to_string(step.fn),
+                   join(arguments, ", "));
+}
+
+}  // namespace
+
+std::string to_string(Fn fn) { return std::string(kFns.at(static_cast<size_t>(fn)).name); }
+int arity(Fn fn) { return kFns.at(static_cast<size_t>(fn)).arity; }
+
+int Expr::operand(int index, DType dtype) {
+  steps.push_back({.fn = Fn::Operand, .dtype = dtype, .operand = index});
+  return static_cast<int>(steps.size()) - 1;
+}
+
+int Expr::scalar(Scalar value, DType dtype) {
+  steps.push_back({.fn = Fn::Scalar, .dtype = dtype, .scalar = std::move(value)});
+  return static_cast<int>(steps.size()) - 1;
+}
+
+int Expr::apply(Fn fn, DType dtype, std::vector<int> arguments) {
+  steps.push_back({.fn = fn, .dtype = dtype, .arguments = std::move(arguments)});
+  return static_cast<int>(steps.size()) - 1;
+}
+
+// A step that is used twice gets a name, "t2 = add(x0, x1); mul(t2, t2)": nested, the text could be
+// exponential.
+std::string to_string(const Expr& expr, const std::vector<std::string>& operands) {
+  std::vector<int> uses(expr.steps.size());
+  for (const Step& step : expr.steps) {
+    for (const int argument : step.arguments) ++uses.at(argument);
+  }
+  std::string definitions;
+  std::vector<std::string> texts;
+  for (const Step& step : expr.steps) {
+    const size_t index = texts.size();
+    texts.push_back(print(step, texts, operands));
+    if (uses[index] > 1 && !step.arguments.empty()) {
+      definitions += formatted("t{} = {}; ", index, texts.back());
+      texts.back() = formatted("t{}", index);
+    }
+  }
+  return texts.empty() ? "" : definitions + texts.back();
+}
+
+}  // namespace ingot::ir

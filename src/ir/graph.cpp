@@ -1,0 +1,137 @@
+#include "ir/graph.h"
+
+#include <algorithm>
+#include <set>
+#include <unordered_set>
+#include <utility>
+
+#include "ir/rules.h"
+
+namespace ingot::ir {
+namespace {
+
+thread_local std::vector<std::string> current_layers;
+
+// Releasing a node releases its inputs. A queue keeps a long chain of them from overflowing the stack.
+void release(const Node* node) {
+  thread_local std::vector<const Node*>* waiting = nullptr;
+  if (waiting != nullptr) return waiting->push_back(node);
+  std::vector<const Node*> queue{node};
+  waiting = &queue;
+  while (!queue.empty()) {
+    const std::unique_ptr<const Node> next(queue.back());
+    queue.pop_back();
+  }
+  waiting = nullptr;
+}
+
+void expect_new(std::set<std::string>& names, const std::string& name, std::string_view what) {
+  if (!names.insert(name).second) fail(ErrorKind::Compile, "two {} are named '{}'", what, name);
+}
+
+void verify_names(const Graph& graph) {
+  std::set<std::string> symbols, inputs, weights, outputs;
+  for (const Symbol& symbol : graph.symbols) expect_new(symbols, symbol.name, "dimensions");
+  for (const Value& input : graph.inputs) {
+    if (!input->is<op::Input>()) fail(ErrorKind::Compile, "a {} is listed as an input", name_of(input->op));
+    expect_new(inputs, input->as<op::Input>()->name, "inputs");
+  }
+  for (const Weight& weight : graph.weights) {
+    if (weight.names.empty()) fail(ErrorKind::Compile, "a weight of shape {} has no name", weight.shape);
+    for (const std::string& name : weight.names) expect_new(weights, name, "weights");
+    if (weight.value.data && (weight.value.dtype != weight.dtype || weight.value.shape != weight.shape)) {
+      fail(ErrorKind::Weight, "weight '{}' is {}{}, but its value is {}{}", weight.names[0], weight.dtype,
+           weight.shape, weight.value.dtype, weight.value.shape);
+    }
+  }
+  for (const Output& output : graph.outputs) expect_new(outputs, output.name, "outputs");
+}
+
+void verify_symbols(const Graph& graph, const Size& size) {
+  if (size.is_constant()) return;
+  for (const Symbol& symbol : size.symbols()) {
+    if (std::find(graph.symbols.begin(), graph.symbols.end(), symbol) == graph.symbols.end()) {
+      refuse("dimension '{}' ({} to {}) is not one of this graph's", symbol.name, symbol.min, symbol.max);
+    }
+  }
+}
+
+void verify_weight(const Graph& graph, const Node& node) {
+  const std::string& name = node.as<op::Weight>()->name;
+  const auto found = std::find_if(graph.weights.begin(), graph.weights.end(),
+                                  [&](const Weight& weight) { return weight.names[0] == name; });
+  if (found == graph.weights.end()) refuse("weight '{}' is not one of this graph's", name);
+  if (node.dtype != found->dtype || node.shape != Shape(found->shape.begin(), found->shape.end())) {
+    refuse("weight '{}' is {}{}, but is read as {}{}", name, found->dtype, found->shape, node.dtype,
+           node.shape);
+  }
+}
+
+}  // namespace
+
+std::vector<Value> Node::operands() const {
+  std::vector<Value> all = inputs;
+  all.insert(all.end(), epilogue.operands.begin(), epilogue.operands.end());
+  return all;
+}
+
+Value make_node(Node node) {
+  if (node.layers.empty()) node.layers = current_layers;
+  const LayerScope scope(node.layers);
+  const std::vector<Value> operands = node.operands();
+  if (std::count(operands.begin(), operands.end(), nullptr) > 0)
+    refuse("{} lacks an input", name_of(node.op));
+  check(node);
+  const std::vector<Size> sizes = sizes_in(node);
+  node.is_constant = !node.is<op::Input>() && std::all_of(sizes.begin(), sizes.end(), [](const Size& x) {
+    return x.is_constant();
+  }) && std::all_of(operands.begin(), operands.end(), [](const Value& x) { return x->is_constant; });
+  return {new Node(std::move(node)), release};
+}
+
+LayerScope::LayerScope(std::vector<std::string> layers)
+    : outer_(std::exchange(current_layers, std::move(layers))) {}
+LayerScope::~LayerScope() { current_layers = std::move(outer_); }
+const std::vector<std::string>& LayerScope::current() { return current_layers; }
+
+std::vector<Value> topological_order(const Graph& graph) {
+  struct Visit {
+    Value node;
+    bool operands_done;
+  };
+  std::vector<Visit> stack;
+  std::unordered_set<const Node*> seen;
+  std::vector<Value> order;
+  for (const Output& output : graph.outputs) {
+    stack.push_back({output.value, false});
+    while (!stack.empty()) {
+      const Visit visit = std::move(stack.back());
+      stack.pop_back();
+      if (visit.operands_done) {
+        order.push_back(visit.node);
+      } else if (seen.insert(visit.node.get()).second) {
+        stack.push_back({visit.node, true});
+        const std::vector<Value> operands = visit.node->operands();
+        for (size_t i = operands.size(); i-- > 0;) stack.push_back({operands[i], false});
+      }
+    }
+  }
+  return order;
+}
+
+void verify(const Graph& graph) {
+  verify_names(graph);
+  for (const Guard& guard : graph.guards) verify_symbols(graph, guard.condition.margin);
+  std::vector<Value> nodes = topological_order(graph);
+  nodes.insert(nodes.end(), graph.inputs.begin(), graph.inputs.end());
+  for (const Value& node : nodes) {
+    const LayerScope scope(node->layers);
+    for (const Size& size : sizes_in(*node)) verify_symbols(graph, size);
+    if (node->is<op::Weight>()) verify_weight(graph, *node);
+    if (node->is<op::Input>() && std::count(graph.inputs.begin(), graph.inputs.end(), node) == 0) {
+      refuse("input '{}' is not one of this graph's", node->as<op::Input>()->name);
+    }
+  }
+}
+
+}  // namespace ingot::ir

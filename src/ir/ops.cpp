@@ -1,0 +1,23 @@
+#include "ir/ops.h"
+
+namespace ingot::ir {
+
+std::string name_of(const Op& op) {
+  constexpr std::array kNames{"input", "weight",    "iota",   "pointwise",   "reshape", "permute",
+                              "slice", "broadcast", "pad",    "concat",      "gather",  "reduce",
+                              "scan",  "normalize", "matmul", "convolution", "pool",    "attention"};
+  static_assert(kNames.size() == std::variant_size_v<Op>);
+  return kNames.at(op.index());
+}
+
+std::string to_string(Reduction kind) {
+  constexpr std::array kNames{"sum", "mean", "product", "min", "max", "argmin", "argmax"};
+  return kNames.at(static_cast<size_t>(kind));
+}
+
+std::string to_string(op::Normalize::Kind kind) {
+  constexpr std::array kNames{"standard", "rms", "softmax", "log_softmax"};
+  return kNames.at(static_cast<size_t>(kind));
+}
+
+}  // namespace ingot::ir

@@ -1,0 +1,75 @@
+// A graph as text for people: a line for each node.
+#include <unordered_map>
+
+#include "base/format.h"
+#include "base/overloaded.h"
+#include "ir/attributes.h"
+#include "ir/graph.h"
+
+namespace ingot::ir {
+namespace {
+
+using Names = std::unordered_map<const Node*, std::string>;
+
+std::vector<std::string> names_of(const std::vector<Value>& values, const Names& names) {
+  std::vector<std::string> result;
+  result.reserve(values.size());
+  for (const Value& value : values) result.push_back(names.at(value.get()));
+  return result;
+}
+
+std::string print_primitive(const Node& node, const Names& names) {
+  std::vector<std::string> parts = names_of(node.inputs, names);
+  if (const auto* pointwise = node.as<op::Pointwise>()) return to_string(pointwise->expr, parts);
+  std::vector<std::string> bias_operands;
+  if (node.is<op::Attention>()) {
+    bias_operands.assign(parts.begin() + 3, parts.end());
+    parts.resize(3);
+  }
+  const Overloaded print{
+      [](const std::string& text) { return "'" + text + "'"; },
+      [&](const Expr& bias) { return to_string(bias, bias_operands); },
+      [](const std::vector<int>& axes) { return axes.empty() ? "" : ingot::to_string(axes); },
+      [](const std::array<int64_t, 2>& pair) { return formatted("[{}, {}]", pair[0], pair[1]); },
+      [](op::Normalize::Kind kind) { return to_string(kind); },
+      [](const auto& value) { return formatted("{}", value); }};
+  const auto add = [&](const char* name, const auto& value) {
+    if (const std::string text = print(value); !text.empty()) parts.push_back(formatted("{}={}", name, text));
+  };
+  std::visit([&](const auto& op) { for_each_attribute(op, add); }, node.op);
+  return formatted("{}({})", name_of(node.op), join(parts, ", "));
+}
+
+std::string print_node(const Node& node, const Names& names) {
+  std::string text =
+      formatted("{}: {}{} = {}", names.at(&node), node.dtype, node.shape, print_primitive(node, names));
+  if (!node.epilogue.expr.empty()) {
+    std::vector<std::string> operands = names_of(node.epilogue.operands, names);
+    operands.insert(operands.begin(), "_");
+    text += " then " + to_string(node.epilogue.expr, operands);
+  }
+  if (!node.layers.empty()) text += "  # " + join(node.layers, ", ");
+  return text + "\n";
+}
+
+}  // namespace
+
+std::string to_string(const Graph& graph) {
+  std::string text;
+  for (const Symbol& symbol : graph.symbols) {
+    text += formatted("dim {}: {} to {}\n", symbol.name, symbol.min, symbol.max);
+  }
+  for (const Guard& guard : graph.guards) text += formatted("guard {}\n", guard.text);
+  Names names;
+  for (const auto& nodes : {graph.inputs, topological_order(graph)}) {
+    for (const Value& node : nodes) {
+      if (names.emplace(node.get(), formatted("%{}", names.size())).second) text += print_node(*node, names);
+    }
+  }
+  for (const Output& output : graph.outputs) {
+    text += formatted("output '{}' = {}\n", output.name, names.at(output.value.get()));
+  }
+  return text;
+}
+
+}  // namespace ingot::ir

@@ -1,0 +1,393 @@
+// Sizes that decide a shape must be provably equal. Bounds and element counts are refused only where they are
+// provably wrong: they may hold under the graph's guards, which Size does not know.
+#include "ir/rules.h"
+
+#include <algorithm>
+#include <numeric>
+
+#include "base/overloaded.h"
+#include "ir/attributes.h"
+
+namespace ingot::ir {
+namespace {
+
+bool mixes(DType a, DType b) { return computed_as(a) == computed_as(b); }
+
+bool accepts(Fn fn, DType dtype) {
+  if (fn >= Fn::Exp && fn <= Fn::Gelu) return is_float(dtype);
+  if (fn == Fn::Not || fn == Fn::And || fn == Fn::Or || fn == Fn::Xor) return !is_float(dtype);
+  return true;
+}
+
+void check_leaf(const Step& step, const std::vector<DType>& operands) {
+  if (step.fn == Fn::Scalar) {
+    if (std::holds_alternative<double>(step.scalar) && !is_float(step.dtype)) {
+      refuse("the floating-point scalar {} cannot have type {}", std::get<double>(step.scalar), step.dtype);
+    }
+  } else if (step.operand < 0 || step.operand >= std::ssize(operands)) {
+    refuse("an expression reads operand {} of {}", step.operand, operands.size());
+  } else if (!mixes(step.dtype, operands[step.operand])) {
+    refuse("an expression reads an operand of type {} as {}", operands[step.operand], step.dtype);
+  }
+}
+
+void check_function(const Step& step, std::vector<DType> arguments) {
+  if (step.fn == Fn::Cast) return;
+  if (step.fn == Fn::Select) {
+    if (arguments[0] != DType::Bool) refuse("select needs a condition of type bool, not {}", arguments[0]);
+    arguments.erase(arguments.begin());
+  }
+  const DType dtype = arguments.front();
+  if (!mixes(dtype, arguments.back())) {
+    refuse("{} cannot mix {} and {}; cast one of them", step.fn, dtype, arguments.back());
+  }
+  if (!accepts(step.fn, dtype)) refuse("{} does not take {}", step.fn, dtype);
+  if (!mixes(step.dtype, is_comparison(step.fn) ? DType::Bool : dtype)) {
+    refuse("{} of {} cannot give {}", step.fn, dtype, step.dtype);
+  }
+}
+
+// The type of an expression whose operands are `types`, then `operands`, which must all have `shape`.
+DType check_expr(const Expr& expr, std::vector<DType> types, const std::vector<Value>& operands,
+                 const Shape& shape) {
+  for (const Value& operand : operands) {
+    if (operand->shape != shape) refuse("an expression over {} has an operand of {}", shape, operand->shape);
+    types.push_back(operand->dtype);
+  }
+  if (expr.empty()) refuse("an expression is empty");
+  for (int i = 0; i < std::ssize(expr.steps); ++i) {
+    const Step& step = expr.steps[i];
+    if (std::ssize(step.arguments) != arity(step.fn)) {
+      refuse("{} takes {} arguments, not {}", step.fn, arity(step.fn), step.arguments.size());
+    }
+    std::vector<DType> arguments;
+    for (const int argument : step.arguments) {
+      if (argument < 0 || argument >= i) refuse("step {} of an expression reads step {}", i, argument);
+      arguments.push_back(expr.steps[argument].dtype);
+    }
+    arguments.empty() ? check_leaf(step, types) : check_function(step, arguments);
+  }
+  return expr.steps.back().dtype;
+}
+
+// One overload for each primitive.
+struct Rules {
+  const Node& node;
+
+  template <class... Args>
+  [[noreturn]] void illegal(detail::Pattern<Args...> pattern, const Args&... arguments) const {
+    std::vector<std::string> types;
+    for (const Value& input : node.inputs) types.push_back(formatted("{}{}", input->dtype, input->shape));
+    refuse("{}{}{}: {}", name_of(node.op), types.empty() ? "" : " of ", join(types, ", "),
+           formatted<Args...>(pattern, arguments...));
+  }
+
+  void expect_inputs(int count, bool or_more = false) const {
+    if (or_more ? std::ssize(node.inputs) < count : std::ssize(node.inputs) != count) {
+      illegal("expected {}{} inputs", or_more ? "at least " : "", count);
+    }
+  }
+
+  const Node& only_input() const {
+    expect_inputs(1);
+    return *node.inputs[0];
+  }
+
+  // The first `count` inputs have one type and this rank.
+  void expect_alike(int count, int rank) const {
+    for (int i = 0; i < count; ++i) {
+      if (node.inputs[i]->rank() != rank) illegal("expected {} dimensions", rank);
+      if (node.inputs[i]->dtype != node.inputs[0]->dtype) illegal("the types differ; cast one of them");
+    }
+  }
+
+  void expect_equal(std::string_view what, const Size& a, const Size& b) const {
+    if (a != b) illegal("{} differ, {} and {}", what, a, b);
+  }
+
+  void expect_axes(const std::vector<int>& axes, int rank) const {
+    for (size_t i = 0; i < axes.size(); ++i) {
+      if (axes[i] < (i == 0 ? 0 : axes[i - 1] + 1) || axes[i] >= rank) {
+        illegal("axes {} must be distinct, ascending and below {}", axes, rank);
+      }
+    }
+  }
+
+  void expect_permutation(const std::vector<int>& order, int rank) const {
+    std::vector<int> axes(rank);
+    std::iota(axes.begin(), axes.end(), 0);
+    if (!std::is_permutation(order.begin(), order.end(), axes.begin(), axes.end())) {
+      illegal("{} is not an order of {} axes", order, rank);
+    }
+  }
+
+  Shape slide(const Shape& x, const std::array<Size, 2>& size, const Window& window,
+              const Size& channels) const {
+    Shape shape{x[0], 0, 0, channels};
+    for (int i = 0; i < 2; ++i) {
+      if (size[i].min() < 1 || window.stride[i] < 1 || window.dilation[i] < 1 || window.pad_before[i] < 0 ||
+          window.pad_after[i] < 0) {
+        illegal("window size {}, stride {} and dilation {} must be positive, and padding {}, {} not negative",
+                size[i], window.stride[i], window.dilation[i], window.pad_before[i], window.pad_after[i]);
+      }
+      shape[1 + i] = window_positions(x[1 + i], size[i], window, i);
+      if (shape[1 + i].max() < 1) illegal("a window of {} does not fit a side of {}", size[i], x[1 + i]);
+    }
+    return shape;
+  }
+
+  Type operator()(const op::Input& op) const {
+    expect_inputs(0);
+    if (!op.order.empty()) expect_permutation(op.order, node.rank());
+    return {node.dtype, node.shape};
+  }
+
+  Type operator()(const op::Weight& /*op*/) const {
+    expect_inputs(0);
+    return {node.dtype, node.shape};
+  }
+
+  Type operator()(const op::Iota& /*op*/) const {
+    expect_inputs(0);
+    if (node.rank() != 1) illegal("expected one dimension, not {}", node.shape);
+    return {DType::I64, node.shape};
+  }
+
+  Type operator()(const op::Pointwise& op) const {
+    return {check_expr(op.expr, {}, node.inputs, node.shape), node.shape};
+  }
+
+  Type operator()(const op::Reshape& /*op*/) const {
+    const Node& x = only_input();
+    if (equal(product(x.shape), product(node.shape)).never()) {
+      illegal("{} elements do not fill {}", product(x.shape), node.shape);
+    }
+    return {x.dtype, node.shape};
+  }
+
+  Type operator()(const op::Permute& op) const {
+    const Node& x = only_input();
+    expect_permutation(op.order, x.rank());
+    Shape shape;
+    for (const int axis : op.order) shape.push_back(x.shape[axis]);
+    return {x.dtype, shape};
+  }
+
+  Type operator()(const op::Slice& op) const {
+    const Node& x = only_input();
+    expect_axes({op.axis}, std::min(x.rank(), node.rank()));
+    if (op.step == 0) illegal("the step is 0");
+    const Size& length = node.shape[op.axis];
+    for (const Size& index : {op.start, op.start + (length - 1) * op.step}) {
+      if (length.min() > 0 && (index.max() < 0 || at_least(index, x.shape[op.axis]).always())) {
+        illegal("index {} is outside axis {}", index, op.axis);
+      }
+    }
+    Shape shape = x.shape;
+    shape[op.axis] = length;
+    return {x.dtype, shape};
+  }
+
+  Type operator()(const op::Broadcast& /*op*/) const {
+    const Node& x = only_input();
+    const auto fits = [](const Size& from, const Size& to) { return from == 1 || from == to; };
+    if (!std::equal(x.shape.begin(), x.shape.end(), node.shape.begin(), node.shape.end(), fits)) {
+      illegal("only sizes of 1 can grow to give {}", node.shape);
+    }
+    return {x.dtype, node.shape};
+  }
+
+  Type operator()(const op::Pad& op) const {
+    const Node& x = only_input();
+    Shape shape = x.shape;
+    if (op.before.size() != shape.size() || op.after.size() != shape.size()) {
+      illegal("padding {} and {} needs an entry for each axis", op.before, op.after);
+    }
+    for (size_t i = 0; i < shape.size(); ++i) {
+      if (op.before[i].max() < 0 || op.after[i].max() < 0) {
+        illegal("padding {} and {} is negative", op.before, op.after);
+      }
+      shape[i] = op.before[i] + shape[i] + op.after[i];
+    }
+    return {x.dtype, shape};
+  }
+
+  Type operator()(const op::Concat& op) const {
+    expect_inputs(1, true);
+    const Node& first = *node.inputs[0];
+    expect_alike(static_cast<int>(node.inputs.size()), first.rank());
+    expect_axes({op.axis}, first.rank());
+    Shape shape = first.shape;
+    shape[op.axis] = 0;
+    for (const Value& part : node.inputs) {
+      shape[op.axis] = shape[op.axis] + part->shape[op.axis];
+      for (int i = 0; i < first.rank(); ++i) {
+        if (i != op.axis) expect_equal(formatted("the sizes of axis {}", i), shape[i], part->shape[i]);
+      }
+    }
+    return {first.dtype, shape};
+  }
+
+  Type operator()(const op::Gather& /*op*/) const {
+    expect_inputs(2, true);
+    const Node& data = *node.inputs[0];
+    const int count = static_cast<int>(node.inputs.size()) - 1;
+    if (count > data.rank()) illegal("there are more indices than axes");
+    Shape shape = node.inputs[1]->shape;
+    for (int i = 1; i <= count; ++i) {
+      const Node& index = *node.inputs[i];
+      if (is_float(index.dtype) || index.dtype == DType::Bool) illegal("indices must be integers");
+      if (index.shape != shape) illegal("the indices differ in shape");
+    }
+    shape.insert(shape.end(), data.shape.begin() + count, data.shape.end());
+    return {data.dtype, shape};
+  }
+
+  Type operator()(const op::Reduce& op) const {
+    const Node& x = only_input();
+    expect_axes(op.axes, x.rank());
+    const bool picks = op.kind >= Reduction::Min;
+    if (op.kind == Reduction::Mean ? !is_float(x.dtype) : !picks && x.dtype == DType::Bool) {
+      illegal("{} does not take {}; cast it first", op.kind, x.dtype);
+    }
+    Shape shape = x.shape;
+    for (const int axis : op.axes) {
+      if (picks && shape[axis] == 0) illegal("axis {} is empty, so it has no {}", axis, op.kind);
+      shape[axis] = 1;
+    }
+    return {op.kind >= Reduction::ArgMin ? DType::I64 : x.dtype, shape};
+  }
+
+  Type operator()(const op::Scan& op) const {
+    const Node& x = only_input();
+    expect_axes({op.axis}, x.rank());
+    if ((op.kind != Reduction::Sum && op.kind != Reduction::Product) || x.dtype == DType::Bool) {
+      illegal("expected a sum or product of numbers, not {} of {}", op.kind, x.dtype);
+    }
+    return {x.dtype, x.shape};
+  }
+
+  Type operator()(const op::Normalize& op) const {
+    const Node& x = only_input();
+    expect_axes(op.axes, x.rank());
+    if (!is_float(x.dtype)) illegal("expected floats");
+    return {x.dtype, x.shape};
+  }
+
+  Type operator()(const op::MatMul& /*op*/) const {
+    expect_inputs(2);
+    const Node &a = *node.inputs[0], &b = *node.inputs[1];
+    const int rank = std::max(a.rank(), 2);
+    expect_alike(2, rank);
+    if (a.dtype == DType::Bool) illegal("expected numbers");
+    for (int i = 0; i < rank - 2; ++i) expect_equal("the batch sizes", a.shape[i], b.shape[i]);
+    expect_equal("the inner sizes", a.shape.back(), b.shape.back());
+    Shape shape = a.shape;
+    shape.back() = b.shape[rank - 2];
+    return {a.dtype, shape};
+  }
+
+  Type operator()(const op::Convolution& op) const {
+    expect_inputs(2);
+    expect_alike(2, 4);
+    const Node& x = *node.inputs[0];
+    const Shape& filter = node.inputs[1]->shape;
+    if (x.dtype == DType::Bool) illegal("expected numbers");
+    if (op.groups < 1 || !divisible(filter[0], op.groups)) {
+      illegal("{} output channels do not make {} groups", filter[0], op.groups);
+    }
+    expect_equal("the channels of input and filter", x.shape[3], filter[3] * op.groups);
+    return {x.dtype, slide(x.shape, {filter[1], filter[2]}, op.window, filter[0])};
+  }
+
+  Type operator()(const op::Pool& op) const {
+    const Node& x = only_input();
+    expect_alike(1, 4);
+    if ((op.kind != Reduction::Sum && op.kind != Reduction::Max) || x.dtype == DType::Bool) {
+      illegal("expected a sum or maximum of numbers, not {} of {}", op.kind, x.dtype);
+    }
+    return {x.dtype, slide(x.shape, {op.size[0], op.size[1]}, op.window, x.shape[3])};
+  }
+
+  Type operator()(const op::Attention& op) const {
+    expect_inputs(3, !op.bias.empty());
+    expect_alike(3, 4);
+    const DType dtype = node.inputs[0]->dtype;
+    const Shape &q = node.inputs[0]->shape, &k = node.inputs[1]->shape, &v = node.inputs[2]->shape;
+    if (!is_float(dtype)) illegal("expected floats");
+    for (const Shape& other : {k, v}) {
+      expect_equal("the batch sizes", q[0], other[0]);
+      expect_equal("the numbers of heads", q[1], other[1]);
+    }
+    expect_equal("the head sizes of queries and keys", q[3], k[3]);
+    expect_equal("the numbers of keys and values", k[2], v[2]);
+    const std::vector<Value> operands(node.inputs.begin() + 3, node.inputs.end());
+    if (!op.bias.empty() && !is_float(check_expr(op.bias, {}, operands, {q[0], q[1], q[2], k[2]}))) {
+      illegal("the bias must be a float");
+    }
+    return {dtype, {q[0], q[1], q[2], v[3]}};
+  }
+};
+
+bool takes_epilogue(const Node& node) {
+  return !node.is_leaf() && !node.is_view() && !node.is<op::Pointwise>() && !node.is<op::Concat>();
+}
+
+}  // namespace
+
+Type infer(const Node& node) { return std::visit(Rules{node}, node.op); }
+
+void check(const Node& node) {
+  const Rules rules{node};
+  for (const Size& size : node.shape) {
+    if (size.max() < 0) rules.illegal("the shape {} has a negative size", node.shape);
+  }
+  Type type = infer(node);
+  const Epilogue& epilogue = node.epilogue;
+  const bool has_epilogue = !epilogue.expr.empty() || !epilogue.operands.empty();
+  if (has_epilogue) {
+    if (!takes_epilogue(node)) rules.illegal("it cannot have an epilogue");
+    type.dtype = check_expr(epilogue.expr, {type.dtype}, epilogue.operands, type.shape);
+  }
+  const bool copies = node.is_view() || node.is<op::Concat>() || (node.is<op::Pad>() && !has_epilogue);
+  if (node.shape != type.shape || (copies ? node.dtype != type.dtype : !mixes(node.dtype, type.dtype))) {
+    rules.illegal("it gives {}{}, not {}{}", type.dtype, type.shape, node.dtype, node.shape);
+  }
+}
+
+bool is_comparison(Fn fn) { return fn >= Fn::Equal && fn <= Fn::LessEqual; }
+
+Size window_positions(const Size& input, const Size& size, const Window& window, int axis) {
+  const Size extent = (size - 1) * window.dilation[axis] + 1;
+  return floor_div(input + window.pad_before[axis] + window.pad_after[axis] - extent, window.stride[axis]) +
+         1;
+}
+
+int resolve_axis(int64_t axis, int rank) {
+  if (axis < -rank || axis >= rank) refuse("there is no axis {} in a tensor of {} dimensions", axis, rank);
+  return static_cast<int>(axis < 0 ? axis + rank : axis);
+}
+
+std::vector<Size> sizes_in(const Node& node) {
+  std::vector<Size> sizes = node.shape;
+  const Overloaded collect{
+      [&](const char*, const Size& size) { sizes.push_back(size); },
+      [&](const char*, const Shape& shape) { sizes.insert(sizes.end(), shape.begin(), shape.end()); },
+      [&](const char*, const Expr& expr) {
+        for (const Step& step : expr.steps) {
+          if (const auto* size = std::get_if<Size>(&step.scalar)) sizes.push_back(*size);
+        }
+      },
+      [](const char*, const auto&) {}};
+  std::visit([&](const auto& op) { for_each_attribute(op, collect); }, node.op);
+  collect("epilogue", node.epilogue.expr);
+  return sizes;
+}
+
+void refuse_in_layer(const std::string& message) {
+  const std::vector<std::string>& layers = LayerScope::current();
+  if (layers.empty() || layers.front().empty()) throw Error(ErrorKind::Compile, message);
+  fail(ErrorKind::Compile, "layer '{}': {}", layers.front(), message);
+}
+
+}  // namespace ingot::ir

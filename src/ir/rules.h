@@ -1,0 +1,38 @@
+// What makes a node legal, and the type and shape of its result.
+#pragma once
+
+#include "base/format.h"
+#include "ir/graph.h"
+
+namespace ingot::ir {
+
+struct Type {
+  DType dtype;
+  Shape shape;
+};
+
+// The result of the node's primitive, before any epilogue; throws if the inputs do not suit it. Leaves, views
+// and Pointwise take from the node itself what their inputs do not decide.
+Type infer(const Node& node);
+// That, the epilogue, and that the node's own type and shape follow from them.
+void check(const Node& node);
+
+// The type that steps of this type compute in: F32 for F16 and BF16, else the type itself.
+inline DType computed_as(DType dtype) { return is_half(dtype) ? DType::F32 : dtype; }
+bool is_comparison(Fn fn);
+// How many positions a window takes along `axis`: 0 for height, 1 for width.
+Size window_positions(const Size& input, const Size& size, const Window& window, int axis);
+// Counts a negative axis from the end.
+int resolve_axis(int64_t axis, int rank);
+// Sizes appear in shapes, in attributes and in expressions' scalars.
+std::vector<Size> sizes_in(const Node& node);
+
+[[noreturn]] void refuse_in_layer(const std::string& message);
+
+// A Compile error that names the current LayerScope's layer.
+template <class... Args>
+[[noreturn]] void refuse(detail::Pattern<Args...> pattern, const Args&... arguments) {
+  refuse_in_layer(formatted<Args...>(pattern, arguments...));
+}
+
+}  // namespace ingot::ir

@@ -1,0 +1,24 @@
+// How the runtime reaches the CPU evaluator, a library of its own that only `cpu` files need.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "ingot/size.h"
+#include "ingot/tensor.h"
+
+namespace ingot::runtime {
+
+class Evaluator {
+ public:
+  virtual ~Evaluator() = default;
+  // All of them, in the order of Plan::weights.
+  virtual void set_weights(const std::vector<HostTensor>& weights) = 0;
+  // The outputs are fresh memory. Several threads may run at once.
+  virtual std::vector<HostTensor> run(const std::vector<HostTensor>& inputs, const SymbolValues& symbols) = 0;
+};
+
+}  // namespace ingot::runtime
+
+// The caller owns the result.
+extern "C" ingot::runtime::Evaluator* ingot_make_evaluator(const std::string& serialized_graph);

@@ -1,0 +1,175 @@
+// Runs a graph node by node.
+#include "runtime/evaluator.h"
+
+#include <algorithm>
+#include <mutex>
+#include <unordered_map>
+
+#include "base/format.h"
+#include "base/overloaded.h"
+#include "reference/primitives.h"
+
+namespace ingot::reference {
+namespace {
+
+using Values = std::unordered_map<const ir::Node*, Tensor>;
+
+std::vector<Tensor> look_up(const std::vector<ir::Value>& nodes, const Values& values) {
+  std::vector<Tensor> tensors;
+  tensors.reserve(nodes.size());
+  for (const ir::Value& node : nodes) tensors.push_back(values.at(node.get()));
+  return tensors;
+}
+
+Sizes evaluate_shape(const ir::Node& node, const SymbolValues& symbols) {
+  Sizes shape;
+  for (const Size& size : node.shape) shape.push_back(size.evaluate(symbols));
+  return shape;
+}
+
+Tensor evaluate_node(const ir::Node& node, const Values& values, const SymbolValues& symbols) {
+  Call call{node, look_up(node.inputs, values), evaluate_shape(node, symbols), symbols};
+  if (std::any_of(call.shape.begin(), call.shape.end(), [](int64_t size) { return size < 0; })) {
+    call.refuse(formatted("the inputs are too small: its result {} would be {}", node.shape, call.shape));
+  }
+  const Tensor result = std::visit(Overloaded{[&](const ir::op::Input&) { return values.at(&node); },
+                                              [&](const ir::op::Weight&) { return values.at(&node); },
+                                              [&](const auto& op) { return evaluate(op, call); }},
+                                   node.op);
+  if (node.epilogue.expr.empty()) return result.dtype == node.dtype ? result : dense(result, node.dtype);
+  call.inputs = look_up(node.epilogue.operands, values);
+  call.inputs.insert(call.inputs.begin(), result);
+  return evaluate(node.epilogue.expr, call);
+}
+
+// Nodes in the order to evaluate them, each with the values that nothing after it needs.
+class Schedule {
+ public:
+  Schedule(std::vector<ir::Value> nodes, const std::vector<ir::Value>& kept)
+      : nodes_(std::move(nodes)), released_(nodes_.size()) {
+    std::unordered_map<const ir::Node*, size_t> last_use;
+    for (size_t i = 0; i < nodes_.size(); ++i) {
+      for (const ir::Value& operand : nodes_[i]->operands()) last_use[operand.get()] = i;
+    }
+    for (const ir::Value& node : kept) last_use.erase(node.get());
+    for (const auto& [node, i] : last_use) released_[i].push_back(node);
+  }
+
+  const std::vector<ir::Value>& nodes() const { return nodes_; }
+
+  void run(Values& values, const SymbolValues& symbols) const {
+    for (size_t i = 0; i < nodes_.size(); ++i) {
+      Tensor result = evaluate_node(*nodes_[i], values, symbols);
+      values[nodes_[i].get()] = std::move(result);
+      for (const ir::Node* node : released_[i]) values.erase(node);
+    }
+  }
+
+ private:
+  std::vector<ir::Value> nodes_;
+  std::vector<std::vector<const ir::Node*>> released_;
+};
+
+std::vector<ir::Value> nodes_where_constant_is(bool constant, const ir::Graph& graph) {
+  std::vector<ir::Value> nodes = topological_order(graph);
+  std::erase_if(nodes, [&](const ir::Value& node) { return node->is_constant != constant; });
+  return nodes;
+}
+
+// The outputs, and whatever these nodes read.
+std::vector<ir::Value> needed_by(const std::vector<ir::Value>& nodes, const ir::Graph& graph) {
+  std::vector<ir::Value> needed;
+  for (const ir::Output& output : graph.outputs) needed.push_back(output.value);
+  for (const ir::Value& node : nodes) {
+    for (const ir::Value& operand : node->operands()) needed.push_back(operand);
+  }
+  return needed;
+}
+
+class GraphEvaluator final : public runtime::Evaluator {
+ public:
+  explicit GraphEvaluator(ir::Graph graph)
+      : graph_(std::move(graph)),
+        run_(nodes_where_constant_is(false, graph_), needed_by({}, graph_)),
+        prepare_(nodes_where_constant_is(true, graph_), needed_by(run_.nodes(), graph_)) {}
+
+  void set_weights(const std::vector<HostTensor>& weights) override {
+    if (weights.size() != graph_.weights.size()) {
+      fail(ErrorKind::Weight, "the graph has {} weights, not {}", graph_.weights.size(), weights.size());
+    }
+    const std::lock_guard lock(mutex_);
+    for (size_t i = 0; i < weights.size(); ++i) weights_[graph_.weights[i].names[0]] = weights[i];
+    constants_.reset();
+  }
+
+  std::vector<HostTensor> run(const std::vector<HostTensor>& inputs, const SymbolValues& symbols) override {
+    if (inputs.size() != graph_.inputs.size()) {
+      fail(ErrorKind::Input, "the graph has {} inputs, not {}", graph_.inputs.size(), inputs.size());
+    }
+    Values values = constants();
+    for (size_t i = 0; i < inputs.size(); ++i) {
+      const ir::Node& input = *graph_.inputs[i];
+      if (inputs[i].dtype != input.dtype || inputs[i].shape != evaluate_shape(input, symbols)) {
+        fail(ErrorKind::Input, "input '{}' is {}{}, but must be {}{}", input.as<ir::op::Input>()->name,
+             inputs[i].dtype, inputs[i].shape, input.dtype, input.shape);
+      }
+      values[&input] = Tensor::of(inputs[i]);
+    }
+    run_.run(values, symbols);
+    std::vector<HostTensor> outputs;
+    for (const ir::Output& output : graph_.outputs) {
+      const Tensor& value = values.at(output.value.get());
+      copy(value, Tensor::of(outputs.emplace_back(HostTensor::allocate(value.dtype, value.shape))));
+    }
+    return outputs;
+  }
+
+ private:
+  Tensor weight(const ir::Node& node) const {
+    const std::string& name = node.as<ir::op::Weight>()->name;
+    const auto found = weights_.find(name);
+    if (found == weights_.end() || !found->second.data || found->second.dtype != node.dtype ||
+        found->second.shape != evaluate_shape(node, {})) {
+      fail(ErrorKind::Weight, "weight '{}' is not set to a {}{}; pass it to set_weights", name, node.dtype,
+           node.shape);
+    }
+    return Tensor::of(found->second);
+  }
+
+  // The values that depend on weights alone. The first run after set_weights computes them.
+  Values constants() {
+    const std::lock_guard lock(mutex_);
+    if (constants_) return *constants_;
+    Values values;
+    for (const ir::Value& node : prepare_.nodes()) {
+      if (node->is<ir::op::Weight>()) values[node.get()] = weight(*node);
+    }
+    prepare_.run(values, {});
+    // Products read dense operands, so a transposed weight would otherwise be copied on every run.
+    for (auto& [node, value] : values) {
+      if (node->is<ir::op::Permute>() && std::count(value.strides.begin(), value.strides.end(), 0) == 0) {
+        value = dense(value, value.dtype);
+      }
+    }
+    return constants_.emplace(std::move(values));
+  }
+
+  ir::Graph graph_;
+  Schedule run_, prepare_;
+  std::mutex mutex_;
+  Weights weights_;
+  std::optional<Values> constants_;
+};
+
+}  // namespace
+
+void Call::refuse(const std::string& reason) const {
+  if (node.layers.empty()) fail(ErrorKind::Input, "{}: {}", ir::name_of(node.op), reason);
+  fail(ErrorKind::Input, "layer '{}': {}", node.layers.front(), reason);
+}
+
+}  // namespace ingot::reference
+
+ingot::runtime::Evaluator* ingot_make_evaluator(const std::string& serialized_graph) {
+  return new ingot::reference::GraphEvaluator(ingot::ir::deserialize(serialized_graph));
+}

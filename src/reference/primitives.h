@@ -1,0 +1,48 @@
+// What each primitive means. Views aside, a result may have its lane's type: the caller runs the epilogue on
+// it and rounds.
+#pragma once
+
+#include "ir/graph.h"
+#include "reference/tensor.h"
+
+namespace ingot::reference {
+
+// One node in one run.
+struct Call {
+  const ir::Node& node;
+  std::vector<Tensor> inputs;
+  Sizes shape;  // of the result
+  const SymbolValues& symbols;
+
+  Tensor allocate() const { return Tensor::allocate(lane_of(inputs.at(0).dtype), shape); }
+  // An Input error that names the layer.
+  [[noreturn]] void refuse(const std::string& reason) const;
+};
+
+// elementwise.cpp
+Tensor evaluate(const ir::op::Iota& op, const Call& call);
+Tensor evaluate(const ir::op::Pointwise& op, const Call& call);
+Tensor evaluate(const ir::op::Reshape& op, const Call& call);
+Tensor evaluate(const ir::op::Permute& op, const Call& call);
+Tensor evaluate(const ir::op::Slice& op, const Call& call);
+Tensor evaluate(const ir::op::Broadcast& op, const Call& call);
+Tensor evaluate(const ir::op::Pad& op, const Call& call);
+Tensor evaluate(const ir::op::Concat& op, const Call& call);
+Tensor evaluate(const ir::op::Gather& op, const Call& call);
+// `expr` over the call's inputs, stored in the node's type.
+Tensor evaluate(const ir::Expr& expr, const Call& call);
+
+// rows.cpp
+Tensor evaluate(const ir::op::Reduce& op, const Call& call);
+Tensor evaluate(const ir::op::Scan& op, const Call& call);
+Tensor evaluate(const ir::op::Normalize& op, const Call& call);
+
+// products.cpp
+Tensor evaluate(const ir::op::MatMul& op, const Call& call);
+Tensor evaluate(const ir::op::Attention& op, const Call& call);
+
+// windows.cpp
+Tensor evaluate(const ir::op::Convolution& op, const Call& call);
+Tensor evaluate(const ir::op::Pool& op, const Call& call);
+
+}  // namespace ingot::reference

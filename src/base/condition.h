@@ -20,7 +20,7 @@ inline Condition operator&(const Condition& a, const Condition& b) {
   if (a.always()) return b;
   return b.always() ? a : Condition{min(a.margin, b.margin)};
 }
-inline Condition operator|(const Condition& a, const Condition& b) { return !(!a & !b); }
+inline Condition operator|(const Condition& a, const Condition& b) { return !((!a) & (!b)); }
 inline Condition at_least(const Size& a, const Size& b) { return {a - b}; }
 inline Condition at_most(const Size& a, const Size& b) { return {b - a}; }
 inline Condition equal(const Size& a, const Size& b) { return at_least(a, b) & at_most(a, b); }

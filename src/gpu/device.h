@@ -9,6 +9,7 @@
 #include <string>
 #include <vector>
 
+#include "ingot/error.h"
 #include "plan/plan.h"
 
 namespace ingot::gpu {
@@ -24,6 +25,17 @@ struct Memory {
 };
 using Function = std::shared_ptr<void>;
 using Executable = std::shared_ptr<void>;
+using Event = std::shared_ptr<void>;
+
+struct OutOfMemory : Error {
+  explicit OutOfMemory(const std::string& message) : Error(ErrorKind::Device, message) {}
+};
+
+struct Extent {
+  Address address = 0;
+  int64_t bytes = 0;
+  bool writable = false;
+};
 
 // A plan::Launch with every size and address known.
 struct BoundLaunch {
@@ -31,6 +43,8 @@ struct BoundLaunch {
   std::array<uint32_t, 3> grid{1, 1, 1};
   std::vector<std::byte> arguments;
   std::vector<plan::Edge> after;
+  std::vector<Extent>
+      extents;  // all that it may touch, for the emulator to enforce; empty for any allocation
 };
 
 class Device {
@@ -40,8 +54,11 @@ class Device {
   virtual std::string name() const = 0;    // "NVIDIA H100 80GB HBM3"
   virtual std::string target() const = 0;  // "sm_90"
   virtual int multiprocessors() const = 0;
+  // The TensorView::device of tensors that kernels can address. For the emulator that is the host.
+  virtual int ordinal() const = 0;
 
   virtual Memory allocate(int64_t bytes) = 0;
+  virtual Memory allocate_mapped(int64_t bytes) = 0;  // host memory that kernels can address
   virtual void upload(Address to, const void* from, int64_t bytes, Stream stream) = 0;
   virtual void download(void* to, Address from, int64_t bytes, Stream stream) = 0;  // waits for the stream
   virtual void copy(Address to, Address from, int64_t bytes, Stream stream) = 0;
@@ -50,10 +67,19 @@ class Device {
   virtual Function load(const plan::Kernel& kernel, const std::map<std::string, std::string>& headers) = 0;
   virtual std::array<std::byte, 128> encode(const plan::TensorMap& map, Address base,
                                             const SymbolValues& symbols) = 0;
+  // It may overlap the launch before it on the stream if it has edges, and all of them are dependent.
   virtual void launch(const BoundLaunch& launch, Stream stream) = 0;
+  // Replaying has the effect of launching them in order.
   virtual Executable build(const std::vector<BoundLaunch>& launches) = 0;
   virtual void replay(const Executable& executable, Stream stream) = 0;
   virtual void synchronize(Stream stream) = 0;
+  virtual bool is_capturing(Stream stream) = 0;  // into a graph of the caller's
+
+  virtual Event create_event() = 0;
+  virtual void record(const Event& event, Stream stream) = 0;
+  virtual void wait_on_stream(const Event& event, Stream stream) = 0;
+  virtual void wait_on_host(const Event& event) = 0;
+
   // Seconds that the device spends on what `enqueue` puts on the stream. It waits for that work.
   virtual double time(Stream stream, const std::function<void()>& enqueue) = 0;
 };
@@ -67,7 +93,20 @@ struct Bindings {
 // Evaluates the grid and packs the arguments. `after` is left empty.
 BoundLaunch bind(Device& device, const plan::Launch& launch, Function function, const Bindings& bindings);
 
+struct Description {
+  std::string device;  // "cuda:0"
+  std::string name, target;
+  int64_t memory_bytes = 0;
+};
+
+// This machine's GPUs, without creating a context on any. If there are none, the error says why.
+std::vector<Description> list_gpus();
+std::string driver_version();  // "13.0"
+
 // "cuda:N" or "emulator". The error says what is missing and what to do.
 std::shared_ptr<Device> open_device(const std::string& name);
 
 }  // namespace ingot::gpu
+
+// The one entry of the emulator's library. The caller owns the result.
+extern "C" ingot::gpu::Device* ingot_make_emulator();

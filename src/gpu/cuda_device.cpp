@@ -1,0 +1,322 @@
+#include "gpu/cuda_device.h"
+
+#include <algorithm>
+#include <bit>
+
+#include "base/format.h"
+#include "gpu/cuda_driver.h"
+#include "gpu/tensor_map.h"
+
+namespace ingot::gpu {
+namespace {
+
+// Makes a context current for a scope. Pushing and popping leaves the caller's current device as it was.
+class Current {
+ public:
+  explicit Current(CUcontext context) : pushed_(cuda_driver().cuCtxPushCurrent(context) == CUDA_SUCCESS) {}
+  ~Current() {
+    CUcontext ours = nullptr;
+    if (pushed_) cuda_driver().cuCtxPopCurrent(&ours);
+  }
+  Current(const Current&) = delete;
+  Current& operator=(const Current&) = delete;
+
+ private:
+  bool pushed_;  // if not, the next call fails and says why
+};
+
+struct CudaFunction {
+  std::shared_ptr<void> module;
+  CUfunction handle = nullptr;
+  std::string name;
+  unsigned threads = 0, shared_bytes = 0, cluster = 1;
+};
+
+CUstream handle_of(Stream stream) { return static_cast<CUstream>(stream); }
+CUevent handle_of(const Event& event) { return static_cast<CUevent>(event.get()); }
+
+CUtensorMapDataType data_type(DType dtype) {
+  switch (dtype) {
+    case DType::F16: return CU_TENSOR_MAP_DATA_TYPE_FLOAT16;
+    case DType::BF16: return CU_TENSOR_MAP_DATA_TYPE_BFLOAT16;
+    case DType::F32: return CU_TENSOR_MAP_DATA_TYPE_FLOAT32;
+    case DType::F64: return CU_TENSOR_MAP_DATA_TYPE_FLOAT64;
+    case DType::I16: return CU_TENSOR_MAP_DATA_TYPE_UINT16;
+    case DType::I32: return CU_TENSOR_MAP_DATA_TYPE_INT32;
+    case DType::I64: return CU_TENSOR_MAP_DATA_TYPE_INT64;
+    default: return CU_TENSOR_MAP_DATA_TYPE_UINT8;
+  }
+}
+
+CUtensorMapSwizzle swizzle_mode(int bytes) {
+  switch (bytes) {
+    case 32: return CU_TENSOR_MAP_SWIZZLE_32B;
+    case 64: return CU_TENSOR_MAP_SWIZZLE_64B;
+    case 128: return CU_TENSOR_MAP_SWIZZLE_128B;
+    default: return CU_TENSOR_MAP_SWIZZLE_NONE;
+  }
+}
+
+// It works in the primary context, which PyTorch and the CUDA runtime use too.
+class CudaDevice final : public Device, public std::enable_shared_from_this<CudaDevice> {
+ public:
+  CudaDevice(int ordinal, Description description)
+      : ordinal_(ordinal), description_(std::move(description)), device_(cu_.device(ordinal)) {
+    cu_.check(cu_.cuDevicePrimaryCtxRetain(&context_, device_), "open " + description_.device);
+  }
+  ~CudaDevice() override { cu_.cuDevicePrimaryCtxRelease(device_); }
+
+  std::string name() const override { return description_.name; }
+  std::string target() const override { return description_.target; }
+  int multiprocessors() const override {
+    return cu_.attribute(device_, CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT);
+  }
+  int ordinal() const override { return ordinal_; }
+
+  Memory allocate(int64_t bytes) override {
+    const Current current(context_);
+    CUdeviceptr address = 0;
+    const CUresult status = cu_.cuMemAlloc(&address, std::max<int64_t>(bytes, 1));
+    if (status == CUDA_ERROR_OUT_OF_MEMORY) {
+      size_t free = 0, total = 0;
+      cu_.cuMemGetInfo(&free, &total);
+      throw OutOfMemory(formatted("cannot allocate {} MiB on {}, which has {} of {} MiB free",
+                                  (bytes + 0xFFFFF) >> 20, description_.device, free >> 20, total >> 20));
+    }
+    cu_.check(status, "allocate device memory");
+    return {address, nullptr, own(this, [address](auto* self) { self->cu_.cuMemFree(address); })};
+  }
+
+  Memory allocate_mapped(int64_t bytes) override {
+    const Current current(context_);
+    void* host = nullptr;
+    cu_.check(cu_.cuMemHostAlloc(&host, bytes, CU_MEMHOSTALLOC_DEVICEMAP), "allocate mapped memory");
+    auto owner = own(host, cu_.cuMemFreeHost);
+    CUdeviceptr address = 0;
+    cu_.check(cu_.cuMemHostGetDevicePointer(&address, host, 0), "map host memory");
+    return {address, host, std::move(owner)};
+  }
+
+  void upload(Address to, const void* from, int64_t bytes, Stream stream) override {
+    if (bytes == 0) return;
+    const Current current(context_);
+    cu_.check(cu_.cuMemcpyHtoDAsync(to, from, bytes, handle_of(stream)), "copy to the GPU");
+  }
+
+  void download(void* to, Address from, int64_t bytes, Stream stream) override {
+    const Current current(context_);
+    if (bytes != 0) cu_.check(cu_.cuMemcpyDtoHAsync(to, from, bytes, handle_of(stream)), "copy from the GPU");
+    synchronize(stream);
+  }
+
+  void copy(Address to, Address from, int64_t bytes, Stream stream) override {
+    if (bytes == 0) return;
+    const Current current(context_);
+    cu_.check(cu_.cuMemcpyDtoDAsync(to, from, bytes, handle_of(stream)), "copy on the GPU");
+  }
+
+  void fill(Address to, uint8_t byte, int64_t bytes, Stream stream) override {
+    if (bytes == 0) return;
+    const Current current(context_);
+    cu_.check(cu_.cuMemsetD8Async(to, byte, bytes, handle_of(stream)), "fill device memory");
+  }
+
+  Function load(const plan::Kernel& kernel, const std::map<std::string, std::string>& /*headers*/) override {
+    const int limit = cu_.attribute(device_, CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN);
+    if (kernel.shared_bytes > limit) {
+      fail(ErrorKind::Device,
+           "kernel '{}' needs {} bytes of shared memory, but {} has {}; compile for this GPU", kernel.name,
+           kernel.shared_bytes, name(), limit);
+    }
+    const Current current(context_);
+    const std::string action = formatted("load kernel '{}'", kernel.name);
+    CUmodule module = nullptr;
+    cu_.check(cu_.cuModuleLoadData(&module, kernel.binary.c_str()), action);
+    auto function = std::make_shared<CudaFunction>(CudaFunction{
+        own(module, cu_.cuModuleUnload), nullptr, kernel.name, static_cast<unsigned>(kernel.threads),
+        static_cast<unsigned>(kernel.shared_bytes), static_cast<unsigned>(kernel.cluster)});
+    cu_.check(cu_.cuModuleGetFunction(&function->handle, module, kernel.name.c_str()), action);
+    const auto set = [&](CUfunction_attribute which, int value) {
+      cu_.check(cu_.cuFuncSetAttribute(function->handle, which, value), action);
+    };
+    if (kernel.shared_bytes > 0) set(CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, kernel.shared_bytes);
+    if (kernel.cluster > 8) set(CU_FUNC_ATTRIBUTE_NON_PORTABLE_CLUSTER_SIZE_ALLOWED, 1);
+    return function;
+  }
+
+  std::array<std::byte, 128> encode(const plan::TensorMap& map, Address base,
+                                    const SymbolValues& symbols) override {
+    const TensorMapShape shape = resolve(map, base, symbols);
+    const Current current(context_);
+    CUtensorMap encoded{};
+    void* address = std::bit_cast<void*>(base);
+    std::array<cuuint32_t, TensorMapShape::kMaxRank> box{}, steps{1, 1, 1, 1, 1};
+    std::copy(shape.box.begin(), shape.box.end(), box.begin());
+    if (shape.im2col) {
+      std::copy(map.traversal.begin(), map.traversal.end(), steps.begin() + 1);
+      cu_.check(cu_.cuTensorMapEncodeIm2col(
+                    &encoded, data_type(map.dtype), shape.rank, address, shape.sizes.data(),
+                    shape.strides.data(), map.lower.data(), map.upper.data(), box[0], box[1], steps.data(),
+                    CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle_mode(map.swizzle),
+                    CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE),
+                "encode an im2col tensor map");
+    } else {
+      cu_.check(
+          cu_.cuTensorMapEncodeTiled(&encoded, data_type(map.dtype), shape.rank, address, shape.sizes.data(),
+                                     shape.strides.data(), box.data(), steps.data(),
+                                     CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle_mode(map.swizzle),
+                                     CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE),
+          "encode a tensor map");
+    }
+    // Drivers up to 13.1 set a bit that is wrong for tensors under 128 KiB.
+    if (cu_.version <= 13010 && shape.span_bytes() < 131072) encoded.opaque[1] &= ~(uint64_t{1} << 21);
+    return std::bit_cast<std::array<std::byte, 128>>(encoded);
+  }
+
+  void launch(const BoundLaunch& launch, Stream stream) override {
+    const auto& function = *static_cast<const CudaFunction*>(launch.function.get());
+    std::array<CUlaunchAttribute, 2> attributes{};
+    unsigned count = 0;
+    const auto is_dependent = [](const plan::Edge& edge) { return edge.dependent; };
+    if (!launch.after.empty() && std::all_of(launch.after.begin(), launch.after.end(), is_dependent)) {
+      attributes[count].id = CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION;
+      attributes[count++].value.programmaticStreamSerializationAllowed = 1;
+    }
+    if (function.cluster > 1) {
+      attributes[count].id = CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION;
+      attributes[count++].value.clusterDim = {function.cluster, 1, 1};
+    }
+    const CUlaunchConfig config{.gridDimX = launch.grid[0],
+                                .gridDimY = launch.grid[1],
+                                .gridDimZ = launch.grid[2],
+                                .blockDimX = function.threads,
+                                .blockDimY = 1,
+                                .blockDimZ = 1,
+                                .sharedMemBytes = function.shared_bytes,
+                                .hStream = handle_of(stream),
+                                .attrs = attributes.data(),
+                                .numAttrs = count};
+    void* parameter = const_cast<std::byte*>(launch.arguments.data());
+    const Current current(context_);
+    const CUresult status = cu_.cuLaunchKernelEx(&config, function.handle, &parameter, nullptr);
+    if (status != CUDA_SUCCESS) {
+      cu_.raise(status, formatted("launch '{}' on {} x {} x {} blocks of {} threads, in clusters of {}",
+                                  function.name, launch.grid[0], launch.grid[1], launch.grid[2],
+                                  function.threads, function.cluster));
+    }
+  }
+
+  // The graph is one chain whatever the edges allow. The driver launches a chain in constant time, and each
+  // kernel waits for the one before it, so by induction for all of them.
+  Executable build(const std::vector<BoundLaunch>& launches) override {
+    if (launches.empty()) return nullptr;
+    const Current current(context_);
+    CUstream stream = nullptr;
+    cu_.check(cu_.cuStreamCreate(&stream, CU_STREAM_NON_BLOCKING), "create a stream");
+    const auto stream_owner = own(stream, cu_.cuStreamDestroy);
+    cu_.check(cu_.cuStreamBeginCapture(stream, CU_STREAM_CAPTURE_MODE_RELAXED), "begin a graph");
+    CUgraph graph = nullptr;
+    try {
+      for (const BoundLaunch& each : launches) launch(each, stream);
+    } catch (...) {
+      if (cu_.cuStreamEndCapture(stream, &graph) == CUDA_SUCCESS) cu_.cuGraphDestroy(graph);
+      throw;
+    }
+    cu_.check(cu_.cuStreamEndCapture(stream, &graph), "end a graph");
+    const auto graph_owner = own(graph, cu_.cuGraphDestroy);
+    CUgraphExec executable = nullptr;
+    cu_.check(cu_.cuGraphInstantiateWithFlags(&executable, graph, 0), "instantiate a graph");
+    std::vector<Function> functions;  // a graph needs their modules loaded
+    functions.reserve(launches.size());
+    for (const BoundLaunch& each : launches) functions.push_back(each.function);
+    return own(executable, [functions](CUgraphExec handle) { cuda_driver().cuGraphExecDestroy(handle); });
+  }
+
+  void replay(const Executable& executable, Stream stream) override {
+    if (!executable) return;
+    const Current current(context_);
+    cu_.check(cu_.cuGraphLaunch(static_cast<CUgraphExec>(executable.get()), handle_of(stream)),
+              "launch a graph");
+  }
+
+  void synchronize(Stream stream) override {
+    const Current current(context_);
+    cu_.check(cu_.cuStreamSynchronize(handle_of(stream)), "finish the GPU's work");
+  }
+
+  bool is_capturing(Stream stream) override {
+    if (stream == nullptr) return false;  // the default stream cannot be captured
+    const Current current(context_);
+    CUstreamCaptureStatus status = CU_STREAM_CAPTURE_STATUS_NONE;
+    cu_.check(cu_.cuStreamIsCapturing(handle_of(stream), &status), "use the stream");
+    return status != CU_STREAM_CAPTURE_STATUS_NONE;
+  }
+
+  Event create_event() override { return create_event(CU_EVENT_DISABLE_TIMING); }
+
+  void record(const Event& event, Stream stream) override {
+    const Current current(context_);
+    cu_.check(cu_.cuEventRecord(handle_of(event), handle_of(stream)), "record an event");
+  }
+
+  void wait_on_stream(const Event& event, Stream stream) override {
+    const Current current(context_);
+    cu_.check(cu_.cuStreamWaitEvent(handle_of(stream), handle_of(event), 0), "wait for another stream");
+  }
+
+  void wait_on_host(const Event& event) override {
+    const Current current(context_);
+    cu_.check(cu_.cuEventSynchronize(handle_of(event)), "finish the GPU's work");
+  }
+
+  double time(Stream stream, const std::function<void()>& enqueue) override {
+    const Event start = create_event(CU_EVENT_DEFAULT), stop = create_event(CU_EVENT_DEFAULT);
+    record(start, stream);
+    enqueue();
+    record(stop, stream);
+    wait_on_host(stop);
+    const Current current(context_);
+    float milliseconds = 0;
+    cu_.check(cu_.cuEventElapsedTime(&milliseconds, handle_of(start), handle_of(stop)), "read a timer");
+    return milliseconds * 1e-3;
+  }
+
+ private:
+  Event create_event(unsigned flags) {
+    const Current current(context_);
+    CUevent event = nullptr;
+    cu_.check(cu_.cuEventCreate(&event, flags), "create an event");
+    return own(event, cu_.cuEventDestroy);
+  }
+
+  // Releases a driver object with its last reference, and keeps the context alive until then. A garbage
+  // collector may do that amid someone's stream capture, which a free would break in the default mode.
+  template <class Handle, class Release>
+  std::shared_ptr<void> own(Handle* handle, Release release) {
+    return std::shared_ptr<Handle>(handle, [self = shared_from_this(), release](Handle* released) {
+      const Current current(self->context_);
+      CUstreamCaptureMode mode = CU_STREAM_CAPTURE_MODE_RELAXED;
+      self->cu_.cuThreadExchangeStreamCaptureMode(&mode);
+      release(released);
+      self->cu_.cuThreadExchangeStreamCaptureMode(&mode);
+    });
+  }
+
+  const CudaDriver& cu_ = cuda_driver();
+  int ordinal_;
+  Description description_;
+  CUdevice device_;
+  CUcontext context_ = nullptr;
+};
+
+}  // namespace
+
+std::shared_ptr<Device> open_cuda(int ordinal) {
+  const std::vector<Description> gpus = list_gpus();
+  if (ordinal >= std::ssize(gpus)) {
+    fail(ErrorKind::Device, "there is no cuda:{}; the last GPU here is {}", ordinal, gpus.back().device);
+  }
+  return std::make_shared<CudaDevice>(ordinal, gpus[ordinal]);
+}
+
+}  // namespace ingot::gpu

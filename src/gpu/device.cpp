@@ -1,0 +1,96 @@
+#include "gpu/device.h"
+
+#include <charconv>
+#include <cstring>
+#include <limits>
+
+#include "base/format.h"
+#include "base/overloaded.h"
+#include "gpu/cuda_device.h"
+#include "gpu/library.h"
+
+namespace ingot::gpu {
+namespace {
+
+// Lays values out as the members of one C struct.
+class Packer {
+ public:
+  template <class T>
+  void add(const T& value, size_t alignment = alignof(T)) {
+    alignment_ = std::max(alignment_, alignment);
+    pad_to(alignment);
+    bytes_.resize(bytes_.size() + sizeof(T));
+    std::memcpy(bytes_.data() + bytes_.size() - sizeof(T), &value, sizeof(T));
+  }
+
+  std::vector<std::byte> finish() {
+    if (bytes_.empty()) bytes_.resize(1);  // the size of an empty struct
+    pad_to(alignment_);
+    return std::move(bytes_);
+  }
+
+ private:
+  void pad_to(size_t alignment) { bytes_.resize((bytes_.size() + alignment - 1) / alignment * alignment); }
+
+  std::vector<std::byte> bytes_;
+  size_t alignment_ = 1;
+};
+
+}  // namespace
+
+BoundLaunch bind(Device& device, const plan::Launch& launch, Function function, const Bindings& bindings) {
+  BoundLaunch bound{std::move(function)};
+  for (size_t axis = 0; axis < 3; ++axis) {
+    const int64_t blocks = launch.grid[axis].evaluate(bindings.symbols);
+    const int64_t limit = axis == 0 ? std::numeric_limits<int32_t>::max() : 65535;
+    if (blocks < 1 || blocks > limit) {
+      fail(ErrorKind::Internal, "'{}' has {} blocks along {}, outside 1 to {}", launch.summary, blocks,
+           "xyz"[axis], limit);
+    }
+    bound.grid[axis] = static_cast<uint32_t>(blocks);
+  }
+
+  Packer packer;
+  const auto address = [&](const plan::Pointer& pointer) -> Address {
+    return bindings.buffers.at(pointer.buffer) + pointer.offset.evaluate(bindings.symbols);
+  };
+  const auto add_integer = [&](const plan::Integer& integer) {
+    const int64_t value = integer.value.evaluate(bindings.symbols);
+    if (integer.bytes == 8) return packer.add(value);
+    if (value < std::numeric_limits<int32_t>::min() || value > std::numeric_limits<uint32_t>::max()) {
+      fail(ErrorKind::Internal, "'{}' takes {} = {} in 32 bits", launch.summary, integer.value, value);
+    }
+    packer.add(static_cast<uint32_t>(value));
+  };
+  const auto add_map = [&](const plan::TensorMap& map) {
+    try {
+      packer.add(device.encode(map, address(map.base), bindings.symbols), 64);
+    } catch (const Error& error) {
+      fail(error.kind(), "'{}': {}", launch.summary, error.what());
+    }
+  };
+  for (const plan::Argument& argument : launch.arguments) {
+    std::visit(
+        Overloaded{[&](const plan::Pointer& pointer) { packer.add(address(pointer)); },
+                   [&](const plan::ErrorWord&) { packer.add(bindings.error_word); }, add_integer, add_map},
+        argument);
+  }
+  bound.arguments = packer.finish();
+  return bound;
+}
+
+std::shared_ptr<Device> open_device(const std::string& name) {
+  if (name == "emulator") {
+    void* make = load_companion("libingot_emulator.so", "ingot_make_emulator");
+    return std::shared_ptr<Device>(reinterpret_cast<decltype(&ingot_make_emulator)>(make)());
+  }
+  if (name.starts_with("cuda:")) {
+    int ordinal = -1;
+    const char* end = name.data() + name.size();
+    if (std::from_chars(name.data() + 5, end, ordinal).ptr == end && ordinal >= 0) return open_cuda(ordinal);
+  }
+  fail(ErrorKind::Device, "device '{}' is {}; use cuda:N, cpu or emulator", name,
+       name.starts_with("hip") ? "not supported yet" : "unknown");
+}
+
+}  // namespace ingot::gpu

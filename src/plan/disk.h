@@ -1,0 +1,19 @@
+#pragma once
+
+#include <memory>
+#include <string>
+#include <string_view>
+#include <vector>
+
+namespace ingot::plan {
+
+struct MappedFile {
+  std::shared_ptr<void> data;  // read-only
+  std::string_view bytes;
+};
+
+MappedFile map_file(const std::string& path);
+// Writes through a rename: the path holds the old file or the whole new one, whatever happens meanwhile.
+void replace_file(const std::string& path, const std::vector<std::string_view>& parts);
+
+}  // namespace ingot::plan

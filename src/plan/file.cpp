@@ -1,0 +1,234 @@
+#include "plan/file.h"
+
+#include <algorithm>
+#include <nlohmann/json.hpp>
+#include <unordered_map>
+
+#include "base/format.h"
+#include "base/parallel.h"
+#include "plan/checksum.h"
+#include "plan/fields.h"
+#include "plan/safetensors.h"
+#include "plan/validate.h"
+
+namespace ingot::plan {
+namespace {
+
+using Json = nlohmann::json;
+using Tensors = std::map<std::string, HostTensor>;
+using Strings = std::map<std::string, std::string>;
+
+constexpr std::string_view kFormat = "1";
+constexpr std::string_view kBlobPrefix = "ingot/";
+
+template <class T>
+concept Plain = std::is_arithmetic_v<T> || std::is_same_v<T, std::string>;
+
+std::string dump(const Json& json) { return json.dump(-1, ' ', false, Json::error_handler_t::replace); }
+
+// `path` leads to the value from the root, and names its byte tensor if it has one.
+class Writer {
+ public:
+  explicit Writer(Tensors& tensors) : tensors_(tensors) {}
+
+  template <class T>
+  Json write(T& value, const std::string& path) {
+    if constexpr (Plain<T>) {
+      return value;
+    } else {
+      Json object = Json::object();
+      const auto field = [&](const char* key, auto&& member) {
+        object[key] = write(member, path + "/" + key);
+      };
+      fields(field, value);
+      return object;
+    }
+  }
+
+  template <class T>
+  Json write(std::vector<T>& values, const std::string& path) {
+    Json array = Json::array();
+    for (T& value : values) array.push_back(write(value, path + "/" + std::to_string(array.size())));
+    return array;
+  }
+
+  Json write(Strings& values, const std::string& path) {
+    Json object = Json::object();
+    for (auto& [key, value] : values) {
+      Blob blob{value};
+      object[key] = write(blob, formatted("{}/{}", path, key));
+    }
+    return object;
+  }
+
+  Json write(Blob& blob, const std::string& path) {
+    tensors_[path] = {DType::U8, {std::ssize(blob.bytes)}, {std::shared_ptr<void>(), blob.bytes.data()}};
+    return path;
+  }
+
+  Json write(Argument& argument, const std::string& path) {
+    Json object = std::visit([&](auto& value) { return write(value, path); }, argument);
+    object["kind"] = kArgumentNames.at(argument.index());
+    return object;
+  }
+
+  static Json write(Size& size, const std::string& /*path*/) {
+    return size.is_constant() ? Json(size.constant()) : Json(to_string(size));
+  }
+  static Json write(DType& dtype, const std::string& /*path*/) { return to_string(dtype); }
+  static Json write(Storage& storage, const std::string& /*path*/) {
+    return kStorageNames.at(static_cast<size_t>(storage));
+  }
+
+ private:
+  Tensors& tensors_;
+};
+
+template <size_t N>
+size_t index_of(const Json& json, const std::array<std::string_view, N>& names) {
+  const auto name = json.get<std::string>();
+  const auto* found = std::find(names.begin(), names.end(), name);
+  if (found == names.end()) fail(ErrorKind::File, "its plan uses '{}', which needs a newer Ingot", name);
+  return found - names.begin();
+}
+
+class Reader {
+ public:
+  Reader(const Tensors& tensors, const std::vector<Symbol>& symbols) : tensors_(tensors), symbols_(symbols) {}
+
+  template <class T>
+  void read(const Json& json, T& value) {
+    if constexpr (Plain<T>) {
+      json.get_to(value);
+    } else {
+      const auto field = [&](const char* key, auto&& member) { read(json.at(key), member); };
+      fields(field, value);
+    }
+  }
+
+  template <class T>
+  void read(const Json& json, std::vector<T>& values) {
+    for (const Json& each : json.get_ref<const Json::array_t&>()) read(each, values.emplace_back());
+  }
+
+  void read(const Json& json, Strings& values) {
+    for (const auto& [key, each] : json.get_ref<const Json::object_t&>()) {
+      Blob blob{values[key]};
+      read(each, blob);
+    }
+  }
+
+  void read(const Json& json, Blob& blob) {
+    const auto found = tensors_.find(json.get<std::string>());
+    if (found == tensors_.end()) fail(ErrorKind::File, "tensor '{}' is missing", json.get<std::string>());
+    blob.bytes = bytes_of(found->second);
+  }
+
+  void read(const Json& json, Argument& argument) {
+    const std::array<Argument, 4> kinds{Pointer{}, Integer{}, ErrorWord{}, TensorMap{}};
+    argument = kinds.at(index_of(json.at("kind"), kArgumentNames));
+    std::visit([&](auto& value) { read(json, value); }, argument);
+  }
+
+  void read(const Json& json, Size& size) {
+    if (json.is_number_integer()) {
+      size = json.get<int64_t>();
+      return;
+    }
+    const auto [known, is_new] = sizes_.try_emplace(json.get<std::string>());
+    if (is_new) known->second = parse_size(known->first, symbols_);
+    size = known->second;
+  }
+
+  static void read(const Json& json, DType& dtype) { dtype = parse_dtype(json.get<std::string>()); }
+  static void read(const Json& json, Storage& storage) {
+    storage = static_cast<Storage>(index_of(json, kStorageNames));
+  }
+
+ private:
+  const Tensors& tensors_;
+  const std::vector<Symbol>& symbols_;
+  std::unordered_map<std::string, Size> sizes_;  // every layer repeats the same few
+};
+
+Strings checksums_of(const Tensors& tensors) {
+  Strings sums;
+  std::vector<std::pair<std::string*, std::string_view>> jobs;
+  for (const auto& [name, tensor] : tensors) jobs.emplace_back(&sums[name], bytes_of(tensor));
+  parallel_for(std::ssize(jobs), [&](int64_t i) { *jobs[i].first = checksum(jobs[i].second); });
+  return sums;
+}
+
+void check_integrity(Safetensors& contents) {
+  Strings& metadata = contents.metadata;
+  if (!metadata.contains("ingot.format")) {
+    fail(ErrorKind::File, "it holds no compiled model; if these are weights, pass the path to set_weights");
+  }
+  if (metadata["ingot.format"] != kFormat) {
+    fail(ErrorKind::File, "it has format {}, and this Ingot reads format {}; update Ingot",
+         metadata["ingot.format"], kFormat);
+  }
+  if (metadata["ingot.checksum"] != checksum(metadata["ingot.plans"] + metadata["ingot.checksums"])) {
+    fail(ErrorKind::File, "its plan is damaged; copy or compile it again");
+  }
+  auto expected = Json::parse(metadata["ingot.checksums"]).get<Strings>();
+  for (const auto& [name, sum] : checksums_of(contents.tensors)) {
+    if (expected[name] != sum)
+      fail(ErrorKind::File, "tensor '{}' is damaged; copy or compile it again", name);
+    expected.erase(name);
+  }
+  if (!expected.empty()) fail(ErrorKind::File, "tensor '{}' is missing", expected.begin()->first);
+}
+
+File decode(Safetensors contents) {
+  check_integrity(contents);
+  const Json plans = Json::parse(contents.metadata["ingot.plans"]);
+  if (plans.size() != 1) fail(ErrorKind::File, "it has {} plans, which needs a newer Ingot", plans.size());
+  File file;
+  Reader(contents.tensors, file.plan.symbols).read(plans.at(0), file.plan);
+  validate(file.plan);
+  for (const Weight& weight : file.plan.weights) {
+    const std::string& name = weight.names.front();
+    const HostTensor& value = file.weights.emplace_back(contents.tensors[name]);
+    if (value.data ? value.dtype != weight.dtype || value.shape != weight.shape : !weight.swappable) {
+      fail(ErrorKind::File, "tensor '{}' is not the {} {} that the plan declares", name, weight.dtype,
+           weight.shape);
+    }
+  }
+  return file;
+}
+
+}  // namespace
+
+File read_file(const std::string& path) {
+  Safetensors contents = read_safetensors(path);
+  try {
+    return decode(std::move(contents));
+  } catch (const Error& error) {
+    fail(ErrorKind::File, "cannot load '{}': {}", path, error.what());
+  } catch (const Json::exception& error) {
+    fail(ErrorKind::File, "cannot load '{}': its plan is malformed: {}", path, error.what());
+  }
+}
+
+void write_file(const std::string& path, const Plan& plan, const std::vector<HostTensor>& weights) {
+  Safetensors contents;
+  // The lists of fields take mutable structs, for the reader's sake. The writer changes nothing.
+  const Json json = Writer(contents.tensors).write(const_cast<Plan&>(plan), formatted("{}0", kBlobPrefix));
+  for (size_t i = 0; i < weights.size(); ++i) {
+    const std::string& name = plan.weights.at(i).names.front();
+    if (name.starts_with(kBlobPrefix) || name == "__metadata__") {
+      fail(ErrorKind::File, "cannot write '{}': the file format reserves the name '{}'; rename that weight",
+           path, name);
+    }
+    if (weights[i].data) contents.tensors[name] = weights[i];
+  }
+  const std::string plans = dump(Json::array({json})), sums = dump(checksums_of(contents.tensors));
+  contents.metadata = {{"ingot.format", std::string(kFormat)},
+                       {"ingot.plans", plans},
+                       {"ingot.checksums", sums},
+                       {"ingot.checksum", checksum(plans + sums)}};
+  write_safetensors(path, contents);
+}
+
+}  // namespace ingot::plan

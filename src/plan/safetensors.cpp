@@ -1,0 +1,106 @@
+#include "plan/safetensors.h"
+
+#include <algorithm>
+#include <array>
+#include <cstring>
+#include <nlohmann/json.hpp>
+
+#include "base/format.h"
+#include "plan/disk.h"
+
+namespace ingot::plan {
+namespace {
+
+using Json = nlohmann::json;
+
+constexpr uint64_t kMaxHeaderBytes = 100'000'000;  // the format's own limit
+constexpr std::array<std::string_view, 10> kTypeNames{"BOOL", "U8",  "I8",   "I16", "I32",
+                                                      "I64",  "F16", "BF16", "F32", "F64"};  // as in DType
+
+HostTensor read_tensor(const std::string& name, const Json& entry, const MappedFile& file,
+                       std::string_view data) {
+  const auto type = entry.at("dtype").get<std::string>();
+  const auto* known = std::find(kTypeNames.begin(), kTypeNames.end(), type);
+  if (known == kTypeNames.end()) fail(ErrorKind::File, "tensor '{}' has the unsupported type {}", name, type);
+  HostTensor tensor{static_cast<DType>(known - kTypeNames.begin()),
+                    entry.at("shape").get<std::vector<int64_t>>()};
+  int64_t bytes = size_of(tensor.dtype);
+  for (const int64_t size : tensor.shape) {
+    if (size < 0 || __builtin_mul_overflow(bytes, size, &bytes)) {
+      fail(ErrorKind::File, "tensor '{}' has the impossible shape {}", name, tensor.shape);
+    }
+  }
+  const auto [begin, end] = entry.at("data_offsets").get<std::array<uint64_t, 2>>();
+  if (begin > end || end - begin != static_cast<uint64_t>(bytes)) {
+    fail(ErrorKind::File, "the offsets of tensor '{}' disagree with its shape {}", name, tensor.shape);
+  }
+  if (end > data.size()) fail(ErrorKind::File, "it is cut short within tensor '{}'; copy it again", name);
+  tensor.data = {file.data, const_cast<char*>(data.data() + begin)};
+  return tensor;
+}
+
+Safetensors parse(const MappedFile& file) {
+  uint64_t header_bytes = 0;
+  if (file.bytes.size() <= sizeof(header_bytes))
+    fail(ErrorKind::File, "it has only {} bytes", file.bytes.size());
+  std::memcpy(&header_bytes, file.bytes.data(), sizeof(header_bytes));
+  const std::string_view rest = file.bytes.substr(sizeof(header_bytes));
+  if (header_bytes > kMaxHeaderBytes || rest.front() != '{') {
+    fail(ErrorKind::File, "it is not in the safetensors format, which .ingot files have too");
+  }
+  if (header_bytes > rest.size()) fail(ErrorKind::File, "it is cut short within its header; copy it again");
+
+  Safetensors contents;
+  const Json header = Json::parse(rest.substr(0, header_bytes));
+  for (const auto& [name, entry] : header.get_ref<const Json::object_t&>()) {
+    if (name == "__metadata__") {
+      entry.get_to(contents.metadata);
+    } else {
+      contents.tensors[name] = read_tensor(name, entry, file, rest.substr(header_bytes));
+    }
+  }
+  return contents;
+}
+
+}  // namespace
+
+Safetensors read_safetensors(const std::string& path) {
+  const MappedFile file = map_file(path);
+  try {
+    return parse(file);
+  } catch (const Error& error) {
+    fail(ErrorKind::File, "cannot read '{}': {}", path, error.what());
+  } catch (const Json::exception& error) {
+    fail(ErrorKind::File, "cannot read '{}': its header is damaged (JSON error {}); copy it again", path,
+         error.id);
+  }
+}
+
+void write_safetensors(const std::string& path, const Safetensors& contents) {
+  Json header{{"__metadata__", contents.metadata}};
+  std::vector<std::string_view> parts(2);
+  int64_t offset = 0;
+  // The format allows no gaps, so wide types go first: that aligns every tensor to its element.
+  for (const int width : {8, 4, 2, 1}) {
+    for (const auto& [name, tensor] : contents.tensors) {
+      if (size_of(tensor.dtype) != width) continue;
+      header[name] = {{"dtype", kTypeNames.at(static_cast<size_t>(tensor.dtype))},
+                      {"shape", tensor.shape},
+                      {"data_offsets", {offset, offset + tensor.bytes()}}};
+      offset += tensor.bytes();
+      parts.push_back(bytes_of(tensor));
+    }
+  }
+  std::string text = header.dump(-1, ' ', false, Json::error_handler_t::replace);
+  text.resize((sizeof(uint64_t) + text.size() + 63) / 64 * 64 - sizeof(uint64_t), ' ');
+  const uint64_t header_bytes = text.size();
+  if (header_bytes > kMaxHeaderBytes) {
+    fail(ErrorKind::File, "cannot write '{}': its header would have {} bytes, and the format allows {}", path,
+         header_bytes, kMaxHeaderBytes);
+  }
+  parts[0] = {reinterpret_cast<const char*>(&header_bytes), sizeof(header_bytes)};
+  parts[1] = text;
+  replace_file(path, parts);
+}
+
+}  // namespace ingot::plan

@@ -1,0 +1,25 @@
+// The container: https://github.com/huggingface/safetensors#format
+#pragma once
+
+#include <map>
+#include <string>
+#include <string_view>
+
+#include "ingot/tensor.h"
+
+namespace ingot::plan {
+
+struct Safetensors {
+  std::map<std::string, HostTensor> tensors;
+  std::map<std::string, std::string> metadata;
+};
+
+// The tensors point into a read-only mapping of the file, which they keep alive.
+Safetensors read_safetensors(const std::string& path);
+void write_safetensors(const std::string& path, const Safetensors& contents);
+
+inline std::string_view bytes_of(const HostTensor& tensor) {
+  return {static_cast<const char*>(tensor.data.get()), static_cast<size_t>(tensor.bytes())};
+}
+
+}  // namespace ingot::plan

@@ -1,0 +1,109 @@
+#include "plan/validate.h"
+
+#include <algorithm>
+#include <numeric>
+#include <set>
+
+#include "base/format.h"
+#include "base/overloaded.h"
+
+namespace ingot::plan {
+namespace {
+
+void require(bool holds, std::string_view subject, std::string_view complaint) {
+  if (!holds) fail(ErrorKind::Internal, "the plan is invalid: '{}' {}", subject, complaint);
+}
+
+const Buffer& buffer_at(const Plan& plan, int index, std::string_view subject) {
+  require(index >= 0 && index < std::ssize(plan.buffers), subject, "names a buffer that does not exist");
+  return plan.buffers[index];
+}
+
+void validate_buffers(const Plan& plan) {
+  const std::array blocks{plan.arena_bytes, plan.persistent_bytes, plan.scratch_bytes};
+  for (const int64_t bytes : blocks) require(bytes >= 0, "memory", "has a negative size");
+  for (size_t i = 0; i < plan.buffers.size(); ++i) {
+    const auto& [storage, offset, bytes] = plan.buffers[i];
+    const int64_t block = blocks.at(static_cast<size_t>(storage));
+    require(offset >= 0 && offset % 256 == 0 && bytes >= 0 && (bytes == 0 || bytes <= block - offset),
+            formatted("buffer {}", i), "is misaligned or outside its block");
+  }
+}
+
+void validate_port(const Plan& plan, const Port& port) {
+  std::vector<int> axes(port.shape.size());
+  std::iota(axes.begin(), axes.end(), 0);
+  require(port.order.empty() ||
+              std::is_permutation(axes.begin(), axes.end(), port.order.begin(), port.order.end()),
+          port.name, "has an order that is no permutation of its axes");
+  if (plan.target == "cpu") return;
+  require(buffer_at(plan, port.buffer, port.name).storage == Storage::Arena, port.name,
+          "is outside the arena");
+}
+
+void validate_weights(const Plan& plan) {
+  std::set<std::string_view> names;
+  for (const Weight& weight : plan.weights) {
+    require(!weight.names.empty(), "a weight", "has no name");
+    for (const std::string& name : weight.names)
+      require(names.insert(name).second, name, "names two weights");
+    const std::string& name = weight.names.front();
+    int64_t bytes = size_of(weight.dtype);
+    for (const int64_t size : weight.shape) {
+      require(size >= 0 && !__builtin_mul_overflow(bytes, size, &bytes), name, "has an impossible shape");
+    }
+    if (weight.buffer == -1) continue;
+    const Buffer& buffer = buffer_at(plan, weight.buffer, name);
+    require(buffer.storage != Storage::Arena && bytes <= buffer.bytes, name, "does not fit its buffer");
+  }
+}
+
+// `absent` is the block that does not exist while these launches run.
+void validate_launches(const Plan& plan, const std::vector<Launch>& launches, Storage absent) {
+  for (int i = 0; i < std::ssize(launches); ++i) {
+    const Launch& launch = launches[i];
+    const auto check = [&](bool holds, std::string_view complaint) {
+      require(holds, launch.summary, complaint);
+    };
+    const auto check_buffer = [&](int index) {
+      check(buffer_at(plan, index, launch.summary).storage != absent, "uses memory that does not exist then");
+    };
+    check(launch.kernel >= 0 && launch.kernel < std::ssize(plan.kernels),
+          "names a kernel that does not exist");
+    for (const Edge& edge : launch.after)
+      check(edge.launch >= 0 && edge.launch < i, "follows no earlier launch");
+    for (const int buffer : launch.reads) check_buffer(buffer);
+    for (const int buffer : launch.writes) check_buffer(buffer);
+    for (const Argument& argument : launch.arguments) {
+      std::visit(
+          Overloaded{[&](const Pointer& pointer) { check_buffer(pointer.buffer); },
+                     [&](const TensorMap& map) { check_buffer(map.base.buffer); },
+                     [&](const Integer& n) { check(n.bytes == 4 || n.bytes == 8, "has an odd integer"); },
+                     [](const ErrorWord&) {}},
+          argument);
+    }
+  }
+}
+
+}  // namespace
+
+void validate(const Plan& plan) {
+  for (const Symbol& symbol : plan.symbols) {
+    require(symbol.min >= 0 && symbol.min <= symbol.max, symbol.name, "has an empty range");
+  }
+  validate_buffers(plan);
+  for (const Port& port : plan.inputs) validate_port(plan, port);
+  for (const Port& port : plan.outputs) validate_port(plan, port);
+  validate_weights(plan);
+  for (const Kernel& kernel : plan.kernels) {
+    require(kernel.threads >= 1 && kernel.threads <= 1024 && kernel.shared_bytes >= 0 &&
+                kernel.cluster >= 1 && kernel.cluster <= 16,
+            kernel.name, "has an impossible block");
+  }
+  require(plan.strided_copy >= -1 && plan.strided_copy < std::ssize(plan.kernels), "strided_copy",
+          "names a kernel that does not exist");
+  validate_launches(plan, plan.prepare, Storage::Arena);
+  validate_launches(plan, plan.run, Storage::Scratch);
+}
+
+}  // namespace ingot::plan

@@ -41,6 +41,7 @@ target_include_directories(ingot_internal SYSTEM INTERFACE ${INGOT_FMT} ${INGOT_
 
 ingot_library(runtime src/base src/plan src/gpu src/runtime)
 target_include_directories(ingot_runtime SYSTEM PRIVATE ${INGOT_CUDA})
+set_property(SOURCE src/runtime/c_api.cpp PROPERTY COMPILE_DEFINITIONS INGOT_VERSION="${PROJECT_VERSION}")
 
 ingot_library(ir src/ir)
 target_link_libraries(ingot_ir PUBLIC ingot_runtime)

@@ -1,0 +1,99 @@
+/* Loads and runs a compiled model. Link libingot_runtime; it needs nothing but the GPU's driver.
+ * Any thread may call any function. A model's calls take turns. */
+#ifndef INGOT_INGOT_H
+#define INGOT_INGOT_H
+
+#include <stddef.h>
+#include <stdint.h>
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+typedef enum ingot_status {
+  INGOT_OK = 0,
+  INGOT_ERROR_COMPILE = 1,
+  INGOT_ERROR_INPUT = 2,   /* a call's tensors do not fit the model */
+  INGOT_ERROR_WEIGHT = 3,  /* weights are unset, unknown or of the wrong shape */
+  INGOT_ERROR_FILE = 4,    /* a file cannot be read */
+  INGOT_ERROR_DEVICE = 5,  /* the GPU or its driver is missing or failed, or memory ran out */
+  INGOT_ERROR_INTERNAL = 6 /* a fault of Ingot's own */
+} ingot_status;
+
+typedef enum ingot_dtype {
+  INGOT_BOOL = 0,
+  INGOT_UINT8 = 1,
+  INGOT_INT8 = 2,
+  INGOT_INT16 = 3,
+  INGOT_INT32 = 4,
+  INGOT_INT64 = 5,
+  INGOT_FLOAT16 = 6,
+  INGOT_BFLOAT16 = 7,
+  INGOT_FLOAT32 = 8,
+  INGOT_FLOAT64 = 9
+} ingot_dtype;
+
+typedef enum ingot_memory {
+  INGOT_HOST = 0,
+  INGOT_DEVICE = 1 /* the model's GPU */
+} ingot_memory;
+
+/* A tensor in memory that the caller owns. */
+typedef struct ingot_tensor {
+  void* data;
+  ingot_memory memory;
+  ingot_dtype dtype;
+  size_t rank;
+  const int64_t* shape;
+  const int64_t* strides; /* in elements; NULL for row-major */
+} ingot_tensor;
+
+/* An input or output. The model owns it, and later versions may add members at its end. */
+typedef struct ingot_port {
+  const char* name;
+  ingot_dtype dtype;
+  size_t rank;
+  const int64_t* min_shape; /* inclusive bounds on each dimension */
+  const int64_t* max_shape;
+} ingot_port;
+
+typedef struct ingot_model ingot_model;
+
+const char* ingot_version(void);
+/* The message of this thread's latest failure. It is valid until its next one. */
+const char* ingot_last_error(void);
+/* Bytes in one element; 0 if there is no such type. */
+size_t ingot_dtype_size(ingot_dtype dtype);
+
+/* `device` is "cuda:N", "cpu" or "emulator"; NULL takes the first that fits the file. */
+ingot_status ingot_load(const char* path, const char* device, ingot_model** model);
+/* Waits for the model's work. NULL is allowed. */
+void ingot_free(ingot_model* model);
+
+size_t ingot_input_count(const ingot_model* model);
+size_t ingot_output_count(const ingot_model* model);
+/* NULL if the index is out of range. */
+const ingot_port* ingot_input(const ingot_model* model, size_t index);
+const ingot_port* ingot_output(const ingot_model* model, size_t index);
+
+/* Writes the shape that one output has for these inputs, whose data it does not read. */
+ingot_status ingot_output_shape(const ingot_model* model, const ingot_tensor* inputs, size_t input_count,
+                                size_t index, int64_t* shape);
+/* Tensors are in the order of the ports. `stream` is a CUstream or cudaStream_t; NULL is the default stream.
+ * If all tensors are on the GPU it returns once the work is enqueued; otherwise once the work is done. */
+ingot_status ingot_run(ingot_model* model, const ingot_tensor* inputs, size_t input_count,
+                       const ingot_tensor* outputs, size_t output_count, void* stream);
+/* Waits for every run so far, and reports a fault in any of them, such as an index out of range. */
+ingot_status ingot_synchronize(ingot_model* model);
+
+/* Replaces some or all weights by checkpoint name with copies of host tensors. A failure changes nothing. */
+ingot_status ingot_set_weights(ingot_model* model, const char* const* names, const ingot_tensor* tensors,
+                               size_t count);
+/* The same, from a .safetensors file. */
+ingot_status ingot_set_weights_from_file(ingot_model* model, const char* path);
+
+#ifdef __cplusplus
+}
+#endif
+
+#endif /* INGOT_INGOT_H */

@@ -1,0 +1,21 @@
+#pragma once
+
+#include "compiler/compile.h"
+#include "runtime/engine.h"
+
+namespace ingot::compiler {
+
+// What users ask for, which may leave target and device open.
+struct Request {
+  Options options;  // `timer` is chosen here
+  std::string device;
+  std::map<std::string, std::string> metadata;
+  bool poison = false;
+};
+
+// The target that a request comes to. It refuses what is not supported, before any work is done.
+std::string resolve_target(const std::string& target, const std::string& precision,
+                           const std::string& device);
+std::shared_ptr<runtime::Engine> make_engine(const ir::Graph& graph, Request request);
+
+}  // namespace ingot::compiler

@@ -1,0 +1,162 @@
+#include <algorithm>
+#include <deque>
+
+#include "base/format.h"
+#include "ingot/ingot.h"
+#include "runtime/engine.h"
+#include "runtime/layout.h"
+
+struct ingot_model {
+  std::shared_ptr<ingot::runtime::Engine> engine;
+  std::vector<ingot_port> inputs, outputs;
+  std::deque<std::vector<int64_t>> shapes;  // that the ports point to
+};
+
+namespace ingot::runtime {
+namespace {
+
+static_assert(INGOT_FLOAT64 == static_cast<int>(DType::F64) && INGOT_FLOAT16 == static_cast<int>(DType::F16));
+static_assert(INGOT_ERROR_INTERNAL == static_cast<int>(ErrorKind::Internal) + 1);
+
+thread_local std::string last_error;
+
+template <class Body>
+ingot_status guarded(const Body& body) noexcept {
+  try {
+    body();
+    return INGOT_OK;
+  } catch (const Error& error) {
+    last_error = error.what();
+    return static_cast<ingot_status>(static_cast<int>(error.kind()) + 1);
+  } catch (const std::bad_alloc&) {
+    last_error = "out of memory";  // short enough to need none
+    return INGOT_ERROR_DEVICE;
+  } catch (const std::exception& error) {
+    last_error = error.what();
+    return INGOT_ERROR_INTERNAL;
+  }
+}
+
+template <class T>
+T* required(T* pointer, std::string_view name) {
+  if (pointer == nullptr) fail(ErrorKind::Input, "the argument '{}' is NULL", name);
+  return pointer;
+}
+
+std::vector<TensorView> views_of(const Engine& engine, const ingot_tensor* tensors, size_t count) {
+  const auto& device = engine.placement().device;
+  std::vector<TensorView> views(count);
+  for (size_t i = 0; i < count; ++i) {
+    const ingot_tensor& tensor = required(tensors, "tensors")[i];
+    if (ingot_dtype_size(tensor.dtype) == 0) fail(ErrorKind::Input, "tensor {} has no known type", i);
+    views[i] = {tensor.data, static_cast<DType>(tensor.dtype)};
+    if (tensor.rank > 0) views[i].shape.assign(required(tensor.shape, "shape"), tensor.shape + tensor.rank);
+    if (tensor.strides != nullptr) views[i].strides.assign(tensor.strides, tensor.strides + tensor.rank);
+    if (tensor.memory != INGOT_HOST) views[i].device = device ? device->ordinal() : 0;
+  }
+  return views;
+}
+
+std::vector<ingot_port> describe(const std::vector<plan::Port>& ports,
+                                 std::deque<std::vector<int64_t>>& shapes) {
+  std::vector<ingot_port> described;
+  for (const plan::Port& port : ports) {
+    auto &low = shapes.emplace_back(), &high = shapes.emplace_back();
+    for (const Size& size : port.shape) {
+      low.push_back(std::max<int64_t>(size.min(), 0));
+      high.push_back(size.max());
+    }
+    described.push_back(
+        {port.name.c_str(), static_cast<ingot_dtype>(port.dtype), low.size(), low.data(), high.data()});
+  }
+  return described;
+}
+
+}  // namespace
+
+extern "C" {
+
+const char* ingot_version(void) { return INGOT_VERSION; }
+const char* ingot_last_error(void) { return last_error.c_str(); }
+
+size_t ingot_dtype_size(ingot_dtype dtype) {
+  return static_cast<unsigned>(dtype) <= INGOT_FLOAT64 ? size_of(static_cast<DType>(dtype)) : 0;
+}
+
+ingot_status ingot_load(const char* path, const char* device, ingot_model** model) {
+  return guarded([&] {
+    *required(model, "model") = nullptr;
+    auto loaded = std::make_unique<ingot_model>();
+    loaded->engine = Engine::load(required(path, "path"), device != nullptr ? device : "");
+    loaded->inputs = describe(loaded->engine->plan().inputs, loaded->shapes);
+    loaded->outputs = describe(loaded->engine->plan().outputs, loaded->shapes);
+    *model = loaded.release();
+  });
+}
+
+void ingot_free(ingot_model* model) { delete model; }
+
+size_t ingot_input_count(const ingot_model* model) { return model != nullptr ? model->inputs.size() : 0; }
+size_t ingot_output_count(const ingot_model* model) { return model != nullptr ? model->outputs.size() : 0; }
+
+const ingot_port* ingot_input(const ingot_model* model, size_t index) {
+  return index < ingot_input_count(model) ? &model->inputs[index] : nullptr;
+}
+
+const ingot_port* ingot_output(const ingot_model* model, size_t index) {
+  return index < ingot_output_count(model) ? &model->outputs[index] : nullptr;
+}
+
+ingot_status ingot_output_shape(const ingot_model* model, const ingot_tensor* inputs, size_t input_count,
+                                size_t index, int64_t* shape) {
+  return guarded([&] {
+    const Engine& engine = *required(model, "model")->engine;
+    const auto shapes = engine.output_shapes(views_of(engine, inputs, input_count));
+    if (index >= shapes.size())
+      fail(ErrorKind::Input, "there is no output {}; the model has {}", index, shapes.size());
+    if (!shapes[index].empty())
+      std::copy(shapes[index].begin(), shapes[index].end(), required(shape, "shape"));
+  });
+}
+
+ingot_status ingot_run(ingot_model* model, const ingot_tensor* inputs, size_t input_count,
+                       const ingot_tensor* outputs, size_t output_count, void* stream) {
+  return guarded([&] {
+    Engine& engine = *required(model, "model")->engine;
+    engine.run(views_of(engine, inputs, input_count), views_of(engine, outputs, output_count), stream);
+  });
+}
+
+ingot_status ingot_synchronize(ingot_model* model) {
+  return guarded([&] { required(model, "model")->engine->synchronize(); });
+}
+
+ingot_status ingot_set_weights(ingot_model* model, const char* const* names, const ingot_tensor* tensors,
+                               size_t count) {
+  return guarded([&] {
+    Engine& engine = *required(model, "model")->engine;
+    const std::vector<TensorView> views = views_of(engine, tensors, count);
+    Weights update;
+    for (size_t i = 0; i < count; ++i) {
+      const std::string name = required(required(names, "names")[i], "names[i]");
+      const TensorView& view = views[i];
+      const bool negative =
+          std::any_of(view.shape.begin(), view.shape.end(), [](int64_t size) { return size < 0; });
+      if (view.device != TensorView::kHost || negative ||
+          (view.data == nullptr && count_elements(view.shape) != 0)) {
+        fail(ErrorKind::Weight, "weight '{}' of shape {} is not a tensor in host memory", name, view.shape);
+      }
+      if (!update.emplace(name, to_host_tensor(view)).second)
+        fail(ErrorKind::Weight, "weight '{}' is given twice", name);
+    }
+    engine.set_weights(update);
+  });
+}
+
+ingot_status ingot_set_weights_from_file(ingot_model* model, const char* path) {
+  return guarded([&] { required(model, "model")->engine->set_weights(std::string(required(path, "path"))); });
+}
+
+}  // extern "C"
+
+}  // namespace ingot::runtime

@@ -1,0 +1,107 @@
+#include "runtime/transfer.h"
+
+#include <algorithm>
+#include <bit>
+#include <cstring>
+
+#include "base/format.h"
+#include "runtime/layout.h"
+
+namespace ingot::runtime {
+namespace {
+
+gpu::Address address_of(const TensorView& tensor) { return std::bit_cast<gpu::Address>(tensor.data); }
+
+int64_t checked_bytes(const Program& program, const TensorView& tensor, const plan::Port& port) {
+  const int64_t bytes = count_elements(tensor.shape) * size_of(tensor.dtype);
+  if (bytes > program.plan.buffers[port.buffer].bytes) {
+    fail(ErrorKind::Internal, "'{}' of shape {} does not fit its buffer", port.name, tensor.shape);
+  }
+  return bytes;
+}
+
+// The same tensor as the port lays it out, at another place.
+TensorView as_port(const TensorView& tensor, const plan::Port& port, void* data) {
+  return {data, tensor.dtype, tensor.shape, dense_strides(tensor.shape, port.order)};
+}
+
+gpu::Extent extent_of(const TensorView& tensor, const CopyAxes& axes, bool written) {
+  int64_t first = 0, last = 0;
+  for (size_t i = 0; i < axes.sizes.size(); ++i) {
+    const int64_t reach = (axes.sizes[i] - 1) * (written ? axes.destination_strides : axes.source_strides)[i];
+    (reach < 0 ? first : last) += reach;
+  }
+  const int64_t bytes = size_of(tensor.dtype);
+  return {address_of(tensor) + first * bytes, (last - first + 1) * bytes, written};
+}
+
+void copy_on_device(const Program& program, const TensorView& from, const TensorView& to,
+                    const plan::Port& port, gpu::Stream stream) {
+  constexpr int kRank = plan::StridedCopy::kMaxRank;
+  const CopyAxes axes = copy_axes(from, to);
+  const int kernel = program.plan.strided_copy;
+  const bool aligned = (address_of(from) | address_of(to)) % size_of(from.dtype) == 0;
+  if (kernel < 0 || !aligned || std::ssize(axes.sizes) > kRank) {
+    fail(ErrorKind::Input, "'{}' is strided and {}; make it contiguous", port.name,
+         aligned ? "cannot be copied as it lies" : "not aligned to its elements");
+  }
+
+  plan::StridedCopy copy{address_of(from), address_of(to), count_elements(from.shape), size_of(from.dtype)};
+  copy.sizes.fill(1);
+  std::copy_backward(axes.sizes.begin(), axes.sizes.end(), copy.sizes.end());
+  std::copy_backward(axes.source_strides.begin(), axes.source_strides.end(), copy.source_strides.end());
+  std::copy_backward(axes.destination_strides.begin(), axes.destination_strides.end(),
+                     copy.destination_strides.end());
+
+  const int64_t threads = program.plan.kernels[kernel].threads;
+  const int64_t blocks =
+      std::min<int64_t>((copy.elements + threads - 1) / threads, program.device->multiprocessors() * 32L);
+  gpu::BoundLaunch launch{program.functions[kernel], {static_cast<uint32_t>(blocks), 1, 1}};
+  launch.arguments.resize(sizeof(copy));
+  std::memcpy(launch.arguments.data(), &copy, sizeof(copy));
+  launch.extents = {extent_of(to, axes, true), extent_of(from, axes, false)};
+  program.device->launch(launch, stream);
+}
+
+}  // namespace
+
+void copy_in(const Program& program, const TensorView& tensor, const plan::Port& port, gpu::Address address,
+             gpu::Stream stream) {
+  gpu::Device& device = *program.device;
+  const int64_t bytes = checked_bytes(program, tensor, port);
+  if (bytes == 0) return;
+  const bool dense = is_dense(tensor, port.order), addressable = tensor.device == device.ordinal();
+  if (addressable && dense) {
+    device.copy(address, address_of(tensor), bytes, stream);
+  } else if (addressable) {
+    copy_on_device(program, tensor, as_port(tensor, port, std::bit_cast<void*>(address)), port, stream);
+  } else if (dense) {
+    device.upload(address, tensor.data, bytes, stream);
+  } else {
+    // An upload from pageable memory has read it by the time it returns.
+    const HostTensor packed = HostTensor::allocate(tensor.dtype, tensor.shape);
+    copy_on_host(tensor, as_port(tensor, port, packed.data.get()));
+    device.upload(address, packed.data.get(), bytes, stream);
+  }
+}
+
+void copy_out(const Program& program, const TensorView& tensor, const plan::Port& port, gpu::Address address,
+              gpu::Stream stream) {
+  gpu::Device& device = *program.device;
+  const int64_t bytes = checked_bytes(program, tensor, port);
+  if (bytes == 0) return;
+  const bool dense = is_dense(tensor, port.order), addressable = tensor.device == device.ordinal();
+  if (addressable && dense) {
+    device.copy(address_of(tensor), address, bytes, stream);
+  } else if (addressable) {
+    copy_on_device(program, as_port(tensor, port, std::bit_cast<void*>(address)), tensor, port, stream);
+  } else if (dense) {
+    device.download(tensor.data, address, bytes, stream);
+  } else {
+    const HostTensor packed = HostTensor::allocate(tensor.dtype, tensor.shape);
+    device.download(packed.data.get(), address, bytes, stream);
+    copy_on_host(as_port(tensor, port, packed.data.get()), tensor);
+  }
+}
+
+}  // namespace ingot::runtime

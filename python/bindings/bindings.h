@@ -4,6 +4,10 @@
 
 #include "ingot/tensor.h"
 
+namespace ingot::runtime {
+class Engine;
+}
+
 namespace ingot::python {
 
 // Copies any host tensor that speaks DLPack or the buffer protocol, whatever its strides.
@@ -12,5 +16,6 @@ HostTensor to_host_tensor(nanobind::handle tensor);
 void bind_graph(nanobind::module_& core);
 void bind_tensor(nanobind::module_& core);
 void bind_model(nanobind::module_& core);
+void bind_plan(nanobind::class_<runtime::Engine>& engine);
 
 }  // namespace ingot::python

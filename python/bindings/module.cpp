@@ -1,7 +1,64 @@
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/tuple.h>
+#include <nanobind/stl/vector.h>
+
+#include <array>
+#include <cstring>
+
 #include "bindings.h"
+#include "compiler/api.h"
+#include "ingot/ingot.h"
+
+namespace nb = nanobind;
 
 namespace ingot::python {
 [[gnu::weak]] void bind_graph(nanobind::module_&) {}
+namespace {
+
+void set_error(ErrorKind kind, const char* message) {
+  constexpr std::array kClasses{"CompileError", "InputError",  "WeightError",
+                                "FileError",    "DeviceError", "InternalError"};  // as in ErrorKind
+  const nb::object type = nb::module_::import_("ingot._errors").attr(kClasses.at(static_cast<size_t>(kind)));
+  // A message may quote a path or a damaged file, which need not be UTF-8.
+  const auto length = static_cast<Py_ssize_t>(std::strlen(message));
+  PyErr_SetObject(type.ptr(), nb::steal(PyUnicode_DecodeUTF8(message, length, "replace")).ptr());
+}
+
+void translate(const std::exception_ptr& thrown, void* /*payload*/) {
+  try {
+    std::rethrow_exception(thrown);
+  } catch (const Error& error) {
+    set_error(error.kind(), error.what());
+  } catch (const std::bad_alloc&) {
+    set_error(ErrorKind::Device, "out of host memory");
+  } catch (const std::exception& error) {
+    set_error(ErrorKind::Internal, error.what());
+  }
+}
+
+void bind_environment(nb::module_& core) {
+  core.def("version", &ingot_version);
+  core.def("driver_version", &gpu::driver_version);
+  core.def("list_gpus", [] {
+    std::vector<std::tuple<std::string, std::string, std::string, int64_t>> gpus;
+    for (const auto& [device, name, target, bytes] : gpu::list_gpus())
+      gpus.emplace_back(device, name, target, bytes);
+    return gpus;
+  });
+  core.def("resolve_target", &compiler::resolve_target);
+  core.def("kernel_compiler_version", &compiler::kernel_compiler_version);
+  core.def("set_nvrtc_path", &compiler::set_nvrtc_path);
+  core.def("cache_directory", &compiler::cache_directory);
+}
+
+}  // namespace
 }  // namespace ingot::python
 
-NB_MODULE(_core, core) { ingot::python::bind_graph(core); }
+NB_MODULE(_core, core) {
+  nb::set_leak_warnings(false);  // a model in a global may rightly outlive the interpreter
+  nb::register_exception_translator(ingot::python::translate);
+  ingot::python::bind_environment(core);
+  ingot::python::bind_graph(core);
+  ingot::python::bind_tensor(core);
+  ingot::python::bind_model(core);
+}

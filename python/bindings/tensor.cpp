@@ -1,4 +1,10 @@
-#include <nanobind/ndarray.h>
+#include "tensor.h"
+
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/vector.h>
+
+#include <algorithm>
+#include <array>
 
 #include "base/format.h"
 #include "bindings.h"
@@ -7,17 +13,87 @@
 namespace nb = nanobind;
 
 namespace ingot::python {
+namespace {
+
+using Code = nb::dlpack::dtype_code;
+
+constexpr nb::dlpack::dtype scalar(Code code, uint8_t bits) { return {static_cast<uint8_t>(code), bits, 1}; }
+
+// As in DType.
+constexpr std::array kTypes{scalar(Code::Bool, 8),   scalar(Code::UInt, 8),    scalar(Code::Int, 8),
+                            scalar(Code::Int, 16),   scalar(Code::Int, 32),    scalar(Code::Int, 64),
+                            scalar(Code::Float, 16), scalar(Code::Bfloat, 16), scalar(Code::Float, 32),
+                            scalar(Code::Float, 64)};
+
+bool try_import(nb::handle tensor, bool writable, nb::ndarray<nb::ro>& array) {
+  if (!writable) return nb::try_cast(tensor, array, false);
+  nb::ndarray<> mutable_array;
+  if (!nb::try_cast(tensor, mutable_array, false)) return false;
+  array = nb::ndarray<nb::ro>(mutable_array);
+  return true;
+}
+
+}  // namespace
+
+void Borrowed::add(nb::handle tensor, std::string_view role, std::string_view name, bool writable) {
+  const auto refuse = [&](std::string_view complaint) {
+    fail(ErrorKind::Input, "{}{} {}", role, name.empty() ? "" : formatted(" '{}'", name), complaint);
+  };
+  nb::ndarray<nb::ro> array;
+  if (!try_import(tensor, writable, array) || !array.is_valid()) {
+    refuse(formatted(
+        "is a {} that is not a {}tensor of numbers; pass one from PyTorch, NumPy or another library "
+        "with DLPack",
+        nb::inst_name(tensor).c_str(), writable ? "writable " : ""));
+  }
+  const auto* type = std::find(kTypes.begin(), kTypes.end(), array.dtype());
+  if (type == kTypes.end()) refuse("has a type that Ingot does not support; convert it");
+
+  TensorView view{const_cast<void*>(array.data()), static_cast<DType>(type - kTypes.begin())};
+  view.shape.assign(array.shape_ptr(), array.shape_ptr() + array.ndim());
+  view.strides.assign(array.stride_ptr(), array.stride_ptr() + array.ndim());
+  switch (array.device_type()) {
+    case nb::device::cpu::value:
+    case nb::device::cuda_host::value: break;
+    case nb::device::cuda::value:
+    case nb::device::cuda_managed::value: view.device = array.device_id(); break;
+    default: refuse("is neither on the host nor on a CUDA device; move it");
+  }
+  views.push_back(std::move(view));
+  arrays.push_back(std::move(array));
+}
 
 HostTensor to_host_tensor(nb::handle tensor) {
-  const auto a = nb::cast<nb::ndarray<nb::ro>>(tensor, false);
-  const char* kinds[] = {"int", "uint", "float", "", "bfloat", "complex"};
-  const DType dtype = a.dtype().code == 6
-                          ? DType::Bool
-                          : parse_dtype(formatted("{}{}", kinds[a.dtype().code], +a.dtype().bits));
-  return runtime::to_host_tensor({const_cast<void*>(a.data()),
-                                  dtype,
-                                  {a.shape_ptr(), a.shape_ptr() + a.ndim()},
-                                  {a.stride_ptr(), a.stride_ptr() + a.ndim()}});
+  Borrowed borrowed;
+  borrowed.add(tensor, "a value", "", false);
+  const TensorView& view = borrowed.views.front();
+  if (view.device != TensorView::kHost) {
+    fail(ErrorKind::Input, "a value is on cuda:{}; move it to the host", view.device);
+  }
+  const nb::gil_scoped_release release;
+  return runtime::to_host_tensor(view);
+}
+
+nb::object lend(const TensorView& tensor, std::shared_ptr<void> owner) {
+  using Owner = std::shared_ptr<void>;
+  const nb::capsule capsule(new Owner(std::move(owner)),
+                            [](void* held) noexcept { delete static_cast<Owner*>(held); });
+  const std::vector<size_t> shape(tensor.shape.begin(), tensor.shape.end());
+  const bool on_host = tensor.device == TensorView::kHost;
+  return nb::cast(nb::ndarray<nb::array_api>(
+      tensor.data, shape.size(), shape.data(), capsule, nullptr, kTypes.at(static_cast<size_t>(tensor.dtype)),
+      on_host ? nb::device::cpu::value : nb::device::cuda::value, on_host ? 0 : tensor.device));
+}
+
+void bind_tensor(nb::module_& core) {
+  core.def("convert_floats", [](nb::handle tensor, const std::string& dtype) {
+    const HostTensor from = to_host_tensor(tensor);
+    const DType to = parse_dtype(dtype);
+    if (!is_float(from.dtype) || !is_float(to))
+      fail(ErrorKind::Input, "cannot convert {} to {}", from.dtype, to);
+    const HostTensor converted = runtime::convert_floats(from, to);
+    return lend(view_of(converted), converted.data);
+  });
 }
 
 }  // namespace ingot::python

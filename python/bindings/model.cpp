@@ -1,0 +1,138 @@
+#include <nanobind/stl/map.h>
+#include <nanobind/stl/pair.h>
+#include <nanobind/stl/shared_ptr.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/vector.h>
+
+#include <bit>
+
+#include "base/format.h"
+#include "bindings.h"
+#include "compiler/api.h"
+#include "ingot/graph.h"
+#include "runtime/layout.h"
+#include "tensor.h"
+
+namespace nb = nanobind;
+
+namespace ingot::python {
+namespace {
+
+using runtime::Engine;
+using Unlocked = nb::call_guard<nb::gil_scoped_release>;
+
+// A call whose inputs have passed their checks. Python allocates the outputs before the second half.
+struct Call {
+  Engine& engine;
+  Borrowed inputs;
+  std::vector<std::vector<int64_t>> output_shapes;
+};
+
+Borrowed borrow(const nb::list& tensors, const std::vector<plan::Port>& ports, bool are_outputs) {
+  Borrowed borrowed;
+  for (const nb::handle tensor : tensors) {
+    const size_t i = borrowed.views.size();
+    const std::string_view name = i < ports.size() ? ports[i].name : std::string_view();
+    borrowed.add(tensor, are_outputs ? "output" : "input", name, are_outputs);
+  }
+  return borrowed;
+}
+
+Call begin_call(Engine& engine, const nb::list& tensors) {
+  Call call{engine, borrow(tensors, engine.plan().inputs, false)};
+  call.output_shapes = engine.output_shapes(call.inputs.views);
+  engine.check_devices(call.inputs.views);
+  return call;
+}
+
+void run(const Call& call, const nb::list& tensors, uintptr_t stream) {
+  const Borrowed outputs = borrow(tensors, call.engine.plan().outputs, true);
+  const nb::gil_scoped_release release;
+  call.engine.run(call.inputs.views, outputs.views, std::bit_cast<gpu::Stream>(stream));
+}
+
+std::vector<std::pair<std::string, double>> profile(const Call& call, uintptr_t stream) {
+  std::vector<std::pair<std::string, double>> timings;
+  for (const auto& [launch, seconds] :
+       call.engine.profile(call.inputs.views, std::bit_cast<gpu::Stream>(stream))) {
+    timings.emplace_back(call.engine.plan().run[launch].summary, seconds * 1e6);
+  }
+  return timings;
+}
+
+nb::object empty(const Engine& engine, const std::string& type, const std::vector<int64_t>& shape,
+                 bool on_device) {
+  const DType dtype = parse_dtype(type);
+  const auto& device = engine.placement().device;
+  if (!on_device || !device) {
+    const HostTensor tensor = HostTensor::allocate(dtype, shape);
+    return lend(view_of(tensor), tensor.data);
+  }
+  const gpu::Memory memory = device->allocate(runtime::count_elements(shape) * size_of(dtype));
+  return lend({std::bit_cast<void*>(memory.address), dtype, shape, {}, device->ordinal()}, memory.owner);
+}
+
+nb::object to_device(const Engine& engine, nb::handle tensor) {
+  const HostTensor host = to_host_tensor(tensor);
+  const auto& device = engine.placement().device;
+  if (!device) return lend(view_of(host), host.data);
+  const gpu::Memory memory = device->allocate(host.bytes());
+  device->upload(memory.address, host.data.get(), host.bytes(), nullptr);
+  device->synchronize(nullptr);
+  return lend({std::bit_cast<void*>(memory.address), host.dtype, host.shape, {}, device->ordinal()},
+              memory.owner);
+}
+
+void set_weights(Engine& engine, const nb::iterable& named_tensors) {
+  Weights update;
+  for (const nb::handle item : named_tensors) {
+    const auto name = nb::cast<std::string>(item[0]);
+    try {
+      update[name] = to_host_tensor(item[1]);
+    } catch (const Error& error) {
+      fail(ErrorKind::Weight, "cannot set weight '{}': {}", name, error.what());
+    }
+  }
+  const nb::gil_scoped_release release;
+  engine.set_weights(update);
+}
+
+std::shared_ptr<Engine> compile(const Graph& graph, const std::string& target, const std::string& precision,
+                                const std::string& device, const std::map<std::string, std::string>& metadata,
+                                bool optimize, int candidate, bool poison, const nb::callable& progress) {
+  // Python runs signal handlers in the callback, so Ctrl-C stops a compile there.
+  const auto report = [&](const std::string& stage, int done, int total) {
+    const nb::gil_scoped_acquire acquire;
+    progress(stage, done, total);
+  };
+  const ir::Graph snapshot = graph.ir();  // another thread may go on building
+  const nb::gil_scoped_release release;
+  return compiler::make_engine(
+      snapshot, {{target, precision, nullptr, optimize, candidate, report}, device, metadata, poison});
+}
+
+}  // namespace
+
+void bind_model(nb::module_& core) {
+  nb::class_<Call>(core, "Call")
+      .def_ro("output_shapes", &Call::output_shapes)
+      .def("run", &run)
+      .def("profile", &profile, Unlocked());
+
+  nb::class_<Engine> engine(core, "Engine");
+  engine.def("begin_call", &begin_call, nb::keep_alive<0, 1>())
+      .def("empty", &empty)
+      .def("to_device", &to_device)
+      .def("synchronize", &Engine::synchronize, Unlocked())
+      .def("set_weights", &set_weights)
+      .def("set_weights_from_file", nb::overload_cast<const std::string&>(&Engine::set_weights), Unlocked())
+      .def("save", &Engine::save, Unlocked())
+      .def_prop_ro("device", [](const Engine& self) { return self.placement().name; });
+  bind_plan(engine);
+
+  core.def("compile", &compile);
+  core.def("load", &Engine::load, Unlocked());
+  core.def("load_without_device", &Engine::load_without_device, Unlocked());
+}
+
+}  // namespace ingot::python

@@ -1,0 +1,94 @@
+// What Python can read of a compiled model, as tuples and dictionaries.
+#include <nanobind/stl/map.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/vector.h>
+
+#include "bindings.h"
+#include "runtime/engine.h"
+#include "runtime/program.h"
+
+namespace nb = nanobind;
+
+namespace ingot::python {
+namespace {
+
+using runtime::Engine;
+
+nb::list describe(const std::vector<plan::Port>& ports) {
+  nb::list described;
+  for (const plan::Port& port : ports) {
+    nb::list shape;
+    for (const Size& size : port.shape) {
+      shape.append(size.is_constant() ? nb::cast(size.constant()) : nb::cast(to_string(size)));
+    }
+    described.append(nb::make_tuple(port.name, to_string(port.dtype), nb::tuple(shape)));
+  }
+  return described;
+}
+
+nb::list launches(const Engine& engine) {
+  const plan::Plan& plan = engine.plan();
+  const SymbolValues symbols = runtime::largest_symbols(plan);
+  nb::list described;
+  for (const plan::Launch& launch : plan.run) {
+    if (!runtime::is_active(launch, symbols)) continue;
+    const plan::Kernel& kernel = plan.kernels[launch.kernel];
+    described.append(
+        nb::make_tuple(kernel.name, nb::tuple(nb::cast(launch.layers)), launch.summary, kernel.source));
+  }
+  return described;
+}
+
+nb::list weights(const Engine& engine) {
+  nb::list described;
+  for (const plan::Weight& weight : engine.plan().weights) {
+    if (weight.swappable)
+      described.append(nb::make_tuple(weight.names, to_string(weight.dtype), weight.shape));
+  }
+  return described;
+}
+
+nb::dict dims(const Engine& engine) {
+  nb::dict ranges;
+  for (const Symbol& symbol : engine.plan().symbols)
+    ranges[symbol.name.c_str()] = nb::make_tuple(symbol.min, symbol.max);
+  return ranges;
+}
+
+nb::list guards(const Engine& engine) {
+  nb::list texts;
+  for (const Guard& guard : engine.plan().guards) texts.append(guard.text);
+  return texts;
+}
+
+nb::tuple memory(const Engine& engine) {
+  const plan::Plan& plan = engine.plan();
+  return nb::make_tuple(plan.persistent_bytes, plan.arena_bytes, plan.peak_live_bytes, plan.scratch_bytes);
+}
+
+std::vector<std::vector<int64_t>> input_shapes(const Engine& engine,
+                                               const std::map<std::string, int64_t>& values) {
+  const SymbolValues symbols(values.begin(), values.end());
+  std::vector<std::vector<int64_t>> shapes;
+  for (const plan::Port& port : engine.plan().inputs)
+    shapes.push_back(runtime::evaluate(port.shape, symbols));
+  return shapes;
+}
+
+}  // namespace
+
+void bind_plan(nb::class_<Engine>& engine) {
+  engine.def_prop_ro("target", [](const Engine& self) { return self.plan().target; })
+      .def_prop_ro("metadata", [](const Engine& self) { return self.plan().metadata; })
+      .def_prop_ro("graph_text", [](const Engine& self) { return self.plan().graph_text; })
+      .def_prop_ro("inputs", [](const Engine& self) { return describe(self.plan().inputs); })
+      .def_prop_ro("outputs", [](const Engine& self) { return describe(self.plan().outputs); })
+      .def_prop_ro("launches", &launches)
+      .def_prop_ro("weights", &weights)
+      .def_prop_ro("dims", &dims)
+      .def_prop_ro("guards", &guards)
+      .def_prop_ro("memory", &memory)
+      .def("input_shapes", &input_shapes);
+}
+
+}  // namespace ingot::python

@@ -1,0 +1,137 @@
+"""The two ways to a model: compiling and loading."""
+
+from __future__ import annotations
+
+import functools
+import importlib.util
+import os
+import warnings
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from . import _core, _tensors
+from ._errors import CompileError, DeviceError
+from ._graph import Graph
+from ._model import Model, path_text
+from ._progress import progress
+
+# For tests: models fill their device memory with NaN before each use.
+poison = False
+
+
+@functools.cache
+def locate_nvrtc() -> None:
+    """Points the compiler at NVIDIA's wheel, if it is installed."""
+    nvidia = importlib.util.find_spec("nvidia")
+    for folder in (nvidia and nvidia.submodule_search_locations) or ():
+        library = Path(folder, "cu13/lib/libnvrtc.so.13")
+        if library.exists():
+            _core.set_nvrtc_path(str(library))
+            return
+
+
+def _gpus() -> list[tuple[str, str, str, int]]:
+    try:
+        return _core.list_gpus()
+    except DeviceError:
+        return []
+
+
+def _device_of_examples(target: str, examples: list[Any]) -> str:
+    """The GPU that the examples are on, if it fits: that is where later inputs will be too."""
+    used = [str(tensor.device) for tensor in examples if _tensors.is_torch(tensor) and tensor.is_cuda]
+    return used[0] if used and any((used[0], target) == (gpu[0], gpu[2]) for gpu in _gpus()) else ""
+
+
+def _text(option: object) -> str:
+    return "" if option is None else str(option)
+
+
+def _import(
+    source: Any, args: Any, kwargs: Any, dynamic_shapes: Any, dims: Any
+) -> tuple[_core.graph.Graph, dict[str, str]]:
+    if isinstance(source, Graph):
+        if dynamic_shapes is not None or dims:
+            raise CompileError("a Graph declares its own dimensions; leave out dynamic_shapes and dims")
+        return source, {}
+    is_path = isinstance(source, (str, os.PathLike))
+    if (is_path and path_text(source).endswith(".onnx")) or type(source).__name__ == "ModelProto":
+        raise CompileError("ONNX models are not supported yet; pass the PyTorch module, or its .pt2 export")
+    if importlib.util.find_spec("torch") is None:
+        raise CompileError("compiling this source needs PyTorch; run: pip install 'ingot-compiler[torch]'")
+
+    from . import _torch
+
+    traced = _torch.trace(source, args, kwargs, dynamic_shapes, dims)
+    return traced.graph, traced.metadata
+
+
+def compile_with(
+    source: Any,
+    args: tuple[Any, ...] = (),
+    kwargs: Mapping[str, Any] | None = None,
+    *,
+    dynamic_shapes: Any = None,
+    dims: Mapping[str, tuple[int, int]] | None = None,
+    target: str | None = None,
+    precision: str | None = None,
+    device: Any = None,
+    optimize: bool = True,
+    candidate: int = -1,
+) -> Model:
+    """`compile`, with two more options for tests: to skip the passes, and to force a kernel candidate."""
+    chosen = _core.resolve_target(_text(target), _text(precision), _text(device))
+    if chosen == "cpu" and target is None and device is None and (gpus := _gpus()):
+        _, name, kind, _ = gpus[0]
+        message = f"Ingot has no kernels for {name} ({kind}) yet, so the model will run on the CPU"
+        warnings.warn(f"{message}; pass target='cpu' to say that this is intended", stacklevel=3)
+    graph, metadata = _import(source, args, kwargs, dynamic_shapes, dims)
+    if device is None:
+        device = _device_of_examples(chosen, [*(args or ()), *(kwargs or {}).values()])
+    locate_nvrtc()
+    with progress() as report:
+        engine = _core.compile(
+            graph, chosen, _text(precision), _text(device), metadata, optimize, candidate, poison, report
+        )
+    return Model(engine)
+
+
+def compile(
+    source: Any,
+    args: tuple[Any, ...] = (),
+    kwargs: Mapping[str, Any] | None = None,
+    *,
+    dynamic_shapes: Any = None,
+    dims: Mapping[str, tuple[int, int]] | None = None,
+    target: str | None = None,
+    precision: str | None = None,
+    device: Any = None,
+) -> Model:
+    """Compiles a model ahead of time.
+
+    Args:
+        source: An `nn.Module`, an `ExportedProgram`, the path of a .pt2 file, or an `ingot.Graph`.
+        args, kwargs, dynamic_shapes: As for `torch.export.export`. Only a module needs them.
+        dims: Inclusive bounds on named dimensions, such as `{"batch": (1, 64)}`.
+        target: "cpu" or "sm_90". By default this machine's GPU, else "cpu". No target needs a GPU to compile.
+        precision: "fp16", "bf16" or "fp32" converts the inside of the model; inputs and outputs keep their
+            types. By default the model's own types.
+        device: "cuda:N", "cpu" or "emulator". By default a GPU that fits the target. With none, the model can
+            be saved and inspected, and calling it says why it cannot run.
+    """
+    return compile_with(
+        source,
+        args,
+        kwargs,
+        dynamic_shapes=dynamic_shapes,
+        dims=dims,
+        target=target,
+        precision=precision,
+        device=device,
+    )
+
+
+def load(path: str | os.PathLike[str], device: Any = None) -> Model:
+    """Loads a file that `Model.save` wrote. It holds code, so trust it as you would a shared library."""
+    return Model(_core.load(path_text(path), _text(device), poison))

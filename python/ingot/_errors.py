@@ -1,0 +1,33 @@
+"""The exceptions. The C++ core raises them too, by name."""
+
+
+class Error(Exception):
+    """Every failure in Ingot. The message names the layer or input, the values and the remedy."""
+
+
+class CompileError(Error):
+    """A model or option that Ingot cannot compile."""
+
+
+class InputError(Error):
+    """A call's tensors do not fit the model."""
+
+
+class WeightError(Error):
+    """Weights are unset, unknown or of the wrong shape."""
+
+
+class FileError(Error):
+    """A file cannot be read or written."""
+
+
+class DeviceError(Error):
+    """The GPU, its driver or the kernel compiler is missing or failed, or memory ran out."""
+
+
+class InternalError(Error):
+    """A fault of Ingot's own."""
+
+
+for _error in (Error, *Error.__subclasses__()):
+    _error.__module__ = "ingot"

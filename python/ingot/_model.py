@@ -1,0 +1,195 @@
+"""A compiled model."""
+
+from __future__ import annotations
+
+import dataclasses
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, overload
+
+from . import _core, _tensors
+from ._errors import FileError, InputError, WeightError
+from ._structure import Signature
+
+
+@dataclasses.dataclass(frozen=True)
+class Port:
+    """An input or output. A dynamic size is an expression over `Model.dims`, such as "77*batch"."""
+
+    name: str
+    dtype: str
+    shape: tuple[int | str, ...]
+
+
+@dataclasses.dataclass(frozen=True)
+class Kernel:
+    """One launch: the kernel's name, the user's layers that it computes, what it does, and its source."""
+
+    name: str
+    layers: tuple[str, ...]
+    summary: str
+    source: str = dataclasses.field(repr=False)
+
+
+@dataclasses.dataclass(frozen=True)
+class Memory:
+    """Bytes of device memory, at the largest shape."""
+
+    weights: int
+    arena: int  # inputs, outputs and activations
+    peak_live: int  # the least that any arena could be
+    scratch: int  # held only while weights are set
+
+
+def path_text(path: object) -> str:
+    if not isinstance(path, (str, bytes, os.PathLike)):
+        raise FileError(f"expected a path, but got a {type(path).__name__}")
+    text = os.fsdecode(path)
+    if "\0" in text or text.encode(errors="ignore").decode() != text:
+        raise FileError(f"cannot use the path {text!r}: it must be UTF-8, without a null")
+    return text
+
+
+def _in_order(role: str, tensors: object, names: list[str], *, partial: bool = False) -> list[Any]:
+    if isinstance(tensors, (list, tuple)):
+        if len(tensors) != len(names):
+            raise InputError(f"the model's {role}s are {names}, but {len(tensors)} were given")
+        return list(tensors)
+    if not isinstance(tensors, Mapping):
+        raise InputError(f"pass {role}s as a list or as a dict by name, not as a {type(tensors).__name__}")
+    if any(name not in names for name in tensors) or not (partial or len(tensors) == len(names)):
+        raise InputError(f"the model's {role}s are {names}, but {list(tensors)} were given")
+    return [tensors.get(name) for name in names]
+
+
+def _on_host(weights: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
+    """One at a time, so that a checkpoint on the GPU is not held twice on the host."""
+    for name, tensor in weights.items():
+        if not isinstance(name, str):
+            raise WeightError(f"weights are named by strings, but got {name!r}")
+        if _tensors.is_torch(tensor) and (tensor.is_meta or tensor.is_sparse):
+            raise WeightError(f"cannot set weight '{name}': it is not a dense tensor with data")
+        yield name, _tensors.lend(tensor.detach().cpu() if _tensors.is_torch(tensor) else tensor, 0)
+
+
+class Model:
+    """What `compile` and `load` return. Any thread may call it; its calls take turns."""
+
+    __module__ = "ingot"
+
+    def __init__(self, engine: _core.Engine) -> None:
+        self._engine = engine
+        self._input_names = [name for name, _, _ in engine.inputs]
+        self._output_names = [name for name, _, _ in engine.outputs]
+        self._output_types = [dtype for _, dtype, _ in engine.outputs]
+        self._signature = Signature(engine.metadata, self._input_names, self._output_names)
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        """Takes and returns what the source module does, with tensors of the kind that it is given."""
+        return self._signature.unflatten(self._execute(self._signature.flatten(args, kwargs), None, None))
+
+    @overload
+    def run(
+        self,
+        inputs: Mapping[str, Any],
+        out: Mapping[str, Any] | Sequence[Any] | None = None,
+        stream: Any = None,
+    ) -> dict[str, Any]: ...
+
+    @overload
+    def run(
+        self, inputs: Sequence[Any], out: Mapping[str, Any] | Sequence[Any] | None = None, stream: Any = None
+    ) -> list[Any]: ...
+
+    def run(self, inputs: Any, out: Any = None, stream: Any = None) -> Any:
+        """Runs on flat tensors: a list gives a list, and a dict by name gives a dict.
+
+        `out` holds tensors to write into; outputs that it leaves out are allocated. `stream` is a
+        `torch.cuda.Stream` or a CUDA stream's handle, by default PyTorch's current one.
+        """
+        outputs = self._execute(
+            _in_order("input", inputs, self._input_names),
+            None if out is None else _in_order("output", out, self._output_names, partial=True),
+            None if stream is None else _tensors.stream_handle(stream),
+        )
+        return dict(zip(self._output_names, outputs, strict=True)) if isinstance(inputs, Mapping) else outputs
+
+    def _execute(self, inputs: list[Any], out: list[Any] | None, stream: int | None) -> list[Any]:
+        engine, lend = self._engine, _tensors.lend
+        library = _tensors.library_of(inputs if out is None else inputs + [t for t in out if t is not None])
+        if stream is None:
+            stream = library.current_stream()
+        call = engine.begin_call([lend(tensor, stream) for tensor in inputs])
+        outputs = out or [None] * len(self._output_types)
+        allocated = False
+        for i, shape in enumerate(call.output_shapes):
+            if outputs[i] is None:
+                outputs[i] = library.empty(engine, self._output_types[i], shape, stream)
+                allocated = True
+        call.run([lend(tensor, stream) for tensor in outputs], stream)
+        if allocated and library.needs_synchronize:
+            engine.synchronize()
+        return outputs
+
+    def _profile(self, /, *args: Any, **kwargs: Any) -> list[tuple[str, float]]:
+        """Each launch's summary, and the microseconds that it adds to a run."""
+        inputs = self._signature.flatten(args, kwargs)
+        stream = _tensors.library_of(inputs).current_stream()
+        return self._engine.begin_call([_tensors.lend(tensor, stream) for tensor in inputs]).profile(stream)
+
+    def synchronize(self) -> None:
+        """Waits for every call so far, and raises for a fault in any, such as an index out of range."""
+        self._engine.synchronize()
+
+    def set_weights(self, weights: Mapping[str, Any] | str | os.PathLike[str]) -> None:
+        """Replaces all or some weights, from a state dict or a .safetensors file. A failure changes nothing."""
+        if isinstance(weights, Mapping):
+            self._engine.set_weights(_on_host(weights))
+        elif isinstance(weights, (str, os.PathLike)):
+            self._engine.set_weights_from_file(path_text(weights))
+        else:
+            raise WeightError(f"set_weights takes a state dict or a path, not a {type(weights).__name__}")
+
+    def save(self, path: str | os.PathLike[str], weights: bool = True) -> None:
+        """Writes one file. With `weights=False`, whoever loads it must call `set_weights`."""
+        self._engine.save(path_text(path), bool(weights))
+
+    @property
+    def target(self) -> str:
+        return self._engine.target
+
+    @property
+    def device(self) -> str | None:
+        """None if nothing on this machine can run the model."""
+        return self._engine.device or None
+
+    @property
+    def inputs(self) -> list[Port]:
+        return [Port(*port) for port in self._engine.inputs]
+
+    @property
+    def outputs(self) -> list[Port]:
+        return [Port(*port) for port in self._engine.outputs]
+
+    @property
+    def dims(self) -> dict[str, tuple[int, int]]:
+        """The inclusive range of each dynamic dimension."""
+        return self._engine.dims
+
+    @property
+    def kernels(self) -> list[Kernel]:
+        """The launches of one run at the largest shape. The target `cpu` has none."""
+        return [Kernel(*launch) for launch in self._engine.launches]
+
+    @property
+    def memory(self) -> Memory:
+        return Memory(*self._engine.memory)
+
+    @property
+    def graph_text(self) -> str:
+        """The optimised graph, for people to read. Its form may change."""
+        return self._engine.graph_text
+
+    def __repr__(self) -> str:
+        inputs, outputs = ", ".join(self._input_names), ", ".join(self._output_names)
+        return f"<ingot.Model ({inputs}) -> ({outputs}), target={self.target}, device={self.device}>"

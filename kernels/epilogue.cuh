@@ -13,9 +13,11 @@
 namespace ingot {
 
 template <class Problem, class Values, class Fetched, class... Coordinates>
-INGOT_DEVICE void finish(const Problem& problem, const Values& values, const Fetched& fetched, Coordinates... at) {
+INGOT_DEVICE void finish(const Problem& problem, const Values& values, const Fetched& fetched,
+                         Coordinates... at) {
   constexpr int kLanes = sizeof(values.lane) / sizeof(values.lane[0]);
-  problem.write(at..., each_lane<kLanes>([&](int i) { return problem.epilogue(values.lane[i], fetched, i); }));
+  problem.write(at...,
+                each_lane<kLanes>([&](int i) { return problem.epilogue(values.lane[i], fetched, i); }));
 }
 
 }  // namespace ingot

@@ -65,7 +65,9 @@ class RowShare {
     }
   }
 
-  INGOT_DEVICE auto read(int slot, Index at) const { return kHeld ? values_[slot] : problem_.input(row_, at); }
+  INGOT_DEVICE auto read(int slot, Index at) const {
+    return kHeld ? values_[slot] : problem_.input(row_, at);
+  }
 
   const Problem& problem_;
   Index row_;
@@ -77,7 +79,8 @@ template <class Config, class Problem>
 INGOT_DEVICE void normalize(const Problem& problem) {
   using Index = typename Problem::Index;
   using Number = typename Config::Number;
-  const Index wanted = static_cast<Index>(block_index()) * (Config::threads / Config::team) + thread_index() / Config::team;
+  const Index wanted =
+      static_cast<Index>(block_index()) * (Config::threads / Config::team) + thread_index() / Config::team;
   // Spare threads repeat the last row, since every thread must join the reductions.
   const Index row = smaller(wanted, problem.rows() - 1);
   const Number share = 1 / static_cast<Number>(problem.length());
@@ -93,7 +96,8 @@ INGOT_DEVICE void normalize(const Problem& problem) {
     const Number origin = widen(problem.input(row, 0).lane[0]);
     const Number mean = mine.template reduce<Sum<Number>>([&](Number x) { return x - origin; }) * share;
     const auto centred = [&](Number x) { return x - origin - mean; };
-    const Number squares = mine.template reduce<Sum<Number>>([&](Number x) { return centred(x) * centred(x); });
+    const Number squares =
+        mine.template reduce<Sum<Number>>([&](Number x) { return centred(x) * centred(x); });
     const Number scale = rsqrt(squares * share + Config::epsilon);
     write([&](Number x) { return centred(x) * scale; });
   } else if constexpr (Config::kind == Norm::Rms) {

@@ -44,7 +44,8 @@ INGOT_DEVICE void reduce(const Problem& problem) {
     for (int i = 0; i < kRows; ++i) states.lane[i] = Reducer::combine(states.lane[i], other.lane[i]);
   }
   if (member != 0 || row >= problem.rows()) return;
-  const auto results = each_lane<kRows>([&](int i) { return Reducer::result(states.lane[i], problem.length()); });
+  const auto results =
+      each_lane<kRows>([&](int i) { return Reducer::result(states.lane[i], problem.length()); });
   finish(problem, results, problem.fetch(row), row);
 }
 

@@ -28,14 +28,18 @@ struct Product : Sum<T> {
 // T is float, double or i64.
 template <class T>
 struct Max : Sum<T> {
-  static INGOT_DEVICE T identity() { return is_floating<T> ? static_cast<T>(-infinity()) : static_cast<T>(-0x7fffffffffffffffLL - 1); }
+  static INGOT_DEVICE T identity() {
+    return is_floating<T> ? static_cast<T>(-infinity()) : static_cast<T>(-0x7fffffffffffffffLL - 1);
+  }
   static INGOT_DEVICE T combine(T a, T b) { return maximum(a, b); }
   static INGOT_DEVICE bool beats(T a, T b) { return a > b; }
 };
 
 template <class T>
 struct Min : Sum<T> {
-  static INGOT_DEVICE T identity() { return is_floating<T> ? static_cast<T>(infinity()) : static_cast<T>(0x7fffffffffffffffLL); }
+  static INGOT_DEVICE T identity() {
+    return is_floating<T> ? static_cast<T>(infinity()) : static_cast<T>(0x7fffffffffffffffLL);
+  }
   static INGOT_DEVICE T combine(T a, T b) { return minimum(a, b); }
   static INGOT_DEVICE bool beats(T a, T b) { return a < b; }
 };
@@ -67,7 +71,8 @@ using ArgMin = Position<Min<T>>;
 template <class Reducer, int kThreads>
 INGOT_DEVICE typename Reducer::State combine_threads(typename Reducer::State value) {
   INGOT_UNROLL
-  for (int mask = smaller(kThreads, 32) / 2; mask > 0; mask /= 2) value = Reducer::combine(value, shuffle_xor(value, mask));
+  for (int mask = smaller(kThreads, 32) / 2; mask > 0; mask /= 2)
+    value = Reducer::combine(value, shuffle_xor(value, mask));
   if constexpr (kThreads > 32) {
     constexpr int kWarps = kThreads / 32;
     auto* partial = reinterpret_cast<typename Reducer::State*>(shared_memory());

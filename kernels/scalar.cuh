@@ -59,7 +59,8 @@ INGOT_DEVICE void store(T* address, const Vec<From, kLanes>& values) {
   if constexpr (is_half<T> && kLanes > 1) {
     Words<Vector> words;
     INGOT_UNROLL
-    for (int i = 0; i < kLanes / 2; ++i) words.lane[i] = pack_halves<T>(values.lane[2 * i], values.lane[2 * i + 1]);
+    for (int i = 0; i < kLanes / 2; ++i)
+      words.lane[i] = pack_halves<T>(values.lane[2 * i], values.lane[2 * i + 1]);
     store_global(reinterpret_cast<Words<Vector>*>(address), words);
   } else {
     Vector result;
@@ -141,7 +142,8 @@ template <class T>
 INGOT_DEVICE T divide(T a, T b) {
   if constexpr (!is_floating<T>) {
     if (b == 0) return 0;
-    if (static_cast<i64>(b) == -1) return static_cast<T>(-static_cast<u64>(a));  // the least integer overflows
+    if (static_cast<i64>(b) == -1)
+      return static_cast<T>(-static_cast<u64>(a));  // the least integer overflows
   }
   return a / b;
 }

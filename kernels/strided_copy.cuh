@@ -16,14 +16,16 @@ struct StridedCopy {
 
 template <class T>
 INGOT_DEVICE void copy_element(const StridedCopy& copy, i64 from, i64 to) {
-  store_global(static_cast<T*>(copy.destination) + to, load_global(static_cast<const T*>(copy.source) + from));
+  store_global(static_cast<T*>(copy.destination) + to,
+               load_global(static_cast<const T*>(copy.source) + from));
 }
 
 template <class Config>
 INGOT_DEVICE void strided_copy(const StridedCopy& copy) {
   wait_for_earlier_kernels();
   const i64 step = static_cast<i64>(block_count()) * Config::threads;
-  for (i64 i = static_cast<i64>(block_index()) * Config::threads + thread_index(); i < copy.elements; i += step) {
+  for (i64 i = static_cast<i64>(block_index()) * Config::threads + thread_index(); i < copy.elements;
+       i += step) {
     i64 from = 0, to = 0, rest = i;
     INGOT_UNROLL
     for (int axis = StridedCopy::kMaxRank - 1; axis >= 0; --axis) {

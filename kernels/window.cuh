@@ -15,7 +15,8 @@ struct Tap {
   // A coordinate before the start wraps around, so one comparison guards both ends.
   INGOT_DEVICE Tap(const Problem& problem, Index pixel, Index y, Index x)
       : image(pixel / problem.out_width() / problem.out_height()),
-        row(pixel / problem.out_width() % problem.out_height() * Window::stride_h + y * Window::dilation_h - Window::pad_h),
+        row(pixel / problem.out_width() % problem.out_height() * Window::stride_h + y * Window::dilation_h -
+            Window::pad_h),
         column(pixel % problem.out_width() * Window::stride_w + x * Window::dilation_w - Window::pad_w),
         inside(row < problem.height() && column < problem.width()) {}
 };
@@ -29,13 +30,15 @@ INGOT_DEVICE auto pool(const Problem& problem, Index pixel, Index channel) {
       if (!tap.inside) continue;
       const auto values = problem.input(tap.image, tap.row, tap.column, channel);
       INGOT_UNROLL
-      for (int i = 0; i < Problem::lanes; ++i) result.lane[i] = Reducer::combine(result.lane[i], widen(values.lane[i]));
+      for (int i = 0; i < Problem::lanes; ++i)
+        result.lane[i] = Reducer::combine(result.lane[i], widen(values.lane[i]));
     }
   }
   return result;
 }
 
-// Element (pixel, k) of the matrix that makes a convolution a matmul; k counts taps, then the group's channels.
+// Element (pixel, k) of the matrix that makes a convolution a matmul; k counts taps, then the group's
+// channels.
 template <class Window, class Problem, class Index>
 INGOT_DEVICE auto patch_element(const Problem& problem, Index group, Index pixel, Index k) {
   const Index position = k / Window::group_channels;

@@ -45,10 +45,11 @@ INGOT_DEVICE u32 address_in_block(u32 address, u32 rank) {
 
 // Stores 16 bytes in another block and counts them on its barrier. Both come from address_in_block.
 INGOT_DEVICE void send(u32 remote, u32 remote_barrier, float a, float b, float c, float d) {
-  asm volatile("st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 [%0], {%2, %3, %4, %5}, [%1];"
-               :
-               : "r"(remote), "r"(remote_barrier), "f"(a), "f"(b), "f"(c), "f"(d)
-               : "memory");
+  asm volatile(
+      "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 [%0], {%2, %3, %4, %5}, [%1];"
+      :
+      : "r"(remote), "r"(remote_barrier), "f"(a), "f"(b), "f"(c), "f"(d)
+      : "memory");
 }
 
 // Transaction barriers, of 8 bytes each.
@@ -69,7 +70,8 @@ INGOT_DEVICE void barrier_arrive_remote(u32 remote_barrier) {
 
 // Arrives, and holds the phase open until this many bytes have landed too.
 INGOT_DEVICE void barrier_expect(u32 barrier, u32 bytes) {
-  asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(barrier), "r"(bytes) : "memory");
+  asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(barrier), "r"(bytes)
+               : "memory");
 }
 
 // Waits until the phase of this parity is over. On a fresh barrier, parity 1 is.

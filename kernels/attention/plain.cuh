@@ -5,8 +5,8 @@
 
 namespace ingot {
 
-// A warp serves one query and Config::held * 32 of its value columns. Keys pass 32 at a time, one a lane, under
-// a running softmax, so no score is stored.
+// A warp serves one query and Config::held * 32 of its value columns. Keys pass 32 at a time, one a lane,
+// under a running softmax, so no score is stored.
 template <class Config, class Problem>
 INGOT_DEVICE void plain_attention(const Problem& problem) {
   using Index = typename Problem::Index;
@@ -31,7 +31,8 @@ INGOT_DEVICE void plain_attention(const Problem& problem) {
     if (const Index key = first + lane; key < keys) {
       Number dot = 0;
       for (Index i = 0; i < problem.head_size(); ++i) {
-        dot += widen(problem.q(batch, head, query, i).lane[0]) * widen(problem.k(batch, head, key, i).lane[0]);
+        dot +=
+            widen(problem.q(batch, head, query, i).lane[0]) * widen(problem.k(batch, head, key, i).lane[0]);
       }
       score = dot * Config::scale + problem.bias(batch, head, query, key);
     }

@@ -1,6 +1,6 @@
-// Attention on Hopper. Each warpgroup owns 64 queries and keeps their scores and sums in registers while keys and
-// values pass through a ring. Several warpgroups share a multiprocessor, so one's softmax overlaps another's
-// multiplications. There is no producer warp: its registers would cost a resident block.
+// Attention on Hopper. Each warpgroup owns 64 queries and keeps their scores and sums in registers while keys
+// and values pass through a ring. Several warpgroups share a multiprocessor, so one's softmax overlaps
+// another's multiplications. There is no producer warp: its registers would cost a resident block.
 #pragma once
 
 #include "reducers.cuh"
@@ -10,10 +10,12 @@ namespace ingot {
 
 template <class Config>
 struct AttentionLayout {
-  static constexpr int key_panels = (Config::head_size + 63) / 64, value_panels = (Config::value_size + 63) / 64;
+  static constexpr int key_panels = (Config::head_size + 63) / 64,
+                       value_panels = (Config::value_size + 63) / 64;
   static constexpr int query_panel_bytes = 64 * kRowBytes, key_panel_bytes = Config::tile_keys * kRowBytes;
   // A group's results leave through the memory that held its queries.
-  static constexpr int group_bytes = (key_panels > value_panels ? key_panels : value_panels) * query_panel_bytes;
+  static constexpr int group_bytes =
+      (key_panels > value_panels ? key_panels : value_panels) * query_panel_bytes;
   static constexpr int stage_bytes = (key_panels + value_panels) * key_panel_bytes;
 
   static constexpr int ring = Config::groups * group_bytes;
@@ -37,7 +39,8 @@ struct RunningSoftmax {
     for (int row = 0; row < 2; ++row) {
       float most = top[row];
       INGOT_UNROLL
-      for (int i = row * 2; i < Config::tile_keys / 2; i += 4) most = fmax(most, fmax(scores[i], scores[i + 1]));
+      for (int i = row * 2; i < Config::tile_keys / 2; i += 4)
+        most = fmax(most, fmax(scores[i], scores[i + 1]));
       most = fmax(most, shuffle_xor(most, 1));
       most = fmax(most, shuffle_xor(most, 2));
       const float origin = most == -infinity() ? 0 : most, scaled_origin = origin * kScale;
@@ -103,7 +106,8 @@ class AttentionBlock {
       softmax.update(scores, sums);
       u32 weights[kKeys / 16][4];
       INGOT_UNROLL
-      for (int i = 0; i < kKeys / 4; ++i) weights[i / 4][i % 4] = pack_halves<Half>(scores[2 * i], scores[2 * i + 1]);
+      for (int i = 0; i < kKeys / 4; ++i)
+        weights[i / 4][i % 4] = pack_halves<Half>(scores[2 * i], scores[2 * i + 1]);
       // By now the other groups have most likely left the tile before, so this seldom waits.
       if (Config::groups > 1 && tile > 0) refill(tile - 1);
 
@@ -126,11 +130,14 @@ class AttentionBlock {
 
  private:
   INGOT_DEVICE u32 group_memory(u32 group) const { return shared_ + group * Layout::group_bytes; }
-  INGOT_DEVICE u32 stage_memory(u32 stage) const { return shared_ + Layout::ring + stage * Layout::stage_bytes; }
+  INGOT_DEVICE u32 stage_memory(u32 stage) const {
+    return shared_ + Layout::ring + stage * Layout::stage_bytes;
+  }
 
   INGOT_DEVICE void start() const {
     if (thread_index() == 0) {
-      prefetch_map(problem_.q), prefetch_map(problem_.k), prefetch_map(problem_.v), prefetch_map(problem_.out);
+      prefetch_map(problem_.q), prefetch_map(problem_.k), prefetch_map(problem_.v),
+          prefetch_map(problem_.out);
       for (int stage = 0; stage < Config::stages; ++stage) {
         barrier_init(shared_ + Layout::full + 8 * stage, 1);
         barrier_init(shared_ + Layout::empty + 8 * stage, Config::groups * 4);
@@ -187,8 +194,10 @@ class AttentionBlock {
     }
   }
 
-  INGOT_DEVICE void multiply_values(float (&sums)[Config::value_size / 2], const u32 (&weights)[kKeys / 16][4], u32 stage) const {
-    const u64 values = describe(stage_memory(stage) + Layout::key_panels * Layout::key_panel_bytes, Layout::key_panel_bytes);
+  INGOT_DEVICE void multiply_values(float (&sums)[Config::value_size / 2],
+                                    const u32 (&weights)[kKeys / 16][4], u32 stage) const {
+    const u64 values =
+        describe(stage_memory(stage) + Layout::key_panels * Layout::key_panel_bytes, Layout::key_panel_bytes);
     INGOT_UNROLL
     for (int i = 0; i < kKeys / 16; ++i) wgmma<Half, true>(sums, weights[i], values + i * kNextRows, true);
   }
@@ -209,13 +218,15 @@ class AttentionBlock {
       const u32 query = smaller(first_query_ + warp_ * 16 + lane_ / 4 + i / 2 % 2 * 8, last_query);
       const u32 key = tile * kKeys + lane_ % 4 * 2 + (i / 4 * 8 + i % 2);
       if constexpr (Config::has_bias) {
-        scores[i] = scores[i] * Config::scale + problem_.bias(batch_, head_, query, kAtEdge ? smaller(key, last_key) : key);
+        scores[i] = scores[i] * Config::scale +
+                    problem_.bias(batch_, head_, query, kAtEdge ? smaller(key, last_key) : key);
       }
       if (kAtEdge && key > (Config::causal ? smaller(query, last_key) : last_key)) scores[i] = -infinity();
     }
   }
 
-  INGOT_DEVICE void store_results(const float (&sums)[Config::value_size / 2], const RunningSoftmax<Config>& softmax) const {
+  INGOT_DEVICE void store_results(const float (&sums)[Config::value_size / 2],
+                                  const RunningSoftmax<Config>& softmax) const {
     const float scale[2] = {softmax.normalizer(0), softmax.normalizer(1)};
     const u32 strip = group_memory(warp_ / 4) + warp_ % 4 * 16 * kRowBytes;
     sync_threads(1 + warp_ / 4, 128);

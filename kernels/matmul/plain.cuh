@@ -30,7 +30,8 @@ INGOT_DEVICE void plain_matmul(const Problem& problem) {
     INGOT_UNROLL
     for (u32 i = 0; i < kShare; ++i) {
       const u32 row = y + 16 * i;
-      const bool has_a = k < problem.k() && m0 + row < problem.m(), has_b = k < problem.k() && n0 + row < problem.n();
+      const bool has_a = k < problem.k() && m0 + row < problem.m(),
+                 has_b = k < problem.k() && n0 + row < problem.n();
       shared.a[x][row] = has_a ? static_cast<Number>(widen(problem.a(batch, m0 + row, k).lane[0])) : 0;
       shared.b[x][row] = has_b ? static_cast<Number>(widen(problem.b(batch, n0 + row, k).lane[0])) : 0;
     }
@@ -41,7 +42,8 @@ INGOT_DEVICE void plain_matmul(const Problem& problem) {
     for (int depth = 0; depth < kDepth; ++depth) {
       INGOT_UNROLL
       for (int i = 0; i < kShare * kShare; ++i) {
-        slab[i / kShare][i % kShare] += shared.a[depth][y + i / kShare * 16] * shared.b[depth][x + i % kShare * 16];
+        slab[i / kShare][i % kShare] +=
+            shared.a[depth][y + i / kShare * 16] * shared.b[depth][x + i % kShare * 16];
       }
     }
     INGOT_UNROLL

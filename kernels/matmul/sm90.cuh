@@ -7,8 +7,8 @@
 
 namespace ingot {
 
-// Under split-k each block of the cluster owns the rows of some warps, and gets the others' sums for them. They
-// are added in a fixed order, so every run gives the same bits.
+// Under split-k each block of the cluster owns the rows of some warps, and gets the others' sums for them.
+// They are added in a fixed order, so every run gives the same bits.
 template <class Config>
 INGOT_DEVICE void exchange_partial_sums(float (&sums)[Config::tile_n / 2], u32 rank, u32 warp, u32 lane) {
   using Layout = MatmulLayout<Config>;
@@ -21,7 +21,8 @@ INGOT_DEVICE void exchange_partial_sums(float (&sums)[Config::tile_n / 2], u32 r
     const u32 to = address_in_block(shared + inbox + slot * Layout::partial_bytes, owner);
     const u32 barrier = address_in_block(landed, owner);
     INGOT_UNROLL
-    for (int i = 0; i < Config::tile_n / 2; i += 4) send(to + i * 128, barrier, sums[i], sums[i + 1], sums[i + 2], sums[i + 3]);
+    for (int i = 0; i < Config::tile_n / 2; i += 4)
+      send(to + i * 128, barrier, sums[i], sums[i + 1], sums[i + 2], sums[i + 3]);
     return;
   }
   if (lane == 0) barrier_expect(landed, kOthers * Layout::partial_bytes);
@@ -30,7 +31,8 @@ INGOT_DEVICE void exchange_partial_sums(float (&sums)[Config::tile_n / 2], u32 r
   for (int slot = 0; slot < kOthers; ++slot) {
     INGOT_UNROLL
     for (int i = 0; i < Config::tile_n / 2; i += 4) {
-      const auto part = *reinterpret_cast<const Vec<float, 4>*>(shared_memory() + inbox + slot * Layout::partial_bytes + i * 128);
+      const auto part = *reinterpret_cast<const Vec<float, 4>*>(shared_memory() + inbox +
+                                                                slot * Layout::partial_bytes + i * 128);
       INGOT_UNROLL
       for (int j = 0; j < 4; ++j) sums[i + j] += part.lane[j];
     }
@@ -47,9 +49,9 @@ INGOT_DEVICE void multiply_stage(Sums& sums, u32 stage, u32 group, bool accumula
   for (int k = 0; k < kPanelWidth / 16; ++k) {
     INGOT_UNROLL
     for (int block = 0; block < Layout::row_blocks; ++block) {
-      wgmma<typename Config::Half, Config::transposed_b>(sums[block], a + block * 4 * kNextRows + k * kNextColumns,
-                                                         b + k * (Config::transposed_b ? kNextRows : kNextColumns),
-                                                         accumulate || k > 0);
+      wgmma<typename Config::Half, Config::transposed_b>(
+          sums[block], a + block * 4 * kNextRows + k * kNextColumns,
+          b + k * (Config::transposed_b ? kNextRows : kNextColumns), accumulate || k > 0);
     }
   }
   wgmma_commit();
@@ -127,7 +129,8 @@ INGOT_DEVICE void matmul(const Problem& problem) {
       barrier_init(shared + Layout::empty + 8 * i, Layout::tile_groups * 4 * Config::multicast);
     }
     if (i < 2) barrier_init(shared + Layout::turn + 8 * i, 4);
-    if (i < 2 * Layout::warps) barrier_init(shared + Layout::tile_operand_landed + 8 * i, 1);  // and the partials'
+    if (i < 2 * Layout::warps)
+      barrier_init(shared + Layout::tile_operand_landed + 8 * i, 1);  // and the partials'
     fence_barrier_init();
   }
   let_later_kernels_start();

@@ -1,8 +1,9 @@
 // From one warp's accumulators to global memory.
 //
-// Loads made at the moment of use would leave the tensor cores idle, so two kinds of operand are fetched during
-// the main loop and handed to `problem.epilogue` as `staged` values: those that vary by column alone (biases),
-// and one of the result's own shape (a residual), which TMA brings into the buffers that the result leaves by.
+// Loads made at the moment of use would leave the tensor cores idle, so two kinds of operand are fetched
+// during the main loop and handed to `problem.epilogue` as `staged` values: those that vary by column alone
+// (biases), and one of the result's own shape (a residual), which TMA brings into the buffers that the result
+// leaves by.
 #pragma once
 
 #include "matmul/sm90_layout.cuh"
@@ -39,7 +40,8 @@ class WarpEpilogue {
         barrier_expect(landed(), Layout::strips * Layout::strip_bytes);
         INGOT_UNROLL
         for (int strip = 0; strip < Layout::strips; ++strip) {
-          tma_load(buffer(strip), problem_.tile, problem_.tile_at(column_of(strip), row_of(strip), tile_.batch), landed());
+          tma_load(buffer(strip), problem_.tile,
+                   problem_.tile_at(column_of(strip), row_of(strip), tile_.batch), landed());
         }
       }
       sync_warp();
@@ -53,7 +55,8 @@ class WarpEpilogue {
       INGOT_UNROLL
       for (int i = 0; i < kColumnLoads; ++i) {
         // Ordered so that a thread finds its four columns of each 16 side by side.
-        const u32 n = i * 128 + warp_ % 4 * 32 + lane_, place = n / 16 * 16 + n % 8 / 2 * 4 + n / 8 % 2 * 2 + n % 2;
+        const u32 n = i * 128 + warp_ % 4 * 32 + lane_,
+                  place = n / 16 * 16 + n % 8 / 2 * 4 + n / 8 % 2 * 2 + n % 2;
         INGOT_UNROLL
         for (int c = 0; c < Config::column_operands; ++c) {
           if (n < Config::tile_n) shared_columns(c)[place] = columns_[i].lane[c];
@@ -81,7 +84,9 @@ class WarpEpilogue {
       if constexpr (Config::tma_store) {
         fence_async_shared();
         sync_warp();
-        if (lane_ == 0) tma_store(problem_.out, problem_.out_at(column_of(strip), row_of(strip), tile_.batch), buffer(strip));
+        if (lane_ == 0)
+          tma_store(problem_.out, problem_.out_at(column_of(strip), row_of(strip), tile_.batch),
+                    buffer(strip));
       }
     }
   }
@@ -98,7 +103,9 @@ class WarpEpilogue {
   static_assert(!Config::tile_operand || Config::strip_buffers == Layout::strips);
 
   INGOT_DEVICE int row_of(int strip) const { return tile_.m + strip / kStripsAcross * 64; }
-  INGOT_DEVICE int column_of(int strip) const { return tile_.n + strip % kStripsAcross * Layout::strip_width; }
+  INGOT_DEVICE int column_of(int strip) const {
+    return tile_.n + strip % kStripsAcross * Layout::strip_width;
+  }
   INGOT_DEVICE u32 landed() const { return shared_ + Layout::tile_operand_landed + 8 * warp_; }
 
   INGOT_DEVICE u32 buffer(int strip) const {
@@ -125,7 +132,8 @@ class WarpEpilogue {
 
     INGOT_UNROLL
     for (int pair = 0; pair < 4; ++pair) {
-      const Index m = row_of(strip) + lane_ / 4 + pair % 2 * 8, n = tile_.n + in_tile + lane_ % 4 * 2 + pair / 2 * 8;
+      const Index m = row_of(strip) + lane_ / 4 + pair % 2 * 8,
+                  n = tile_.n + in_tile + lane_ % 4 * 2 + pair / 2 * 8;
       const auto compute = [&](int first) {
         const auto fetched = problem_.fetch(tile_.batch, smaller(m, problem_.m() - 1),
                                             smaller<Index>(n + first, problem_.n() - Problem::lanes));
@@ -144,7 +152,8 @@ class WarpEpilogue {
       } else {
         INGOT_UNROLL
         for (int first = 0; first < 2; first += Problem::lanes) {
-          if (m < problem_.m() && n + first < problem_.n()) problem_.write(tile_.batch, m, n + first, compute(first));
+          if (m < problem_.m() && n + first < problem_.n())
+            problem_.write(tile_.batch, m, n + first, compute(first));
         }
       }
     }

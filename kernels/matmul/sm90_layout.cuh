@@ -65,7 +65,8 @@ struct Schedule {
     const u32 band = within / (kBand * units_n), i = within % (kBand * units_n);
     const u32 rows = smaller(kBand, units_m - band * kBand);
     const u32 row = (band * kBand + i % rows) * Config::multicast + rank % Config::multicast;
-    return {static_cast<int>(row * Config::tile_m), static_cast<int>(i / rows * Config::tile_n), static_cast<int>(batch)};
+    return {static_cast<int>(row * Config::tile_m), static_cast<int>(i / rows * Config::tile_n),
+            static_cast<int>(batch)};
   }
 };
 

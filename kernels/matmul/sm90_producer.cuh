@@ -63,7 +63,9 @@ class OperandWalk {
   }
 
  private:
-  static INGOT_DEVICE constexpr int panels() { return blocks_of(Problem::Window::group_channels, kPanelWidth); }
+  static INGOT_DEVICE constexpr int panels() {
+    return blocks_of(Problem::Window::group_channels, kPanelWidth);
+  }
 
   const Problem& problem_;
   u32 rank_;
@@ -99,7 +101,8 @@ INGOT_DEVICE void produce(const Problem& problem, const Schedule<Config>& schedu
   const auto feed = [&](Walk& operands) {
     INGOT_ROLLED
     for (u32 step = 0; step < schedule.steps; ++step, ring.advance(), operands.advance()) {
-      const u32 stage = shared + ring.stage * Layout::stage_bytes, full = shared + Layout::full + 8 * ring.stage;
+      const u32 stage = shared + ring.stage * Layout::stage_bytes,
+                full = shared + Layout::full + 8 * ring.stage;
       if (step >= early) {
         barrier_wait(shared + Layout::empty + 8 * ring.stage, ring.parity ^ 1);
         barrier_expect(full, Layout::stage_bytes);
@@ -110,7 +113,8 @@ INGOT_DEVICE void produce(const Problem& problem, const Schedule<Config>& schedu
   };
   feed(walk);
   early = 0;
-  for (u32 unit = schedule.first_unit + schedule.unit_stride; unit < schedule.units; unit += schedule.unit_stride) {
+  for (u32 unit = schedule.first_unit + schedule.unit_stride; unit < schedule.units;
+       unit += schedule.unit_stride) {
     Walk next(problem, schedule, schedule.tile(unit));
     feed(next);
   }

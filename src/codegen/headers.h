@@ -7,5 +7,7 @@ namespace ingot::codegen {
 
 // The files under kernels/, by path. The build embeds them.
 const std::map<std::string, std::string>& kernel_headers();
+// It changes whenever one of them does, and so outdates what was cached.
+const std::string& kernel_headers_checksum();
 
 }  // namespace ingot::codegen

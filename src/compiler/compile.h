@@ -13,12 +13,13 @@ namespace ingot::compiler {
 using Progress = std::function<void(const std::string& stage, int done, int total)>;
 
 struct Options {
-  std::string target;             // "cpu" or "sm_90"
-  std::string precision;          // empty for the model's own types, or "fp16", "bf16", "fp32"
-  gpu::Device* timer = nullptr;   // a GPU of the target to time candidates on; else the cost model decides
-  bool optimize = true;           // tests compare against the graph as imported, on `cpu`
-  int candidate = -1;             // tests force this one, modulo their number, on every kernel
+  std::string target;            // "cpu" or "sm_90"
+  std::string precision;         // empty for the model's own types, or "fp16", "bf16", "fp32"
+  gpu::Device* timer = nullptr;  // a GPU of the target to time candidates on; else the cost model decides
+  bool optimize = true;          // tests compare against the graph as imported, on `cpu`
+  int candidate = -1;            // tests force this one, modulo their number, on every kernel
   Progress progress;
+  int shortlist = 8;  // how many candidates of each kernel are timed
 };
 
 // Plan::weights has the order of Graph::weights, whose values the caller hands to the runtime.

@@ -1,0 +1,59 @@
+#include "codegen/families.h"
+
+#include <algorithm>
+#include <cmath>
+
+namespace ingot::codegen {
+namespace {
+
+// Every symbol the same fraction of the way up its range, on a logarithmic scale.
+SymbolValues sample_at(const Shape& sizes, double fraction) {
+  SymbolValues values;
+  for (const Size& size : sizes) {
+    for (const Symbol& symbol : size.symbols()) {
+      const auto low = static_cast<double>(std::max<int64_t>(symbol.min, 1)),
+                 high = static_cast<double>(symbol.max);
+      values[symbol.name] =
+          std::clamp<int64_t>(std::llround(low * std::pow(high / low, fraction)), symbol.min, symbol.max);
+    }
+  }
+  return values;
+}
+
+}  // namespace
+
+Finish Finish::regrouped(const std::vector<std::vector<int>>& groups) const {
+  Finish finish = *this;
+  for (View& operand : finish.operands) operand = operand.regrouped(groups);
+  finish.result = result.regrouped(groups);
+  return finish;
+}
+
+Variants only(Rendered rendered) {
+  return {{.candidates = {{.render = [rendered = std::move(rendered)] { return rendered; }}}}};
+}
+
+Variants split_range(const Size& measure, const std::vector<int64_t>& limits, const Shape& sizes) {
+  Variants variants;
+  Condition above;
+  for (const int64_t limit : limits) {
+    // A range that covers less than a doubling is not worth a kernel.
+    if (limit < measure.min() || limit * 2 > measure.max()) continue;
+    double low = 0, high = 1;
+    for (int i = 0; i < 20; ++i) {
+      const double middle = (low + high) / 2;
+      (measure.evaluate(sample_at(sizes, middle)) <= limit ? low : high) = middle;
+    }
+    variants.push_back({.when = above & at_most(measure, limit), .sample = sample_at(sizes, low)});
+    above = at_least(measure, limit + 1);
+  }
+  variants.push_back({.when = above, .sample = sample_at(sizes, 1)});
+  return variants;
+}
+
+void sort_candidates(Variant& variant) {
+  std::stable_sort(variant.candidates.begin(), variant.candidates.end(),
+                   [](const Candidate& a, const Candidate& b) { return a.estimate < b.estimate; });
+}
+
+}  // namespace ingot::codegen

@@ -1,0 +1,51 @@
+// A file for each family of kernels. Each turns one node and the views of its operands into variants.
+#pragma once
+
+#include "codegen/program.h"
+
+namespace ingot::codegen {
+
+// A node's epilogue and result. All views have the result's shape.
+struct Finish {
+  ir::Expr expr;               // may be empty
+  std::optional<DType> value;  // the type of operand 0, which the kernel computes; a pointwise node has none
+  std::vector<View> operands;
+  View result;
+
+  Finish regrouped(const std::vector<std::vector<int>>& groups) const;
+};
+
+struct Site {
+  ir::Value node;
+  std::vector<View> inputs;
+  Finish finish;
+  // Emits a copy of a view into a fresh buffer with the given layout.
+  std::function<View(const View&, const Layout&)> copy;
+  // Registers an error of the run, and returns the code that the kernel reports it by.
+  std::function<int(const std::string&)> fault;
+};
+
+using Variants = std::vector<Variant>;
+
+Variants lower_pointwise(const Finish& finish);
+Variants lower_pad(const Site& site);
+Variants lower_gather(const Site& site);
+Variants lower_pool(const Site& site);
+Variants lower_reduce(const Site& site);
+Variants lower_scan(const Site& site);
+Variants lower_normalize(const Site& site);
+Variants lower_matmul(const Site& site);
+Variants lower_convolution(const Site& site);
+Variants lower_attention(const Site& site);
+
+// Whether attention's fast kernel could write its result there.
+bool attention_can_write(const View& result);
+
+// For a step that has nothing to tune.
+Variants only(Rendered rendered);
+// Splits the range of `measure` at the given values. Each variant gets its condition and a sample near the
+// top of its range, with values for every symbol of `sizes`.
+Variants split_range(const Size& measure, const std::vector<int64_t>& limits, const Shape& sizes);
+void sort_candidates(Variant& variant);
+
+}  // namespace ingot::codegen

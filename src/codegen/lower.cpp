@@ -1,0 +1,239 @@
+// Gives every value a view and every computing node a step.
+//
+// First, backwards, each output, concatenation and permutation asks for a place, and hands the request on
+// through the views that can be undone. Then, forwards, kernels write where they were asked to and read
+// through whatever views they are given. A copy is made only where that fails.
+#include <algorithm>
+#include <unordered_map>
+
+#include "base/format.h"
+#include "codegen/families.h"
+#include "ir/build.h"
+#include "ir/rules.h"
+
+namespace ingot::codegen {
+
+using ir::Value;
+namespace op = ir::op;
+
+namespace {
+
+std::string describe(const ir::Node& node) {
+  const auto* pointwise = node.as<op::Pointwise>();
+  std::vector<std::string> parts, shapes;
+  if (const auto* reduce = node.as<op::Reduce>()) {
+    parts.push_back(to_string(reduce->kind));
+  } else if (pointwise == nullptr) {
+    parts.push_back(ir::name_of(node.op));
+  }
+  for (const ir::Step& step : (pointwise != nullptr ? pointwise->expr : node.epilogue.expr).steps) {
+    if (!step.arguments.empty()) parts.push_back(to_string(step.fn));
+  }
+  const bool has_two = node.is<op::MatMul>() || node.is<op::Convolution>() || node.is<op::Attention>();
+  const Shape& first = pointwise != nullptr ? node.shape : node.inputs[0]->shape;
+  return formatted("{}, {}{}", parts.empty() ? "fill" : join(parts, " + "), first,
+                   has_two ? " x " + to_string(node.inputs[1]->shape) : "");
+}
+
+bool has_contiguous_rows(const Layout& layout) {
+  const Axis modes = regroup(layout, {axis_range(0, layout.rank())}).axes[0];
+  return modes.empty() || modes.back().stride == 1;
+}
+
+class Lowering {
+ public:
+  explicit Lowering(const ir::Graph& graph) : graph_(graph), order_(ir::topological_order(graph)) {}
+
+  Program run() {
+    for (const Value& input : graph_.inputs) {
+      const View view = allocate(input->dtype, dense(input->shape, input->as<op::Input>()->order), false);
+      inputs_[input->as<op::Input>()->name] = view;
+      program_.inputs.push_back(view.buffer);
+    }
+    program_.weights.assign(graph_.weights.size(), -1);
+    std::vector<View> outputs;
+    for (const ir::Output& output : graph_.outputs) {
+      outputs.push_back(allocate(output.value->dtype, dense(output.value->shape), false));
+      program_.outputs.push_back(outputs.back().buffer);
+      request(output.value, outputs.back());
+    }
+    for (const Value& node : order_) {
+      for (const Value& operand : node->operands()) ++uses_[operand];
+    }
+    std::for_each(order_.rbegin(), order_.rend(), [&](const Value& node) { hand_on_request(node); });
+
+    for (const Value& node : order_) {
+      node_ = node;
+      try {
+        views_[node] = lower(node);
+      } catch (const Error& error) {
+        if (node->layers.empty()) throw;
+        fail(error.kind(), "layer '{}': {}", node->layers[0], error.what());
+      }
+    }
+    for (size_t i = 0; i < outputs.size(); ++i) {
+      node_ = graph_.outputs[i].value;
+      ensure_in(outputs[i], views_.at(node_));
+    }
+    return std::move(program_);
+  }
+
+ private:
+  View allocate(DType dtype, const Layout& layout, bool is_weight) {
+    // Whole vectors, since TMA and padded rows may touch what follows the last element.
+    const Size bytes = round_up(layout.span().max() * Size(size_of(dtype)), 16);
+    program_.buffers.push_back({dtype, std::max<int64_t>(bytes.constant(), 16), is_weight});
+    return {static_cast<int>(program_.buffers.size()) - 1, dtype, layout, is_weight};
+  }
+
+  void request(const Value& value, const View& place) {
+    if (value->is_constant == place.is_weight) places_.try_emplace(value, place);
+  }
+
+  View place_of(const Value& node) {
+    const auto found = places_.find(node);
+    if (found != places_.end() && has_contiguous_rows(found->second.layout) &&
+        (!node->is<op::Attention>() || attention_can_write(found->second))) {
+      return found->second;
+    }
+    return places_[node] = allocate(node->dtype, dense(node->shape), node->is_constant);
+  }
+
+  // Where each part of a concatenation belongs.
+  std::vector<View> parts_of(const Value& node) {
+    const int axis = node->as<op::Concat>()->axis;
+    View whole = place_of(node);
+    if (whole.layout.axes[axis].size() > 1)
+      whole = places_[node] = allocate(node->dtype, dense(node->shape), node->is_constant);
+    std::vector<View> parts;
+    Size start = 0;
+    for (const Value& input : node->inputs) {
+      parts.push_back(whole.with(slice(whole.layout, axis, start, input->shape[axis]).value()));
+      start = start + input->shape[axis];
+    }
+    return parts;
+  }
+
+  void hand_on_request(const Value& node) {
+    if (node->is<op::Concat>()) {
+      const std::vector<View> parts = parts_of(node);
+      for (size_t i = 0; i < parts.size(); ++i) request(node->inputs[i], parts[i]);
+    } else if (const auto* order = node->as<op::Permute>()) {
+      // A permutation that keeps rows whole costs its producer nothing, and may spare its users a copy.
+      const bool is_free = order->order.back() + 1 == node->rank() && uses_[node->inputs[0]] == 1;
+      if (!places_.contains(node) && !is_free) return;
+      const View place = places_.contains(node) ? places_.at(node) : place_of(node);
+      request(node->inputs[0], place.with(permute(place.layout, ir::inverse(order->order))));
+    } else if (node->is<op::Reshape>() && places_.contains(node)) {
+      const View place = places_.at(node);
+      if (const auto layout = reshape(place.layout, node->inputs[0]->shape))
+        request(node->inputs[0], place.with(*layout));
+    }
+  }
+
+  void emit(Variants variants, const View& result, std::string summary) {
+    const Condition has_work = at_least(product(result.layout.shape()), 1);
+    for (Variant& variant : variants) variant.when = variant.when & has_work;
+    program_.steps.push_back({std::move(variants), result, node_->layers, std::move(summary)});
+  }
+
+  void ensure_in(const View& place, const View& value) {
+    if (place == value || product(place.layout.shape()) == 0) return;
+    ir::Expr identity;
+    identity.operand(0, value.dtype);
+    emit(lower_pointwise({identity, std::nullopt, {value}, place}), place,
+         formatted("copy, {}", place.layout.shape()));
+  }
+
+  View copy(const View& view, const Layout& layout) {
+    for (const auto& [source, result] : copies_) {
+      if (source == view && result.layout == layout) return result;
+    }
+    View result = allocate(view.dtype, layout, view.is_weight && view.layout.is_static());
+    ensure_in(result, view);
+    copies_.emplace_back(view, result);
+    return result;
+  }
+
+  View lower_weight(const Value& node) {
+    const auto found = std::find_if(
+        graph_.weights.begin(), graph_.weights.end(),
+        [&](const ir::Weight& weight) { return weight.names[0] == node->as<op::Weight>()->name; });
+    int& buffer = program_.weights[found - graph_.weights.begin()];
+    if (buffer < 0) buffer = allocate(node->dtype, dense(node->shape), true).buffer;
+    return {buffer, node->dtype, dense(node->shape), true};
+  }
+
+  View lower_view(const Value& node) {
+    const auto through = [&](const Layout& layout) -> std::optional<Layout> {
+      if (const auto* order = node->as<op::Permute>()) return permute(layout, order->order);
+      if (const auto* cut = node->as<op::Slice>())
+        return slice(layout, cut->axis, cut->start, node->shape[cut->axis], cut->step);
+      return node->is<op::Reshape>() ? reshape(layout, node->shape) : broadcast(layout, node->shape);
+    };
+    const View& input = views_.at(node->inputs[0]);
+    if (const auto layout = through(input.layout)) return input.with(*layout);
+    const View plain = copy(input, dense(node->inputs[0]->shape));
+    return plain.with(through(plain.layout).value());
+  }
+
+  std::vector<View> views_of(const std::vector<Value>& values) const {
+    std::vector<View> views;
+    views.reserve(values.size());
+    for (const Value& value : values) views.push_back(views_.at(value));
+    return views;
+  }
+
+  Variants lower_kernel(const Value& node, const View& result) {
+    if (const auto* pointwise = node->as<op::Pointwise>()) {
+      return lower_pointwise({pointwise->expr, std::nullopt, views_of(node->inputs), result});
+    }
+    const Site site{node,
+                    views_of(node->inputs),
+                    {node->epilogue.expr, ir::infer(*node).dtype, views_of(node->epilogue.operands), result},
+                    [this](const View& view, const Layout& layout) { return copy(view, layout); },
+                    [&](const std::string& message) {
+                      program_.faults.push_back(
+                          formatted("layer '{}': {}", node->layers.empty() ? "" : node->layers[0], message));
+                      return static_cast<int>(program_.faults.size());
+                    }};
+    if (node->is<op::MatMul>()) return lower_matmul(site);
+    if (node->is<op::Convolution>()) return lower_convolution(site);
+    if (node->is<op::Attention>()) return lower_attention(site);
+    if (node->is<op::Normalize>()) return lower_normalize(site);
+    if (node->is<op::Reduce>()) return lower_reduce(site);
+    if (node->is<op::Scan>()) return lower_scan(site);
+    if (node->is<op::Pool>()) return lower_pool(site);
+    return node->is<op::Pad>() ? lower_pad(site) : lower_gather(site);
+  }
+
+  View lower(const Value& node) {
+    if (const auto* input = node->as<op::Input>()) return inputs_.at(input->name);
+    if (node->is<op::Weight>()) return lower_weight(node);
+    if (node->is<op::Iota>()) return {View::kNoBuffer, node->dtype, dense(node->shape), true};
+    if (node->is_view()) return lower_view(node);
+    if (node->is<op::Concat>()) {
+      const std::vector<View> parts = parts_of(node);
+      for (size_t i = 0; i < parts.size(); ++i) ensure_in(parts[i], views_.at(node->inputs[i]));
+      return places_.at(node);
+    }
+    View result = place_of(node);
+    if (product(node->shape).max() > 0) emit(lower_kernel(node, result), result, describe(*node));
+    return result;
+  }
+
+  const ir::Graph& graph_;
+  std::vector<Value> order_;
+  Program program_;
+  Value node_;  // the one being lowered, whose layers new steps get
+  std::map<std::string, View> inputs_;
+  std::unordered_map<Value, View> views_, places_;
+  std::unordered_map<Value, int> uses_;
+  std::vector<std::pair<View, View>> copies_;
+};
+
+}  // namespace
+
+Program lower(const ir::Graph& graph) { return Lowering(graph).run(); }
+
+}  // namespace ingot::codegen

@@ -1,0 +1,54 @@
+#include "codegen/matmul.h"
+
+#include "codegen/epilogue.h"
+#include "codegen/tma.h"
+
+namespace ingot::codegen {
+
+bool suits_sm90(const Finish& finish, const Size& k, DType operands) {
+  constexpr int64_t kLimit = int64_t{1} << 30;
+  const Layout& result = finish.result.layout;
+  return is_half(operands) && k.min() > 0 && k.max() < kLimit && result.size(2).max() < kLimit &&
+         (result.size(0) * result.size(1)).max() < kLimit;
+}
+
+Variants lower_plain_product(const std::string& name, const Finish& finish, const Size& k,
+                             const std::function<void(Writer&)>& operands) {
+  const Layout& result = finish.result.layout;
+  const auto blocks = [&](int tile) {
+    return result.size(0) * ceil_div(result.size(1), tile) * ceil_div(result.size(2), tile);
+  };
+  const int share = blocks(64).max() >= kMultiprocessors ? 4 : 2;
+  Writer writer;
+  writer.configure(formatted("using Number = {};", sum_type(*finish.value)));
+  writer.constant("share", share);
+  writer.size_function("m", result.size(1));
+  writer.size_function("n", result.size(2));
+  writer.size_function("k", k);
+  operands(writer);
+  render_finish(writer, finish, {"batch", "row", "column"}, 1);
+  const int shared_bytes = 2 * 16 * (16 * share + 1) * sum_bytes(*finish.value);
+  return only(writer.finish(
+      {"plain_" + name, "matmul/plain.cuh", "plain_matmul", blocks(16 * share), 256, shared_bytes}));
+}
+
+Variants lower_matmul(const Site& site) {
+  const int rank = site.node->rank();
+  const std::vector<std::vector<int>> groups{axis_range(0, rank - 2), {rank - 2}, {rank - 1}};
+  const View a = site.inputs[0].regrouped(groups), b = site.inputs[1].regrouped(groups);
+  const Finish finish = site.finish.regrouped(groups);
+  const Size k = a.layout.size(2);
+  if (!suits_sm90(finish, k, a.dtype)) {
+    return lower_plain_product("matmul", finish, k, [&](Writer& writer) {
+      writer.load_function("a", a, {"batch", "row", "depth"}, 1);
+      writer.load_function("b", b, {"batch", "row", "depth"}, 1);
+    });
+  }
+  // A transposed weight is laid out anew when it is set, since every tile shape can read it that way.
+  const View transposed = b.regrouped({{0}, {2}, {1}});
+  const bool is_transposed = !tma_can_describe(b) && !b.is_weight && tma_can_describe(transposed);
+  return lower_sm90_product(
+      {tma_operand(a, site), is_transposed ? transposed : tma_operand(b, site), finish, is_transposed});
+}
+
+}  // namespace ingot::codegen

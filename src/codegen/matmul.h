@@ -1,0 +1,36 @@
+// Matmul and convolution share their kernels. Views are [batch, rows, columns] unless they say otherwise.
+#pragma once
+
+#include "codegen/writer.h"
+
+namespace ingot::codegen {
+
+// What turns a convolution's input into the left operand.
+struct Patches {
+  ir::Window window;
+  std::array<int64_t, 2> taps;
+  Shape output;  // [n, h, w, c]
+};
+
+struct Product {
+  View a;  // for a convolution, its input [n, h, w, c]
+  View b;  // [batch, n, k], or [batch, k, n] if transposed; for a convolution [tap, n, c]
+  Finish finish;
+  bool transposed_b = false;
+  std::optional<Patches> patches;
+
+  Size batches() const { return finish.result.layout.size(0); }
+  Size m() const { return finish.result.layout.size(1); }
+  Size n() const { return finish.result.layout.size(2); }
+};
+
+// On TMA and wgmma. TMA must be able to describe the operands.
+Variants lower_sm90_product(const Product& product);
+// On the plain kernel. `operands` renders `a(batch, m, k)` and `b(batch, n, k)`.
+Variants lower_plain_product(const std::string& name, const Finish& finish, const Size& k,
+                             const std::function<void(Writer&)>& operands);
+
+// TMA's coordinates have 32 bits, and it cannot describe an empty axis.
+bool suits_sm90(const Finish& finish, const Size& k, DType operands);
+
+}  // namespace ingot::codegen

@@ -1,0 +1,166 @@
+// Renders kernels/matmul/sm90.cuh.
+#include <algorithm>
+#include <memory>
+
+#include "codegen/map.h"
+#include "codegen/matmul.h"
+#include "codegen/matmul_tiles.h"
+#include "codegen/tma.h"
+
+namespace ingot::codegen {
+namespace {
+
+// How each of the epilogue's operands reaches it, and how the result leaves.
+struct Staging {
+  std::vector<int> places;  // in `staged`: the columns, then the tile operand
+  std::vector<View> columns;
+  std::optional<View> tile;
+  bool tma_store = false;
+};
+
+Staging plan_staging(const Product& product) {
+  constexpr size_t kMostColumns = 3;
+  const Finish& finish = product.finish;
+  const auto moves_by_tma = [&](const View& view) {
+    return view.dtype == product.a.dtype && tma_can_describe(view) && divisible(product.n(), kTmaAlignment);
+  };
+  Staging staging{.places = std::vector<int>(finish.operands.size(), -1),
+                  .tma_store = moves_by_tma(finish.result)};
+  for (size_t i = 0; i < finish.operands.size(); ++i) {
+    const View& view = finish.operands[i];
+    if (computed_type(view.dtype) == "float" && !varies_along(view.layout, 0) &&
+        !varies_along(view.layout, 1) && staging.columns.size() < kMostColumns) {
+      staging.places[i] = static_cast<int>(staging.columns.size());
+      staging.columns.push_back(view.regrouped({{2}}));
+    }
+  }
+  for (size_t i = 0; i < finish.operands.size() && staging.tma_store && !staging.tile; ++i) {
+    if (staging.places[i] >= 0 || !moves_by_tma(finish.operands[i])) continue;
+    staging.places[i] = static_cast<int>(staging.columns.size());
+    staging.tile = finish.operands[i];
+  }
+  return staging;
+}
+
+int instructions_in(const ir::Expr& expr) {
+  int count = 0;
+  for (const ir::Step& step : expr.steps) {
+    const bool is_transcendental = step.fn >= ir::Fn::Exp && step.fn <= ir::Fn::Gelu;
+    if (!step.arguments.empty())
+      count += is_transcendental || step.fn == ir::Fn::Div || step.fn == ir::Fn::Pow ? 8 : 1;
+  }
+  return count;
+}
+
+Size steps_of(const Product& product) {
+  const Layout& b = product.b.layout;
+  return ceil_div(b.size(product.transposed_b ? 1 : 2), 64) * (product.patches ? b.size(0) : 1);
+}
+
+void render_patches(Writer& writer, const View& input, const Patches& patches, int pixels) {
+  const Layout& layout = input.layout;
+  const ir::Window& window = patches.window;
+  render_window(writer, window, patches.taps, layout.shape(), patches.output,
+                formatted("group_channels = {}", layout.size(3)));
+  plan::TensorMap map{.base = {input.buffer, layout.offset * 2}, .dtype = input.dtype, .box = {64, pixels}};
+  for (int axis = 3; axis >= 0; --axis) {
+    map.sizes.push_back(layout.size(axis));
+    if (axis < 3) map.strides.push_back(stride_bytes(layout.axes[axis]));
+  }
+  for (const int i : {1, 0}) {
+    map.lower.push_back(static_cast<int>(-window.pad_before[i]));
+    map.upper.push_back(static_cast<int>(window.pad_after[i] - (patches.taps[i] - 1) * window.dilation[i]));
+    map.traversal.push_back(static_cast<int>(window.stride[i]));
+  }
+  writer.tensor_map("a", std::move(map), false);
+}
+
+void render_config(Writer& writer, const Product& product, const Staging& staging, const MatmulTiles& tiles) {
+  writer.configure(formatted("using Half = {};", stored_type(product.a.dtype)));
+  writer.configure(
+      formatted("static constexpr int tile_m = {}, tile_n = {}, stages = {}, groups = {}, split_k = {}, "
+                "multicast = {};",
+                tiles.tile_m, tiles.tile_n, tiles.stages, tiles.groups, tiles.split_k, tiles.multicast));
+  writer.flag("ping_pong", tiles.ping_pong);
+  writer.flag("convolution", product.patches.has_value());
+  writer.flag("transposed_b", product.transposed_b);
+  writer.flag("b_is_weight", product.b.is_weight && !product.finish.result.is_weight);
+  writer.flag("tma_store", staging.tma_store);
+  writer.flag("tile_operand", staging.tile.has_value());
+  writer.constant("column_operands", std::ssize(staging.columns));
+  writer.constant("strip_buffers", tiles.strip_buffers);
+}
+
+Rendered render(const Product& product, const Staging& staging, const MatmulTiles& tiles) {
+  const Finish& finish = product.finish;
+  Writer writer;
+  render_config(writer, product, staging, tiles);
+  if (product.patches) {
+    render_patches(writer, product.a, *product.patches, tiles.tile_m);
+  } else {
+    render_tensor_map(writer, "a", product.a, 64, tiles.tile_m);
+  }
+  render_tensor_map(writer, "b", product.b, 64, product.transposed_b ? 64 : tiles.tile_n / tiles.multicast);
+  if (staging.tile) render_tensor_map(writer, "tile", *staging.tile, tiles.strip_width(), 16);
+  const int lanes = staging.tma_store || is_vector(finish.result.layout, 2, 2) ? 2 : 1;
+  const Names coordinates{"batch", "row", "column"};
+  if (staging.tma_store) {
+    render_tensor_map(writer, "out", finish.result, tiles.strip_width(), 16, true);
+  } else {
+    writer.write_function(finish.result, coordinates, lanes);
+  }
+
+  writer.member(formatted("static constexpr int lanes = {};", lanes));
+  writer.size_function("batches", product.batches());
+  writer.size_function("m", product.m());
+  writer.size_function("n", product.n());
+  writer.size_function("steps", steps_of(product));
+  Names columns;
+  for (const View& view : staging.columns)
+    columns.push_back(formatted("widen({}.lane[0])", writer.load(view, {"column"}, 1)));
+  writer.function(formatted("Vec<float, {}> columns(Index column)", columns.size() + 1),
+                  {formatted("return {{{}}};", join(columns, ", "))});
+  render_epilogue(writer, finish, coordinates, lanes, &staging.places);
+
+  const int cluster = tiles.split_k * tiles.multicast;
+  const Size units = product.batches() * ceil_div(product.m(), int64_t{tiles.tile_m} * tiles.multicast) *
+                     ceil_div(product.n(), tiles.tile_n);
+  const Size clusters = tiles.split_k > 1 ? units : min(units, kMultiprocessors * tiles.resident / cluster);
+  return writer.finish({formatted("{}_{}", product.patches ? "convolution" : "matmul", tiles),
+                        "matmul/sm90.cuh", "matmul", clusters * cluster, tiles.threads(), tiles.shared_bytes,
+                        cluster, tiles.resident});
+}
+
+}  // namespace
+
+Variants lower_sm90_product(const Product& product) {
+  const auto shared = std::make_shared<std::pair<Product, Staging>>(product, plan_staging(product));
+  const Staging& staging = shared->second;
+  const Size steps = steps_of(product);
+  Variants variants = split_range(product.batches() * product.m(), {128, 512, 2048, 8192, 65536},
+                                  {product.batches(), product.m(), product.n(), steps});
+  for (Variant& variant : variants) {
+    const SymbolValues& at = variant.sample;
+    const MatmulShape shape{product.batches().evaluate(at),
+                            product.m().evaluate(at),
+                            product.n().evaluate(at),
+                            steps.evaluate(at),
+                            steps.min(),
+                            product.patches.has_value(),
+                            product.transposed_b,
+                            staging.tma_store,
+                            staging.tile.has_value(),
+                            static_cast<int>(staging.columns.size()),
+                            instructions_in(product.finish.expr)};
+    variant.problem = to_string(shape);
+    for (const MatmulTiles& tiles : matmul_candidates(shape)) {
+      variant.candidates.push_back({to_string(tiles), estimate_seconds(shape, tiles), [shared, tiles] {
+                                      return render(shared->first, shared->second, tiles);
+                                    }});
+    }
+    sort_candidates(variant);
+  }
+  return variants;
+}
+
+}  // namespace ingot::codegen

@@ -1,0 +1,124 @@
+#include "codegen/matmul_tiles.h"
+
+#include <algorithm>
+
+#include "base/format.h"
+#include "codegen/program.h"
+
+namespace ingot::codegen {
+namespace {
+
+int64_t blocks_of(int64_t count, int64_t block) { return (count + block - 1) / block; }
+
+int64_t tile_count(const MatmulShape& shape, const MatmulTiles& tiles) {
+  return shape.batches * blocks_of(shape.m, int64_t{tiles.tile_m} * tiles.multicast) * tiles.multicast *
+         blocks_of(shape.n, tiles.tile_n);
+}
+
+std::vector<MatmulTiles> tile_shapes() {
+  std::vector<MatmulTiles> shapes;
+  for (const int n : {32, 64, 96, 128, 192}) shapes.push_back({64, n, 1});
+  for (const int n : {32, 64, 96, 128, 160, 192, 256}) shapes.push_back({128, n, 2});
+  for (const int n : {64, 96, 128}) shapes.push_back({256, n, 2});
+  for (const int n : {64, 128, 192, 256}) shapes.push_back({64, n, 2, true});
+  for (const int n : {64, 96, 128, 160, 192}) shapes.push_back({128, n, 2, true});
+  return shapes;
+}
+
+// Gives the ring what the other parts of kernels/matmul/sm90_layout.cuh leave. False if that is too little.
+bool divide_shared_memory(const MatmulShape& shape, MatmulTiles& tiles) {
+  const int budget = (kSharedBytes + 1024) / tiles.resident - 1024;  // the driver keeps 1 KiB for each block
+  const int warps = tiles.groups * 4, stage = (tiles.tile_m + tiles.tile_n) * 128;
+  const int strips = tiles.sums() * 2 / tiles.strip_width();
+  const int partials = warps / tiles.split_k * (tiles.split_k - 1) * 16 * tiles.tile_n * 4;
+  const int barriers = 384;
+  const auto fixed_bytes = [&](int buffers) {
+    return warps * buffers * 16 * tiles.strip_width() * 2 + partials +
+           tiles.groups * shape.column_operands * tiles.tile_n * 4 + barriers;
+  };
+  const int64_t rounds = blocks_of(tile_count(shape, tiles), int64_t{kMultiprocessors} * tiles.resident);
+  const int useful =
+      static_cast<int>(std::clamp<int64_t>(blocks_of(shape.steps, tiles.split_k) * rounds, 2, 12));
+  const auto stages_with = [&](int buffers) {
+    return std::min((budget - fixed_bytes(buffers)) / stage, useful);
+  };
+
+  tiles.strip_buffers = shape.tma_store ? strips : 0;
+  // Results can leave through fewer buffers, in turn, where that buys a stage.
+  for (int fewer = strips - 1; fewer >= 2 && shape.tma_store && !shape.tile_operand; --fewer) {
+    const int stages = stages_with(tiles.strip_buffers);
+    if (strips % fewer == 0 && stages < 5 && stages_with(fewer) > stages) tiles.strip_buffers = fewer;
+  }
+  tiles.stages = stages_with(tiles.strip_buffers);
+  tiles.shared_bytes = tiles.stages * stage + fixed_bytes(tiles.strip_buffers);
+  return tiles.stages >= (shape.steps <= 2 ? 2 : std::min(useful, 3));
+}
+
+bool is_sensible(const MatmulShape& shape, const MatmulTiles& tiles) {
+  const int64_t count = tile_count(shape, tiles);
+  if (shape.transposed_b && (tiles.tile_n % 64 != 0 || tiles.multicast > 1)) return false;
+  if (tiles.resident == 2 && tiles.sums() > (tiles.groups == 1 ? 96 : 48)) return false;  // it would spill
+  if (tiles.sums() > 128 && !shape.tma_store) return false;
+  if (tiles.tile_n >= 2 * std::max<int64_t>(shape.n, 64) ||
+      tiles.tile_m >= 2 * std::max<int64_t>(shape.m, 64))
+    return false;
+  if (tiles.ping_pong && count <= kMultiprocessors) return false;
+  if (tiles.multicast > 1 &&
+      (count < kMultiprocessors / 2 || shape.m <= tiles.tile_m || shape.steps < 4 || tiles.resident > 1))
+    return false;
+  if (tiles.split_k == 1) return true;
+  return !tiles.ping_pong && tiles.multicast == 1 && tiles.tile_m == 64 * tiles.groups &&
+         tiles.split_k <= 4 * tiles.groups && shape.least_steps >= 2 * int64_t{tiles.split_k} &&
+         count * tiles.split_k <= int64_t{kMultiprocessors} * tiles.resident;
+}
+
+}  // namespace
+
+std::string to_string(const MatmulShape& shape) {
+  return formatted("{} {}x{}x{}x{}{}{}{} columns={} cost={}", shape.convolution ? "convolution" : "matmul",
+                   shape.batches, shape.m, shape.n, shape.steps * 64, shape.transposed_b ? " transposed" : "",
+                   shape.tma_store ? "" : " scattered", shape.tile_operand ? " residual" : "",
+                   shape.column_operands, shape.epilogue_cost);
+}
+
+std::string to_string(const MatmulTiles& tiles) {
+  return formatted("{}x{}{}{}{}{}", tiles.tile_m, tiles.tile_n, tiles.ping_pong ? "_pingpong" : "",
+                   tiles.resident > 1 ? "_paired" : "",
+                   tiles.split_k > 1 ? formatted("_split{}", tiles.split_k) : "",
+                   tiles.multicast > 1 ? "_multicast" : "");
+}
+
+std::vector<MatmulTiles> matmul_candidates(const MatmulShape& shape) {
+  std::vector<MatmulTiles> candidates;
+  for (MatmulTiles tiles : tile_shapes()) {
+    for (const int resident : {1, 2}) {
+      for (const auto& [split_k, multicast] : {std::pair{1, 1}, {1, 2}, {2, 1}, {4, 1}, {8, 1}}) {
+        tiles.resident = resident, tiles.split_k = split_k, tiles.multicast = multicast;
+        if (is_sensible(shape, tiles) && divide_shared_memory(shape, tiles)) candidates.push_back(tiles);
+      }
+    }
+  }
+  return candidates;
+}
+
+// In clocks of the busiest multiprocessor.
+double estimate_seconds(const MatmulShape& shape, const MatmulTiles& tiles) {
+  const double m = tiles.tile_m, n = tiles.tile_n;
+  const int64_t blocks = tile_count(shape, tiles) * tiles.split_k;
+  const auto rounds = static_cast<double>(blocks_of(blocks, kMultiprocessors));
+  const auto steps = static_cast<double>(blocks_of(shape.steps, tiles.split_k));
+  const double busy = std::min(1.0, static_cast<double>(blocks) / kMultiprocessors);
+  const bool overlaps = rounds > 1 && (tiles.ping_pong || tiles.resident > 1);
+
+  const double multiply =
+      std::max(m * n / 32, m / 16 * (16 + n / 4) + (m + n) / 2);  // or reading shared memory
+  const double fetch = (m + n / tiles.multicast) * 128 / (64 - 20 * busy);
+  const double latency = 1000.0 / (tiles.stages - 1) / (rounds > 1 ? tiles.resident : 1);
+  const double loop = steps * std::max({multiply, fetch, latency});
+  const double epilogue = 300 + m * n * (3 + shape.epilogue_cost + (shape.tma_store ? 0 : 8)) / 100;
+  const double each = overlaps ? std::max(loop, epilogue) + 0.15 * std::min(loop, epilogue) : loop + epilogue;
+  const double start = 3000 + (tiles.split_k > 1 ? 600 + m * n / 10 : 0) + (tiles.resident == 1 ? 600 : 0);
+  return (start + rounds * each + (overlaps ? std::min(loop, epilogue) : 0)) / kClockHertz;
+}
+
+}  // namespace ingot::codegen

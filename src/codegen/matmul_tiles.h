@@ -1,0 +1,36 @@
+// The configurations of kernels/matmul/sm90.cuh, and what each should cost.
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <vector>
+
+namespace ingot::codegen {
+
+// All that the choice depends on.
+struct MatmulShape {
+  int64_t batches = 1, m = 0, n = 0;
+  int64_t steps = 0, least_steps = 0;  // of 64 along k: at the sample, and over the whole range
+  bool convolution = false, transposed_b = false, tma_store = false, tile_operand = false;
+  int column_operands = 0;
+  int epilogue_cost = 0;  // instructions for each element
+};
+
+struct MatmulTiles {
+  int tile_m = 0, tile_n = 0, groups = 1;
+  bool ping_pong = false;
+  int resident = 1;  // blocks that fit on a multiprocessor
+  int split_k = 1, multicast = 1;
+  int stages = 0, strip_buffers = 0, shared_bytes = 0;
+
+  int sums() const { return tile_m * tile_n / 128 / (ping_pong ? 1 : groups); }  // registers of a thread
+  int threads() const { return groups == 2 && sums() > 96 ? 384 : groups * 128 + 32; }
+  int strip_width() const { return tile_n % 64 == 0 ? 64 : 32; }
+};
+
+std::string to_string(const MatmulShape& shape);
+std::string to_string(const MatmulTiles& tiles);
+std::vector<MatmulTiles> matmul_candidates(const MatmulShape& shape);
+double estimate_seconds(const MatmulShape& shape, const MatmulTiles& tiles);
+
+}  // namespace ingot::codegen

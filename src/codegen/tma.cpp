@@ -1,0 +1,71 @@
+#include "codegen/tma.h"
+
+namespace ingot::codegen {
+namespace {
+
+bool is_tma_mode(const Mode& mode) {
+  return mode.stride != 0 && mode.stride.min() >= 0 && divisible(mode.stride, kTmaAlignment);
+}
+
+}  // namespace
+
+bool tma_can_describe(const View& view) {
+  const Layout& layout = view.layout;
+  const Axis &rows = layout.axes[layout.rank() - 2], &columns = layout.axes.back();
+  if (!is_half(view.dtype) || !divisible(layout.offset, kTmaAlignment) || rows.size() > 1 ||
+      columns.size() > 1 || (!rows.empty() && !is_tma_mode(rows[0])) ||
+      (!columns.empty() && columns[0].stride != 1)) {
+    return false;
+  }
+  int outer_modes = 0;
+  for (int axis = 0; axis < layout.rank() - 2; ++axis) {
+    for (const Mode& mode : layout.axes[axis]) {
+      if (mode.stride != 0 && (!is_tma_mode(mode) || ++outer_modes > 2)) return false;
+    }
+  }
+  return true;
+}
+
+View tma_operand(const View& view, const Site& site) {
+  if (tma_can_describe(view)) return view;
+  // A repeated matrix is copied once. If it is a weight, that copy is then made by the prepare plan.
+  Layout distinct = view.layout;
+  for (int axis = 0; axis < distinct.rank() - 2; ++axis) {
+    if (!varies_along(distinct, axis)) distinct.axes[axis].clear();
+  }
+  const View copy = site.copy(view.with(distinct), pitched(distinct.shape(), kTmaAlignment));
+  return copy.with(broadcast(copy.layout, view.layout.shape()));
+}
+
+Size stride_bytes(const Axis& axis) { return (axis.empty() ? kTmaAlignment : axis[0].stride) * 2; }
+
+void render_tensor_map(Writer& writer, const std::string& name, const View& view, int box_columns,
+                       int box_rows, bool is_written) {
+  const Layout& layout = view.layout;
+  const int rank = layout.rank();
+  plan::TensorMap map{.base = {view.buffer, layout.offset * 2},
+                      .dtype = view.dtype,
+                      .sizes = {layout.size(rank - 1), layout.size(rank - 2)},
+                      .strides = {stride_bytes(layout.axes[rank - 2])},
+                      .box = {box_columns, box_rows, 1, 1},
+                      .swizzle = box_columns * 2};
+  Names selectors, coordinates;
+  for (int axis = rank - 3; axis >= 0; --axis) {
+    const Axis& modes = layout.axes[axis];
+    selectors.insert(selectors.begin(), formatted("i{}", axis));
+    for (size_t i = modes.size(); i-- > 0;) {
+      if (modes[i].stride == 0) continue;
+      map.sizes.push_back(modes[i].size);
+      map.strides.push_back(stride_bytes({modes[i]}));
+      coordinates.push_back(formatted("static_cast<int>({})", writer.digit(selectors.front(), modes, i)));
+    }
+  }
+  map.sizes.resize(4, 1);
+  map.strides.resize(3, stride_bytes({}));
+  coordinates.resize(2, "0");
+  writer.tensor_map(name, std::move(map), is_written);
+  writer.function(formatted("Coordinates {}_at(int x, int y, {})", name, parameters(selectors)),
+                  {formatted("return {{x, y, {}}};", join(coordinates, ", "))});
+}
+
+}  // namespace ingot::codegen

@@ -1,0 +1,22 @@
+// Views as TMA sees them: rows of contiguous halves, and up to two more axes.
+#pragma once
+
+#include "codegen/writer.h"
+
+namespace ingot::codegen {
+
+constexpr int kTmaAlignment = 8;  // halves in 16 bytes
+
+// The view's last two axes are its rows and columns; the others select a matrix, and may repeat one.
+bool tma_can_describe(const View& view);
+// The view itself if TMA can describe it, else a copy with padded rows.
+View tma_operand(const View& view, const Site& site);
+
+// Adds the map `name`, and `name_at(x, y, matrix...)`, which gives its coordinates.
+void render_tensor_map(Writer& writer, const std::string& name, const View& view, int box_columns,
+                       int box_rows, bool is_written = false);
+
+// An axis of at most one mode as a map's stride. Nothing is read along an axis of size 1, so any stride does.
+Size stride_bytes(const Axis& axis);
+
+}  // namespace ingot::codegen

@@ -1,0 +1,70 @@
+// Renders the two structs that a kernel body is instantiated with (see kernels/epilogue.cuh), and collects
+// the arguments that the rendered text refers to. No text of the user's goes into a source.
+#pragma once
+
+#include "base/format.h"
+#include "codegen/families.h"
+
+namespace ingot::codegen {
+
+using Names = std::vector<std::string>;
+
+std::string stored_type(DType dtype);    // "f16"
+std::string computed_type(DType dtype);  // "float" for it
+std::string sum_type(DType dtype);       // as computed_type, but i64 for all integers
+int sum_bytes(DType dtype);
+std::string literal(double value, DType dtype);
+
+struct Entry {
+  std::string name;    // of the kernel, after "ingot_"
+  std::string header;  // under kernels/
+  std::string body;    // the function template in it
+  Size blocks;
+  int threads = 256, shared_bytes = 0, cluster = 1, blocks_per_multiprocessor = 1;
+};
+
+class Writer {
+ public:
+  // Members of Config.
+  void constant(const std::string& name, int64_t value);
+  void flag(const std::string& name, bool value);
+  void configure(const std::string& declaration);
+
+  // Members of Problem.
+  void member(const std::string& declaration);
+  void function(const std::string& signature, const Names& statements);
+  void size_function(const std::string& name, const Size& value);
+  // `name(coordinates...)` loads `lanes` elements along `axis`, by default the last.
+  void load_function(const std::string& name, const View& view, const Names& coordinates, int lanes,
+                     int axis = -1);
+  void write_function(const View& view, const Names& coordinates, int lanes);
+  void tensor_map(const std::string& name, plan::TensorMap map, bool is_written);
+
+  // Expressions, for use in those members.
+  std::string size(const Size& value);
+  std::string integer(const Size& value);  // an i64 that is an argument even if it is constant
+  std::string error_word();
+  std::string load(const View& view, const Names& coordinates, int lanes, int axis = -1);
+  std::string digit(const std::string& coordinate, const Axis& axis, size_t mode);
+
+  Rendered finish(const Entry& entry) const;
+
+ private:
+  struct Field {
+    std::string type, name;
+    plan::Argument argument;
+  };
+  std::string add_field(const std::string& type, char prefix, plan::Argument argument);
+  std::string offset(const Layout& layout, const Names& coordinates);
+  std::string address(const View& view, const Names& coordinates, bool is_written);
+  void cover(const Size& extent);
+
+  Names config_, members_;
+  std::vector<Field> fields_;
+  std::vector<int> reads_, writes_;
+  bool wide_ = false;  // indices need 64 bits
+};
+
+std::string parameters(const Names& coordinates);  // "Index m, Index n"
+
+}  // namespace ingot::codegen

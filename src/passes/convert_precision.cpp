@@ -1,0 +1,119 @@
+// Stores activations, and the weights that are multiplied or gathered, in another float type. Inputs and
+// outputs keep theirs. Arithmetic is fp32 either way, so only a value that is stored can overflow: those that
+// might, masks and sums of squares above all, keep their type.
+#include <algorithm>
+#include <cmath>
+#include <unordered_set>
+
+#include "passes/passes.h"
+#include "passes/rewrite.h"
+#include "passes/views.h"
+
+namespace ingot::passes {
+
+using namespace ir;
+
+namespace {
+
+bool is_convertible(DType dtype) { return is_half(dtype) || dtype == DType::F32; }
+bool multiplies(const Node& node) {
+  return node.is<op::MatMul>() || node.is<op::Convolution>() || node.is<op::Attention>();
+}
+bool copies(const Node& node) { return node.is_view() || node.is<op::Concat>() || node.is<op::Pad>(); }
+bool is_elementwise(const Node& node) { return copies(node) || node.is<op::Pointwise>(); }
+
+template <class Predicate>
+bool any_step(const Node& node, Predicate predicate) {
+  const auto* pointwise = node.as<op::Pointwise>();
+  return pointwise != nullptr &&
+         std::any_of(pointwise->expr.steps.begin(), pointwise->expr.steps.end(), predicate);
+}
+
+bool has_large_constant(const Node& node) {
+  // Well under fp16's limit, as older models mask with -10000 and then add more.
+  const auto is_large = [](double value) { return std::isfinite(value) && std::abs(value) >= 1e4; };
+  if (const auto* pad = node.as<op::Pad>()) return is_large(pad->value);
+  return any_step(node, [&](const Step& step) {
+    if (step.fn != Fn::Scalar || !is_float(step.dtype)) return false;
+    const auto* size = std::get_if<Size>(&step.scalar);
+    return size != nullptr
+               ? is_large(static_cast<double>(size->max())) || is_large(static_cast<double>(size->min()))
+               : is_large(std::get<double>(step.scalar));
+  });
+}
+
+std::unordered_set<Value> values_to_keep(const Graph& graph) {
+  const std::vector<Value> order = topological_order(graph);
+  std::unordered_set<Value> kept;
+  // Backwards from where masks are used, since they may come from a weight or an input.
+  for (auto at = order.rbegin(); at != order.rend(); ++at) {
+    const Node& node = **at;
+    const auto* norm = node.as<op::Normalize>();
+    const bool all = kept.contains(*at) || (norm != nullptr && norm->kind >= op::Normalize::Kind::Softmax);
+    for (size_t i = 0; i < node.inputs.size(); ++i) {
+      if ((all || (node.is<op::Attention>() && i >= 3)) && is_elementwise(*node.inputs[i]))
+        kept.insert(node.inputs[i]);
+    }
+  }
+  // Forwards from large constants and sums, and from integers, which halves count only to 256 or 2048.
+  std::unordered_set<Value> large;
+  for (const Value& node : order) {
+    const auto is_large = [&](const Value& x) {
+      return large.contains(x) || x->dtype == DType::I64 || x->dtype == DType::I32;
+    };
+    const bool sums = node->is<op::Reduce>() || node->is<op::Scan>();
+    const bool inherits =
+        is_elementwise(*node) && std::any_of(node->inputs.begin(), node->inputs.end(), is_large);
+    if (is_float(node->dtype) && (sums || inherits || has_large_constant(*node))) large.insert(node);
+    if (!sums) continue;
+    Value summand = node->inputs[0];
+    while (summand->is_view()) summand = summand->inputs[0];
+    if (any_step(*summand, [](const Step& step) {
+          return step.fn == Fn::Mul || step.fn == Fn::Pow || step.fn == Fn::Exp;
+        })) {
+      kept.insert(summand);
+    }
+  }
+  kept.merge(large);
+  return kept;
+}
+
+Value converted(const Value& x, DType dtype) {
+  return broadcast(cast(without_broadcast(x), dtype), x->shape);
+}
+
+}  // namespace
+
+void convert_precision(Graph& graph, DType precision) {
+  const std::unordered_set<Value> kept = values_to_keep(graph);
+  // Types change under the nodes as they are rebuilt, which rewrite() does not allow.
+  std::unordered_map<Value, Value> replacements;
+  for (const Value& old : topological_order(graph)) {
+    const LayerScope scope(old->layers);
+    Node node = *old;
+    for (Value& input : node.inputs) input = replacements.at(input);
+    if (old->is_leaf() || old->is_constant) {
+      replacements[old] = old;
+      continue;
+    }
+    if (old->is_view()) {
+      replacements[old] = apply_view(*old, node.inputs[0]);
+      continue;
+    }
+    if (is_convertible(node.dtype)) {
+      if (!kept.contains(old) || precision == DType::F32) node.dtype = precision;
+      size_t alike = 0;  // the inputs that must have the node's type
+      if (multiplies(node)) alike = node.is<op::Attention>() ? 3 : 2;
+      if (copies(node)) alike = node.inputs.size();
+      if (node.is<op::Gather>() && node.inputs[0]->is_constant) alike = 1;
+      for (size_t i = 0; i < alike; ++i) node.inputs[i] = converted(node.inputs[i], node.dtype);
+    }
+    replacements[old] = make_node(std::move(node));
+  }
+  for (Output& output : graph.outputs) {
+    const LayerScope scope(output.value->layers);
+    output.value = converted(replacements.at(output.value), output.value->dtype);
+  }
+}
+
+}  // namespace ingot::passes

@@ -1,0 +1,160 @@
+#include "passes/expr_builder.h"
+
+#include <algorithm>
+#include <cmath>
+
+#include "passes/views.h"
+
+namespace ingot::passes {
+
+using namespace ir;
+
+namespace {
+
+template <class T>
+int index_in(std::vector<T>& list, const T& item) {
+  const auto found = std::find(list.begin(), list.end(), item);
+  if (found != list.end()) return static_cast<int>(found - list.begin());
+  list.push_back(item);
+  return static_cast<int>(list.size()) - 1;
+}
+
+bool is_negative_zero(const Step& step) {
+  const auto* value = std::get_if<double>(&step.scalar);
+  return value != nullptr && *value == 0 && std::signbit(*value);
+}
+
+}  // namespace
+
+int ExprBuilder::intern(Step step) {
+  for (int i = 0; i < std::ssize(expr_.steps); ++i) {
+    if (expr_.steps[i] == step && is_negative_zero(expr_.steps[i]) == is_negative_zero(step)) return i;
+  }
+  expr_.steps.push_back(std::move(step));
+  return static_cast<int>(expr_.steps.size()) - 1;
+}
+
+int ExprBuilder::operand(const Value& value) {
+  const Value& source = without_broadcast(value);
+  if (const Step* filling = filling_of(source)) return scalar(filling->scalar, value->dtype);
+  return intern({.fn = Fn::Operand, .dtype = value->dtype, .operand = index_in(operands_, value)});
+}
+
+int ExprBuilder::scalar(Scalar value, DType dtype) {
+  return intern({.fn = Fn::Scalar, .dtype = dtype, .scalar = std::move(value)});
+}
+
+int ExprBuilder::apply(Fn fn, DType dtype, std::vector<int> arguments) {
+  const int simpler = simplified(fn, dtype, arguments);
+  return simpler >= 0 ? simpler : intern({.fn = fn, .dtype = dtype, .arguments = std::move(arguments)});
+}
+
+int ExprBuilder::append(const Expr& expr, const std::vector<int>& operands) {
+  std::vector<int> places;
+  for (const Step& step : expr.steps) {
+    std::vector<int> arguments = step.arguments;
+    for (int& argument : arguments) argument = places[argument];
+    if (step.fn == Fn::Operand) {
+      places.push_back(operands[step.operand]);
+    } else {
+      places.push_back(step.fn == Fn::Scalar ? scalar(step.scalar, step.dtype)
+                                             : apply(step.fn, step.dtype, arguments));
+    }
+  }
+  return places.back();
+}
+
+int ExprBuilder::inline_node(const Node& pointwise, const std::function<Value(const Value&)>& map) {
+  std::vector<int> operands;
+  for (const Value& input : pointwise.inputs) operands.push_back(operand(map ? map(input) : input));
+  return append(pointwise.as<op::Pointwise>()->expr, operands);
+}
+
+Value ExprBuilder::operand_at(int index) const {
+  const Step& step = expr_.steps[index];
+  return step.fn == Fn::Operand ? operands_[step.operand] : nullptr;
+}
+
+bool ExprBuilder::is_scalar(int index, double value) const {
+  const Step& step = expr_.steps[index];
+  if (step.fn != Fn::Scalar) return false;
+  const auto* size = std::get_if<Size>(&step.scalar);
+  if (size == nullptr) return std::get<double>(step.scalar) == value;
+  return size->is_constant() && static_cast<double>(size->constant()) == value;
+}
+
+int ExprBuilder::simplified_power(DType dtype, int base, int exponent) {
+  if (is_scalar(exponent, 1)) return base;
+  if (is_scalar(exponent, 2)) return apply(Fn::Mul, dtype, {base, base});
+  if (is_scalar(exponent, 3)) return apply(Fn::Mul, dtype, {apply(Fn::Mul, dtype, {base, base}), base});
+  if (is_scalar(exponent, 0.5)) return apply(Fn::Sqrt, dtype, {base});
+  return is_scalar(exponent, -0.5) ? apply(Fn::Rsqrt, dtype, {base}) : -1;
+}
+
+int ExprBuilder::simplified(Fn fn, DType dtype, const std::vector<int>& arguments) {
+  const int a = arguments.front(), b = arguments.back();
+  const auto without = [&](double neutral, bool commutes) {
+    if (is_scalar(b, neutral)) return a;
+    return commutes && is_scalar(a, neutral) ? b : -1;
+  };
+  const bool is_bool = dtype == DType::Bool;
+  switch (fn) {
+    // Adding zero to a float is no identity: it turns -0 into 0.
+    case Fn::Add:
+    case Fn::Sub: return is_float(dtype) ? -1 : without(0, fn == Fn::Add);
+    case Fn::Mul:
+    case Fn::Div: return without(1, fn == Fn::Mul);
+    case Fn::And: return is_bool ? without(1, true) : -1;
+    case Fn::Or: return without(0, true);
+    case Fn::Pow: return simplified_power(dtype, a, b);
+    case Fn::Not: return step(a).fn == Fn::Not ? step(a).arguments[0] : -1;
+    case Fn::Select:
+      if (is_scalar(a, 1)) return arguments[1];
+      return is_scalar(a, 0) ? b : -1;
+    case Fn::LessEqual:
+      return is_scalar(a, 0) && operand_at(b) && coordinate_axis(operand_at(b)) ? scalar(Size(1), DType::Bool)
+                                                                                : -1;
+    case Fn::Cast: {
+      const Step from = step(a);
+      if (is_scalar(a, 1) || (is_scalar(a, 0) && !is_negative_zero(from)))
+        return scalar(Size(is_scalar(a, 1) ? 1 : 0), dtype);
+      if (dtype == DType::F32 && is_half(from.dtype)) return a;
+      // Arithmetic on halves does not round, so a cast to the same half type may still have work to do.
+      const bool is_rounded = !is_half(dtype) || from.fn == Fn::Operand || from.fn == Fn::Cast;
+      return from.dtype == dtype && is_rounded ? a : -1;
+    }
+    default: return -1;
+  }
+}
+
+ExprBuilder::Result ExprBuilder::finish(int result, const Value& first) const {
+  std::vector<bool> needed(result + 1);
+  needed[result] = true;
+  for (int i = result; i >= 0; --i) {
+    for (const int argument : expr_.steps[i].arguments) needed[argument] = needed[argument] || needed[i];
+  }
+  Result finished;
+  if (first) finished.operands.push_back(first);
+  std::vector<int> places(result + 1);
+  for (int i = 0; i <= result; ++i) {
+    if (!needed[i]) continue;
+    Step step = expr_.steps[i];
+    for (int& argument : step.arguments) argument = places[argument];
+    if (step.fn == Fn::Operand) step.operand = index_in(finished.operands, operands_[step.operand]);
+    places[i] = static_cast<int>(finished.expr.steps.size());
+    finished.expr.steps.push_back(std::move(step));
+  }
+  return finished;
+}
+
+Value ExprBuilder::to_node(int result, const Node& like) const {
+  if (Value same = operand_at(result); same && same->dtype == like.dtype) return same;
+  auto [expr, operands] = finish(result);
+  return make_node({.op = op::Pointwise{std::move(expr)},
+                    .inputs = std::move(operands),
+                    .dtype = like.dtype,
+                    .shape = like.shape,
+                    .layers = like.layers});
+}
+
+}  // namespace ingot::passes

@@ -1,0 +1,44 @@
+// A pointwise node becomes the epilogue of the matmul, convolution, norm or other kernel that feeds it alone.
+#include "passes/expr_builder.h"
+#include "passes/passes.h"
+#include "passes/rewrite.h"
+
+namespace ingot::passes {
+
+using namespace ir;
+
+namespace {
+
+bool takes_epilogue(const Node& node) {
+  return !node.is_leaf() && !node.is_view() && !node.is<op::Pointwise>() && !node.is<op::Concat>() &&
+         !node.is<op::Attention>() && node.epilogue.expr.empty();
+}
+
+}  // namespace
+
+void fuse_epilogues(Graph& graph) {
+  const Users users(graph);
+  Depths depths;
+  rewrite(graph, [&](const Value& old, const Value& node) {
+    depths.of(node);  // in order, which keeps the recursion shallow
+    if (!node->is<op::Pointwise>()) return node;
+    Value anchor;
+    for (size_t i = 0; i < node->inputs.size(); ++i) {
+      const Value& input = node->inputs[i];
+      const bool fits = takes_epilogue(*input) && users.only(old->inputs[i]) == old &&
+                        input->is_constant == node->is_constant;
+      if (fits && (!anchor || depths.of(input) > depths.of(anchor))) anchor = input;
+    }
+    if (!anchor) return node;
+
+    ExprBuilder builder;
+    auto [expr, operands] = builder.finish(builder.inline_node(*node), anchor);
+    Node fused = *anchor;
+    fused.dtype = node->dtype;
+    fused.epilogue = {std::move(expr), {operands.begin() + 1, operands.end()}};
+    add_layers(fused.layers, node->layers);
+    return make_node(std::move(fused));
+  });
+}
+
+}  // namespace ingot::passes

@@ -1,0 +1,63 @@
+// Pointwise nodes whose results all flow into one pointwise node become part of its expression. Nothing is
+// computed twice, and work on weights alone stays apart, for the prepare plan.
+#include <algorithm>
+
+#include "passes/expr_builder.h"
+#include "passes/passes.h"
+#include "passes/rewrite.h"
+
+namespace ingot::passes {
+
+using namespace ir;
+
+namespace {
+
+constexpr int kMostNodes = 64;  // bounds a kernel's registers and parameters
+
+// For each pointwise node, the last node of its group.
+std::unordered_map<Value, Value> find_roots(const Graph& graph) {
+  const Users users(graph);
+  const std::vector<Value> order = topological_order(graph);
+  std::unordered_map<Value, Value> roots;
+  std::unordered_map<Value, int> sizes;
+  const auto root_of = [&](const Value& user) { return roots.contains(user) ? roots.at(user) : nullptr; };
+  for (auto at = order.rbegin(); at != order.rend(); ++at) {
+    const Value& node = *at;
+    if (!node->is<op::Pointwise>()) continue;
+    const std::vector<Value>& next = users.of(node);
+    const Value root = root_of(next[0]);
+    const bool joins =
+        root && (root->is_constant == node->is_constant || node->inputs.empty()) &&
+        std::all_of(next.begin(), next.end(), [&](const Value& user) { return root_of(user) == root; }) &&
+        ++sizes[root] < kMostNodes;
+    roots[node] = joins ? root : node;
+  }
+  return roots;
+}
+
+}  // namespace
+
+void fuse_pointwise(Graph& graph) {
+  const std::unordered_map<Value, Value> roots = find_roots(graph);
+  rewrite(graph, [&](const Value& old, const Value& node) {
+    if (!old->is<op::Pointwise>()) return node;
+    ExprBuilder builder;
+    Node like = *node;
+    like.layers.clear();
+    std::vector<int> operands;
+    for (size_t i = 0; i < node->inputs.size(); ++i) {
+      const Value& input = node->inputs[i];
+      const auto root = roots.find(old->inputs[i]);
+      const bool joins = root != roots.end() && root->second != root->first;
+      operands.push_back(joins ? builder.inline_node(*input) : builder.operand(input));
+      if (joins) add_layers(like.layers, input->layers);
+    }
+    add_layers(like.layers, node->layers);
+    auto [expr, inputs] = builder.finish(builder.append(node->as<op::Pointwise>()->expr, operands));
+    like.op = op::Pointwise{std::move(expr)};
+    like.inputs = std::move(inputs);
+    return make_node(std::move(like));
+  });
+}
+
+}  // namespace ingot::passes

@@ -1,0 +1,86 @@
+// Linear layers that read the same input become one matmul over stacked weights, then slices.
+// The stacking depends on weights alone, so it ends up in the prepare plan.
+#include <algorithm>
+
+#include "passes/passes.h"
+#include "passes/rewrite.h"
+#include "passes/views.h"
+
+namespace ingot::passes {
+
+using namespace ir;
+
+namespace {
+
+struct Linear {
+  Value matmul, bias, result;  // bias may be null
+};
+
+// A layer with more pointwise work after its bias stays alone: merged, it would lose that epilogue.
+std::optional<Linear> mergeable(const Value& node, const Users& users) {
+  if (!node || !node->is<op::MatMul>() || node->rank() != 2 || node->is_constant ||
+      !node->inputs[1]->is_constant) {
+    return std::nullopt;
+  }
+  Linear linear{node, channel_constant(users.only(node), Fn::Add, node), node};
+  if (linear.bias) linear.result = users.only(node);
+  const std::vector<Value>& next = users.of(linear.result);
+  const bool has_epilogue = next.size() == 1 && next[0] && next[0]->is<op::Pointwise>();
+  // Every slice must start on a boundary that vector loads and TMA accept.
+  if (has_epilogue || !divisible(node->shape[1], 8) || linear.result->dtype != node->dtype)
+    return std::nullopt;
+  return linear;
+}
+
+std::vector<Linear> siblings_of(const Linear& linear, const Users& users) {
+  std::vector<Linear> siblings;
+  const Value& input = linear.matmul->inputs[0];
+  for (const Value& user : users.of(input)) {
+    const std::optional<Linear> other = mergeable(user, users);
+    if (other && user->inputs[0] == input && user->dtype == linear.matmul->dtype) siblings.push_back(*other);
+  }
+  return siblings;
+}
+
+Value stack(const Value& input, const std::vector<Linear>& siblings) {
+  std::vector<std::string> layers;
+  for (const Linear& linear : siblings) add_layers(layers, linear.matmul->layers);
+  const LayerScope scope(layers);
+  const auto biased =
+      std::find_if(siblings.begin(), siblings.end(), [](const Linear& one) { return one.bias != nullptr; });
+  const DType dtype = siblings[0].matmul->dtype;
+  std::vector<Value> weights, biases;
+  for (const Linear& linear : siblings) {
+    weights.push_back(linear.matmul->inputs[1]);
+    const DType wide = is_half(dtype) ? DType::F32 : dtype;
+    if (biased == siblings.end()) continue;
+    biases.push_back(linear.bias ? cast(linear.bias, wide) : full({linear.matmul->shape[1]}, 0.0, wide));
+  }
+  const Value product = stored_as(matmul(input, concat(weights, 0)), dtype);
+  return biases.empty() ? product : stored_as(apply(Fn::Add, {product, concat(biases, 0)}), dtype);
+}
+
+}  // namespace
+
+void merge_parallel_matmuls(Graph& graph) {
+  const Users users(graph);
+  std::unordered_map<Value, Value> slices;
+  rewrite(graph, [&](const Value& old, const Value& node) {
+    if (const std::optional<Linear> linear = mergeable(old, users);
+        linear && !slices.contains(linear->result)) {
+      const std::vector<Linear> siblings = siblings_of(*linear, users);
+      if (siblings.size() > 1) {
+        const Value merged = stack(node->inputs[0], siblings);
+        Size start = 0;
+        for (const Linear& sibling : siblings) {
+          slices[sibling.result] = slice(merged, 1, start, sibling.result->shape[1]);
+          start = start + sibling.result->shape[1];
+        }
+      }
+    }
+    const auto found = slices.find(old);
+    return found != slices.end() ? found->second : node;
+  });
+}
+
+}  // namespace ingot::passes

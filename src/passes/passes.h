@@ -1,0 +1,23 @@
+// Graph to graph. pipeline.cpp gives the order; each pass's file says what it does.
+#pragma once
+
+#include <optional>
+
+#include "ir/graph.h"
+
+namespace ingot::passes {
+
+void optimize(ir::Graph& graph, std::optional<DType> precision);
+
+void simplify(ir::Graph& graph);
+void sink_views(ir::Graph& graph);
+void merge_duplicates(ir::Graph& graph);
+void fold_batch_norm(ir::Graph& graph);
+void merge_parallel_matmuls(ir::Graph& graph);
+void convert_precision(ir::Graph& graph, DType precision);
+void widen_narrow_convolutions(ir::Graph& graph);
+void fuse_pointwise(ir::Graph& graph);
+void fuse_attention_masks(ir::Graph& graph);
+void fuse_epilogues(ir::Graph& graph);
+
+}  // namespace ingot::passes

@@ -1,0 +1,64 @@
+// Tensor cores take 64 channels at a time, and an image has 3. This moves each stride x stride block of
+// pixels into the channels, in one copy that also writes out the padding. What remains has stride 1 and no
+// padding, so a whole row of its taps is contiguous and codegen reads it as one. A patch embedding becomes a
+// plain matmul.
+#include "passes/passes.h"
+#include "passes/rewrite.h"
+
+namespace ingot::passes {
+
+using namespace ir;
+
+namespace {
+
+// [n, h, w, c] with `before` rows and columns of zeros, cut or padded to `blocks` blocks and `channels`
+// channels, then with each block as one pixel.
+Value blocks_to_channels(Value x, const std::array<int64_t, 2>& block, const std::array<Size, 2>& blocks,
+                         const std::array<int64_t, 2>& before, int64_t channels) {
+  Shape after{0, 0, 0, channels - x->shape[3]};
+  for (int i = 0; i < 2; ++i) {
+    const Size room = blocks[i] * block[i] - before[i];
+    x = slice(x, 1 + i, 0, min(x->shape[1 + i], room));
+    after[1 + i] = room - x->shape[1 + i];
+  }
+  const Size n = x->shape[0];
+  x = pad(x, {0, before[0], before[1], 0}, after);
+  x = permute(reshape(x, {n, blocks[0], block[0], blocks[1], block[1], channels}), {0, 1, 3, 2, 4, 5});
+  return reshape(x, {n, blocks[0], blocks[1], block[0] * block[1] * channels});
+}
+
+Value widen(const Value& node) {
+  const Window& window = node->as<op::Convolution>()->window;
+  const Value &x = node->inputs[0], &filter = node->inputs[1];
+  Window rest;
+  std::array<int64_t, 2> block{};
+  std::array<Size, 2> taps, pixels;
+  for (int i = 0; i < 2; ++i) {
+    const int64_t size = filter->shape[1 + i].constant();
+    if (window.dilation[i] != 1 || window.pad_before[i] >= size) return node;
+    block[i] = size >= window.stride[i] ? window.stride[i] : 1;
+    rest.stride[i] = window.stride[i] / block[i];
+    taps[i] = ceil_div(size, block[i]);
+    pixels[i] = (node->shape[1 + i] - 1) * rest.stride[i] + taps[i];
+  }
+  int64_t channels = x->shape[3].constant();
+  while (channels * block[0] * block[1] % 8 != 0) ++channels;
+  const Value wide = convolution(blocks_to_channels(x, block, pixels, window.pad_before, channels),
+                                 blocks_to_channels(filter, block, taps, {0, 0}, channels), rest, 1);
+  return stored_as(wide, node->dtype);
+}
+
+}  // namespace
+
+void widen_narrow_convolutions(Graph& graph) {
+  rewrite(graph, [](const Value& /*old*/, const Value& node) {
+    const auto* convolution = node->as<op::Convolution>();
+    if (convolution == nullptr || convolution->groups != 1 || !is_half(node->inputs[0]->dtype)) return node;
+    const Shape& filter = node->inputs[1]->shape;
+    const bool is_narrow =
+        product(filter).is_constant() && filter[3].max() <= 16 && (filter[1] * filter[2]).max() > 1;
+    return is_narrow ? widen(node) : node;
+  });
+}
+
+}  // namespace ingot::passes

@@ -1,0 +1,137 @@
+#include "tune/nvrtc.h"
+
+#include <dlfcn.h>
+
+#include <filesystem>
+#include <memory>
+#include <mutex>
+
+#include "base/format.h"
+#include "codegen/headers.h"
+#include "tune/cache.h"
+
+namespace ingot::tune {
+namespace {
+
+constexpr const char* kRemedy =
+    "run: pip install 'nvidia-cuda-nvrtc==13.0.*', or install the CUDA toolkit, 12.4 or later";
+constexpr std::array kOptions{"-arch=sm_90a", "-std=c++20"};
+
+// The few entries of nvrtc.h that are used, so that building Ingot does not need it.
+struct Nvrtc {
+  using Program = void*;
+  int (*version)(int*, int*);
+  int (*create)(Program*, const char*, const char*, int, const char* const*, const char* const*);
+  int (*destroy)(Program*);
+  int (*compile)(Program, int, const char* const*);
+  int (*log_size)(Program, size_t*);
+  int (*log)(Program, char*);
+  int (*binary_size)(Program, size_t*);
+  int (*binary)(Program, char*);
+  std::string release, library;
+};
+
+Nvrtc open(const std::vector<std::string>& libraries) {
+  std::vector<std::string> reasons;
+  for (const std::string& library : libraries) {
+    void* handle = dlopen(library.c_str(), RTLD_NOW | RTLD_LOCAL);
+    if (handle == nullptr) {
+      reasons.emplace_back(dlerror());
+      continue;
+    }
+    const auto find = [&]<class Function>(Function& function, const char* name) {
+      function = reinterpret_cast<Function>(dlsym(handle, name));
+      if (function == nullptr) fail(ErrorKind::Device, "{} has no {}; {}", library, name, kRemedy);
+    };
+    Nvrtc nvrtc{.library = library};
+    int major = 0, minor = 0;
+    find(nvrtc.version, "nvrtcVersion");
+    nvrtc.version(&major, &minor);
+    nvrtc.release = formatted("{}.{}", major, minor);
+    if (major * 100 + minor < 1204)
+      fail(ErrorKind::Device, "NVRTC {} is too old; {}", nvrtc.release, kRemedy);
+    find(nvrtc.create, "nvrtcCreateProgram");
+    find(nvrtc.destroy, "nvrtcDestroyProgram");
+    find(nvrtc.compile, "nvrtcCompileProgram");
+    find(nvrtc.log_size, "nvrtcGetProgramLogSize");
+    find(nvrtc.log, "nvrtcGetProgramLog");
+    find(nvrtc.binary_size, "nvrtcGetCUBINSize");
+    find(nvrtc.binary, "nvrtcGetCUBIN");
+    // NVRTC opens this by its bare name, which finds a copy beside it only if that is loaded already.
+    dlopen(std::filesystem::path(library).replace_filename("libnvrtc-builtins.so." + nvrtc.release).c_str(),
+           RTLD_NOW);
+    return nvrtc;
+  }
+  fail(ErrorKind::Device, "compiling GPU kernels needs NVRTC, which was not found ({}); {}",
+       join(reasons, "; "), kRemedy);
+}
+
+struct Loader {
+  std::mutex mutex;
+  std::vector<std::string> libraries{"libnvrtc.so.13", "libnvrtc.so.12", "/usr/local/cuda/lib64/libnvrtc.so"};
+  std::optional<Nvrtc> loaded;
+};
+
+Loader& loader() {
+  static Loader instance;
+  return instance;
+}
+
+Nvrtc load() {
+  const std::lock_guard lock(loader().mutex);
+  if (!loader().loaded) loader().loaded = open(loader().libraries);
+  return *loader().loaded;
+}
+
+std::string run_compiler(const Nvrtc& nvrtc, const plan::Kernel& kernel) {
+  std::vector<const char*> paths, texts;
+  for (const auto& [path, text] : codegen::kernel_headers()) {
+    paths.push_back(path.c_str());
+    texts.push_back(text.c_str());
+  }
+  Nvrtc::Program program = nullptr;
+  const auto check = [&](int status) {
+    if (status != 0) fail(ErrorKind::Device, "NVRTC failed with status {} on kernel {}", status, kernel.name);
+  };
+  check(nvrtc.create(&program, kernel.source.c_str(), "kernel.cu", static_cast<int>(paths.size()),
+                     texts.data(), paths.data()));
+  const std::unique_ptr<Nvrtc::Program, decltype(nvrtc.destroy)> owner(&program, nvrtc.destroy);
+  const auto fetch = [&](auto size_of, auto contents_of) {
+    size_t size = 0;
+    check(size_of(program, &size));
+    std::string contents(size, '\0');
+    check(contents_of(program, contents.data()));
+    return contents;
+  };
+  if (nvrtc.compile(program, kOptions.size(), kOptions.data()) != 0) {
+    fail(ErrorKind::Internal, "NVRTC {} rejects kernel {}:\n{}\n{}", nvrtc.release, kernel.name,
+         fetch(nvrtc.log_size, nvrtc.log).c_str(), kernel.source);
+  }
+  return fetch(nvrtc.binary_size, nvrtc.binary);
+}
+
+}  // namespace
+
+void set_nvrtc_path(const std::string& library) {
+  const std::lock_guard lock(loader().mutex);
+  loader().libraries = {library};
+  loader().loaded.reset();
+}
+
+std::string nvrtc_version() {
+  const Nvrtc nvrtc = load();
+  return formatted("NVRTC {} ({})", nvrtc.release, nvrtc.library);
+}
+
+std::string compile_kernel(const plan::Kernel& kernel) {
+  const Nvrtc nvrtc = load();
+  const std::string key = join({nvrtc.release, join({kOptions.begin(), kOptions.end()}, " "),
+                                codegen::kernel_headers_checksum(), kernel.source},
+                               "\n");
+  if (std::optional<std::string> cached = cache_get("kernels", key)) return *cached;
+  std::string binary = run_compiler(nvrtc, kernel);
+  cache_put("kernels", key, binary);
+  return binary;
+}
+
+}  // namespace ingot::tune

@@ -1,0 +1,146 @@
+#include "tune/race.h"
+
+#include <algorithm>
+#include <bit>
+#include <cmath>
+#include <cstring>
+#include <random>
+
+#include "base/format.h"
+#include "codegen/headers.h"
+
+namespace ingot::tune {
+namespace {
+
+constexpr int64_t kFlushBytes = int64_t{128} << 20;  // over twice L2
+constexpr int64_t kNoiseBytes = int64_t{1} << 20;
+constexpr int kTrials = 5;
+
+// Values of either sign between 1/8 and 1/2. Zeros would draw less power, and so run faster than real data.
+uint64_t random_bits(DType dtype, std::mt19937_64& random) {
+  const uint64_t bits = random();
+  switch (dtype) {
+    case DType::F16: return (bits & 0x87ff) | 0x3000;
+    case DType::BF16: return (bits & 0x80ff) | 0x3e00;
+    case DType::F32: return (bits & 0x80ffffff) | 0x3e000000;
+    case DType::F64: return (bits & 0x801fffffffffffff) | 0x3fc0000000000000;
+    default: return 1;
+  }
+}
+
+float decode(DType dtype, const std::byte* element) {
+  uint32_t bits = 0;
+  std::memcpy(&bits, element, size_of(dtype));
+  if (dtype != DType::F16) return std::bit_cast<float>(dtype == DType::BF16 ? bits << 16 : bits);
+  return std::bit_cast<float>((bits & 0x8000) << 16 | (bits & 0x7fff) << 13) * 0x1p112F;
+}
+
+// Candidates add in different orders, and an epilogue may be steep, so a few elements may differ freely.
+bool agree(const std::vector<float>& a, const std::vector<float>& b) {
+  size_t differing = 0;
+  for (size_t i = 0; i < a.size(); ++i) {
+    const bool close = std::abs(a[i] - b[i]) <= 0.01F + 0.02F * std::abs(a[i]);
+    if (!close && (std::isfinite(a[i]) || std::isfinite(b[i]))) ++differing;
+  }
+  return differing <= 2 + a.size() / 100;
+}
+
+}  // namespace
+
+Race::Race(gpu::Device& device, const codegen::Program& program)
+    : device_(device), program_(program), flush_(device.allocate(kFlushBytes)) {}
+
+gpu::Memory Race::random_buffer(DType dtype, int64_t bytes) {
+  if (!noise_.contains(dtype)) {
+    std::mt19937_64 random(1);
+    std::vector<std::byte> noise(kNoiseBytes);
+    for (int64_t at = 0; at < kNoiseBytes; at += size_of(dtype)) {
+      const uint64_t bits = random_bits(dtype, random);
+      std::memcpy(&noise[at], &bits, size_of(dtype));
+    }
+    noise_[dtype] = device_.allocate(kNoiseBytes);
+    device_.upload(noise_[dtype].address, noise.data(), kNoiseBytes, nullptr);
+    device_.synchronize(nullptr);
+  }
+  gpu::Memory memory = device_.allocate(bytes);
+  device_.copy(memory.address, noise_[dtype].address, std::min(bytes, kNoiseBytes), nullptr);
+  for (int64_t done = kNoiseBytes; done < bytes; done *= 2) {
+    device_.copy(memory.address + done, memory.address, std::min(done, bytes - done), nullptr);
+  }
+  return memory;
+}
+
+// Its first and last elements, where the ragged tiles are.
+std::vector<float> Race::sample_result(const codegen::View& result, const gpu::Bindings& bindings) {
+  if (!is_half(result.dtype) && result.dtype != DType::F32) return {};
+  const int64_t width = size_of(result.dtype), span = result.layout.span().evaluate(bindings.symbols);
+  const int64_t count = std::min<int64_t>(span, 1 << 17);
+  const gpu::Address first =
+      bindings.buffers[result.buffer] + result.layout.offset.evaluate(bindings.symbols) * width;
+  std::vector<std::byte> bytes(count * width);
+  std::vector<float> values;
+  for (const int64_t start : {int64_t{0}, span - count}) {
+    device_.download(bytes.data(), first + start * width, count * width, nullptr);
+    for (int64_t i = 0; i < count; ++i) values.push_back(decode(result.dtype, &bytes[i * width]));
+  }
+  return values;
+}
+
+std::vector<double> Race::run(const codegen::Step& step, const codegen::Variant& variant,
+                              const std::vector<codegen::Rendered>& candidates) {
+  const auto repeats = static_cast<int64_t>(std::clamp(400e-6 / variant.candidates[0].estimate, 4.0, 24.0));
+  std::vector<gpu::Bindings> bindings(repeats,
+                                      {variant.sample, std::vector<gpu::Address>(program_.buffers.size())});
+  std::vector<gpu::Memory> memory;
+  std::vector<int> buffers = candidates[0].launch.reads;
+  buffers.push_back(step.result.buffer);
+  for (const int buffer : buffers) {
+    const codegen::BufferInfo& info = program_.buffers[buffer];
+    const int64_t bytes = round_up(info.bytes, 256).constant();
+    const int64_t copies = info.is_weight ? std::min(repeats, 1 + kFlushBytes / bytes) : 1;
+    memory.push_back(random_buffer(info.dtype, bytes * copies));
+    for (int64_t i = 0; i < repeats; ++i)
+      bindings[i].buffers[buffer] = memory.back().address + i % copies * bytes;
+  }
+  // A kernel may read one part of a concatenation and write another.
+  const bool can_clear = std::count(buffers.begin(), buffers.end(), step.result.buffer) == 1;
+
+  std::vector<gpu::Executable> chains;
+  std::vector<gpu::Function> functions;
+  std::vector<float> expected;
+  for (const codegen::Rendered& candidate : candidates) {
+    functions.push_back(device_.load(candidate.kernel, codegen::kernel_headers()));
+    std::vector<gpu::BoundLaunch> launches;
+    for (int i = 0; i < repeats; ++i) {
+      launches.push_back(gpu::bind(device_, candidate.launch, functions.back(), bindings[i]));
+      if (i > 0) launches.back().after = {{i - 1}};
+    }
+    chains.push_back(device_.build(launches));
+    if (can_clear)
+      device_.fill(memory.back().address, 0, program_.buffers[step.result.buffer].bytes, nullptr);
+    device_.replay(chains.back(), nullptr);
+    const std::vector<float> result = sample_result(step.result, bindings[0]);
+    if (chains.size() == 1) expected = result;
+    if (!agree(expected, result)) {
+      fail(ErrorKind::Internal, "kernels {} and {} disagree on '{}'; please report this",
+           candidates[0].kernel.name, candidate.kernel.name, step.summary);
+    }
+  }
+
+  // Interleaved, so that a drifting clock treats all alike.
+  std::vector<std::array<double, kTrials>> trials(chains.size());
+  for (int trial = 0; trial < kTrials; ++trial) {
+    for (size_t i = 0; i < chains.size(); ++i) {
+      device_.fill(flush_.address, 0, kFlushBytes, nullptr);
+      trials[i][trial] = device_.time(nullptr, [&] { device_.replay(chains[i], nullptr); });
+    }
+  }
+  std::vector<double> seconds;
+  for (auto& times : trials) {
+    std::sort(times.begin(), times.end());
+    seconds.push_back(times[kTrials / 2] / static_cast<double>(repeats));
+  }
+  return seconds;
+}
+
+}  // namespace ingot::tune

@@ -1,0 +1,27 @@
+#pragma once
+
+#include "codegen/program.h"
+#include "gpu/device.h"
+
+namespace ingot::tune {
+
+// Times candidates as a model runs them: in a chain of dependent launches, with weights that are not in L2.
+class Race {
+ public:
+  Race(gpu::Device& device, const codegen::Program& program);
+
+  // Seconds for one launch of each. They must have binaries. Throws if their results disagree.
+  std::vector<double> run(const codegen::Step& step, const codegen::Variant& variant,
+                          const std::vector<codegen::Rendered>& candidates);
+
+ private:
+  gpu::Memory random_buffer(DType dtype, int64_t bytes);
+  std::vector<float> sample_result(const codegen::View& result, const gpu::Bindings& bindings);
+
+  gpu::Device& device_;
+  const codegen::Program& program_;
+  gpu::Memory flush_;
+  std::map<DType, gpu::Memory> noise_;
+};
+
+}  // namespace ingot::tune

@@ -1,0 +1,18 @@
+#pragma once
+
+#include "codegen/program.h"
+#include "gpu/device.h"
+
+namespace ingot::tune {
+
+struct Options {
+  gpu::Device* timer = nullptr;  // with none, the cost model decides
+  int shortlist = 0;             // how many of the best estimates are timed
+  int forced = -1;               // this candidate, modulo their number, whatever it costs
+  std::function<void(const std::string& stage, int done, int total)> progress;
+};
+
+// Chooses and compiles a kernel for every variant of every step, and fills the plan's kernels and launches.
+void choose_kernels(const codegen::Program& program, const Options& options, plan::Plan& plan);
+
+}  // namespace ingot::tune

@@ -14,6 +14,14 @@ INGOT_DEVICE u32 shared_address(const void* pointer) {
   return static_cast<u32>(__cvta_generic_to_shared(pointer));
 }
 
+// The whole warp calls it, and always the same lane gets true. Under a plain test of the lane's number, the
+// compiler wraps every TMA instruction in a loop.
+INGOT_DEVICE bool elect_one() {
+  u32 elected;
+  asm volatile("{.reg .pred p; elect.sync _|p, 0xffffffff; selp.u32 %0, 1, 0, p;}" : "=r"(elected));
+  return elected != 0;
+}
+
 // Barrier 0 is sync_block's.
 INGOT_DEVICE void sync_threads(u32 barrier, u32 threads) {
   asm volatile("bar.sync %0, %1;" ::"r"(barrier), "r"(threads) : "memory");

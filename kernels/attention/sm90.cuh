@@ -135,7 +135,7 @@ class AttentionBlock {
   }
 
   INGOT_DEVICE void start() const {
-    if (thread_index() == 0) {
+    if (warp_ == 0 && elect_one()) {
       prefetch_map(problem_.q), prefetch_map(problem_.k), prefetch_map(problem_.v),
           prefetch_map(problem_.out);
       for (int stage = 0; stage < Config::stages; ++stage) {
@@ -148,7 +148,7 @@ class AttentionBlock {
     let_later_kernels_start();
     sync_block();
     wait_for_earlier_kernels();
-    if (thread_index() == 0) {
+    if (warp_ == 0 && elect_one()) {
       const u32 landed = shared_ + Layout::queries_landed;
       barrier_expect(landed, Config::groups * Layout::key_panels * Layout::query_panel_bytes);
       INGOT_UNROLL
@@ -178,7 +178,7 @@ class AttentionBlock {
 
   // Gives the stage of a finished tile to the next one that needs it.
   INGOT_DEVICE void refill(u32 finished) const {
-    if (thread_index() == 0 && finished + Config::stages < tiles_) {
+    if (warp_ == 0 && finished + Config::stages < tiles_ && elect_one()) {
       barrier_wait(shared_ + Layout::empty + 8 * (finished % Config::stages), finished / Config::stages % 2);
       load_tile(finished + Config::stages);
     }
@@ -229,7 +229,7 @@ class AttentionBlock {
                                   const RunningSoftmax<Config>& softmax) const {
     const float scale[2] = {softmax.normalizer(0), softmax.normalizer(1)};
     const u32 strip = group_memory(warp_ / 4) + warp_ % 4 * 16 * kRowBytes;
-    sync_threads(1 + warp_ / 4, 128);
+    sync_group<Config::groups>(warp_);
     INGOT_UNROLL
     for (int column = 0; column < Config::value_size; column += 16) {
       u32 pairs[4];
@@ -243,7 +243,7 @@ class AttentionBlock {
     }
     fence_async_shared();
     sync_warp();
-    if (lane_ != 0) return;
+    if (!elect_one()) return;
     INGOT_UNROLL
     for (int panel = 0; panel < Layout::value_panels; ++panel) {
       tma_store(problem_.out, problem_.out_at(panel * kPanelWidth, first_query_ + warp_ * 16, batch_, head_),

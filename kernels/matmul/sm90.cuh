@@ -116,8 +116,7 @@ template <class Config, class Problem>
 INGOT_DEVICE void matmul(const Problem& problem) {
   using Layout = MatmulLayout<Config>;
   const u32 shared = shared_address(shared_memory()), warp = warp_uniform(thread_index() / 32);
-  const bool is_producer = thread_index() == Layout::warps * 32;
-  if (is_producer) {
+  if (warp == Layout::warps && elect_one()) {
     prefetch_map(problem.b);
     prefetch_map(problem.a);
     if constexpr (Config::tma_store) prefetch_map(problem.out);
@@ -145,7 +144,7 @@ INGOT_DEVICE void matmul(const Problem& problem) {
   constexpr bool kTradeRegisters = Config::threads == 384;
   if (warp >= Layout::warps) {
     if constexpr (kTradeRegisters) shrink_registers<40>();
-    if (is_producer) produce(problem, schedule, shared);
+    if (warp == Layout::warps && elect_one()) produce(problem, schedule, shared);
   } else {
     if constexpr (kTradeRegisters) grow_registers<232>();
     consume(problem, schedule, shared, warp);

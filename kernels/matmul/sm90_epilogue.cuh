@@ -35,7 +35,7 @@ class WarpEpilogue {
   // Call it after the first multiplications are under way: it waits for the last tile's stores.
   INGOT_DEVICE void request_tile_operand() const {
     if constexpr (Config::tile_operand) {
-      if (lane_ == 0) {
+      if (elect_one()) {
         tma_wait_stores<0>();
         barrier_expect(landed(), Layout::strips * Layout::strip_bytes);
         INGOT_UNROLL
@@ -51,7 +51,7 @@ class WarpEpilogue {
   // The whole warpgroup calls it.
   INGOT_DEVICE void share_columns() const {
     if constexpr (Config::column_operands > 0) {
-      sync_threads(1 + warp_ / 4, 128);
+      sync_group<Config::groups>(warp_);
       INGOT_UNROLL
       for (int i = 0; i < kColumnLoads; ++i) {
         // Ordered so that a thread finds its four columns of each 16 side by side.
@@ -62,7 +62,7 @@ class WarpEpilogue {
           if (n < Config::tile_n) shared_columns(c)[place] = columns_[i].lane[c];
         }
       }
-      sync_threads(1 + warp_ / 4, 128);
+      sync_group<Config::groups>(warp_);
     }
   }
 
@@ -74,7 +74,7 @@ class WarpEpilogue {
     INGOT_UNROLL
     for (int strip = 0; strip < Layout::strips; ++strip) {
       if constexpr (Config::tma_store && !Config::tile_operand) {
-        if (lane_ == 0) tma_wait_stores<Config::strip_buffers - 1>();
+        if (elect_one()) tma_wait_stores<Config::strip_buffers - 1>();
         sync_warp();
       }
       INGOT_UNROLL
@@ -84,7 +84,7 @@ class WarpEpilogue {
       if constexpr (Config::tma_store) {
         fence_async_shared();
         sync_warp();
-        if (lane_ == 0)
+        if (elect_one())
           tma_store(problem_.out, problem_.out_at(column_of(strip), row_of(strip), tile_.batch),
                     buffer(strip));
       }
@@ -93,7 +93,7 @@ class WarpEpilogue {
 
   // Shared memory must outlive the stores that read it.
   INGOT_DEVICE void drain() const {
-    if (Config::tma_store && lane_ == 0) tma_wait_stores<0>();
+    if (Config::tma_store && elect_one()) tma_wait_stores<0>();
   }
 
  private:

@@ -15,7 +15,7 @@ namespace {
 
 constexpr const char* kRemedy =
     "run: pip install 'nvidia-cuda-nvrtc==13.0.*', or install the CUDA toolkit, 12.4 or later";
-constexpr std::array kOptions{"-arch=sm_90a", "-std=c++20"};
+constexpr std::array kOptions{"-arch=sm_90a", "-std=c++20", "-default-device"};
 
 // The few entries of nvrtc.h that are used, so that building Ingot does not need it.
 struct Nvrtc {

@@ -177,8 +177,7 @@ class CudaDevice final : public Device, public std::enable_shared_from_this<Cuda
     const auto& function = *static_cast<const CudaFunction*>(launch.function.get());
     std::array<CUlaunchAttribute, 2> attributes{};
     unsigned count = 0;
-    const auto is_dependent = [](const plan::Edge& edge) { return edge.dependent; };
-    if (!launch.after.empty() && std::all_of(launch.after.begin(), launch.after.end(), is_dependent)) {
+    if (launch.is_dependent()) {
       attributes[count].id = CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION;
       attributes[count++].value.programmaticStreamSerializationAllowed = 1;
     }

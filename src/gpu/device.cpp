@@ -1,5 +1,6 @@
 #include "gpu/device.h"
 
+#include <algorithm>
 #include <charconv>
 #include <cstring>
 #include <limits>
@@ -37,6 +38,11 @@ class Packer {
 };
 
 }  // namespace
+
+bool BoundLaunch::is_dependent() const {
+  return !after.empty() &&
+         std::all_of(after.begin(), after.end(), [](const auto& edge) { return edge.dependent; });
+}
 
 BoundLaunch bind(Device& device, const plan::Launch& launch, Function function, const Bindings& bindings) {
   BoundLaunch bound{std::move(function)};
@@ -82,7 +88,9 @@ BoundLaunch bind(Device& device, const plan::Launch& launch, Function function, 
 std::shared_ptr<Device> open_device(const std::string& name) {
   if (name == "emulator") {
     void* make = load_companion("libingot_emulator.so", "ingot_make_emulator");
-    return std::shared_ptr<Device>(reinterpret_cast<decltype(&ingot_make_emulator)>(make)());
+    std::shared_ptr<Device> device;
+    reinterpret_cast<decltype(&ingot_make_emulator)>(make)(&device);
+    return device;
   }
   if (name.starts_with("cuda:")) {
     int ordinal = -1;

@@ -35,6 +35,7 @@ struct Extent {
   Address address = 0;
   int64_t bytes = 0;
   bool writable = false;
+  bool settled = false;  // no kernel in flight writes it, so a dependent launch may read it before it waits
 };
 
 // A plan::Launch with every size and address known.
@@ -43,8 +44,11 @@ struct BoundLaunch {
   std::array<uint32_t, 3> grid{1, 1, 1};
   std::vector<std::byte> arguments;
   std::vector<plan::Edge> after;
-  std::vector<Extent>
-      extents;  // all that it may touch, for the emulator to enforce; empty for any allocation
+  // All that it may touch, for the emulator to enforce. Empty allows any allocation.
+  std::vector<Extent> extents;
+
+  // Whether it may overlap the launch before it on its stream: it has edges, and all of them are dependent.
+  bool is_dependent() const;
 };
 
 class Device {
@@ -67,7 +71,6 @@ class Device {
   virtual Function load(const plan::Kernel& kernel, const std::map<std::string, std::string>& headers) = 0;
   virtual std::array<std::byte, 128> encode(const plan::TensorMap& map, Address base,
                                             const SymbolValues& symbols) = 0;
-  // It may overlap the launch before it on the stream if it has edges, and all of them are dependent.
   virtual void launch(const BoundLaunch& launch, Stream stream) = 0;
   // Replaying has the effect of launching them in order.
   virtual Executable build(const std::vector<BoundLaunch>& launches) = 0;
@@ -108,5 +111,5 @@ std::shared_ptr<Device> open_device(const std::string& name);
 
 }  // namespace ingot::gpu
 
-// The one entry of the emulator's library. The caller owns the result.
-extern "C" ingot::gpu::Device* ingot_make_emulator();
+// The one entry of the emulator's library.
+extern "C" void ingot_make_emulator(std::shared_ptr<ingot::gpu::Device>* device);

@@ -21,8 +21,10 @@ const std::filesystem::path kFolder = own_folder();
 
 }  // namespace
 
+std::string companion_path(const std::string& library) { return kFolder / library; }
+
 void* load_companion(const std::string& library, const char* function) {
-  void* handle = dlopen((kFolder / library).c_str(), RTLD_NOW);
+  void* handle = dlopen(companion_path(library).c_str(), RTLD_NOW);
   void* address = handle != nullptr ? dlsym(handle, function) : nullptr;
   if (address == nullptr) {
     fail(ErrorKind::Device, "cannot load {} ({}); install it beside libingot_runtime.so", library, dlerror());

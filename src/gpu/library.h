@@ -4,7 +4,8 @@
 
 namespace ingot::gpu {
 
-// A function from one of Ingot's optional libraries, which lie beside the runtime and stay loaded.
+// Ingot's optional libraries lie beside the runtime. Once loaded, they stay.
+std::string companion_path(const std::string& library);
 void* load_companion(const std::string& library, const char* function);
 
 }  // namespace ingot::gpu

@@ -45,7 +45,9 @@ std::vector<gpu::Address> Program::place_buffers(gpu::Address arena, gpu::Addres
 gpu::BoundLaunch Program::bind(const plan::Launch& launch, const gpu::Bindings& bindings) const {
   gpu::BoundLaunch bound = gpu::bind(*device, launch, functions[launch.kernel], bindings);
   const auto allow = [&](int buffer, bool writable) {
-    bound.extents.push_back({bindings.buffers[buffer], plan.buffers[buffer].bytes, writable});
+    const plan::Buffer& place = plan.buffers[buffer];
+    bound.extents.push_back(
+        {bindings.buffers[buffer], place.bytes, writable, place.storage != plan::Storage::Arena});
   };
   for (const int buffer : launch.writes) allow(buffer, true);
   for (const int buffer : launch.reads) allow(buffer, false);

@@ -1,19 +1,14 @@
 #include "tune/cache.h"
 
-#include <cstdlib>
 #include <filesystem>
 
+#include "base/cache.h"
 #include "ingot/error.h"
 #include "plan/checksum.h"
 #include "plan/disk.h"
 
 namespace ingot::tune {
 namespace {
-
-std::string environment(const char* name) {
-  const char* value = std::getenv(name);
-  return value != nullptr ? value : "";
-}
 
 std::filesystem::path path_of(const std::string& shelf, const std::string& key) {
   return std::filesystem::path(cache_directory()) / shelf / plan::checksum(key);
@@ -25,12 +20,6 @@ std::string seal(const std::string& key, std::string_view value) {
 }
 
 }  // namespace
-
-std::string cache_directory() {
-  if (std::string chosen = environment("INGOT_CACHE_DIR"); !chosen.empty()) return chosen;
-  const std::string base = environment("XDG_CACHE_HOME");
-  return (base.empty() ? environment("HOME") + "/.cache" : base) + "/ingot";
-}
 
 std::optional<std::string> cache_get(const std::string& shelf, const std::string& key) {
   try {

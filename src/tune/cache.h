@@ -6,9 +6,6 @@
 
 namespace ingot::tune {
 
-// $INGOT_CACHE_DIR, else ingot/ under $XDG_CACHE_HOME or ~/.cache.
-std::string cache_directory();
-
 // `shelf` names a folder.
 std::optional<std::string> cache_get(const std::string& shelf, const std::string& key);
 void cache_put(const std::string& shelf, const std::string& key, const std::string& value);

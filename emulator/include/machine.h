@@ -1,0 +1,77 @@
+// The instructions that the emulator's library executes for the current thread. Kernels compiled for the host
+// call them through the headers in arch/. Each throws where the hardware would fault, hang or race.
+#pragma once
+
+namespace ingot::emulator {
+
+using Bytes = decltype(sizeof(0));
+
+unsigned thread_index();
+unsigned block_index();
+unsigned block_count();
+
+void load_global(void* value, const void* address, Bytes bytes, Bytes alignment);
+void store_global(void* address, const void* value, Bytes bytes, Bytes alignment);
+void check_access(const void* address, Bytes bytes, Bytes alignment,
+                  bool is_write);  // through a plain pointer
+void divide_by_zero();
+char* shared_memory();
+unsigned shared_address(const void* pointer);
+unsigned address_in_block(unsigned address, unsigned rank);
+void fence_async_shared();
+
+void wait_for_earlier_kernels();
+void sync_block();
+void sync_threads(unsigned barrier, unsigned threads);
+void sync_cluster();
+
+void sync_warp();
+void converge(const char* instruction);  // for those with no other effect here
+void shuffle(void* value, Bytes bytes, unsigned from_lane);
+void load_matrices(unsigned* values, unsigned row);
+void store_matrices(unsigned row, const unsigned* values);
+
+void barrier_init(unsigned barrier, unsigned arrivals);
+void barrier_arrive(unsigned barrier, unsigned bytes, bool may_be_remote);
+void barrier_wait(unsigned barrier, unsigned parity);
+void send(unsigned remote, unsigned remote_barrier, const float* four);
+
+struct TensorCopy {
+  const void* map;
+  int at[4];
+  unsigned shared;
+  bool im2col = false;
+  unsigned offset_w = 0, offset_h = 0;
+};
+void tma_prefetch(const TensorCopy& copy);
+void tma_load(const TensorCopy& copy, unsigned barrier);
+void tma_load_multicast(const TensorCopy& copy, unsigned barrier, unsigned ranks);
+void tma_store(const TensorCopy& copy);
+void tma_wait_stores(unsigned pending);
+
+struct Multiplication {
+  float* sums;
+  int n;
+  const unsigned* a_registers;  // null where `a` is a descriptor
+  unsigned long long a, b;
+  bool is_bf16, transpose_b, accumulate;
+};
+void wgmma(const Multiplication& multiplication);
+void wgmma_fence();
+void wgmma_commit();
+void wgmma_wait(unsigned pending);
+
+inline float from_bf16(unsigned short bits) { return __builtin_bit_cast(float, unsigned{bits} << 16); }
+
+inline float from_f16(unsigned short bits) {
+  // In place, the exponent is 112 too small, which one multiplication mends for subnormal numbers too.
+  const unsigned magnitude = (bits & 0x7fffU) << 13, sign = (bits & 0x8000U) << 16;
+  const unsigned finite = __builtin_bit_cast(unsigned, __builtin_bit_cast(float, magnitude) * 0x1p112F);
+  return __builtin_bit_cast(float, sign | finite | (magnitude >= 0x7c00U << 13 ? 0x7f800000U : 0));
+}
+
+// Both round to nearest even.
+unsigned short to_f16(float value);
+unsigned short to_bf16(float value);
+
+}  // namespace ingot::emulator

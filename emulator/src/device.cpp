@@ -1,0 +1,182 @@
+// An H100 on the CPU. Its memory is the host's, and each call has finished when it returns.
+#include <bit>
+#include <chrono>
+#include <cstring>
+#include <mutex>
+#include <new>
+#include <set>
+
+#include "base/parallel.h"
+#include "gpu/tensor_map.h"
+#include "ingot/view.h"
+#include "memory.h"
+#include "module.h"
+
+namespace ingot::emulator {
+namespace {
+
+using gpu::Address;
+using gpu::Stream;
+
+// The host compiler is slow, so a kernel meets it only once it is about to run.
+struct Function {
+  plan::Kernel kernel;
+  std::filesystem::path headers;
+  std::mutex mutex;
+  Module module;
+
+  void compile() {
+    const std::lock_guard lock(mutex);
+    if (!module.library) module = compile_module(kernel, headers);
+  }
+};
+
+Function& function_of(const gpu::BoundLaunch& launch) {
+  return *static_cast<Function*>(launch.function.get());
+}
+void* pointer(Address address) { return std::bit_cast<void*>(address); }
+
+// Rendered sources begin with a comment that names their layer.
+std::string describe(const plan::Kernel& kernel) {
+  const std::string first_line = kernel.source.substr(0, kernel.source.find('\n'));
+  return formatted("kernel '{}'{}", kernel.name,
+                   first_line.starts_with("// ") ? " (" + first_line.substr(3) + ")" : "");
+}
+
+void check_launch(const Function& function, const gpu::BoundLaunch& launch) {
+  const plan::Kernel& kernel = function.kernel;
+  const auto [x, y, z] = launch.grid;
+  if (x == 0 || x > INT32_MAX || x % kernel.cluster != 0 || y == 0 || y > 65535 || z == 0 || z > 65535) {
+    fault("the grid {} x {} x {} is invalid for clusters of {}", x, y, z, kernel.cluster);
+  }
+  if (kernel.threads > function.module.max_threads) {
+    fault("it is launched with {} threads, but declared for {}", kernel.threads, function.module.max_threads);
+  }
+  if (launch.arguments.size() != function.module.parameter_bytes) {
+    fault("it is given {} bytes of arguments, but its parameter has {}", launch.arguments.size(),
+          function.module.parameter_bytes);
+  }
+}
+
+class Emulator final : public gpu::Device, public std::enable_shared_from_this<Emulator> {
+ public:
+  std::string name() const override { return "emulated H100"; }
+  std::string target() const override { return "sm_90"; }
+  int multiprocessors() const override { return 132; }
+  int ordinal() const override { return TensorView::kHost; }
+
+  gpu::Memory allocate(int64_t bytes) override {
+    constexpr std::align_val_t kAlignment{256};
+    void* data = ::operator new(bytes, kAlignment, std::nothrow);
+    if (data == nullptr)
+      throw gpu::OutOfMemory(formatted("cannot allocate {} MiB on the emulator", bytes >> 20));
+    std::memset(data, 0xFF, bytes);
+    const auto address = std::bit_cast<Address>(data);
+    const auto release = [self = shared_from_this(), address](void* released) {
+      const std::lock_guard lock(self->mutex_);
+      self->allocations_.erase(address);
+      ::operator delete(released, kAlignment);
+    };
+    const std::lock_guard lock(mutex_);
+    allocations_[address] = bytes;
+    return {address, data, {data, release}};
+  }
+  gpu::Memory allocate_mapped(int64_t bytes) override { return allocate(bytes); }
+
+  void upload(Address to, const void* from, int64_t bytes, Stream stream) override {
+    copy(to, std::bit_cast<Address>(from), bytes, stream);
+  }
+  void download(void* to, Address from, int64_t bytes, Stream stream) override {
+    copy(std::bit_cast<Address>(to), from, bytes, stream);
+  }
+  void copy(Address to, Address from, int64_t bytes, Stream /*stream*/) override {
+    if (bytes != 0) std::memmove(pointer(to), pointer(from), bytes);
+  }
+  void fill(Address to, uint8_t byte, int64_t bytes, Stream /*stream*/) override {
+    if (bytes != 0) std::memset(pointer(to), byte, bytes);
+  }
+
+  gpu::Function load(const plan::Kernel& kernel, const std::map<std::string, std::string>& headers) override {
+    if (kernel.shared_bytes > static_cast<int>(kMostSharedBytes) || kernel.threads < 1 ||
+        kernel.threads > 1024 || kernel.cluster < 1 || kernel.cluster > 16) {
+      fault(
+          "{} needs {} bytes of shared memory, {} threads and clusters of {}; an H100 allows {}, 1024 and 16",
+          describe(kernel), kernel.shared_bytes, kernel.threads, kernel.cluster, kMostSharedBytes);
+    }
+    auto function = std::make_shared<Function>();
+    function->kernel = kernel;
+    function->headers = install_headers(headers);
+    return function;
+  }
+
+  std::array<std::byte, 128> encode(const plan::TensorMap& map, Address base,
+                                    const SymbolValues& symbols) override {
+    const gpu::TensorMapShape shape = gpu::resolve(map, base, symbols);
+    std::array<std::byte, 128> encoded{};
+    static_assert(sizeof(shape) <= sizeof(encoded));
+    std::memcpy(encoded.data(), &shape, sizeof(shape));
+    return encoded;
+  }
+
+  void launch(const gpu::BoundLaunch& launch, Stream /*stream*/) override {
+    Function& function = function_of(launch);
+    function.compile();
+    const plan::Kernel& kernel = function.kernel;
+    const std::vector<gpu::Extent> extents = launch.extents.empty() ? all_memory() : launch.extents;
+    try {
+      check_launch(function, launch);
+      // Kernels can see only x, so other axes repeat the grid.
+      for (uint64_t i = 0; i < uint64_t{launch.grid[1]} * launch.grid[2]; ++i) {
+        run_grid({function.module.entry, function.module.image, static_cast<unsigned>(kernel.threads),
+                  static_cast<unsigned>(kernel.shared_bytes), static_cast<unsigned>(kernel.cluster),
+                  launch.grid[0], launch.arguments, extents, launch.is_dependent()});
+      }
+    } catch (const Error& error) {
+      fault("{}: {}", describe(kernel), error.what());
+    }
+  }
+
+  gpu::Executable build(const std::vector<gpu::BoundLaunch>& launches) override {
+    std::set<Function*> distinct;
+    for (const gpu::BoundLaunch& launch : launches) distinct.insert(&function_of(launch));
+    const std::vector functions(distinct.begin(), distinct.end());
+    parallel_for(std::ssize(functions), [&](int64_t i) { functions[i]->compile(); });
+    return std::make_shared<std::vector<gpu::BoundLaunch>>(launches);
+  }
+
+  void replay(const gpu::Executable& executable, Stream stream) override {
+    for (const auto& each : *static_cast<const std::vector<gpu::BoundLaunch>*>(executable.get()))
+      launch(each, stream);
+  }
+
+  void synchronize(Stream /*stream*/) override {}
+  bool is_capturing(Stream /*stream*/) override { return false; }
+  gpu::Event create_event() override { return nullptr; }
+  void record(const gpu::Event& /*event*/, Stream /*stream*/) override {}
+  void wait_on_stream(const gpu::Event& /*event*/, Stream /*stream*/) override {}
+  void wait_on_host(const gpu::Event& /*event*/) override {}
+
+  double time(Stream /*stream*/, const std::function<void()>& enqueue) override {
+    const auto start = std::chrono::steady_clock::now();
+    enqueue();
+    return std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
+  }
+
+ private:
+  std::vector<gpu::Extent> all_memory() {
+    const std::lock_guard lock(mutex_);
+    std::vector<gpu::Extent> extents;
+    for (const auto& [address, bytes] : allocations_) extents.push_back({address, bytes, true, true});
+    return extents;
+  }
+
+  std::mutex mutex_;
+  std::map<Address, int64_t> allocations_;
+};
+
+}  // namespace
+}  // namespace ingot::emulator
+
+void ingot_make_emulator(std::shared_ptr<ingot::gpu::Device>* device) {
+  *device = std::make_shared<ingot::emulator::Emulator>();
+}

@@ -1,0 +1,167 @@
+// Every way in which threads wait for each other.
+#include <cstring>
+
+#include "memory.h"
+
+namespace ingot::emulator {
+namespace {
+
+constexpr int64_t kMostCount = (1 << 20) - 1;  // of an mbarrier's arrivals, and of its bytes
+
+void complete(Warp& warp) {
+  if (warp.action != nullptr) warp.action(warp);
+  warp.operands = {};
+  warp.needs_all_lanes = false;
+  wake(warp.waiters);
+}
+
+size_t alive_in_cluster() {
+  size_t alive = 0;
+  for (const Block& block : cluster.blocks) alive += block.alive;
+  return alive;
+}
+
+void meet(Waiters& waiters, size_t threads, const char* instruction) {
+  if (waiters.size() + 1 >= threads) {
+    wake(waiters);
+  } else {
+    wait_in(waiters, instruction);
+  }
+}
+
+// True if that ended the phase.
+bool advance(Barrier& barrier) {
+  if (barrier.missing_arrivals != 0 || barrier.missing_bytes != 0) return false;
+  barrier.missing_arrivals = barrier.arrivals;
+  barrier.parity ^= 1;
+  wake(barrier.waiters);
+  return true;
+}
+
+Barrier& barrier_at(unsigned address, bool may_be_remote) {
+  const SharedRange range = locate(address, 8, 8, "a barrier", may_be_remote);
+  return barrier_at(*range.block, range.offset);
+}
+
+}  // namespace
+
+void collective(const char* instruction, void* operand, Warp::Action action) {
+  Warp& warp = this_warp();
+  if (!warp.waiters.empty() && warp.instruction != instruction &&
+      std::strcmp(warp.instruction, instruction) != 0) {
+    fault("executes {} while other lanes of its warp are in {}", instruction, warp.instruction);
+  }
+  warp.instruction = instruction;
+  warp.action = action;
+  warp.operands[this_thread().index % 32] = operand;
+  if (warp.waiters.size() + 1 == warp.alive) {
+    complete(warp);
+  } else {
+    wait_in(warp.waiters, instruction);
+  }
+}
+
+void aligned_collective(const char* instruction, void* operand, Warp::Action action) {
+  if (this_warp().alive != 32) fault("executes {} with only {} lanes", instruction, this_warp().alive);
+  this_warp().needs_all_lanes = true;
+  collective(instruction, operand, action);
+}
+
+void release_waiters() {
+  Warp& warp = this_warp();
+  if (!warp.waiters.empty()) {
+    if (warp.needs_all_lanes) fault("exits while other lanes of its warp are in {}", warp.instruction);
+    if (warp.waiters.size() == warp.alive) complete(warp);
+  }
+  Block& block = this_block();
+  if (block.counts_all_threads && block.named_barriers[0].size() == block.alive)
+    wake(block.named_barriers[0]);
+  if (cluster.in_cluster_sync.size() == alive_in_cluster()) wake(cluster.in_cluster_sync);
+}
+
+void sync_warp() { collective("sync_warp", nullptr, nullptr); }
+void converge(const char* instruction) { aligned_collective(instruction, nullptr, nullptr); }
+
+void sync_block() {
+  Block& block = this_block();
+  block.counts_all_threads = true;
+  meet(block.named_barriers[0], block.alive, "sync_block");
+}
+
+void sync_threads(unsigned barrier, unsigned threads) {
+  Block& block = this_block();
+  if (barrier >= block.named_barriers.size() || threads == 0 || threads % 32 != 0) {
+    fault("sync_threads({}, {}) needs a barrier below 16 and whole warps", barrier, threads);
+  }
+  if (barrier == 0) block.counts_all_threads = false;
+  converge("sync_threads");
+  meet(block.named_barriers[barrier], threads, "sync_threads");
+}
+
+void sync_cluster() { meet(cluster.in_cluster_sync, alive_in_cluster(), "sync_cluster"); }
+
+Barrier& barrier_at(Block& block, unsigned offset) {
+  const auto found = block.barriers.find(offset);
+  if (found == block.barriers.end())
+    fault("uses the barrier at {} of block {} before barrier_init", offset, block.index);
+  return found->second;
+}
+
+void barrier_init(unsigned barrier, unsigned arrivals) {
+  if (arrivals == 0 || arrivals > kMostCount) fault("barrier_init with {} arrivals", arrivals);
+  const SharedRange range = locate(barrier, 8, 8, "a barrier");
+  if (range.block->barriers.contains(range.offset))
+    fault("initialises the barrier at {} twice", range.offset);
+  range.block->barriers[range.offset] = {range.offset, arrivals, arrivals};
+}
+
+void barrier_arrive(unsigned barrier, unsigned bytes, bool may_be_remote) {
+  Barrier& state = barrier_at(barrier, may_be_remote);
+  if (state.missing_arrivals == 0) {
+    fault("arrives on the barrier at {}, whose phase has had all its {} arrivals", state.offset,
+          state.arrivals);
+  }
+  state.missing_bytes += bytes;
+  if (state.missing_bytes > kMostCount)
+    fault("the barrier at {} expects {} bytes", state.offset, state.missing_bytes);
+  --state.missing_arrivals;
+  advance(state);
+}
+
+void barrier_wait(unsigned barrier, unsigned parity) {
+  Barrier& state = barrier_at(barrier, false);
+  if (parity > 1) fault("barrier_wait with parity {}", parity);
+  this_thread().waiting_for = &state;
+  // A thread that sleeps through two phases misses its own, as on the hardware.
+  while (state.parity == parity) wait_in(state.waiters, "barrier_wait");
+  this_thread().waiting_for = nullptr;
+}
+
+bool land_copies() {
+  for (Block& block : cluster.blocks) {
+    for (auto& [offset, barrier] : block.barriers) {
+      if (barrier.waiters.empty() || barrier.missing_arrivals != 0 || barrier.copies.empty()) continue;
+      do {
+        barrier.missing_bytes -= barrier.copies.front().first;
+        barrier.copies.front().second();
+        barrier.copies.pop_front();
+      } while (!advance(barrier) && !barrier.copies.empty());
+      return true;
+    }
+  }
+  return false;
+}
+
+void send(unsigned remote, unsigned remote_barrier, const float* four) {
+  const SharedRange to = locate(remote, 16, 16, "st.async", true);
+  const SharedRange barrier = locate(remote_barrier, 8, 8, "a barrier", true);
+  if (to.block != barrier.block) fault("st.async has its address and its barrier in different blocks");
+  begin_async_write(to, "st.async");
+  barrier_at(*to.block, barrier.offset)
+      .copies.emplace_back(16, [to, values = std::array{four[0], four[1], four[2], four[3]}] {
+        std::memcpy(to.data(), values.data(), sizeof(values));
+        end_async_write(to);
+      });
+}
+
+}  // namespace ingot::emulator

@@ -1,0 +1,64 @@
+// Instructions that move data between the lanes of a warp.
+#include <cstring>
+
+#include "memory.h"
+
+namespace ingot::emulator {
+namespace {
+
+struct Shuffle {
+  uint64_t value, result;
+  unsigned from_lane;
+};
+
+void exchange(Warp& warp) {
+  for (void* operand : warp.operands) {
+    if (operand == nullptr) continue;
+    auto& lane = *static_cast<Shuffle*>(operand);
+    const auto* source = static_cast<const Shuffle*>(warp.operands[lane.from_lane]);
+    lane.result = source != nullptr ? source->value : UINT64_MAX;  // undefined, so poison
+  }
+}
+
+struct MatrixRow {
+  char* row;
+  unsigned* values;
+};
+
+// Register m of lane l is word l % 4 of row l / 4 of matrix m.
+template <bool kStore>
+void move_matrices(Warp& warp) {
+  const auto lane_at = [&](size_t lane) { return *static_cast<const MatrixRow*>(warp.operands[lane]); };
+  for (size_t lane = 0; lane < 32; ++lane) {
+    for (size_t matrix = 0; matrix < 4; ++matrix) {
+      void* memory = lane_at(matrix * 8 + lane / 4).row + lane % 4 * 4;
+      void* value = lane_at(lane).values + matrix;
+      std::memcpy(kStore ? memory : value, kStore ? value : memory, 4);
+    }
+  }
+}
+
+template <bool kStore>
+void matrix_instruction(const char* name, unsigned address, unsigned* values) {
+  const SharedRange row = locate(address, 16, 16, name);
+  access_shared(row, kStore, name);
+  MatrixRow operand{row.data(), values};
+  aligned_collective(name, &operand, move_matrices<kStore>);
+}
+
+}  // namespace
+
+void shuffle(void* value, Bytes bytes, unsigned from_lane) {
+  Shuffle operand{0, 0, from_lane};
+  std::memcpy(&operand.value, value, bytes);
+  collective("a shuffle", &operand, exchange);
+  std::memcpy(value, &operand.result, bytes);
+}
+
+void load_matrices(unsigned* values, unsigned row) { matrix_instruction<false>("ldmatrix", row, values); }
+
+void store_matrices(unsigned row, const unsigned* values) {
+  matrix_instruction<true>("stmatrix", row, const_cast<unsigned*>(values));
+}
+
+}  // namespace ingot::emulator

@@ -29,10 +29,7 @@ INGOT_DEVICE u32 block_address(u32 strip, u32 lane, int column) {
 // A barrier whose number is not a constant claims all sixteen, and so limits the resident blocks.
 template <int kGroups>
 INGOT_DEVICE void sync_group(u32 warp) {
-  INGOT_UNROLL
-  for (u32 group = 0; group < kGroups; ++group) {
-    if (kGroups == 1 || warp / 4 == group) sync_threads(1 + group, 128);
-  }
+  sync_threads(kGroups == 1 ? 1 : 1 + warp / 4, 128);
 }
 
 // A place in a ring of stages, each guarded by a full and an empty barrier.

@@ -6,7 +6,7 @@ import functools
 import importlib.util
 import os
 import warnings
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -78,9 +78,10 @@ def compile_with(
     precision: str | None = None,
     device: Any = None,
     optimize: bool = True,
-    candidate: int = -1,
+    choose: Callable[[list[str]], int] | None = None,
+    shortlist: int = 8,
 ) -> Model:
-    """`compile`, with two more options for tests: to skip the passes, and to force a kernel candidate."""
+    """`compile`, with options for tests: to skip the passes, pick kernel candidates, or time more of them."""
     chosen = _core.resolve_target(_text(target), _text(precision), _text(device))
     if chosen == "cpu" and target is None and device is None and (gpus := _gpus()):
         _, name, kind, _ = gpus[0]
@@ -92,7 +93,16 @@ def compile_with(
     locate_nvrtc()
     with progress() as report:
         engine = _core.compile(
-            graph, chosen, _text(precision), _text(device), metadata, optimize, candidate, poison, report
+            graph,
+            chosen,
+            _text(precision),
+            _text(device),
+            metadata,
+            optimize,
+            choose,
+            shortlist,
+            poison,
+            report,
         )
     return Model(engine)
 

@@ -1,5 +1,6 @@
 #include "compiler/compile.h"
 
+#include "base/cache.h"
 #include "base/format.h"
 #include "passes/passes.h"
 #include "tune/cache.h"
@@ -39,8 +40,7 @@ void add_kernels(const ir::Graph& graph, const Options& options, plan::Plan& pla
   for (size_t i = 0; i < plan.outputs.size(); ++i) plan.outputs[i].buffer = program.outputs[i];
   for (size_t i = 0; i < plan.weights.size(); ++i) plan.weights[i].buffer = program.weights[i];
   plan.faults = program.faults;
-  tune::choose_kernels(program, {options.timer, options.shortlist, options.candidate, options.progress},
-                       plan);
+  tune::choose_kernels(program, {options.timer, options.shortlist, options.choose, options.progress}, plan);
   codegen::plan_memory(program.buffers, plan);
 }
 
@@ -57,6 +57,6 @@ plan::Plan compile(const ir::Graph& source, const Options& options) {
 
 std::string kernel_compiler_version() { return tune::nvrtc_version(); }
 void set_nvrtc_path(const std::string& library) { tune::set_nvrtc_path(library); }
-std::string cache_directory() { return tune::cache_directory(); }
+std::string cache_directory() { return ingot::cache_directory(); }
 
 }  // namespace ingot::compiler

@@ -12,12 +12,15 @@ namespace ingot::compiler {
 // Called on the compiling thread. An exception from it stops the compile.
 using Progress = std::function<void(const std::string& stage, int done, int total)>;
 
+// Picks one of a kernel's candidates by index, in the tuner's place. They come best estimate first.
+using Chooser = std::function<int(const std::vector<std::string>& names)>;
+
 struct Options {
   std::string target;            // "cpu" or "sm_90"
   std::string precision;         // empty for the model's own types, or "fp16", "bf16", "fp32"
   gpu::Device* timer = nullptr;  // a GPU of the target to time candidates on; else the cost model decides
   bool optimize = true;          // tests compare against the graph as imported, on `cpu`
-  int candidate = -1;            // tests force this one, modulo their number, on every kernel
+  Chooser choose;                // for tests
   Progress progress;
   int shortlist = 8;  // how many candidates of each kernel are timed
 };

@@ -110,8 +110,12 @@ std::map<std::string, std::string> time_candidates(const codegen::Program& progr
 }
 
 const Candidate& choose(const Variant& variant, const std::map<std::string, std::string>& winners,
-                        int forced) {
-  if (forced >= 0) return variant.candidates.at(forced % variant.candidates.size());
+                        const Options& options) {
+  if (options.choose && variant.candidates.size() > 1) {
+    std::vector<std::string> names;
+    for (const Candidate& candidate : variant.candidates) names.push_back(candidate.name);
+    return variant.candidates.at(options.choose(names));
+  }
   if (const auto winner = winners.find(variant.problem); winner != winners.end()) {
     for (const Candidate& candidate : variant.candidates) {
       if (candidate.name == winner->second) return candidate;
@@ -124,7 +128,7 @@ const Candidate& choose(const Variant& variant, const std::map<std::string, std:
 
 void choose_kernels(const codegen::Program& program, const Options& options, plan::Plan& plan) {
   std::map<std::string, std::string> winners;
-  if (options.timer != nullptr && options.forced < 0) winners = time_candidates(program, options);
+  if (options.timer != nullptr && !options.choose) winners = time_candidates(program, options);
 
   std::map<std::string, int> by_source;
   const auto index_of = [&](const plan::Kernel& kernel) {
@@ -136,7 +140,7 @@ void choose_kernels(const codegen::Program& program, const Options& options, pla
     std::vector<plan::Launch>& launches = step.result.is_weight ? plan.prepare : plan.run;
     for (const Variant& variant : step.variants) {
       if (variant.when.never()) continue;
-      auto [kernel, launch] = choose(variant, winners, options.forced).render();
+      auto [kernel, launch] = choose(variant, winners, options).render();
       launch.kernel = index_of(kernel);
       launch.when = variant.when;
       launch.layers = step.layers;

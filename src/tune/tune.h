@@ -8,7 +8,7 @@ namespace ingot::tune {
 struct Options {
   gpu::Device* timer = nullptr;  // with none, the cost model decides
   int shortlist = 0;             // how many of the best estimates are timed
-  int forced = -1;               // this candidate, modulo their number, whatever it costs
+  std::function<int(const std::vector<std::string>& names)> choose;  // overrides both
   std::function<void(const std::string& stage, int done, int total)> progress;
 };
 

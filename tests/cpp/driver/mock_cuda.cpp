@@ -1,0 +1,242 @@
+// It includes cuda.h, so each function has the signature and the versioned name that the driver's has.
+#include "mock_cuda.h"
+
+#include <cuda.h>
+
+#include <bit>
+#include <cstring>
+
+MockCuda mock_cuda;
+
+struct CUmod_st {
+  std::string function;
+};
+struct CUevent_st {};
+struct CUgraph_st {
+  std::vector<std::pair<std::string, std::vector<char>>> launches;
+};
+struct CUstream_st {
+  CUgraph graph = nullptr;
+};
+
+namespace {
+
+std::map<CUdeviceptr, size_t> allocations;
+CUstream own_capture = nullptr;
+
+// Like the driver, it needs a current context.
+CUresult done(const std::string& entry = "") {
+  if (mock_cuda.contexts.empty()) return CUDA_ERROR_INVALID_CONTEXT;
+  if (!entry.empty()) mock_cuda.log.push_back(entry);
+  return CUDA_SUCCESS;
+}
+
+std::string on(CUstream stream) { return " on " + std::to_string(std::bit_cast<uintptr_t>(stream)); }
+
+template <class T>
+CUresult create(T** handle, const std::string& entry = "") {
+  *handle = new T;
+  ++mock_cuda.objects;
+  return done(entry);
+}
+
+template <class T>
+CUresult destroy(T* handle) {
+  delete handle;
+  mock_cuda.objects -= mock_cuda.contexts.empty() ? 0 : 1;
+  return done();
+}
+
+template <class T, class Value>
+CUresult give(T* result, Value value) {
+  *result = value;
+  return CUDA_SUCCESS;
+}
+
+CUresult move(void* to, const void* from, size_t bytes, const std::string& name, CUstream stream) {
+  std::memcpy(to, from, bytes);
+  return done(name + " " + std::to_string(bytes) + on(stream));
+}
+
+char* host(CUdeviceptr address) { return std::bit_cast<char*>(address); }
+
+}  // namespace
+
+CUresult cuDriverGetVersion(int* version) { return give(version, mock_cuda.version); }
+CUresult cuGetErrorName(CUresult, const char** name) { return give(name, "CUDA_ERROR_MOCK"); }
+CUresult cuGetErrorString(CUresult, const char** text) { return give(text, "the mock refuses"); }
+CUresult cuInit(unsigned) { return mock_cuda.gpus.empty() ? CUDA_ERROR_NO_DEVICE : CUDA_SUCCESS; }
+CUresult cuDeviceGetCount(int* count) { return give(count, static_cast<int>(mock_cuda.gpus.size())); }
+CUresult cuDeviceGet(CUdevice* device, int ordinal) { return give(device, ordinal); }
+CUresult cuDeviceTotalMem(size_t* bytes, CUdevice) { return give(bytes, size_t{80} << 20); }
+CUresult cuMemGetInfo(size_t* free, size_t* total) {
+  *free = mock_cuda.free_bytes;
+  return cuDeviceTotalMem(total, 0);
+}
+CUresult cuDevicePrimaryCtxRelease(CUdevice) {
+  --mock_cuda.objects;
+  return CUDA_SUCCESS;
+}
+CUresult cuCtxPushCurrent(CUcontext context) {
+  mock_cuda.contexts.push_back(static_cast<int>(std::bit_cast<intptr_t>(context)) - 1);
+  return CUDA_SUCCESS;
+}
+CUresult cuCtxPopCurrent(CUcontext*) {
+  mock_cuda.contexts.pop_back();
+  return CUDA_SUCCESS;
+}
+CUresult cuThreadExchangeStreamCaptureMode(CUstreamCaptureMode*) { return CUDA_SUCCESS; }
+
+CUresult cuMemHostAlloc(void** memory, size_t, unsigned) {
+  return create(reinterpret_cast<uint64_t**>(memory));
+}
+CUresult cuMemHostGetDevicePointer(CUdeviceptr* address, void* memory, unsigned) {
+  return give(address, std::bit_cast<CUdeviceptr>(memory));
+}
+CUresult cuMemFreeHost(void* memory) { return destroy(static_cast<uint64_t*>(memory)); }
+CUresult cuMemcpyHtoDAsync(CUdeviceptr to, const void* from, size_t bytes, CUstream stream) {
+  return move(host(to), from, bytes, "upload", stream);
+}
+CUresult cuMemcpyDtoHAsync(void* to, CUdeviceptr from, size_t bytes, CUstream stream) {
+  return move(to, host(from), bytes, "download", stream);
+}
+CUresult cuMemcpyDtoDAsync(CUdeviceptr to, CUdeviceptr from, size_t bytes, CUstream stream) {
+  return move(host(to), host(from), bytes, "copy", stream);
+}
+CUresult cuMemsetD8Async(CUdeviceptr to, unsigned char byte, size_t bytes, CUstream) {
+  std::memset(host(to), byte, bytes);
+  return done();
+}
+
+CUresult cuModuleLoadData(CUmodule* module, const void*) { return create(module); }
+CUresult cuModuleUnload(CUmodule module) { return destroy(module); }
+CUresult cuModuleGetFunction(CUfunction* function, CUmodule module, const char* name) {
+  module->function = name;
+  return give(function, reinterpret_cast<CUfunction>(module));
+}
+CUresult cuFuncSetAttribute(CUfunction, CUfunction_attribute, int) { return done(); }
+
+CUresult cuStreamCreate(CUstream* stream, unsigned) { return create(stream); }
+CUresult cuStreamDestroy(CUstream stream) { return destroy(stream); }
+CUresult cuStreamSynchronize(CUstream stream) { return done("synchronize" + on(stream)); }
+CUresult cuStreamWaitEvent(CUstream stream, CUevent, unsigned) { return done("wait" + on(stream)); }
+CUresult cuStreamIsCapturing(CUstream stream, CUstreamCaptureStatus* status) {
+  return give(status, stream == mock_cuda.capturing ? CU_STREAM_CAPTURE_STATUS_ACTIVE
+                                                    : CU_STREAM_CAPTURE_STATUS_NONE);
+}
+CUresult cuStreamBeginCapture(CUstream stream, CUstreamCaptureMode) {
+  own_capture = stream;
+  return create(&stream->graph);
+}
+CUresult cuStreamEndCapture(CUstream stream, CUgraph* graph) {
+  own_capture = nullptr;
+  return give(graph, stream->graph);
+}
+CUresult cuGraphDestroy(CUgraph graph) { return destroy(graph); }
+CUresult cuGraphExecDestroy(CUgraphExec graph) { return destroy(reinterpret_cast<CUgraph>(graph)); }
+
+CUresult cuEventCreate(CUevent* event, unsigned) { return create(event); }
+CUresult cuEventDestroy(CUevent event) { return destroy(event); }
+CUresult cuEventRecord(CUevent, CUstream stream) { return done("record" + on(stream)); }
+CUresult cuEventSynchronize(CUevent) { return done("synchronize"); }
+
+#undef cuEventElapsedTime
+extern "C" CUresult cuEventElapsedTime(float* milliseconds, CUevent, CUevent) {
+  return give(milliseconds, 1.0F);
+}
+
+CUresult cuDeviceGetName(char* name, int length, CUdevice device) {
+  mock_cuda.gpus.at(device).first.copy(name, length - 1);
+  return CUDA_SUCCESS;
+}
+
+CUresult cuDeviceGetAttribute(int* value, CUdevice_attribute which, CUdevice device) {
+  switch (which) {
+    case CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR:
+      return give(value, mock_cuda.gpus.at(device).second / 10);
+    case CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR:
+      return give(value, mock_cuda.gpus.at(device).second % 10);
+    case CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT: return give(value, 132);
+    case CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN: return give(value, 227 * 1024);
+    default: return CUDA_ERROR_INVALID_VALUE;
+  }
+}
+
+CUresult cuDevicePrimaryCtxRetain(CUcontext* context, CUdevice device) {
+  ++mock_cuda.objects;
+  return give(context, std::bit_cast<CUcontext>(intptr_t{device} + 1));
+}
+
+CUresult cuMemAlloc(CUdeviceptr* address, size_t bytes) {
+  if (bytes == 0) return CUDA_ERROR_INVALID_VALUE;
+  if (bytes > mock_cuda.free_bytes) return CUDA_ERROR_OUT_OF_MEMORY;
+  *address = std::bit_cast<CUdeviceptr>(::operator new(bytes));
+  mock_cuda.free_bytes -= allocations[*address] = bytes;
+  ++mock_cuda.objects;
+  return done("allocate " + std::to_string(bytes));
+}
+
+CUresult cuMemFree(CUdeviceptr address) {
+  mock_cuda.free_bytes += allocations.at(address);
+  ::operator delete(host(address));
+  --mock_cuda.objects;
+  return done();
+}
+
+CUresult cuTensorMapEncodeTiled(CUtensorMap* map, CUtensorMapDataType, cuuint32_t rank, void*,
+                                const cuuint64_t* sizes, const cuuint64_t*, const cuuint32_t* box,
+                                const cuuint32_t*, CUtensorMapInterleave, CUtensorMapSwizzle swizzle,
+                                CUtensorMapL2promotion, CUtensorMapFloatOOBfill) {
+  std::memset(map, 0xFF, sizeof(*map));
+  return done("tiled, last size " + std::to_string(sizes[rank - 1]) + ", last box " +
+              std::to_string(box[rank - 1]) + ", swizzle " + std::to_string(swizzle));
+}
+
+CUresult cuTensorMapEncodeIm2col(CUtensorMap* map, CUtensorMapDataType, cuuint32_t rank, void*,
+                                 const cuuint64_t*, const cuuint64_t*, const int* lower, const int* upper,
+                                 cuuint32_t channels, cuuint32_t pixels, const cuuint32_t* steps,
+                                 CUtensorMapInterleave, CUtensorMapSwizzle, CUtensorMapL2promotion,
+                                 CUtensorMapFloatOOBfill) {
+  std::memset(map, 0xFF, sizeof(*map));
+  std::string entry = "im2col";
+  for (const int64_t n :
+       std::initializer_list<int64_t>{lower[0], lower[1], upper[0], upper[1], channels, pixels}) {
+    entry += " " + std::to_string(n);
+  }
+  for (cuuint32_t axis = 0; axis < rank; ++axis) entry += " " + std::to_string(steps[axis]);
+  return done(entry);
+}
+
+// A kernel that has a body takes three words.
+CUresult cuLaunchKernelEx(const CUlaunchConfig* config, CUfunction function, void** parameters, void**) {
+  const std::string& name = reinterpret_cast<CUmodule>(function)->function;
+  std::string entry = name + " x " + std::to_string(config->gridDimX);
+  for (unsigned i = 0; i < config->numAttrs; ++i) {
+    const CUlaunchAttribute& attribute = config->attrs[i];
+    if (attribute.id == CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION) {
+      entry += ", cluster " + std::to_string(attribute.value.clusterDim.x * attribute.value.clusterDim.y);
+    } else if (attribute.id == CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION) {
+      entry += attribute.value.programmaticStreamSerializationAllowed != 0 ? ", dependent" : "";
+    }
+  }
+  const auto body = mock_cuda.kernels.find(name);
+  if (own_capture == nullptr || config->hStream != own_capture) {
+    if (body != mock_cuda.kernels.end()) body->second(*parameters);
+    return done("launch " + entry + on(config->hStream));
+  }
+  const auto* bytes = static_cast<const char*>(*parameters);
+  if (body != mock_cuda.kernels.end()) own_capture->graph->launches.push_back({name, {bytes, bytes + 24}});
+  return done("capture " + entry);
+}
+
+CUresult cuGraphInstantiateWithFlags(CUgraphExec* executable, CUgraph graph, unsigned long long) {
+  *executable = reinterpret_cast<CUgraphExec>(new CUgraph_st(*graph));
+  ++mock_cuda.objects;
+  return done("instantiate");
+}
+
+CUresult cuGraphLaunch(CUgraphExec executable, CUstream stream) {
+  for (const auto& [name, bytes] : reinterpret_cast<CUgraph>(executable)->launches)
+    mock_cuda.kernels[name](bytes.data());
+  return done("replay" + on(stream) + " of cuda:" + std::to_string(mock_cuda.contexts.back()));
+}

@@ -1,0 +1,23 @@
+// A stand-in for libcuda.so.1. Its device memory is host memory, and it logs what is put on streams.
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <map>
+#include <string>
+#include <vector>
+
+struct MockCuda {
+  int version = 13000;
+  std::vector<std::pair<std::string, int>> gpus{{"NVIDIA H100", 90},
+                                                {"NVIDIA H100", 90}};  // with major*10 + minor
+  size_t free_bytes = size_t{64} << 20;
+  std::map<std::string, std::function<void(const void* parameters)>> kernels;  // by name; others do nothing
+  void* capturing = nullptr;  // a stream that the caller is capturing
+
+  std::vector<std::string> log;
+  std::vector<int> contexts;  // the stack of current ones, by device
+  int objects = 0;            // of all kinds, that are not yet released
+};
+
+extern MockCuda mock_cuda;

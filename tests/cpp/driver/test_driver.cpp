@@ -1,0 +1,210 @@
+// What the runtime asks of the CUDA driver, and what it says when the driver cannot serve.
+#include <bit>
+#include <cstring>
+
+#include "../device_testing.h"
+#include "mock_cuda.h"
+#include "runtime/context.h"
+#include "runtime/engine.h"
+
+namespace ingot::testing {
+namespace {
+
+using runtime::Engine;
+using ::testing::AllOf;
+using ::testing::Contains;
+using ::testing::ElementsAre;
+using ::testing::HasSubstr;
+using ::testing::IsEmpty;
+using ::testing::Not;
+
+// x [n] is doubled in place, and from 100 elements on doubled twice. A negative first element is a fault.
+plan::Plan doubling_plan() {
+  const Symbol symbol{"n", 0, 1000};
+  const Size n(symbol);
+  plan::Plan plan{.target = "sm_90", .symbols = {symbol}};
+  plan.inputs = {{"x", DType::I32, {n}, {}, 0}};
+  plan.outputs = {{"y", DType::I32, {n}, {}, 0}};
+  plan.buffers = {{plan::Storage::Arena, 0, 4000}};
+  plan.arena_bytes = 4096;
+  plan.kernels = {{"twice", "", "binary", 32}, {"idle", "", "binary", 32, 0, 2}};
+  plan.strided_copy = 1;
+  plan.faults = {"layer 'first': a negative element"};
+  const std::vector<plan::Argument> arguments{plan::Pointer{0}, plan::Integer{n, 8}, plan::ErrorWord{}};
+  plan.run = {{.grid = {n, 1, 1}, .arguments = arguments},
+              {.when = at_least(n, 100), .arguments = arguments, .after = {{0, false}}},
+              {.kernel = 1, .grid = {2 * n, 1, 1}, .after = {{1, true}}}};
+  return plan;
+}
+
+void twice(const void* parameters) {
+  struct {
+    int* x;
+    int64_t n;
+    uint32_t* error_word;
+  } p{};
+  std::memcpy(&p, parameters, sizeof(p));
+  if (p.x[0] < 0) *p.error_word = 1;
+  for (int64_t i = 0; i < p.n; ++i) p.x[i] *= 2;
+}
+
+gpu::Stream stream(uintptr_t number) { return std::bit_cast<gpu::Stream>(number); }
+
+class Driver : public ::testing::Test {
+ protected:
+  void SetUp() override {
+    mock_cuda = {};
+    mock_cuda.kernels["twice"] = twice;
+  }
+
+  void TearDown() override {
+    EXPECT_THAT(mock_cuda.contexts, IsEmpty()) << "the caller's current context changed";
+    EXPECT_EQ(mock_cuda.objects, 0) << "driver objects leaked";
+  }
+
+  static std::unique_ptr<Engine> make(const std::string& device = "", plan::Plan plan = doubling_plan()) {
+    return std::make_unique<Engine>(std::move(plan), std::vector<HostTensor>{},
+                                    runtime::place("sm_90", device));
+  }
+
+  // The driver's log of one call.
+  std::vector<std::string> call(Engine& engine, int64_t n, uintptr_t on = 0, int device = 0) {
+    mock_cuda.log.clear();
+    engine.run(std::array{TensorView{x_.data(), DType::I32, {n}, {}, device}},
+               std::array{TensorView{y_.data(), DType::I32, {n}, {}, device}}, stream(on));
+    return mock_cuda.log;
+  }
+
+  std::vector<int> x_ = std::vector<int>(1000, 3), y_ = std::vector<int>(1000);
+};
+
+// The driver is opened once, so these need a process that has not done so.
+void exit_with_message() {
+  std::fputs(runtime::place("sm_90", "").refusal.c_str(), stderr);
+  std::exit(0);
+}
+
+TEST(DriverDeathTest, NamesWhatIsMissing) {
+  GTEST_FLAG_SET(death_test_style, "threadsafe");
+  EXPECT_EXIT((mock_cuda.version = 11080, exit_with_message()), ::testing::ExitedWithCode(0),
+              "supports CUDA 11.8, but Ingot needs 12.4 or later; update the driver");
+  EXPECT_EXIT((mock_cuda.gpus.clear(), exit_with_message()), ::testing::ExitedWithCode(0),
+              "CUDA_VISIBLE_DEVICES");
+}
+
+TEST_F(Driver, RefusesAnotherGpuByName) {
+  mock_cuda.gpus = {{"Tesla T4", 75}};
+  const auto names_it =
+      AllOf(HasSubstr("for sm_90"), HasSubstr("tensor cores"), HasSubstr("cuda:0 is Tesla T4 (sm_75)"));
+  EXPECT_THAT(failure_of([] { make("cuda:0"); }), names_it);
+  EXPECT_THAT(failure_of([] { make("cuda:1"); }), HasSubstr("there is no cuda:1"));
+
+  const auto compiled = make();
+  EXPECT_THAT(failure_of([&] { call(*compiled, 1); }), names_it);
+  const std::string path = ::testing::TempDir() + "other_gpu.ingot";
+  compiled->save(path, true);
+  EXPECT_THAT(failure_of([&] { Engine::load(path, ""); }), names_it);
+  mock_cuda.gpus.emplace_back("NVIDIA H200", 90);
+  EXPECT_EQ(Engine::load(path, "")->placement().name, "cuda:1");
+  std::remove(path.c_str());
+}
+
+TEST_F(Driver, RefusesWhatDoesNotFit) {
+  plan::Plan plan = doubling_plan();
+  plan.persistent_bytes = 40 << 20;
+  plan.arena_bytes = 30 << 20;
+  EXPECT_THAT(failure_of([&] { make("", plan); }),
+              AllOf(HasSubstr("40 MiB for weights, 30 MiB for its arena"), HasSubstr("24 of 80 MiB free")));
+  plan.kernels[1].shared_bytes = 300'000;
+  EXPECT_THAT(failure_of([&] { make("", plan); }), HasSubstr("needs 300000 bytes of shared memory"));
+}
+
+TEST_F(Driver, AWarmCallIsOneGraphBetweenCopies) {
+  const auto engine = make();
+  EXPECT_THAT(
+      call(*engine, 100, 5),
+      ElementsAre("capture twice x 100", "capture twice x 1", "capture idle x 200, dependent, cluster 2",
+                  "instantiate", "copy 400 on 5", "replay on 5 of cuda:0", "copy 400 on 5", "record on 5"));
+  EXPECT_THAT(call(*engine, 100, 5),
+              ElementsAre("copy 400 on 5", "replay on 5 of cuda:0", "copy 400 on 5", "record on 5"));
+  EXPECT_EQ(y_[99], 12);
+  EXPECT_EQ(call(*engine, 100, 6).front(), "wait on 6");
+}
+
+TEST_F(Driver, SkippedLaunchesPassOnTheirEdges) {
+  const auto engine = make();
+  EXPECT_THAT(call(*engine, 7),
+              AllOf(Contains("capture idle x 14, cluster 2"), Not(Contains("capture twice x 1"))));
+  EXPECT_EQ(y_[6], 6);
+  EXPECT_THAT(call(*engine, 0), ElementsAre("record on 0"));
+}
+
+TEST_F(Driver, KeepsTheLatestGraphs) {
+  const auto engine = make();
+  const int before = mock_cuda.objects;
+  for (int n = 2; n < 400; ++n) call(*engine, n), call(*engine, 1);
+  EXPECT_EQ(mock_cuda.objects - before, runtime::Context::kMostGraphs);
+  EXPECT_THAT(call(*engine, 1), Not(Contains("instantiate")));
+  EXPECT_THAT(call(*engine, 2), Contains("instantiate"));
+}
+
+TEST_F(Driver, LaunchesDirectlyInsideACapture) {
+  const auto engine = make();
+  call(*engine, 7, 5);
+  mock_cuda.capturing = stream(9);
+  EXPECT_THAT(call(*engine, 7, 9), ElementsAre("copy 28 on 9", "launch twice x 7 on 9",
+                                               "launch idle x 14, cluster 2 on 9", "copy 28 on 9"));
+  EXPECT_THAT(failure_of([&] { call(*engine, 7, 9, TensorView::kHost); }),
+              HasSubstr("all its tensors on the GPU"));
+}
+
+TEST_F(Driver, TakesHostTensorsOfAnyStrides) {
+  const auto engine = make();
+  x_ = {1, 2, 3, 4, 5};
+  engine->run(std::array{TensorView{&x_[4], DType::I32, {3}, {-2}}},
+              std::array{TensorView{y_.data(), DType::I32, {3}, {2}}}, nullptr);
+  EXPECT_EQ(std::vector(y_.begin(), y_.begin() + 5), (std::vector{10, 0, 6, 0, 2}));
+  EXPECT_EQ(mock_cuda.log.back(), "synchronize");
+}
+
+TEST_F(Driver, ReportsAFaultOnceAndGoesOn) {
+  const auto engine = make();
+  const std::string earlier = "in an earlier call: layer 'first': a negative element";
+  x_[0] = -1;
+  EXPECT_EQ(failure_of([&] { call(*engine, 1, 0, TensorView::kHost); }), "layer 'first': a negative element");
+  call(*engine, 1);
+  EXPECT_EQ(failure_of([&] { engine->synchronize(); }), earlier);
+  call(*engine, 1);
+  x_[0] = 4;
+  EXPECT_EQ(failure_of([&] { call(*engine, 1); }), earlier);
+  call(*engine, 1);
+  engine->synchronize();
+  EXPECT_EQ(y_[0], 8);
+}
+
+TEST_F(Driver, EachModelUsesItsOwnDevice) {
+  const auto first = make("cuda:0"), second = make("cuda:1");
+  EXPECT_THAT(call(*second, 1, 0, 1), Contains("replay on 0 of cuda:1"));
+  EXPECT_THAT(call(*first, 1, 0, 0), Contains("replay on 0 of cuda:0"));
+  EXPECT_THAT(failure_of([&] { call(*first, 1, 0, 1); }),
+              HasSubstr("'x' is on cuda:1, but the model is on cuda:0"));
+}
+
+TEST_F(Driver, EncodesTensorMaps) {
+  const auto device = gpu::open_device("cuda:0");
+  const auto has_bit_85 = [&](const plan::TensorMap& map) {
+    return (std::bit_cast<std::array<uint64_t, 16>>(device->encode(map, 256, {}))[1] >> 21 & 1) != 0;
+  };
+  const auto images = [](int count) {
+    return plan::TensorMap{
+        {}, DType::F16, {64, 8, 8, count}, {128, 1024, 8192}, {64, 96}, 128, {-1, -2}, {-3, -4}, {2, 3}};
+  };
+  EXPECT_FALSE(has_bit_85(images(15)));
+  EXPECT_TRUE(has_bit_85(images(16)));
+  EXPECT_EQ(mock_cuda.log.back(), "im2col -1 -2 -3 -4 64 96 1 2 3 1");
+  EXPECT_TRUE(has_bit_85({{}, DType::BF16, {32, 5000}, {64}, {32, 48}, 64}));
+  EXPECT_EQ(mock_cuda.log.back(), "tiled, last size 5000, last box 48, swizzle 2");
+}
+
+}  // namespace
+}  // namespace ingot::testing

@@ -30,9 +30,11 @@ class Value {
   DType dtype() const;
   const Shape& shape() const;
 
- private:
-  friend class Graph;
+  // For Ingot's own use.
   explicit Value(std::shared_ptr<const ir::Node> node) : node_(std::move(node)) {}
+  const std::shared_ptr<const ir::Node>& ir() const { return node_; }
+
+ private:
   std::shared_ptr<const ir::Node> node_;
 };
 
@@ -83,7 +85,9 @@ class Graph {
   Value arange(const Size& length);
   Value reshape(const Value& x, const Shape& shape);  // one size may be -1
   Value permute(const Value& x, const std::vector<int>& order);
-  Value slice(const Value& x, int axis, const Size& start, const Size& end, int64_t step = 1);
+  // As Python's x[start:end:step] along one axis.
+  Value slice(const Value& x, int axis, const std::optional<Size>& start, const std::optional<Size>& end,
+              int64_t step = 1);
   Value concat(const std::vector<Value>& parts, int axis);
   Value embedding(const Value& indices, const Value& table);
 
@@ -117,8 +121,8 @@ class Graph {
                   bool causal = false, std::optional<double> scale = {});
 
   // For Ingot's own use.
-  explicit Graph(ir::Graph graph);
   const ir::Graph& ir() const;
+  ir::Graph& ir();
 
  private:
   struct State;

@@ -1,0 +1,104 @@
+// What front ends need to transcribe a foreign graph.
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/pair.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/string_view.h>
+#include <nanobind/stl/vector.h>
+
+#include "bindings.h"
+#include "graph.h"
+#include "import/aten.h"
+
+namespace nb = nanobind;
+using namespace nb::literals;
+
+namespace ingot::python {
+namespace {
+
+using importer::Argument;
+
+// A type as an operator's argument, where a string would be ambiguous.
+struct TypeArgument {
+  DType dtype;
+};
+
+Argument to_argument(nb::handle object) {
+  if (object.is_none()) return {};
+  if (nb::isinstance<nb::bool_>(object)) return {nb::cast<bool>(object)};
+  if (nb::isinstance<nb::float_>(object)) return {nb::cast<double>(object)};
+  if (nb::isinstance<nb::str>(object)) return {nb::cast<std::string>(object)};
+  if (nb::isinstance<Value>(object)) return {nb::cast<const Value&>(object).ir()};
+  if (nb::isinstance<TypeArgument>(object)) return {nb::cast<TypeArgument>(object).dtype};
+  if (nb::isinstance<nb::list>(object)) {
+    Argument::List list;
+    for (const nb::handle element : object) list.push_back(to_argument(element));
+    return {std::move(list)};
+  }
+  Size size;
+  if (!nb::try_cast(object, size)) fail(ErrorKind::Compile, "{} is not supported", nb::repr(object).c_str());
+  return {size};
+}
+
+nb::object from_result(const Argument& result) {
+  if (result.is_none()) return nb::none();
+  if (result.is<ir::Value>()) return nb::cast(Value(result.tensor()));
+  nb::list list;
+  for (const Argument& element : result.list()) list.append(from_result(element));
+  return list;
+}
+
+nb::object add_aten(Graph& graph, const std::string& name, const nb::dict& arguments,
+                    const std::string& layer) {
+  importer::Operation operation{name, {}, layer};
+  for (const auto& [key, value] : arguments)
+    operation.arguments.emplace_back(nb::cast<std::string>(key), to_argument(value));
+  return from_result(import_aten(graph.ir(), operation));
+}
+
+Value add_input(Graph& graph, const std::string& name, const std::string& dtype, const Shape& shape,
+                const std::vector<int>& order) {
+  return Value(graph.ir().inputs.emplace_back(ir::input(name, parse_dtype(dtype), shape, order)));
+}
+
+Value add_weight(Graph& graph, const std::vector<std::string>& names, const std::string& dtype,
+                 const std::vector<int64_t>& shape, bool swappable, nb::handle value) {
+  const ir::Weight weight{names, parse_dtype(dtype), shape, swappable,
+                          value.is_none() ? HostTensor{} : to_host_tensor(value)};
+  return Value(ir::weight(graph.ir().weights.emplace_back(weight)));
+}
+
+Value conform(Graph& graph, const Value& x, const Shape& shape, const std::string& layer) {
+  const importer::Scope scope(graph.ir(), layer);
+  return Value(importer::conform(x.ir(), shape));
+}
+
+void bind_condition(nb::module_& module) {
+  nb::class_<Condition>(module, "Condition")
+      .def_prop_ro("always", &Condition::always)
+      .def("__invert__", [](const Condition& a) { return !a; })
+      .def("__and__", [](const Condition& a, const Condition& b) { return a & b; })
+      .def("__or__", [](const Condition& a, const Condition& b) { return a | b; });
+  module.def("at_least", &at_least);
+  module.def("minimum", [](const Size& a, const Size& b) { return min(a, b); });
+  module.def("maximum", [](const Size& a, const Size& b) { return max(a, b); });
+}
+
+}  // namespace
+
+void bind_import(nb::module_& module) {
+  bind_condition(module);
+  nb::class_<TypeArgument>(module, "DType").def("__init__", [](TypeArgument* self, const std::string& name) {
+    new (self) TypeArgument{parse_dtype(name)};
+  });
+  module.def("supports_aten", &importer::supports_aten);
+  module.def("add_aten", &add_aten);
+  module.def("add_input", &add_input);
+  module.def("add_weight", &add_weight, "graph"_a, "names"_a, "dtype"_a, "shape"_a, "swappable"_a,
+             "value"_a.none());
+  module.def("add_guard", [](Graph& graph, const Condition& condition, const std::string& text) {
+    importer::add_guard(graph.ir(), {condition, text});
+  });
+  module.def("conform", &conform);
+}
+
+}  // namespace ingot::python

@@ -1,0 +1,217 @@
+"""Maps a module's own arguments and results to and from a model's flat tensors.
+
+A structure is stored as a JSON tree, whose nodes are:
+
+    {"port": 0}                                         a tensor
+    {"constant": "'mean'"}                              any other leaf, by its repr
+    {"items": [...], "keys": [...], "class": "m:C"}     a container; a sequence has no keys
+"""
+
+from __future__ import annotations
+
+import ast
+import collections
+import dataclasses
+import functools
+import json
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from ._errors import CompileError, FileError, InputError
+
+Tree = dict[str, Any]
+
+_KEY = "python.signature"
+
+
+@dataclasses.dataclass(frozen=True)
+class Port:
+    """Stands for a tensor in a structure that is to be described."""
+
+    index: int
+
+
+class Record(dict[str, Any]):
+    """Stands in for a result's class where its module is not imported: fields by key, attribute or position."""
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in self:
+            raise AttributeError(name)
+        return self[name]
+
+    def __getitem__(self, key: str | int | slice) -> Any:
+        return super().__getitem__(key) if isinstance(key, str) else tuple(self.values())[key]
+
+
+def describe(value: Any, path: str, names: dict[int, str]) -> Tree:
+    """The tree of a structure that has a Port for each tensor. Enters each port's path in `names`."""
+    if isinstance(value, Port):
+        names[value.index] = path
+        return {"port": value.index}
+    kind = type(value)
+    tree: Tree = {"class": f"{kind.__module__}:{kind.__qualname__}"}
+    if isinstance(value, Mapping):
+        fields = dict(value)
+    elif dataclasses.is_dataclass(value):
+        fields = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+    elif isinstance(value, tuple) and hasattr(kind, "__match_args__"):  # named tuples, PyTorch's included
+        fields = dict(zip(kind.__match_args__, value, strict=True))
+        tree["tuple"] = True
+    elif isinstance(value, (list, tuple)):
+        items = [describe(item, f"{path or 'output'}_{i}", names) for i, item in enumerate(value)]
+        return {"items": items, "tuple": isinstance(value, tuple)}
+    elif value is None or isinstance(value, (bool, int, float, str)) or kind.__module__ == "torch":
+        return {"constant": repr(value)}
+    else:
+        raise CompileError(
+            f"'{path or 'output'}' is a {kind.__name__}; use tensors, in tuples, lists, dicts or dataclasses"
+            + (" (pass use_cache=False)" if "Cache" in kind.__name__ else "")
+        )
+    if not all(isinstance(key, (str, int)) for key in fields):
+        raise CompileError(f"'{path or 'output'}' has the keys {list(fields)}; use strings or integers")
+    items = [describe(item, f"{path}.{key}" if path else str(key), names) for key, item in fields.items()]
+    return {**tree, "keys": list(fields), "items": items}
+
+
+def to_metadata(
+    positional: Sequence[str], arguments: Mapping[str, Tree], defaults: Mapping[str, str], result: Tree
+) -> dict[str, str]:
+    """`positional` names the parameters that may come by position; `defaults` holds reprs."""
+    signature = {"positional": positional, "arguments": arguments, "defaults": defaults, "result": result}
+    return {_KEY: json.dumps(signature)}
+
+
+@functools.cache
+def _constant(text: str) -> Any:
+    if text in ("inf", "-inf", "nan"):
+        return float(text)
+    return getattr(sys.modules["torch"], text[6:]) if text.startswith("torch.") else ast.literal_eval(text)
+
+
+@functools.cache
+def _named_tuple(name: str, keys: tuple[str, ...]) -> Callable[..., Any]:
+    return collections.namedtuple(name.replace(":", ".").rpartition(".")[2], keys, rename=True)
+
+
+def _imported_class(name: str) -> Any:
+    """Nothing is imported for it: a file must run where the library that it came from is absent."""
+    module, _, path = name.partition(":")
+    found: Any = sys.modules.get(module)
+    for part in path.split("."):
+        found = getattr(found, part, None)
+    return found if isinstance(found, type) else None
+
+
+def _rebuild(tree: Tree, tensors: Sequence[Any]) -> Any:
+    if "port" in tree:
+        return tensors[tree["port"]]
+    if "constant" in tree:
+        return _constant(tree["constant"])
+    items = [_rebuild(item, tensors) for item in tree["items"]]
+    if "keys" not in tree:
+        return tuple(items) if tree["tuple"] else items
+    kind = _imported_class(tree["class"])
+    if tree.get("tuple"):
+        if kind is None or not issubclass(kind, tuple):
+            return _named_tuple(tree["class"], tuple(tree["keys"]))(*items)
+        return kind(*items) if hasattr(kind, "_fields") else kind(items)
+    fields = dict(zip(tree["keys"], items, strict=True))
+    if kind in (dict, collections.OrderedDict):
+        return kind(fields)
+    return kind(**fields) if isinstance(kind, type) and dataclasses.is_dataclass(kind) else Record(fields)
+
+
+def _check_constant(path: str, value: Any, compiled: str) -> None:
+    if repr(value) != compiled:
+        shown = f"a {type(value).__name__}" if hasattr(value, "shape") else repr(value)
+        raise InputError(f"argument '{path}' is {shown}, but the model was compiled for {compiled}")
+
+
+def _collect(tree: Tree, value: Any, path: str, tensors: list[Any]) -> None:
+    if "port" in tree:
+        tensors[tree["port"]] = value
+        return
+    if "constant" in tree:
+        _check_constant(path, value, tree["constant"])
+        return
+    keys = tree.get("keys", range(len(tree["items"])))
+    if "tuple" in tree and isinstance(value, (list, tuple)) and len(value) == len(keys):
+        items = list(value)
+    elif "tuple" not in tree and isinstance(value, Mapping) and set(value) == set(keys):
+        items = [value[key] for key in keys]
+    elif dataclasses.is_dataclass(value) and all(hasattr(value, str(key)) for key in keys):
+        items = [getattr(value, key) for key in keys]
+    else:
+        expected = f"a sequence of {len(keys)}" if "tuple" in tree else f"a mapping with the keys {keys}"
+        raise InputError(f"argument '{path}' must be {expected}, as it was when the model was compiled")
+    for key, child, item in zip(keys, tree["items"], items, strict=True):
+        _collect(child, item, f"{path}[{key!r}]", tensors)
+
+
+def _has_ports(tree: Tree) -> bool:
+    return "port" in tree or any(_has_ports(item) for item in tree.get("items", ()))
+
+
+class Signature:
+    """How a model is called. Without metadata: inputs by position or name, and one tensor or a tuple back."""
+
+    def __init__(
+        self, metadata: Mapping[str, str], input_names: Sequence[str], output_names: Sequence[str]
+    ) -> None:
+        self._count = len(input_names)
+        outputs = [{"port": i} for i in range(len(output_names))]
+        self._positional: Sequence[str] = input_names
+        self._arguments: dict[str, Tree] = {name: {"port": i} for i, name in enumerate(input_names)}
+        self._defaults: dict[str, str] = {}
+        self._result: Tree = outputs[0] if len(outputs) == 1 else {"items": outputs, "tuple": True}
+        if _KEY in metadata:
+            try:
+                stored = json.loads(metadata[_KEY])
+                self._positional, self._arguments = stored["positional"], stored["arguments"]
+                self._defaults, self._result = stored["defaults"], stored["result"]
+            except (ValueError, KeyError, TypeError) as error:
+                raise FileError(f"the model's Python signature is damaged: {error!r}") from error
+        leading = [self._arguments.get(name) for name in self._positional[: self._count]]
+        self._is_flat = len(self._arguments) == self._count and leading == [
+            {"port": i} for i in range(self._count)
+        ]
+
+    def flatten(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
+        """The tensors of a call, in the order of the model's inputs."""
+        if self._is_flat and not kwargs and len(args) == self._count:
+            return list(args)
+        given = dict(zip(self._positional, args, strict=False))
+        if len(args) > len(given):
+            raise InputError(
+                f"the model takes {len(given)} arguments by position, not {len(args)}; "
+                f"it was compiled for {list(self._arguments)}"
+            )
+        for name, value in kwargs.items():
+            if name in given:
+                raise InputError(f"argument '{name}' is given twice, by position and by name")
+            given[name] = value
+        tensors: list[Any] = [None] * self._count
+        for name, tree in self._arguments.items():
+            if name in given:
+                _collect(tree, given.pop(name), name, tensors)
+            elif _has_ports(tree):
+                raise InputError(
+                    f"input '{name}' is missing; the model was compiled for {list(self._arguments)}"
+                )
+            elif name in self._defaults and tree.get("constant") != self._defaults[name]:
+                raise InputError(
+                    f"argument '{name}' is left at its default, {self._defaults[name]}, but the model was "
+                    f"compiled for {tree.get('constant', 'another value')}; pass that"
+                )
+        for name, value in given.items():
+            if name not in self._defaults:
+                raise InputError(
+                    f"the model has no argument '{name}'; it was compiled for {list(self._arguments)}"
+                )
+            _check_constant(name, value, self._defaults[name])
+        return tensors
+
+    def unflatten(self, outputs: Sequence[Any]) -> Any:
+        """The model's outputs in the structure that its source returned."""
+        return _rebuild(self._result, outputs)

@@ -1,0 +1,143 @@
+"""Brings a program down to the operators that the importer knows, or says which ones it lacks."""
+
+from __future__ import annotations
+
+import operator
+import re
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.export import ExportedProgram
+from torch.export.graph_signature import OutputKind
+from torch.fx import Node
+
+from ._core import graph as core
+from ._errors import CompileError
+from ._torch_export import Branch, explained, recorded_branches
+
+aten = torch.ops.aten
+
+# Arithmetic on floats that come from sizes is done on tensors of rank 0.
+FLOAT_ARITHMETIC: dict[Any, Any] = {
+    torch.sym_float: aten.alias.default,
+    torch._sym_sqrt: aten.sqrt.default,  # type: ignore[attr-defined]
+    operator.neg: aten.neg.default,
+    operator.add: aten.add.Tensor,
+    operator.sub: aten.sub.Tensor,
+    operator.mul: aten.mul.Tensor,
+    operator.truediv: aten.div.Tensor,
+    operator.pow: aten.pow.Tensor_Tensor,
+}
+# They compute nothing, and what they assert is checked as the graph is built.
+IGNORED = {
+    aten._assert_tensor_metadata.default,
+    aten.sym_constrain_range.default,
+    aten.sym_constrain_range_for_size.default,
+}
+# Their decompositions would only fail later, under a name that the user never wrote.
+_KEPT_WHOLE = re.compile(r"aten\.(conv3d|conv_transpose|argsort|upsample_|_upsample_)")
+# They may return their input, though their schemas do not say so.
+_SILENT_ALIASES = re.compile(r"aten\.(\w*dropout|type_as|_unsafe_view|dequantize|positive|sum_to_size)\.")
+
+
+def is_size(node: Node) -> bool:
+    """An integer or a boolean that sizes alone decide. Its expression says all that there is to know."""
+    reads_data = node.target in (aten.item.default, aten._local_scalar_dense.default, aten.is_nonzero.default)
+    return isinstance(node.meta.get("val"), (torch.SymInt, torch.SymBool, int)) and not reads_data
+
+
+def layer_of(node: Node) -> str:
+    """The path of the innermost module; for an operator of the root module, its own name."""
+    paths = [path for path, _ in (node.meta.get("nn_module_stack") or {}).values()]
+    return str(paths[-1]) if paths and paths[-1] else node.name
+
+
+def source_of(node: Node) -> str:
+    """ "model.py:41": the last line outside PyTorch on the way to the operator, if that is known."""
+    frames = re.findall(r'File "([^"]+)", line (\d+)', node.meta.get("stack_trace") or "")
+    outside = [
+        (path, line) for path, line in frames if not Path(path).is_relative_to(Path(torch.__file__).parent)
+    ]
+    return f"{Path(outside[-1][0]).name}:{outside[-1][1]}" if outside else ""
+
+
+def _is_known(node: Node) -> bool:
+    if node.op != "call_function" or is_size(node) or node.target in IGNORED:
+        return True
+    if isinstance(node.meta.get("val"), (torch.SymFloat, float)):
+        return node.target in FLOAT_ARITHMETIC
+    return node.target in (operator.getitem, aten._assert_scalar.default) or core.supports_aten(
+        str(node.target)
+    )
+
+
+def _mutates_visibly(program: ExportedProgram) -> bool:
+    """Whether anything could tell an in-place operator from one that makes a new tensor."""
+    position = {node: i for i, node in enumerate(program.graph.nodes)}
+    sharing: dict[Node, list[Node]] = {}  # the nodes so far that may share memory with this one
+    for node in program.graph.nodes:
+        schema = getattr(node.target, "_schema", None)
+        aliases = node.target is operator.getitem or (
+            schema is not None
+            and (
+                any(result.alias_info for result in schema.returns) or _SILENT_ALIASES.match(str(node.target))
+            )
+        )
+        group = sharing[node.args[0]] if aliases and node.args and isinstance(node.args[0], Node) else []
+        if schema is not None and schema.is_mutable:
+            for member in group:
+                if member.op == "placeholder" and node.target is not aten.detach_.default:
+                    return True
+                if any(position[user] > position[node] and not is_size(user) for user in member.users):
+                    return True
+        sharing[node] = [] if node.target is aten.lift_fresh_copy.default else group
+        sharing[node].append(node)
+    return False
+
+
+def _refuse_missing(program: ExportedProgram) -> None:
+    places: dict[str, list[str]] = {}
+    for node in program.graph.nodes:
+        if not _is_known(node):
+            place = ", ".join(filter(None, [f"layer '{layer_of(node)}'", source_of(node)]))
+            places.setdefault(str(node.target).removesuffix(".default"), []).append(place)
+    if places:
+        lines = [
+            f"\n  {name} ({where[0]}{f'; and {len(where) - 1} more' if len(where) > 1 else ''})"
+            for name, where in places.items()
+        ]
+        raise CompileError(
+            f"cannot import {len(places)} operator{'s' if len(places) > 1 else ''}:{''.join(lines)}\n"
+            "rewrite these layers with other operators, or compile the submodules around them"
+        )
+
+
+def _refuse_state(program: ExportedProgram) -> None:
+    specs = program.graph_signature.output_specs
+    if changed := [spec.target or spec.kind.name for spec in specs if spec.kind != OutputKind.USER_OUTPUT]:
+        raise CompileError(
+            f"the model changes {changed[:3]}{' and more' if len(changed) > 3 else ''} in place, but a compiled "
+            "model keeps no state and never writes to its inputs; call .eval() on the module, or work on a clone"
+        )
+
+
+def lower(program: ExportedProgram) -> tuple[ExportedProgram, list[Branch]]:
+    """The program in known operators, and the branches on sizes that PyTorch's decompositions took."""
+    branches: dict[str, Branch] = {}
+    # Decomposing traces the whole program again, so it is left out where it is not needed.
+    if not all(map(_is_known, program.graph.nodes)) or _mutates_visibly(program):
+        table = torch.export.default_decompositions()
+        for overload in list(table.keys()):
+            if core.supports_aten(str(overload)) or _KEPT_WHOLE.match(str(overload)):
+                table.pop(overload)
+        with explained("decompose the model's operators"), torch.no_grad(), recorded_branches() as branches:
+            program = program.run_decompositions(table)
+    _refuse_missing(program)
+    _refuse_state(program)
+    # Decompositions test for sizes of 0 and 1 only to save work.
+    return program, [
+        branch
+        for branch in branches.values()
+        if not branch.condition.shape_env.bound_sympy(branch.condition.expr).is_singleton()
+    ]

@@ -1,0 +1,43 @@
+#include <numbers>
+
+#include "import/composites.h"
+
+namespace ingot::importer {
+
+Term sigmoid(const Term& x) { return call(Fn::Sigmoid, {x}); }
+Term silu(const Term& x) { return x * sigmoid(x); }
+
+Term gelu_tanh(const Term& x) {
+  constexpr double kScale = std::numbers::sqrt2 * std::numbers::inv_sqrtpi;
+  return x * 0.5 * (call(Fn::Tanh, {(x + x * x * x * 0.044715) * kScale}) + 1);
+}
+
+Term hard_sigmoid(const Term& x, double slope) { return minimum(maximum(x * slope + 0.5, 0), 1); }
+Term leaky_relu(const Term& x, const Term& slope) { return where(is_less(0, x), x, x * slope); }
+
+Term elu(const Term& x, double alpha, double scale, double input_scale) {
+  return where(is_less(0, x), x * scale, call(Fn::Expm1, {x * input_scale}) * (alpha * scale));
+}
+
+Term softplus(const Term& x, double beta, double threshold) {
+  const Term scaled = x * beta;
+  return where(is_less(threshold, scaled), x, call(Fn::Log1p, {call(Fn::Exp, {scaled})}) / beta);
+}
+
+Term sign(const Term& x) {
+  if (x.dtype() == DType::Bool) return x;
+  return as_type(is_less(0, x), x.dtype()) - as_type(is_less(x, 0), x.dtype());
+}
+
+// A general power is many times slower than these.
+Term power(const Term& x, double exponent) {
+  if (exponent == 1) return x;
+  if (exponent == 2) return x * x;
+  if (exponent == 3) return x * x * x;
+  if (exponent == 0.5) return call(Fn::Sqrt, {x});
+  if (exponent == -0.5) return call(Fn::Rsqrt, {x});
+  if (exponent == -1 || exponent == -2) return 1 / power(x, -exponent);
+  return call(Fn::Pow, {x, exponent});
+}
+
+}  // namespace ingot::importer

@@ -1,0 +1,31 @@
+#pragma once
+
+#include "import/operation.h"
+
+namespace ingot::importer {
+
+using Op = const Operation&;
+
+inline Argument as_result(const Term& term) { return {build(term)}; }
+inline Argument as_result(const Value& value) { return {value}; }
+Argument as_result(const std::vector<Value>& values);  // null for those that are not computed
+
+// Some overloads, separated by spaces and without "aten." or ".default", and a lambda that imports them.
+struct Row {
+  template <class Import>
+  Row(std::string_view overloads, Import /*import*/)
+      : names(overloads), run([](Op op) { return as_result(Import{}(op)); }) {}
+
+  std::string_view names;
+  Argument (*run)(Op);
+};
+
+using Table = std::vector<Row>;
+
+Table pointwise_rows();
+Table shape_rows();
+Table creation_rows();
+Table reduction_rows();
+Table layer_rows();
+
+}  // namespace ingot::importer

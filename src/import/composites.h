@@ -1,0 +1,112 @@
+// Operators made of primitives, written once for every importer and the builder. They have PyTorch's meaning
+// and layouts, need a Scope, and take a null Value for an absent tensor. Axes may count from the end.
+// Their names differ from those in ir/build.h, which argument-dependent lookup would otherwise mix in.
+#pragma once
+
+#include <optional>
+
+#include "import/term.h"
+
+namespace ingot::importer {
+
+using Axes = std::vector<int>;
+using Integers = std::vector<int64_t>;
+using ir::Reduction;
+
+// activations.cpp
+Term sigmoid(const Term& x);
+Term silu(const Term& x);
+Term gelu_tanh(const Term& x);
+Term hard_sigmoid(const Term& x, double slope);
+Term leaky_relu(const Term& x, const Term& slope);
+Term elu(const Term& x, double alpha, double scale, double input_scale);
+Term softplus(const Term& x, double beta, double threshold);
+Term sign(const Term& x);
+Term power(const Term& x, double exponent);  // of a float
+
+// shapes.cpp
+int axis_of(const Value& x, int64_t axis);
+const Size& size_of(const Value& x, int64_t axis);
+Value reshape_to(const Value& x, Shape shape);  // one size may be -1
+Value flatten(const Value& x, int first, int last);
+Value unflatten(const Value& x, int axis, const Shape& sizes);  // one size may be -1
+Value unsqueeze(const Value& x, int axis);
+Value squeeze(const Value& x, const Axes& axes);  // leaves those that are not of size 1
+Value transpose(const Value& x, int a, int b);
+Value move_axis(const Value& x, int from, int to);
+Value expand(const Value& x, Shape shape);             // -1 keeps a size
+Value along(const Value& vector, int axis, int rank);  // shaped to broadcast along one axis
+// As Python slices: the bounds may count from the end, and are clamped.
+Value slice_between(const Value& x, int axis, const std::optional<Size>& start,
+                    const std::optional<Size>& end, int64_t step = 1);
+Value narrow(const Value& x, int axis, const Size& start, const Size& length);
+Value select(const Value& x, int axis, const Size& index);
+Value flip(Value x, const Axes& axes);
+std::vector<Value> split(const Value& x, int axis, const Shape& lengths);
+std::vector<Value> split_every(const Value& x, int axis, const Size& length);
+std::vector<Value> chunk(const Value& x, int axis, int64_t count);
+
+// copies.cpp
+Value concatenate(std::vector<Value> parts, int axis);
+Value stack(std::vector<Value> parts, int axis);
+Value roll(const Value& x, int axis, const Size& shift);
+Value repeat(const Value& x, const Shape& counts);
+Value repeat_each(const Value& x, int axis, const Size& count);
+// The amounts are pairs, before and after, from the last axis backwards. Negative ones crop.
+Value padded(Value x, const Shape& amounts, double value);
+enum class Border { Reflect, Replicate, Circular };
+Value padded(Value x, const Shape& amounts, Border border);
+// x, with the elements that `slice_between` would take replaced.
+Value replace_slice(const Value& x, const Value& part, int axis, const std::optional<Size>& start,
+                    const std::optional<Size>& end, int64_t step);
+
+// indexing.cpp
+Value positions(const Value& x, int axis);  // each element's index along the axis, shaped to broadcast
+Value arange(const Size& start, const Size& end, const Size& step, DType dtype);
+Value arange(double start, double end, double step, DType dtype);
+Value triangle(const Value& x, const Size& diagonal, bool upper);
+Value index(const Value& x, const std::vector<Value>& indices);  // NumPy's x[i, :, j]; null stands for ':'
+Value index_select(const Value& x, int axis, const Value& indices);
+Value gather_elements(Value x, int axis, const Value& indices);
+// `scale` is the factor that the user gave, if any. `centred` samples at the middle of each pixel.
+Value resize_nearest(const Value& x, int axis, const Size& size, std::optional<double> scale, bool centred);
+
+// reductions.cpp
+Axes all_axes(const Value& x);
+// Sums and products of integers are I64.
+Value reduce_over(Reduction kind, const Value& x, const Axes& axes, bool keep_dims);
+Value running(Reduction kind, const Value& x, int axis);
+Value variance(const Value& x, const Axes& axes, double correction, bool keep_dims);  // F32 for halves
+Value vector_norm(const Value& x, double order, const Axes& axes, bool keep_dims);
+Value stored_as(const Value& x,
+                DType dtype);  // the same computation, rounded to another of F16, BF16 and F32
+
+// norms.cpp
+using NormKind = ir::op::Normalize::Kind;
+Value softmax(NormKind kind, const Value& x, int axis);
+Value layer_norm(NormKind kind, const Value& x, int axes, const Value& weight, const Value& bias,
+                 double epsilon);
+Value group_norm(const Value& x, int64_t groups, const Value& weight, const Value& bias, double epsilon);
+// Without `mean` and `variance`, it uses the batch's own.
+Value batch_norm(const Value& x, const Value& mean, const Value& variance, const Value& weight,
+                 const Value& bias, double epsilon);
+
+// products.cpp
+Value linear(const Value& x, const Value& weight, const Value& bias);
+Value matrix_product(const Value& a, const Value& b);
+Value scaled_attention(const Value& q, const Value& k, const Value& v, const Value& mask, bool causal,
+                       std::optional<double> scale);
+
+// windows.cpp: x is [batch, channels, sides...] with one or two sides; the batch may be absent.
+// Each vector has an entry for each side.
+struct Sliding {
+  Integers stride, dilation, pad_before, pad_after;
+};
+Value convolution(const Value& x, const Value& weight, const Value& bias, const Sliding& sliding,
+                  int64_t groups);
+Value max_pool(const Value& x, const Integers& size, const Sliding& sliding, bool ceil_mode);
+Value average_pool(const Value& x, const Integers& size, const Sliding& sliding, bool ceil_mode,
+                   bool count_padding, std::optional<int64_t> divisor = {});
+Value adaptive_pool(Reduction kind, const Value& x, const Shape& sides);  // Mean or Max
+
+}  // namespace ingot::importer

@@ -1,0 +1,84 @@
+#include "import/operation.h"
+
+namespace ingot::importer {
+namespace {
+
+const Argument kNone;
+
+template <class T>
+const T& expect(const Argument& argument, std::string_view expected) {
+  constexpr std::array kKinds{"None",     "a boolean", "an integer", "a float",
+                              "a string", "a type",    "a tensor",   "a list"};
+  if (!argument.is<T>())
+    refuse("an argument is {} where Ingot needs {}", kKinds.at(argument.value.index()), expected);
+  return std::get<T>(argument.value);
+}
+
+template <class Result, class Get>
+Result each(const Argument& argument, const Get& get) {
+  Result result;
+  for (const Argument& element : argument.list()) result.push_back((element.*get)());
+  return result;
+}
+
+}  // namespace
+
+bool Argument::flag() const { return !is_none() && expect<bool>(*this, "a boolean"); }
+Size Argument::size() const { return is<bool>() ? Size(flag() ? 1 : 0) : expect<Size>(*this, "an integer"); }
+
+int64_t Argument::integer() const {
+  if (!size().is_constant()) refuse("the argument {} is dynamic where Ingot needs a constant", size());
+  return size().constant();
+}
+
+int Argument::axis() const { return static_cast<int>(integer()); }
+
+double Argument::number() const {
+  return is<Size>() || is<bool>() ? static_cast<double>(integer())
+                                  : expect<double>(*this, "a constant number");
+}
+
+const std::string& Argument::text() const { return expect<std::string>(*this, "a string"); }
+const Value& Argument::tensor() const { return expect<Value>(*this, "a tensor"); }
+
+Term Argument::term() const {
+  if (is<bool>()) return Term::boolean(flag());
+  if (is<Size>()) return size();
+  return is<double>() ? Term(number()) : Term(tensor());
+}
+
+DType Argument::dtype_or(DType fallback) const {
+  return is_none() ? fallback : expect<DType>(*this, "a type");
+}
+Value Argument::tensor_or_null() const { return is_none() ? nullptr : tensor(); }
+std::optional<Size> Argument::optional_size() const {
+  return is_none() ? std::nullopt : std::optional(size());
+}
+std::optional<double> Argument::optional_number() const {
+  return is_none() ? std::nullopt : std::optional(number());
+}
+
+Argument::List Argument::list() const {
+  if (is<List>()) return std::get<List>(value);
+  return is_none() ? List() : List(1, *this);
+}
+
+Shape Argument::sizes() const { return each<Shape>(*this, &Argument::size); }
+Integers Argument::integers() const { return each<Integers>(*this, &Argument::integer); }
+Axes Argument::axes() const { return each<Axes>(*this, &Argument::axis); }
+std::vector<Value> Argument::tensors() const {
+  return each<std::vector<Value>>(*this, &Argument::tensor_or_null);
+}
+
+const Argument& Operation::operator[](int position) const {
+  return position < std::ssize(arguments) ? arguments[position].second : kNone;
+}
+
+const Argument& Operation::operator[](std::string_view argument) const {
+  for (const auto& [known, value] : arguments) {
+    if (known == argument) return value;
+  }
+  return kNone;
+}
+
+}  // namespace ingot::importer

@@ -1,0 +1,79 @@
+// Matrix products and attention.
+#include <cmath>
+
+#include "import/composites.h"
+
+namespace ingot::importer {
+namespace {
+
+// All but the last `kept` sizes.
+Shape leading(const Value& x, int kept) { return {x->shape.begin(), x->shape.end() - kept}; }
+
+Shape joined(Shape first, const Shape& second) {
+  first.insert(first.end(), second.begin(), second.end());
+  return first;
+}
+
+Value with_batch(const Value& matrices, const Shape& batch) {
+  return broadcast_to(matrices, joined(batch, {size_of(matrices, -2), size_of(matrices, -1)}));
+}
+
+// [batch..., rows, columns] as [batch, heads, rows, columns].
+Value with_four_axes(const Value& x) {
+  if (x->rank() >= 4) return flatten(x, 0, -4);
+  return with_four_axes(unsqueeze(x, -3));
+}
+
+// In grouped-query attention, neighbouring query heads share one head of keys and values.
+Value with_heads_of(const Value& q, const Value& x) {
+  if (q->rank() < 3 || x->rank() < 3 || size_of(x, -3) == 1) return x;
+  const auto group = exact_div(size_of(q, -3), size_of(x, -3));
+  return group ? repeat_each(x, -3, *group) : x;
+}
+
+}  // namespace
+
+Value linear(const Value& x, const Value& weight, const Value& bias) {
+  if (weight->rank() == 1) return squeeze(linear(x, unsqueeze(weight, 0), bias), {-1});
+  if (weight->rank() != 2 || x->rank() == 0 || equal(x->shape.back(), weight->shape[1]).never()) {
+    refuse("a weight of {} does not fit an input of {}; it must be [out, in]", weight->shape, x->shape);
+  }
+  const Shape batch = leading(x, 1), shape = joined(batch, {weight->shape[0]});
+  const Value rows = ir::reshape(x, {product(batch), x->shape.back()});
+  Value y = ir::matmul(rows, conform(weight, 1, x->shape.back()));
+  if (bias) {
+    const Value added = bias->rank() > 1 ? ir::reshape(broadcast_to(bias, shape), y->shape) : bias;
+    y = build(Term(y) + broadcast_to(added, y->shape), y->dtype);
+  }
+  return ir::reshape(y, shape);
+}
+
+Value matrix_product(const Value& a, const Value& b) {
+  if (a->rank() == 0 || b->rank() == 0 ||
+      equal(a->shape.back(), size_of(b, b->rank() == 1 ? 0 : -2)).never()) {
+    refuse("cannot multiply matrices of {} and {}", a->shape, b->shape);
+  }
+  if (b->rank() <= 2) return linear(a, transpose(b, 0, -1), nullptr);
+  if (a->rank() == 1) return squeeze(matrix_product(unsqueeze(a, 0), b), {-2});
+  const Shape batch = common_shape(leading(a, 2), leading(b, 2));
+  const Value right = conform(b, b->rank() - 2, a->shape.back());
+  return ir::matmul(with_batch(a, batch), transpose(with_batch(right, batch), -1, -2));
+}
+
+Value scaled_attention(const Value& q, const Value& k, const Value& v, const Value& mask, bool causal,
+                       std::optional<double> scale) {
+  const Size &queries = size_of(q, -2), &keys = size_of(k, -2), &width = size_of(q, -1);
+  const Value all_keys = with_heads_of(q, conform(k, k->rank() - 1, width));
+  const Value all_values = with_heads_of(q, conform(v, axis_of(v, -2), keys));
+  const Shape batch = common_shape(leading(q, 2), common_shape(leading(all_keys, 2), leading(all_values, 2)));
+  const auto arranged = [&](const Value& x) { return with_four_axes(with_batch(x, batch)); };
+  if (!scale && !width.is_constant())
+    refuse("the head size {} is dynamic; make it static or give a scale", width);
+  const Value bias = mask ? with_four_axes(broadcast_to(mask, joined(batch, {queries, keys}))) : nullptr;
+  const Value result =
+      ir::attention(arranged(q), arranged(all_keys), arranged(all_values), bias,
+                    scale ? *scale : 1 / std::sqrt(static_cast<double>(width.constant())), causal);
+  return ir::reshape(result, joined(batch, {queries, size_of(v, -1)}));
+}
+
+}  // namespace ingot::importer

@@ -1,0 +1,75 @@
+#include "import/scope.h"
+
+#include <algorithm>
+#include <utility>
+
+namespace ingot::importer {
+namespace {
+
+thread_local ir::Graph* current_graph = nullptr;
+
+std::vector<std::string> as_layers(const std::string& layer) {
+  return layer.empty() ? std::vector<std::string>{} : std::vector{layer};
+}
+
+}  // namespace
+
+Scope::Scope(ir::Graph& graph, const std::string& layer)
+    : layer_(as_layers(layer)), outer_(std::exchange(current_graph, &graph)) {}
+Scope::~Scope() { current_graph = outer_; }
+
+void add_guard(ir::Graph& graph, const Guard& guard) {
+  if (guard.condition.always()) return;
+  if (guard.condition.never()) {
+    fail(ErrorKind::Compile, "the model needs {}, which no size in its ranges gives; widen them", guard.text);
+  }
+  const auto same = [&](const Guard& other) { return other.condition.margin == guard.condition.margin; };
+  if (std::none_of(graph.guards.begin(), graph.guards.end(), same)) graph.guards.push_back(guard);
+}
+
+void require(const Condition& condition, const std::string& text) {
+  if (condition.never()) refuse("it needs {}, which never holds", text);
+  const std::vector<std::string>& layers = ir::LayerScope::current();
+  add_guard(*current_graph,
+            {condition, layers.empty() ? text : formatted("{} (layer '{}')", text, layers[0])});
+}
+
+void require_equal(const Size& a, const Size& b) {
+  if (a != b) require(equal(a, b), formatted("{} == {}", a, b));
+}
+
+Value conform(const Value& x, int axis, const Size& size) {
+  if (x->shape[axis] == size) return x;
+  if (equal(x->shape[axis], size).never()) refuse("axis {} of {} must have size {}", axis, x->shape, size);
+  require_equal(x->shape[axis], size);
+  return ir::slice(x, axis, 0, size);
+}
+
+Value conform(Value x, const Shape& shape) {
+  if (x->shape.size() != shape.size()) refuse("a tensor of shape {} must have shape {}", x->shape, shape);
+  for (int axis = 0; axis < x->rank(); ++axis) x = conform(x, axis, shape[axis]);
+  return x;
+}
+
+Shape common_shape(const Shape& a, const Shape& b) {
+  if (a.size() < b.size()) return common_shape(b, a);
+  Shape shape = a;
+  auto common = shape.end() - std::ssize(b);
+  for (const Size& size : b) {
+    if (*common == 1) *common = size;
+    if (size != 1 && equal(size, *common).never()) refuse("shapes {} and {} do not broadcast", a, b);
+    ++common;
+  }
+  return shape;
+}
+
+Value broadcast_to(Value x, const Shape& shape) {
+  if (x->shape.size() > shape.size()) refuse("shape {} does not broadcast to {}", x->shape, shape);
+  const size_t added = shape.size() - x->shape.size();
+  for (int axis = 0; axis < x->rank(); ++axis) {
+    if (x->shape[axis] != 1) x = conform(x, axis, shape[added + axis]);
+  }
+  return ir::broadcast(x, shape);
+}
+
+}  // namespace ingot::importer

@@ -1,0 +1,39 @@
+// Composites often need sizes to agree that Size cannot show to. They then add a guard to the graph.
+#pragma once
+
+#include "ir/build.h"
+#include "ir/rules.h"
+
+namespace ingot::importer {
+
+using ir::refuse;
+using ir::Value;
+
+// While it lives, composites on this thread build this layer of this graph.
+class Scope {
+ public:
+  Scope(ir::Graph& graph, const std::string& layer);
+  ~Scope();
+  Scope(const Scope&) = delete;
+  Scope& operator=(const Scope&) = delete;
+
+ private:
+  ir::LayerScope layer_;
+  ir::Graph* outer_;
+};
+
+// Refuses the graph if the condition never holds, and has each call check it unless it always does.
+void add_guard(ir::Graph& graph, const Guard& guard);
+// The same for the current layer. `text` states the condition: "seq <= 512".
+void require(const Condition& condition, const std::string& text);
+void require_equal(const Size& a, const Size& b);
+
+// x, with its sizes required to equal these, and then written as these.
+Value conform(const Value& x, int axis, const Size& size);
+Value conform(Value x, const Shape& shape);
+
+// Broadcasting. As in a trace, a dynamic size is never taken to be the 1 that grows.
+Shape common_shape(const Shape& a, const Shape& b);
+Value broadcast_to(Value x, const Shape& shape);
+
+}  // namespace ingot::importer

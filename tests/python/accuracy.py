@@ -1,0 +1,129 @@
+"""The accuracy rule, as relative L2 error against PyTorch in a wider type.
+
+In fp16 and bf16, Ingot may err 1.5 times as much as PyTorch does in that type, plus 1e-4. In fp32 it may err by
+1e-5 for one operator and 1e-4 for a model, or by 3 times PyTorch's own error where that is more. Integers,
+booleans, infinities and NaN must be exact.
+"""
+
+import copy
+
+import torch
+from torch.utils import _pytree as pytree
+
+from ingot._compile import compile_with
+
+FLOATS = [torch.float32, torch.float16, torch.bfloat16]
+
+
+class Function(torch.nn.Module):
+    """A module whose forward is this function of tensors."""
+
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+
+    def forward(self, *args):
+        return self.function(*args)
+
+
+def randomize(module, seed=0):
+    """Replaces the zeros and ones that biases, scales and statistics start as: they hide folding bugs."""
+    generator = torch.Generator().manual_seed(seed)
+    with torch.no_grad():
+        for name, tensor in module.state_dict().items():
+            if not tensor.is_floating_point() or (tensor.dim() > 1 and tensor.any()):
+                continue
+            noise = torch.randn(tensor.shape, generator=generator)
+            is_scale = name.endswith(("running_var", "weight", "gamma")) and tensor.dim() == 1
+            tensor.copy_((noise * 0.2).exp() if is_scale else noise * 0.1)
+    return module.eval()
+
+
+def converted(inputs, dtype, device=None):
+    """The same structure with its floating-point tensors in another type."""
+
+    def convert(tensor):
+        return tensor.to(device=device, dtype=dtype if tensor.is_floating_point() else None)
+
+    return pytree.tree_map_only(torch.Tensor, convert, inputs)
+
+
+def relative_error(actual, exact):
+    """Over the elements that are finite in `exact`."""
+    finite = exact.isfinite()
+    actual, exact = actual.double()[finite], exact.double()[finite]
+    return ((actual - exact).norm() / exact.norm().clamp_min(1e-300)).item()
+
+
+def assert_accurate(actual, own, exact, *, operator=False, dtype=None):
+    """`own` is PyTorch's result in the type under test, and `exact` its result in a wider one."""
+    leaves = [pytree.tree_leaves_with_path(result) for result in (actual, own, exact)]
+    assert [path for path, _ in leaves[0]] == [path for path, _ in leaves[1]], "the structures differ"
+    for (path, ours), (_, theirs), (_, truth) in zip(*leaves, strict=True):
+        name = f"output{pytree.keystr(path)}"
+        if not isinstance(theirs, torch.Tensor):
+            assert ours == theirs, name
+            continue
+        ours, theirs, truth = ours.cpu(), theirs.cpu(), truth.cpu()
+        assert ours.shape == theirs.shape, f"{name} has shape {ours.shape}, not {theirs.shape}"
+        assert dtype or ours.dtype == theirs.dtype, f"{name} is {ours.dtype}, not {theirs.dtype}"
+        if not ours.is_floating_point():
+            assert torch.equal(ours, theirs), f"{name} differs in {(ours != theirs).sum()} elements"
+            continue
+        special = ~truth.isfinite()
+        torch.testing.assert_close(ours.double()[special], truth.double()[special], equal_nan=True)
+        error, own_error = relative_error(ours, truth), relative_error(theirs, truth)
+        if (dtype or ours.dtype) in (torch.float16, torch.bfloat16):
+            limit = 1.5 * own_error + 1e-4
+        else:
+            limit = max(1e-5 if operator else 1e-4, 3 * own_error)
+        assert error <= limit, (
+            f"{name} errs by {error:.2e}; the limit is {limit:.2e}, PyTorch's {own_error:.2e}"
+        )
+
+
+def assert_matches(
+    module,
+    args,
+    dtype,
+    backend,
+    *,
+    kwargs=None,
+    more_inputs=(),
+    operator=False,
+    reference_device=None,
+    **options,
+):
+    """Compiles a copy of the module in `dtype`, holds it to the rule, and returns the model.
+
+    Args:
+        module: A module, or a function of tensors.
+        more_inputs: Further calls to check, each a tuple of arguments or a dict of keyword arguments.
+        operator: Applies the stricter limit for one operator, against fp64.
+        reference_device: Where PyTorch runs. By default on the CPU, as the inputs are given.
+        options: For the compiler, such as `dynamic_shapes`, `optimize` and `candidate`.
+    """
+    module = module if isinstance(module, torch.nn.Module) else Function(module)
+    tested = copy.deepcopy(module).eval().to(dtype)
+    calls = [(tuple(args), kwargs or {})] + [((), c) if isinstance(c, dict) else (c, {}) for c in more_inputs]
+    calls = converted(calls, dtype)
+    if isinstance(module, Function) and isinstance(options.get("dynamic_shapes"), (tuple, list)):
+        options["dynamic_shapes"] = {"args": tuple(options["dynamic_shapes"])}
+    model = compile_with(tested, *calls[0], **backend, **options)
+
+    # Both references start from the rounded weights and inputs, so only arithmetic is compared.
+    wide_type = torch.float64 if operator or dtype == torch.float64 else torch.float32
+    wide = copy.deepcopy(tested).to(device=reference_device, dtype=wide_type)
+    tested.to(reference_device)
+
+    def reference(module, call, dtype):
+        args, kwargs = converted(call, dtype, reference_device)
+        with torch.no_grad(), torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+            return module(*args, **kwargs)
+
+    for call in calls:
+        actual = model(*call[0], **call[1])
+        own = reference(tested, call, dtype)
+        exact = own if wide_type == dtype else reference(wide, call, wide_type)
+        assert_accurate(actual, own, exact, operator=operator)
+    return model

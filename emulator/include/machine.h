@@ -29,7 +29,14 @@ void sync_warp();
 void converge(const char* instruction);  // for those with no other effect here
 void shuffle(void* value, Bytes bytes, unsigned from_lane);
 void load_matrices(unsigned* values, unsigned row);
+void load_matrices_transposed(unsigned* values, unsigned row);
 void store_matrices(unsigned row, const unsigned* values);
+
+void copy_async(unsigned to, const void* from, unsigned bytes);
+void commit_copies();
+void wait_for_copies(unsigned pending);
+enum class Operands { F16, BF16, TF32 };
+void mma(float* sums, const unsigned* a, const unsigned* b, Operands operands);
 
 void barrier_init(unsigned barrier, unsigned arrivals);
 void barrier_arrive(unsigned barrier, unsigned bytes, bool may_be_remote);

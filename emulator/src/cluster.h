@@ -29,10 +29,12 @@ struct Thread {
   Block* block = nullptr;
   unsigned index = 0;
   bool exited = false;
-  const char* waiting_in = "";           // the instruction
-  const Barrier* waiting_for = nullptr;  // in barrier_wait
-  uint32_t fenced_at = 0;                // Block::clock at its latest proxy fence
-  std::vector<Deferred> stores;          // TMA stores in flight, the oldest first
+  const char* waiting_in = "";                        // the instruction
+  const Barrier* waiting_for = nullptr;               // in barrier_wait
+  uint32_t fenced_at = 0;                             // Block::clock at its latest proxy fence
+  std::vector<Deferred> stores;                       // TMA stores in flight, the oldest first
+  std::vector<std::pair<unsigned, Deferred>> copies;  // cp.async in flight, with their groups' numbers
+  unsigned committed_groups = 0;
 };
 
 struct Warp {

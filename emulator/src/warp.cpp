@@ -38,12 +38,24 @@ void move_matrices(Warp& warp) {
   }
 }
 
+// Half h of register m of lane l is half l / 4 of row l % 4 * 2 + h of matrix m.
+void load_transposed(Warp& warp) {
+  const auto lane_at = [&](size_t lane) { return *static_cast<const MatrixRow*>(warp.operands[lane]); };
+  for (size_t lane = 0; lane < 32; ++lane) {
+    for (size_t i = 0; i < 8; ++i) {
+      const char* memory = lane_at(i / 2 * 8 + lane % 4 * 2 + i % 2).row + lane / 4 * 2;
+      std::memcpy(reinterpret_cast<char*>(lane_at(lane).values) + i * 2, memory, 2);
+    }
+  }
+}
+
 template <bool kStore>
-void matrix_instruction(const char* name, unsigned address, unsigned* values) {
+void matrix_instruction(const char* name, unsigned address, unsigned* values,
+                        Warp::Action action = move_matrices<kStore>) {
   const SharedRange row = locate(address, 16, 16, name);
   access_shared(row, kStore, name);
   MatrixRow operand{row.data(), values};
-  aligned_collective(name, &operand, move_matrices<kStore>);
+  aligned_collective(name, &operand, action);
 }
 
 }  // namespace
@@ -56,6 +68,10 @@ void shuffle(void* value, Bytes bytes, unsigned from_lane) {
 }
 
 void load_matrices(unsigned* values, unsigned row) { matrix_instruction<false>("ldmatrix", row, values); }
+
+void load_matrices_transposed(unsigned* values, unsigned row) {
+  matrix_instruction<false>("ldmatrix.trans", row, values, load_transposed);
+}
 
 void store_matrices(unsigned row, const unsigned* values) {
   matrix_instruction<true>("stmatrix", row, const_cast<unsigned*>(values));

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <string>
+#include <vector>
 
 #include "ingot/graph.h"
 #include "ingot/model.h"
@@ -9,10 +10,10 @@ namespace ingot {
 
 // An empty member takes its default.
 struct CompileOptions {
-  std::string
-      target;  // "cpu" or "sm_90"; by default that of the device, or of this machine's GPU, else "cpu"
-  std::string precision;  // "fp16", "bf16" or "fp32"; by default the graph's own types
+  std::string target;     // "cpu", "sm_80" or "sm_90"; by default the best for the device or this machine
+  std::string precision;  // "fp16", "bf16", "fp32", "tf32x3" or "tf32"; by default the graph's own types
   std::string device;     // "cuda:N", "cpu" or "emulator"; by default the first that fits the target
+  std::vector<std::string> keep_fp32;  // layers that "fp16" and "bf16" leave alone, with all inside them
 };
 
 // Where no device fits the target, the model can still be saved. It shares the memory of the graph's weights,

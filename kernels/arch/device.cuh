@@ -46,8 +46,13 @@ INGOT_DEVICE void store_global(T* address, const T& value) {
 }
 
 // Dependent launch. Every block must wait, and until then it may read only weights and write nothing.
+#if __CUDA_ARCH__ >= 900
 INGOT_DEVICE void wait_for_earlier_kernels() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
 INGOT_DEVICE void let_later_kernels_start() { asm volatile("griddepcontrol.launch_dependents;"); }
+#else
+INGOT_DEVICE void wait_for_earlier_kernels() {}
+INGOT_DEVICE void let_later_kernels_start() {}
+#endif
 
 INGOT_DEVICE float to_float(f16 value) {
   float result;

@@ -1,7 +1,7 @@
 // Hopper's asynchronous machinery. Addresses of type u32 lie in the block's own shared memory.
 #pragma once
 
-#include "arch/device.cuh"
+#include "arch/sm80.cuh"
 #include "arch/sm90_wgmma.cuh"
 
 namespace ingot {
@@ -9,10 +9,6 @@ namespace ingot {
 struct alignas(64) TensorMap {
   u64 opaque[16];
 };
-
-INGOT_DEVICE u32 shared_address(const void* pointer) {
-  return static_cast<u32>(__cvta_generic_to_shared(pointer));
-}
 
 // The whole warp calls it, and always the same lane gets true. Under a plain test of the lane's number, the
 // compiler wraps every TMA instruction in a loop.
@@ -155,15 +151,7 @@ INGOT_DEVICE void tma_wait_stores() {
   asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(kPending) : "memory");
 }
 
-// Four 8x8 matrices of halves. Lane l gives the address of row l % 8 of matrix l / 8.
-
-INGOT_DEVICE void load_matrices(u32 (&values)[4], u32 row) {
-  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
-               : "=r"(values[0]), "=r"(values[1]), "=r"(values[2]), "=r"(values[3])
-               : "r"(row)
-               : "memory");
-}
-
+// The reverse of load_matrices.
 INGOT_DEVICE void store_matrices(u32 row, const u32 (&values)[4]) {
   asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};"
                :

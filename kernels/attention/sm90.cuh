@@ -3,7 +3,7 @@
 // another's multiplications. There is no producer warp: its registers would cost a resident block.
 #pragma once
 
-#include "reducers.cuh"
+#include "attention/softmax.cuh"
 #include "tiles_sm90.cuh"
 
 namespace ingot {
@@ -25,45 +25,6 @@ struct AttentionLayout {
   static_assert(queries_landed + 8 <= Config::shared_bytes);
 };
 
-// A thread holds parts of two rows, 8 apart: element i of a tile lies in row i / 2 % 2.
-template <class Config>
-struct RunningSoftmax {
-  static constexpr float kLog2E = 1.44269504F;
-  float top[2] = {-infinity(), -infinity()}, total[2] = {};
-
-  // Turns scores into weights, and brings the sums so far to the same scale.
-  INGOT_DEVICE void update(float (&scores)[Config::tile_keys / 2], float (&sums)[Config::value_size / 2]) {
-    // Biased scores are scaled already, and may be so low that scaling them before the subtraction overflows.
-    constexpr float kScale = Config::has_bias ? kLog2E : Config::scale * kLog2E;
-    INGOT_UNROLL
-    for (int row = 0; row < 2; ++row) {
-      float most = top[row];
-      INGOT_UNROLL
-      for (int i = row * 2; i < Config::tile_keys / 2; i += 4)
-        most = fmax(most, fmax(scores[i], scores[i + 1]));
-      most = fmax(most, shuffle_xor(most, 1));
-      most = fmax(most, shuffle_xor(most, 2));
-      const float origin = most == -infinity() ? 0 : most, scaled_origin = origin * kScale;
-      const float decay = fast_exp2((top[row] - origin) * kScale);
-      top[row] = most;
-      total[row] *= decay;
-      INGOT_UNROLL
-      for (int j = 0; j < Config::tile_keys / 4; ++j) {
-        float& score = scores[j / 2 * 4 + row * 2 + j % 2];
-        score = fast_exp2(Config::has_bias ? (score - origin) * kScale : score * kScale - scaled_origin);
-        total[row] += score;
-      }
-      INGOT_UNROLL
-      for (int i = row * 2; i < Config::value_size / 2; i += 4) sums[i] *= decay, sums[i + 1] *= decay;
-    }
-  }
-
-  INGOT_DEVICE float normalizer(int row) const {
-    const float sum = combine_threads<Sum<float>, 4>(total[row]);
-    return sum == 0 ? 0 : fast_reciprocal(sum);
-  }
-};
-
 template <class Config, class Problem>
 class AttentionBlock {
   using Layout = AttentionLayout<Config>;
@@ -75,15 +36,8 @@ class AttentionBlock {
       : problem_(problem),
         shared_(shared_address(shared_memory())),
         warp_(warp_uniform(thread_index() / 32)),
-        lane_(thread_index() % 32) {
-    const u32 blocks = blocks_of<u32>(problem.queries(), kQueries), heads = problem.heads();
-    // Later queries go first: under a causal mask they take longest.
-    first_query_ = (blocks - 1 - block_index() % blocks) * kQueries;
-    head_ = block_index() / blocks % heads;
-    batch_ = block_index() / blocks / heads;
-    const u32 keys = Config::causal ? smaller<u32>(problem.keys(), first_query_ + kQueries) : problem.keys();
-    tiles_ = blocks_of<u32>(keys, kKeys);
-  }
+        lane_(thread_index() % 32),
+        block_(problem) {}
 
   INGOT_DEVICE void run() {
     start();
@@ -98,11 +52,7 @@ class AttentionBlock {
     wait(scores, sums);
 
     const auto step = [&](u32 tile, auto is_last) {
-      if (is_last.value || (Config::causal && (tile + 1) * kKeys > first_query_ + warp_ * 16)) {
-        mask<true>(scores, tile);
-      } else {
-        mask<false>(scores, tile);
-      }
+      block_.mask(problem_, scores, tile, is_last.value);
       softmax.update(scores, sums);
       u32 weights[kKeys / 16][4];
       INGOT_UNROLL
@@ -123,8 +73,8 @@ class AttentionBlock {
       if (Config::groups == 1) refill(tile);
     };
     INGOT_ROLLED
-    for (u32 tile = 0; tile + 1 < tiles_; ++tile) step(tile, Flag<false>{});
-    step(tiles_ - 1, Flag<true>{});
+    for (u32 tile = 0; tile + 1 < block_.tiles; ++tile) step(tile, Flag<false>{});
+    step(block_.tiles - 1, Flag<true>{});
     store_results(sums, softmax);
   }
 
@@ -154,10 +104,12 @@ class AttentionBlock {
       INGOT_UNROLL
       for (int i = 0; i < Config::groups * Layout::key_panels; ++i) {
         const int group = i / Layout::key_panels, panel = i % Layout::key_panels;
-        tma_load(group_memory(group) + panel * Layout::query_panel_bytes, problem_.q,
-                 problem_.q_at(panel * kPanelWidth, first_query_ + group * 64, batch_, head_), landed);
+        tma_load(
+            group_memory(group) + panel * Layout::query_panel_bytes, problem_.q,
+            problem_.q_at(panel * kPanelWidth, block_.first_query + group * 64, block_.batch, block_.head),
+            landed);
       }
-      for (u32 tile = 0; tile < smaller<u32>(Config::stages, tiles_); ++tile) load_tile(tile);
+      for (u32 tile = 0; tile < smaller<u32>(Config::stages, block_.tiles); ++tile) load_tile(tile);
     }
     sync_warp();
   }
@@ -168,17 +120,19 @@ class AttentionBlock {
     u32 to = stage_memory(stage);
     INGOT_UNROLL
     for (int panel = 0; panel < Layout::key_panels; ++panel, to += Layout::key_panel_bytes) {
-      tma_load(to, problem_.k, problem_.k_at(panel * kPanelWidth, tile * kKeys, batch_, head_), full);
+      tma_load(to, problem_.k, problem_.k_at(panel * kPanelWidth, tile * kKeys, block_.batch, block_.head),
+               full);
     }
     INGOT_UNROLL
     for (int panel = 0; panel < Layout::value_panels; ++panel, to += Layout::key_panel_bytes) {
-      tma_load(to, problem_.v, problem_.v_at(panel * kPanelWidth, tile * kKeys, batch_, head_), full);
+      tma_load(to, problem_.v, problem_.v_at(panel * kPanelWidth, tile * kKeys, block_.batch, block_.head),
+               full);
     }
   }
 
   // Gives the stage of a finished tile to the next one that needs it.
   INGOT_DEVICE void refill(u32 finished) const {
-    if (warp_ == 0 && finished + Config::stages < tiles_ && elect_one()) {
+    if (warp_ == 0 && finished + Config::stages < block_.tiles && elect_one()) {
       barrier_wait(shared_ + Layout::empty + 8 * (finished % Config::stages), finished / Config::stages % 2);
       load_tile(finished + Config::stages);
     }
@@ -209,22 +163,6 @@ class AttentionBlock {
     pin_registers(sums);
   }
 
-  // Adds the bias. At an edge, it also hides the keys past the end or past the diagonal.
-  template <bool kAtEdge>
-  INGOT_DEVICE void mask(float (&scores)[kKeys / 2], u32 tile) const {
-    const u32 last_query = problem_.queries() - 1, last_key = problem_.keys() - 1;
-    INGOT_UNROLL
-    for (int i = 0; i < kKeys / 2; ++i) {
-      const u32 query = smaller(first_query_ + warp_ * 16 + lane_ / 4 + i / 2 % 2 * 8, last_query);
-      const u32 key = tile * kKeys + lane_ % 4 * 2 + (i / 4 * 8 + i % 2);
-      if constexpr (Config::has_bias) {
-        scores[i] = scores[i] * Config::scale +
-                    problem_.bias(batch_, head_, query, kAtEdge ? smaller(key, last_key) : key);
-      }
-      if (kAtEdge && key > (Config::causal ? smaller(query, last_key) : last_key)) scores[i] = -infinity();
-    }
-  }
-
   INGOT_DEVICE void store_results(const float (&sums)[Config::value_size / 2],
                                   const RunningSoftmax<Config>& softmax) const {
     const float scale[2] = {softmax.normalizer(0), softmax.normalizer(1)};
@@ -246,14 +184,17 @@ class AttentionBlock {
     if (!elect_one()) return;
     INGOT_UNROLL
     for (int panel = 0; panel < Layout::value_panels; ++panel) {
-      tma_store(problem_.out, problem_.out_at(panel * kPanelWidth, first_query_ + warp_ * 16, batch_, head_),
-                strip + panel * Layout::query_panel_bytes);
+      tma_store(
+          problem_.out,
+          problem_.out_at(panel * kPanelWidth, block_.first_query + warp_ * 16, block_.batch, block_.head),
+          strip + panel * Layout::query_panel_bytes);
     }
     tma_wait_stores<0>();
   }
 
   const Problem& problem_;
-  u32 shared_, warp_, lane_, first_query_, head_, batch_, tiles_;
+  u32 shared_, warp_, lane_;
+  QueryBlock<Config, kQueries> block_;
 };
 
 template <class Config, class Problem>

@@ -1,6 +1,7 @@
 // How the Hopper matmul divides its work and its shared memory.
 #pragma once
 
+#include "matmul/tile_order.cuh"
 #include "tiles_sm90.cuh"
 
 namespace ingot {
@@ -58,15 +59,11 @@ struct Schedule {
     steps = all_steps * (part + 1) / Config::split_k - first_step;
   }
 
-  // Units run in bands of rows, so that one wave shares its operands in L2.
   INGOT_DEVICE Tile tile(u32 unit) const {
-    constexpr u32 kBand = 8 / Config::multicast;
-    const u32 batch = unit / (units_m * units_n), within = unit % (units_m * units_n);
-    const u32 band = within / (kBand * units_n), i = within % (kBand * units_n);
-    const u32 rows = smaller(kBand, units_m - band * kBand);
-    const u32 row = (band * kBand + i % rows) * Config::multicast + rank % Config::multicast;
-    return {static_cast<int>(row * Config::tile_m), static_cast<int>(i / rows * Config::tile_n),
-            static_cast<int>(batch)};
+    const TilePlace place = banded_tile<8 / Config::multicast>(unit, units_m, units_n);
+    const u32 row = place.row * Config::multicast + rank % Config::multicast;
+    return {static_cast<int>(row * Config::tile_m), static_cast<int>(place.column * Config::tile_n),
+            static_cast<int>(place.batch)};
   }
 };
 

@@ -102,7 +102,8 @@ void set_weights(Engine& engine, const nb::iterable& named_tensors) {
 std::shared_ptr<Engine> compile(const Graph& graph, const std::string& target, const std::string& precision,
                                 const std::string& device, const std::map<std::string, std::string>& metadata,
                                 bool optimize, const std::optional<compiler::Chooser>& choose, int shortlist,
-                                bool poison, const nb::callable& progress) {
+                                const std::vector<std::string>& keep_fp32, bool poison,
+                                const nb::callable& progress) {
   // Python runs signal handlers in the callback, so Ctrl-C stops a compile there.
   const auto report = [&](const std::string& stage, int done, int total) {
     const nb::gil_scoped_acquire acquire;
@@ -110,11 +111,11 @@ std::shared_ptr<Engine> compile(const Graph& graph, const std::string& target, c
   };
   const ir::Graph snapshot = graph.ir();  // another thread may go on building
   const nb::gil_scoped_release release;
-  return compiler::make_engine(
-      snapshot, {{target, precision, nullptr, optimize, choose.value_or(nullptr), report, shortlist},
-                 device,
-                 metadata,
-                 poison});
+  return compiler::make_engine(snapshot, {{target, precision, nullptr, optimize, choose.value_or(nullptr),
+                                           report, shortlist, keep_fp32},
+                                          device,
+                                          metadata,
+                                          poison});
 }
 
 }  // namespace

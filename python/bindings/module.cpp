@@ -12,7 +12,6 @@
 namespace nb = nanobind;
 
 namespace ingot::python {
-[[gnu::weak]] void bind_graph(nanobind::module_&) {}
 namespace {
 
 void set_error(ErrorKind kind, const char* message) {
@@ -48,6 +47,7 @@ void bind_environment(nb::module_& core) {
   core.def("resolve_target", &compiler::resolve_target);
   core.def("kernel_compiler_version", &compiler::kernel_compiler_version);
   core.def("set_nvrtc_path", &compiler::set_nvrtc_path);
+  core.def("targets_for", &gpu::targets_for);
   core.def("cache_directory", &compiler::cache_directory);
 }
 

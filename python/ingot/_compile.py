@@ -6,7 +6,7 @@ import functools
 import importlib.util
 import os
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -41,7 +41,8 @@ def _gpus() -> list[tuple[str, str, str, int]]:
 def _device_of_examples(target: str, examples: list[Any]) -> str:
     """The GPU that the examples are on, if it fits: that is where later inputs will be too."""
     used = [str(tensor.device) for tensor in examples if _tensors.is_torch(tensor) and tensor.is_cuda]
-    return used[0] if used and any((used[0], target) == (gpu[0], gpu[2]) for gpu in _gpus()) else ""
+    fitting = [device for device, _, kind, _ in _gpus() if target in _core.targets_for(kind)]
+    return used[0] if used and used[0] in fitting else ""
 
 
 def _text(option: object) -> str:
@@ -77,6 +78,7 @@ def compile_with(
     target: str | None = None,
     precision: str | None = None,
     device: Any = None,
+    keep_fp32: Sequence[str] = (),
     optimize: bool = True,
     choose: Callable[[list[str]], int] | None = None,
     shortlist: int = 8,
@@ -85,8 +87,9 @@ def compile_with(
     chosen = _core.resolve_target(_text(target), _text(precision), _text(device))
     if chosen == "cpu" and target is None and device is None and (gpus := _gpus()):
         _, name, kind, _ = gpus[0]
-        message = f"Ingot has no kernels for {name} ({kind}) yet, so the model will run on the CPU"
+        message = f"{name} ({kind}) lacks the tensor cores that Ingot needs (sm_80 or later), so the model will run on the CPU"
         warnings.warn(f"{message}; pass target='cpu' to say that this is intended", stacklevel=3)
+    kept = [keep_fp32] if isinstance(keep_fp32, str) else [str(layer) for layer in keep_fp32]
     graph, metadata = _import(source, args, kwargs, dynamic_shapes, dims)
     if device is None:
         device = _device_of_examples(chosen, [*(args or ()), *(kwargs or {}).values()])
@@ -101,6 +104,7 @@ def compile_with(
             optimize,
             choose,
             shortlist,
+            kept,
             poison,
             report,
         )
@@ -117,6 +121,7 @@ def compile(
     target: str | None = None,
     precision: str | None = None,
     device: Any = None,
+    keep_fp32: Sequence[str] = (),
 ) -> Model:
     """Compiles a model ahead of time.
 
@@ -124,11 +129,12 @@ def compile(
         source: An `nn.Module`, an `ExportedProgram`, the path of a .pt2 file, or an `ingot.Graph`.
         args, kwargs, dynamic_shapes: As for `torch.export.export`. Only a module needs them.
         dims: Inclusive bounds on named dimensions, such as `{"batch": (1, 64)}`.
-        target: "cpu" or "sm_90". By default this machine's GPU, else "cpu". No target needs a GPU to compile.
+        target: "cpu", "sm_80" or "sm_90". By default the best for this machine. None needs a GPU to compile.
         precision: "fp16", "bf16" or "fp32" converts the inside of the model; inputs and outputs keep their
-            types. By default the model's own types.
+            types. "tf32x3" and "tf32" let fp32 use tensor cores. By default the model's own types.
         device: "cuda:N", "cpu" or "emulator". By default a GPU that fits the target. With none, the model can
             be saved and inspected, and calling it says why it cannot run.
+        keep_fp32: Names of layers that "fp16" and "bf16" leave alone, with all inside them.
     """
     return compile_with(
         source,
@@ -139,6 +145,7 @@ def compile(
         target=target,
         precision=precision,
         device=device,
+        keep_fp32=keep_fp32,
     )
 
 

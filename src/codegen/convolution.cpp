@@ -32,7 +32,8 @@ bool is_plain_strided(const View& view) {
 }
 
 View plain_strided(const View& view, const Site& site) {
-  return is_plain_strided(view) ? view : site.copy(view, pitched(view.layout.shape(), kTmaAlignment));
+  return is_plain_strided(view) ? view
+                                : site.copy(view, pitched(view.layout.shape(), row_alignment(view.dtype)));
 }
 
 // Without padding or dilation, a row of taps is contiguous in a dense input. Read as the channels of
@@ -52,17 +53,17 @@ bool merge_row_of_taps(View& input, Patches& patches) {
   return true;
 }
 
-Variants lower_sm90(const Site& site, const Finish& finish, Patches patches) {
+Variants lower_on_tensor_cores(const Site& site, const Finish& finish, Patches patches) {
   const View& filter = site.inputs[1];
   if (is_pointwise(patches)) {
     const std::vector<std::vector<int>> matrix{{}, {0, 1, 2}, {3}};
-    return lower_sm90_product({tma_operand(site.inputs[0].regrouped(matrix), site),
-                               tma_operand(filter.regrouped(matrix), site), finish});
+    return lower_product(site.machine, {tma_operand(site.inputs[0].regrouped(matrix), site),
+                                        tma_operand(filter.regrouped(matrix), site), finish});
   }
   View input = plain_strided(site.inputs[0], site);
   const View taps = merge_row_of_taps(input, patches) ? filter.regrouped({{1}, {0}, {2, 3}})
                                                       : filter.regrouped({{1, 2}, {0}, {3}});
-  return lower_sm90_product({input, plain_strided(taps, site), finish, false, patches});
+  return lower_product(site.machine, {input, plain_strided(taps, site), finish, false, patches});
 }
 
 // [batch, m, n] with the groups as the batch. Fails where a view splits its channels some other way.
@@ -93,9 +94,9 @@ Variants lower_convolution(const Site& site) {
   const Size k = shape[1] * shape[2] * shape[3];
   const Finish finish = site.finish.regrouped({{}, {0, 1, 2}, {3}});
   const bool has_pixels = input.layout.size(1).min() > 0 && input.layout.size(2).min() > 0;
-  if (convolution.groups == 1 && has_pixels && suits_sm90(finish, k, input.dtype) &&
+  if (convolution.groups == 1 && has_pixels && suits_tensor_cores(site.machine, finish, k) &&
       im2col_can_describe(patches)) {
-    return lower_sm90(site, finish, patches);
+    return lower_on_tensor_cores(site, finish, patches);
   }
 
   const auto render_input = [&](Writer& writer, int lanes) {

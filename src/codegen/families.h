@@ -16,6 +16,7 @@ struct Finish {
 };
 
 struct Site {
+  Machine machine;
   ir::Value node;
   std::vector<View> inputs;
   Finish finish;

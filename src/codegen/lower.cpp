@@ -42,7 +42,8 @@ bool has_contiguous_rows(const Layout& layout) {
 
 class Lowering {
  public:
-  explicit Lowering(const ir::Graph& graph) : graph_(graph), order_(ir::topological_order(graph)) {}
+  Lowering(const ir::Graph& graph, const Machine& machine)
+      : graph_(graph), order_(ir::topological_order(graph)), program_{machine} {}
 
   Program run() {
     for (const Value& input : graph_.inputs) {
@@ -188,7 +189,8 @@ class Lowering {
     if (const auto* pointwise = node->as<op::Pointwise>()) {
       return lower_pointwise({pointwise->expr, std::nullopt, views_of(node->inputs), result});
     }
-    const Site site{node,
+    const Site site{program_.machine,
+                    node,
                     views_of(node->inputs),
                     {node->epilogue.expr, ir::infer(*node).dtype, views_of(node->epilogue.operands), result},
                     [this](const View& view, const Layout& layout) { return copy(view, layout); },
@@ -234,6 +236,6 @@ class Lowering {
 
 }  // namespace
 
-Program lower(const ir::Graph& graph) { return Lowering(graph).run(); }
+Program lower(const ir::Graph& graph, const Machine& machine) { return Lowering(graph, machine).run(); }
 
 }  // namespace ingot::codegen

@@ -5,11 +5,21 @@
 
 namespace ingot::codegen {
 
-bool suits_sm90(const Finish& finish, const Size& k, DType operands) {
+Variants lower_product(const Machine& machine, const Product& product) {
+  return machine.has_wgmma_for(product.a.dtype) ? lower_sm90_product(product)
+                                                : lower_sm80_product(machine, product);
+}
+
+Variants split_by_rows(const Product& product) {
+  return split_range(product.batches() * product.m(), {128, 512, 2048, 8192, 65536},
+                     {product.batches(), product.m(), ingot::product(product.b.layout.shape())});
+}
+
+bool suits_tensor_cores(const Machine& machine, const Finish& finish, const Size& k) {
   constexpr int64_t kLimit = int64_t{1} << 30;
   const Layout& result = finish.result.layout;
-  return is_half(operands) && k.min() > 0 && k.max() < kLimit && result.size(2).max() < kLimit &&
-         (result.size(0) * result.size(1)).max() < kLimit;
+  return machine.has_tensor_cores_for(*finish.value) && k.min() > 0 && k.max() < kLimit &&
+         result.size(2).max() < kLimit && (result.size(0) * result.size(1)).max() < kLimit;
 }
 
 Variants lower_plain_product(const std::string& name, const Finish& finish, const Size& k,
@@ -38,7 +48,7 @@ Variants lower_matmul(const Site& site) {
   const View a = site.inputs[0].regrouped(groups), b = site.inputs[1].regrouped(groups);
   const Finish finish = site.finish.regrouped(groups);
   const Size k = a.layout.size(2);
-  if (!suits_sm90(finish, k, a.dtype)) {
+  if (!suits_tensor_cores(site.machine, finish, k)) {
     return lower_plain_product("matmul", finish, k, [&](Writer& writer) {
       writer.load_function("a", a, {"batch", "row", "depth"}, 1);
       writer.load_function("b", b, {"batch", "row", "depth"}, 1);
@@ -46,9 +56,10 @@ Variants lower_matmul(const Site& site) {
   }
   // A transposed weight is laid out anew when it is set, since every tile shape can read it that way.
   const View transposed = b.regrouped({{0}, {2}, {1}});
-  const bool is_transposed = !tma_can_describe(b) && !b.is_weight && tma_can_describe(transposed);
-  return lower_sm90_product(
-      {tma_operand(a, site), is_transposed ? transposed : tma_operand(b, site), finish, is_transposed});
+  const bool is_transposed = site.machine.has_wgmma_for(b.dtype) && !tma_can_describe(b) && !b.is_weight &&
+                             tma_can_describe(transposed);
+  return lower_product(site.machine, {tma_operand(a, site), is_transposed ? transposed : tma_operand(b, site),
+                                      finish, is_transposed});
 }
 
 }  // namespace ingot::codegen

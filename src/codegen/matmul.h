@@ -24,13 +24,17 @@ struct Product {
   Size n() const { return finish.result.layout.size(2); }
 };
 
-// On TMA and wgmma. TMA must be able to describe the operands.
+// On tensor cores. TMA must be able to describe the operands.
+Variants lower_product(const Machine& machine, const Product& product);
 Variants lower_sm90_product(const Product& product);
+Variants lower_sm80_product(const Machine& machine, const Product& product);
+// The ranges of sizes that get a kernel each.
+Variants split_by_rows(const Product& product);
 // On the plain kernel. `operands` renders `a(batch, m, k)` and `b(batch, n, k)`.
 Variants lower_plain_product(const std::string& name, const Finish& finish, const Size& k,
                              const std::function<void(Writer&)>& operands);
 
 // TMA's coordinates have 32 bits, and it cannot describe an empty axis.
-bool suits_sm90(const Finish& finish, const Size& k, DType operands);
+bool suits_tensor_cores(const Machine& machine, const Finish& finish, const Size& k);
 
 }  // namespace ingot::codegen

@@ -22,7 +22,8 @@ Staging plan_staging(const Product& product) {
   constexpr size_t kMostColumns = 3;
   const Finish& finish = product.finish;
   const auto moves_by_tma = [&](const View& view) {
-    return view.dtype == product.a.dtype && tma_can_describe(view) && divisible(product.n(), kTmaAlignment);
+    return view.dtype == product.a.dtype && tma_can_describe(view) &&
+           divisible(product.n(), row_alignment(view.dtype));
   };
   Staging staging{.places = std::vector<int>(finish.operands.size(), -1),
                   .tma_store = moves_by_tma(finish.result)};
@@ -137,8 +138,7 @@ Variants lower_sm90_product(const Product& product) {
   const auto shared = std::make_shared<std::pair<Product, Staging>>(product, plan_staging(product));
   const Staging& staging = shared->second;
   const Size steps = steps_of(product);
-  Variants variants = split_range(product.batches() * product.m(), {128, 512, 2048, 8192, 65536},
-                                  {product.batches(), product.m(), product.n(), steps});
+  Variants variants = split_by_rows(product);
   for (Variant& variant : variants) {
     const SymbolValues& at = variant.sample;
     const MatmulShape shape{product.batches().evaluate(at),

@@ -8,8 +8,6 @@
 namespace ingot::codegen {
 namespace {
 
-int64_t blocks_of(int64_t count, int64_t block) { return (count + block - 1) / block; }
-
 int64_t tile_count(const MatmulShape& shape, const MatmulTiles& tiles) {
   return shape.batches * blocks_of(shape.m, int64_t{tiles.tile_m} * tiles.multicast) * tiles.multicast *
          blocks_of(shape.n, tiles.tile_n);

@@ -9,10 +9,21 @@
 
 namespace ingot::codegen {
 
-// The GPU that kernels are shaped for. They are right on any other of its architecture.
+// The H100 that kernels are shaped for. They are right on any number of multiprocessors.
 constexpr int kMultiprocessors = 132;
-constexpr int kSharedBytes = 227 * 1024;
 constexpr double kClockHertz = 1.7e9;
+constexpr int kSharedBytes = 227 * 1024;
+constexpr int kPortableSharedBytes = 99 * 1024;  // what every GPU from Ampere on gives a block
+
+struct Machine {
+  bool is_hopper = true;
+  bool tf32 = false, tf32x3 = false;  // fp32 may use tensor cores; and then in three parts
+
+  bool has_tensor_cores_for(DType dtype) const { return is_half(dtype) || (tf32 && dtype == DType::F32); }
+  bool has_wgmma_for(DType dtype) const { return is_hopper && is_half(dtype); }
+};
+
+constexpr int64_t blocks_of(int64_t count, int64_t block) { return (count + block - 1) / block; }
 
 struct Rendered {
   plan::Kernel kernel;  // without its binary
@@ -47,13 +58,14 @@ struct BufferInfo {
 };
 
 struct Program {
+  Machine machine;
   std::vector<BufferInfo> buffers;
   std::vector<int> inputs, outputs, weights;  // their buffers, in the graph's order; -1 for an unused weight
   std::vector<Step> steps;
   std::vector<std::string> faults;
 };
 
-Program lower(const ir::Graph& graph);
+Program lower(const ir::Graph& graph, const Machine& machine);
 Rendered render_strided_copy();
 // Fills Plan::buffers and the sizes of the blocks, from the plan's ports, weights and launches.
 void plan_memory(const std::vector<BufferInfo>& buffers, plan::Plan& plan);

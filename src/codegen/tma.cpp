@@ -3,8 +3,8 @@
 namespace ingot::codegen {
 namespace {
 
-bool is_tma_mode(const Mode& mode) {
-  return mode.stride != 0 && mode.stride.min() >= 0 && divisible(mode.stride, kTmaAlignment);
+bool is_tma_mode(const Mode& mode, int alignment) {
+  return mode.stride != 0 && mode.stride.min() >= 0 && divisible(mode.stride, alignment);
 }
 
 }  // namespace
@@ -12,15 +12,15 @@ bool is_tma_mode(const Mode& mode) {
 bool tma_can_describe(const View& view) {
   const Layout& layout = view.layout;
   const Axis &rows = layout.axes[layout.rank() - 2], &columns = layout.axes.back();
-  if (!is_half(view.dtype) || !divisible(layout.offset, kTmaAlignment) || rows.size() > 1 ||
-      columns.size() > 1 || (!rows.empty() && !is_tma_mode(rows[0])) ||
-      (!columns.empty() && columns[0].stride != 1)) {
+  const int alignment = row_alignment(view.dtype);
+  if (!divisible(layout.offset, alignment) || rows.size() > 1 || columns.size() > 1 ||
+      (!rows.empty() && !is_tma_mode(rows[0], alignment)) || (!columns.empty() && columns[0].stride != 1)) {
     return false;
   }
   int outer_modes = 0;
   for (int axis = 0; axis < layout.rank() - 2; ++axis) {
     for (const Mode& mode : layout.axes[axis]) {
-      if (mode.stride != 0 && (!is_tma_mode(mode) || ++outer_modes > 2)) return false;
+      if (mode.stride != 0 && (!is_tma_mode(mode, alignment) || ++outer_modes > 2)) return false;
     }
   }
   return true;
@@ -33,11 +33,11 @@ View tma_operand(const View& view, const Site& site) {
   for (int axis = 0; axis < distinct.rank() - 2; ++axis) {
     if (!varies_along(distinct, axis)) distinct.axes[axis].clear();
   }
-  const View copy = site.copy(view.with(distinct), pitched(distinct.shape(), kTmaAlignment));
+  const View copy = site.copy(view.with(distinct), pitched(distinct.shape(), row_alignment(view.dtype)));
   return copy.with(broadcast(copy.layout, view.layout.shape()));
 }
 
-Size stride_bytes(const Axis& axis) { return (axis.empty() ? kTmaAlignment : axis[0].stride) * 2; }
+Size stride_bytes(const Axis& axis) { return axis.empty() ? 16 : axis[0].stride * 2; }
 
 void render_tensor_map(Writer& writer, const std::string& name, const View& view, int box_columns,
                        int box_rows, bool is_written) {

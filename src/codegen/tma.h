@@ -1,11 +1,12 @@
-// Views as TMA sees them: rows of contiguous halves, and up to two more axes.
+// Views as TMA sees them: contiguous rows that start at multiples of 16 bytes, and up to two more axes. The
+// kernels on cp.async ask the same of their operands.
 #pragma once
 
 #include "codegen/writer.h"
 
 namespace ingot::codegen {
 
-constexpr int kTmaAlignment = 8;  // halves in 16 bytes
+inline int row_alignment(DType dtype) { return 16 / size_of(dtype); }
 
 // The view's last two axes are its rows and columns; the others select a matrix, and may repeat one.
 bool tma_can_describe(const View& view);
@@ -16,7 +17,8 @@ View tma_operand(const View& view, const Site& site);
 void render_tensor_map(Writer& writer, const std::string& name, const View& view, int box_columns,
                        int box_rows, bool is_written = false);
 
-// An axis of at most one mode as a map's stride. Nothing is read along an axis of size 1, so any stride does.
+// An axis of halves, of at most one mode, as a map's stride. Nothing is read along an axis of size 1, so any
+// stride does.
 Size stride_bytes(const Axis& axis);
 
 }  // namespace ingot::codegen

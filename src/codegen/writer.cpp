@@ -43,6 +43,11 @@ std::string literal(double value, DType dtype) {
 
 std::string parameters(const Names& coordinates) { return "Index " + join(coordinates, ", Index "); }
 
+void render_element(Writer& writer, const Machine& machine, DType dtype) {
+  writer.configure(formatted("using Element = {};", stored_type(dtype)));
+  writer.flag("tf32x3", machine.tf32x3 && dtype == DType::F32);
+}
+
 void Writer::constant(const std::string& name, int64_t value) {
   configure(formatted("static constexpr int {} = {};", name, value));
 }
@@ -133,12 +138,22 @@ std::string Writer::offset(const Layout& layout, const Names& coordinates) {
   return formatted("Offset({})", terms.empty() ? "0" : join(terms, " + "));
 }
 
-std::string Writer::address(const View& view, const Names& coordinates, bool is_written) {
+std::string Writer::pointer(const View& view, bool is_written) {
   add_once(is_written ? writes_ : reads_, view.buffer);
   const std::string type = formatted("{}{}*", is_written ? "" : "const ", stored_type(view.dtype));
-  const std::string pointer =
-      add_field(type, 'p', plan::Pointer{view.buffer, view.layout.offset * size_of(view.dtype)});
-  return formatted("{} + {}", pointer, offset(view.layout, coordinates));
+  return add_field(type, 'p', plan::Pointer{view.buffer, view.layout.offset * size_of(view.dtype)});
+}
+
+std::string Writer::address(const View& view, const Names& coordinates, bool is_written) {
+  const std::string base = pointer(view, is_written);
+  return formatted("{} + {}", base, offset(view.layout, coordinates));
+}
+
+void Writer::address_functions(const std::string& name, const View& view, const Names& coordinates) {
+  function(formatted("const {}* {}()", stored_type(view.dtype), name),
+           {formatted("return {};", pointer(view, false))});
+  function(formatted("Index {}_offset({})", name, parameters(coordinates)),
+           {formatted("return {};", offset(view.layout, coordinates))});
 }
 
 std::string Writer::load(const View& view, const Names& coordinates, int lanes, int axis) {

@@ -37,6 +37,9 @@ class Writer {
   // `name(coordinates...)` loads `lanes` elements along `axis`, by default the last.
   void load_function(const std::string& name, const View& view, const Names& coordinates, int lanes,
                      int axis = -1);
+  // `name()` points at the view's first element, and `name_offset(coordinates...)` counts from there. The
+  // view's strides must not be negative.
+  void address_functions(const std::string& name, const View& view, const Names& coordinates);
   void write_function(const View& view, const Names& coordinates, int lanes);
   void tensor_map(const std::string& name, plan::TensorMap map, bool is_written);
 
@@ -56,6 +59,7 @@ class Writer {
   };
   std::string add_field(const std::string& type, char prefix, plan::Argument argument);
   std::string offset(const Layout& layout, const Names& coordinates);
+  std::string pointer(const View& view, bool is_written);
   std::string address(const View& view, const Names& coordinates, bool is_written);
   void cover(const Size& extent);
 
@@ -65,6 +69,8 @@ class Writer {
   bool wide_ = false;  // indices need 64 bits
 };
 
+// The members of Config that kernels/fragments_sm80.cuh needs.
+void render_element(Writer& writer, const Machine& machine, DType dtype);
 std::string parameters(const Names& coordinates);  // "Index m, Index n"
 
 }  // namespace ingot::codegen

@@ -9,8 +9,6 @@ namespace ingot {
 namespace compiler {
 namespace {
 
-constexpr std::string_view kGpuTarget = "sm_90";
-
 void check_choice(std::string_view option, const std::string& value,
                   const std::vector<std::string>& supported, const std::vector<std::string>& planned) {
   if (value.empty() || std::count(supported.begin(), supported.end(), value) != 0) return;
@@ -19,12 +17,16 @@ void check_choice(std::string_view option, const std::string& value,
        is_planned ? "not supported yet" : "unknown", join(supported, ", "));
 }
 
-bool has_supported_gpu() {
+// Of the named GPU, or with no name, of the first that has one. Empty if there is none.
+std::string best_target(const std::string& device) {
   try {
-    const std::vector<gpu::Description> gpus = gpu::list_gpus();
-    return std::any_of(gpus.begin(), gpus.end(), [](const auto& gpu) { return gpu.target == kGpuTarget; });
+    for (const gpu::Description& gpu : gpu::list_gpus()) {
+      const std::vector<std::string> targets = gpu::targets_for(gpu.target);
+      if (!targets.empty() && gpu.device.starts_with(device)) return targets[0];
+    }
+    return "";
   } catch (const Error&) {
-    return false;  // no driver, or no GPU
+    return "";  // no driver, or no GPU
   }
 }
 
@@ -32,11 +34,12 @@ bool has_supported_gpu() {
 
 std::string resolve_target(const std::string& target, const std::string& precision,
                            const std::string& device) {
-  check_choice("target", target, {"cpu", std::string(kGpuTarget)}, {"sm_80", "gfx90a", "gfx942"});
-  check_choice("precision", precision, {"fp16", "bf16", "fp32"}, {"tf32", "tf32x3"});
+  check_choice("target", target, {"cpu", "sm_80", "sm_90"}, {"gfx90a", "gfx942"});
+  check_choice("precision", precision, {"fp16", "bf16", "fp32", "tf32x3", "tf32"}, {});
   if (!target.empty()) return target;
-  const bool on_gpu = device.empty() ? has_supported_gpu() : device != "cpu";
-  return std::string(on_gpu ? kGpuTarget : "cpu");
+  if (device == "cpu" || device == "emulator") return device == "cpu" ? "cpu" : "sm_90";
+  if (std::string best = best_target(device); !best.empty()) return best;
+  return device.empty() ? "cpu" : "sm_80";  // placing the model then says what is wrong with the device
 }
 
 std::shared_ptr<runtime::Engine> make_engine(const ir::Graph& graph, Request request) {
@@ -57,7 +60,9 @@ std::shared_ptr<runtime::Engine> make_engine(const ir::Graph& graph, Request req
 }  // namespace compiler
 
 Model compile(const Graph& graph, const CompileOptions& options) {
-  return Model(compiler::make_engine(graph.ir(), {{options.target, options.precision}, options.device}));
+  return Model(compiler::make_engine(
+      graph.ir(), {{.target = options.target, .precision = options.precision, .keep_fp32 = options.keep_fp32},
+                   options.device}));
 }
 
 }  // namespace ingot

@@ -10,12 +10,21 @@
 namespace ingot::compiler {
 namespace {
 
-std::optional<DType> parse_precision(const std::string& name) {
-  if (name.empty()) return std::nullopt;
-  if (name == "fp16") return DType::F16;
-  if (name == "bf16") return DType::BF16;
-  if (name == "fp32") return DType::F32;
-  fail(ErrorKind::Compile, "precision '{}' is not supported; use fp16, bf16 or fp32", name);
+std::optional<passes::Precision> conversion_of(const Options& options) {
+  const bool narrows = options.precision == "fp16" || options.precision == "bf16";
+  if (!narrows && !options.keep_fp32.empty()) {
+    fail(ErrorKind::Compile,
+         "keep_fp32 exempts layers from a conversion; give precision 'fp16' or 'bf16' with it");
+  }
+  if (narrows)
+    return passes::Precision{options.precision == "fp16" ? DType::F16 : DType::BF16, options.keep_fp32};
+  return options.precision == "fp32" ? std::optional(passes::Precision{DType::F32}) : std::nullopt;
+}
+
+codegen::Machine machine_of(const Options& options) {
+  return {.is_hopper = options.target == "sm_90",
+          .tf32 = options.precision.starts_with("tf32"),
+          .tf32x3 = options.precision == "tf32x3"};
 }
 
 // All that a plan has on every target.
@@ -35,7 +44,7 @@ plan::Plan describe(const ir::Graph& graph, const std::string& target) {
 }
 
 void add_kernels(const ir::Graph& graph, const Options& options, plan::Plan& plan) {
-  const codegen::Program program = codegen::lower(graph);
+  const codegen::Program program = codegen::lower(graph, machine_of(options));
   for (size_t i = 0; i < plan.inputs.size(); ++i) plan.inputs[i].buffer = program.inputs[i];
   for (size_t i = 0; i < plan.outputs.size(); ++i) plan.outputs[i].buffer = program.outputs[i];
   for (size_t i = 0; i < plan.weights.size(); ++i) plan.weights[i].buffer = program.weights[i];
@@ -49,7 +58,7 @@ void add_kernels(const ir::Graph& graph, const Options& options, plan::Plan& pla
 plan::Plan compile(const ir::Graph& source, const Options& options) {
   ir::Graph graph = source;
   ir::verify(graph);
-  if (options.optimize) passes::optimize(graph, parse_precision(options.precision));
+  if (options.optimize) passes::optimize(graph, conversion_of(options));
   plan::Plan plan = describe(graph, options.target);
   if (options.target != "cpu") add_kernels(graph, options, plan);
   return plan;

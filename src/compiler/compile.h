@@ -16,13 +16,14 @@ using Progress = std::function<void(const std::string& stage, int done, int tota
 using Chooser = std::function<int(const std::vector<std::string>& names)>;
 
 struct Options {
-  std::string target;            // "cpu" or "sm_90"
-  std::string precision;         // empty for the model's own types, or "fp16", "bf16", "fp32"
+  std::string target;            // "cpu", "sm_80" or "sm_90"
+  std::string precision;         // as for ingot::CompileOptions
   gpu::Device* timer = nullptr;  // a GPU of the target to time candidates on; else the cost model decides
   bool optimize = true;          // tests compare against the graph as imported, on `cpu`
   Chooser choose;                // for tests
   Progress progress;
-  int shortlist = 8;  // how many candidates of each kernel are timed
+  int shortlist = 8;                   // how many candidates of each kernel are timed
+  std::vector<std::string> keep_fp32;  // layers that `precision` leaves alone, with all inside them
 };
 
 // Plan::weights has the order of Graph::weights, whose values the caller hands to the runtime.

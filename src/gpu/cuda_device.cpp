@@ -131,7 +131,9 @@ class CudaDevice final : public Device, public std::enable_shared_from_this<Cuda
     const Current current(context_);
     const std::string action = formatted("load kernel '{}'", kernel.name);
     CUmodule module = nullptr;
-    cu_.check(cu_.cuModuleLoadData(&module, kernel.binary.c_str()), action);
+    const bool is_newer =
+        !kernel.ptx.empty() && cu_.attribute(device_, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR) > 8;
+    cu_.check(cu_.cuModuleLoadData(&module, (is_newer ? kernel.ptx : kernel.binary).c_str()), action);
     auto function = std::make_shared<CudaFunction>(CudaFunction{
         own(module, cu_.cuModuleUnload), nullptr, kernel.name, static_cast<unsigned>(kernel.threads),
         static_cast<unsigned>(kernel.shared_bytes), static_cast<unsigned>(kernel.cluster)});

@@ -44,6 +44,14 @@ bool BoundLaunch::is_dependent() const {
          std::all_of(after.begin(), after.end(), [](const auto& edge) { return edge.dependent; });
 }
 
+std::vector<std::string> targets_for(const std::string& architecture) {
+  int capability = 0;
+  if (architecture.starts_with("sm_"))
+    std::from_chars(architecture.data() + 3, architecture.data() + architecture.size(), capability);
+  if (capability == 90) return {"sm_90", "sm_80"};
+  return capability >= 80 ? std::vector<std::string>{"sm_80"} : std::vector<std::string>{};
+}
+
 BoundLaunch bind(Device& device, const plan::Launch& launch, Function function, const Bindings& bindings) {
   BoundLaunch bound{std::move(function)};
   for (size_t axis = 0; axis < 3; ++axis) {

@@ -102,6 +102,9 @@ struct Description {
   int64_t memory_bytes = 0;
 };
 
+// The targets whose models run on a GPU of this architecture ("sm_86"), the best first.
+std::vector<std::string> targets_for(const std::string& architecture);
+
 // This machine's GPUs, without creating a context on any. If there are none, the error says why.
 std::vector<Description> list_gpus();
 std::string driver_version();  // "13.0"

@@ -5,6 +5,7 @@
 #include <cmath>
 #include <unordered_set>
 
+#include "base/format.h"
 #include "passes/passes.h"
 #include "passes/rewrite.h"
 #include "passes/views.h"
@@ -42,7 +43,19 @@ bool has_large_constant(const Node& node) {
   });
 }
 
-std::unordered_set<Value> values_to_keep(const Graph& graph) {
+bool is_within(const Node& node, const std::string& module) {
+  return std::any_of(node.layers.begin(), node.layers.end(), [&](const std::string& layer) {
+    return layer == module || layer.starts_with(module + ".");
+  });
+}
+
+bool is_exempt(const Node& node, const Precision& precision) {
+  const std::vector<std::string>& modules = precision.keep_fp32;
+  return !node.is_leaf() && std::any_of(modules.begin(), modules.end(),
+                                        [&](const std::string& module) { return is_within(node, module); });
+}
+
+std::unordered_set<Value> values_to_keep(const Graph& graph, const Precision& precision) {
   const std::vector<Value> order = topological_order(graph);
   std::unordered_set<Value> kept;
   // Backwards from where masks are used, since they may come from a weight or an input.
@@ -55,7 +68,8 @@ std::unordered_set<Value> values_to_keep(const Graph& graph) {
         kept.insert(node.inputs[i]);
     }
   }
-  // Forwards from large constants and sums, and from integers, which halves count only to 256 or 2048.
+  // Forwards from large constants, sums and exempt layers, and from integers, which halves count only to 256
+  // or 2048.
   std::unordered_set<Value> large;
   for (const Value& node : order) {
     const auto is_large = [&](const Value& x) {
@@ -64,7 +78,9 @@ std::unordered_set<Value> values_to_keep(const Graph& graph) {
     const bool sums = node->is<op::Reduce>() || node->is<op::Scan>();
     const bool inherits =
         is_elementwise(*node) && std::any_of(node->inputs.begin(), node->inputs.end(), is_large);
-    if (is_float(node->dtype) && (sums || inherits || has_large_constant(*node))) large.insert(node);
+    if (is_float(node->dtype) &&
+        (sums || inherits || has_large_constant(*node) || is_exempt(*node, precision)))
+      large.insert(node);
     if (!sums) continue;
     Value summand = node->inputs[0];
     while (summand->is_view()) summand = summand->inputs[0];
@@ -84,8 +100,20 @@ Value converted(const Value& x, DType dtype) {
 
 }  // namespace
 
-void convert_precision(Graph& graph, DType precision) {
-  const std::unordered_set<Value> kept = values_to_keep(graph);
+void check_kept_layers(const Graph& graph, const Precision& precision) {
+  const std::vector<Value> order = topological_order(graph);
+  for (const std::string& module : precision.keep_fp32) {
+    if (std::any_of(order.begin(), order.end(), [&](const Value& node) { return is_within(*node, module); }))
+      continue;
+    fail(ErrorKind::Compile,
+         "keep_fp32 names '{}', but no layer of that name computes anything; use names from named_modules(), "
+         "or those that `ingot inspect` shows",
+         module);
+  }
+}
+
+void convert_precision(Graph& graph, const Precision& precision) {
+  const std::unordered_set<Value> kept = values_to_keep(graph, precision);
   // Types change under the nodes as they are rebuilt, which rewrite() does not allow.
   std::unordered_map<Value, Value> replacements;
   for (const Value& old : topological_order(graph)) {
@@ -101,7 +129,8 @@ void convert_precision(Graph& graph, DType precision) {
       continue;
     }
     if (is_convertible(node.dtype)) {
-      if (!kept.contains(old) || precision == DType::F32) node.dtype = precision;
+      if (!kept.contains(old) || precision.dtype == DType::F32) node.dtype = precision.dtype;
+      if (is_exempt(node, precision)) node.dtype = DType::F32;
       size_t alike = 0;  // the inputs that must have the node's type
       if (multiplies(node)) alike = node.is<op::Attention>() ? 3 : 2;
       if (copies(node)) alike = node.inputs.size();

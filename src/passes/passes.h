@@ -7,14 +7,20 @@
 
 namespace ingot::passes {
 
-void optimize(ir::Graph& graph, std::optional<DType> precision);
+struct Precision {
+  DType dtype = DType::F32;
+  std::vector<std::string> keep_fp32;  // layers, with all inside them
+};
+
+void optimize(ir::Graph& graph, const std::optional<Precision>& precision);
 
 void simplify(ir::Graph& graph);
 void sink_views(ir::Graph& graph);
 void merge_duplicates(ir::Graph& graph);
 void fold_batch_norm(ir::Graph& graph);
 void merge_parallel_matmuls(ir::Graph& graph);
-void convert_precision(ir::Graph& graph, DType precision);
+void check_kept_layers(const ir::Graph& graph, const Precision& precision);
+void convert_precision(ir::Graph& graph, const Precision& precision);
 void widen_narrow_convolutions(ir::Graph& graph);
 void fuse_pointwise(ir::Graph& graph);
 void fuse_attention_masks(ir::Graph& graph);

@@ -4,7 +4,8 @@
 
 namespace ingot::passes {
 
-void optimize(ir::Graph& graph, std::optional<DType> precision) {
+void optimize(ir::Graph& graph, const std::optional<Precision>& precision) {
+  if (precision) check_kept_layers(graph, *precision);
   const std::vector<std::function<void(ir::Graph&)>> pipeline{
       simplify,
       sink_views,

@@ -76,6 +76,7 @@ void fields(auto& field, Kernel& kernel) {
   field("name", kernel.name);
   field("source", Blob{kernel.source});
   field("binary", Blob{kernel.binary});
+  field("ptx", Blob{kernel.ptx});
   field("threads", kernel.threads);
   field("shared_bytes", kernel.shared_bytes);
   field("cluster", kernel.cluster);

@@ -80,6 +80,7 @@ struct Kernel {
   int threads = 0;
   int shared_bytes = 0;  // dynamic
   int cluster = 1;       // blocks along x
+  std::string ptx;       // for GPUs too new for the binary; empty on sm_90
 };
 
 struct Edge {
@@ -109,7 +110,7 @@ struct StridedCopy {
 };
 
 struct Plan {
-  std::string target;  // "cpu" or "sm_90"
+  std::string target;  // "cpu", "sm_80" or "sm_90"
   std::vector<Symbol> symbols;
   std::vector<Guard> guards;
   std::vector<Port> inputs, outputs;

@@ -1,15 +1,26 @@
 #include "runtime/placement.h"
 
+#include <algorithm>
+
 #include "base/format.h"
 
 namespace ingot::runtime {
 namespace {
 
+bool fits(const std::string& target, const std::string& architecture) {
+  const std::vector<std::string> targets = gpu::targets_for(architecture);
+  return std::find(targets.begin(), targets.end(), target) != targets.end();
+}
+
 std::string mismatch(const std::string& target, const std::string& device, const std::string& name,
-                     const std::string& its_target) {
-  return formatted("the model is for {}{}, but {} is {} ({}); run it on such a GPU, or compile it for {}",
-                   target, target == "sm_90" ? " and needs Hopper's tensor cores (H100, H200)" : "", device,
-                   name, its_target, its_target == "sm_90" ? "that target" : "the target 'cpu'");
+                     const std::string& architecture) {
+  const std::vector<std::string> targets = gpu::targets_for(architecture);
+  return formatted(
+      "the model is for {} and needs {}, but {} is {} ({}); run it on such a GPU, or compile it for the "
+      "target '{}'",
+      target,
+      target == "sm_90" ? "Hopper's tensor cores (H100, H200)" : "the tensor cores of Ampere (A100) or later",
+      device, name, architecture, targets.empty() ? "cpu" : targets[0]);
 }
 
 Placement first_that_fits(const std::string& target) {
@@ -20,7 +31,7 @@ Placement first_that_fits(const std::string& target) {
     return {.refusal = formatted("the model is for {}, but {}", target, error.what())};
   }
   for (const gpu::Description& gpu : gpus) {
-    if (gpu.target == target) return {gpu.device, gpu::open_device(gpu.device)};
+    if (fits(target, gpu.target)) return {gpu.device, gpu::open_device(gpu.device)};
   }
   return {.refusal = mismatch(target, gpus[0].device, gpus[0].name, gpus[0].target), .other_gpu = true};
 }
@@ -40,7 +51,7 @@ Placement place(const std::string& target, const std::string& device) {
   }
   const std::string name = device == "cuda" ? "cuda:0" : device;
   std::shared_ptr<gpu::Device> opened = gpu::open_device(name);
-  if (opened->target() != target)
+  if (!fits(target, opened->target()))
     throw Error(ErrorKind::Device, mismatch(target, name, opened->name(), opened->target()));
   return {name, std::move(opened)};
 }

@@ -15,7 +15,6 @@ namespace {
 
 constexpr const char* kRemedy =
     "run: pip install 'nvidia-cuda-nvrtc==13.0.*', or install the CUDA toolkit, 12.4 or later";
-constexpr std::array kOptions{"-arch=sm_90a", "-std=c++20", "-default-device"};
 
 // The few entries of nvrtc.h that are used, so that building Ingot does not need it.
 struct Nvrtc {
@@ -28,6 +27,8 @@ struct Nvrtc {
   int (*log)(Program, char*);
   int (*binary_size)(Program, size_t*);
   int (*binary)(Program, char*);
+  int (*ptx_size)(Program, size_t*);
+  int (*ptx)(Program, char*);
   std::string release, library;
 };
 
@@ -57,6 +58,8 @@ Nvrtc open(const std::vector<std::string>& libraries) {
     find(nvrtc.log, "nvrtcGetProgramLog");
     find(nvrtc.binary_size, "nvrtcGetCUBINSize");
     find(nvrtc.binary, "nvrtcGetCUBIN");
+    find(nvrtc.ptx_size, "nvrtcGetPTXSize");
+    find(nvrtc.ptx, "nvrtcGetPTX");
     // NVRTC opens this by its bare name, which finds a copy beside it only if that is loaded already.
     dlopen(std::filesystem::path(library).replace_filename("libnvrtc-builtins.so." + nvrtc.release).c_str(),
            RTLD_NOW);
@@ -83,7 +86,10 @@ Nvrtc load() {
   return *loader().loaded;
 }
 
-std::string run_compiler(const Nvrtc& nvrtc, const plan::Kernel& kernel) {
+// The PTX, a null, then the binary. Hopper's own instructions run on no later GPU, so there the PTX is left
+// out.
+std::string run_compiler(const Nvrtc& nvrtc, const plan::Kernel& kernel, bool is_hopper) {
+  const std::array options{is_hopper ? "-arch=sm_90a" : "-arch=sm_80", "-std=c++20", "-default-device"};
   std::vector<const char*> paths, texts;
   for (const auto& [path, text] : codegen::kernel_headers()) {
     paths.push_back(path.c_str());
@@ -103,11 +109,12 @@ std::string run_compiler(const Nvrtc& nvrtc, const plan::Kernel& kernel) {
     check(contents_of(program, contents.data()));
     return contents;
   };
-  if (nvrtc.compile(program, kOptions.size(), kOptions.data()) != 0) {
+  if (nvrtc.compile(program, options.size(), options.data()) != 0) {
     fail(ErrorKind::Internal, "NVRTC {} rejects kernel {}:\n{}\n{}", nvrtc.release, kernel.name,
          fetch(nvrtc.log_size, nvrtc.log).c_str(), kernel.source);
   }
-  return fetch(nvrtc.binary_size, nvrtc.binary);
+  return (is_hopper ? std::string(1, '\0') : fetch(nvrtc.ptx_size, nvrtc.ptx)) +
+         fetch(nvrtc.binary_size, nvrtc.binary);
 }
 
 }  // namespace
@@ -123,15 +130,17 @@ std::string nvrtc_version() {
   return formatted("NVRTC {} ({})", nvrtc.release, nvrtc.library);
 }
 
-std::string compile_kernel(const plan::Kernel& kernel) {
+void compile_kernel(plan::Kernel& kernel, bool is_hopper) {
   const Nvrtc nvrtc = load();
-  const std::string key = join({nvrtc.release, join({kOptions.begin(), kOptions.end()}, " "),
-                                codegen::kernel_headers_checksum(), kernel.source},
-                               "\n");
-  if (std::optional<std::string> cached = cache_get("kernels", key)) return *cached;
-  std::string binary = run_compiler(nvrtc, kernel);
-  cache_put("kernels", key, binary);
-  return binary;
+  const std::string key =
+      formatted("{} {} {}\n{}", nvrtc.release, is_hopper, codegen::kernel_headers_checksum(), kernel.source);
+  std::optional<std::string> code = cache_get("kernels", key);
+  if (!code) {
+    code = run_compiler(nvrtc, kernel, is_hopper);
+    cache_put("kernels", key, *code);
+  }
+  kernel.ptx = code->substr(0, code->find('\0'));
+  kernel.binary = code->substr(kernel.ptx.size() + 1);
 }
 
 }  // namespace ingot::tune

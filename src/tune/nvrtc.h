@@ -9,7 +9,7 @@ namespace ingot::tune {
 void set_nvrtc_path(const std::string& library);
 std::string nvrtc_version();  // "NVRTC 13.0 (libnvrtc.so.13)"
 
-// The kernel's machine code, from the cache if it is there. Several threads may call it.
-std::string compile_kernel(const plan::Kernel& kernel);
+// Fills in the kernel's code, for sm_90 or sm_80, from the cache if it is there. Several threads may call it.
+void compile_kernel(plan::Kernel& kernel, bool is_hopper);
 
 }  // namespace ingot::tune

@@ -7,6 +7,7 @@
 #include <random>
 
 #include "base/format.h"
+#include "base/parallel.h"
 #include "codegen/headers.h"
 
 namespace ingot::tune {
@@ -106,14 +107,17 @@ std::vector<double> Race::run(const codegen::Step& step, const codegen::Variant&
   const bool can_clear = std::count(buffers.begin(), buffers.end(), step.result.buffer) == 1;
 
   std::vector<gpu::Executable> chains;
-  std::vector<gpu::Function> functions;
+  std::vector<gpu::Function> functions(candidates.size());
+  // Side by side, since the driver may have PTX to compile.
+  parallel_for(std::ssize(candidates), [&](int64_t i) {
+    functions[i] = device_.load(candidates[i].kernel, codegen::kernel_headers());
+  });
   std::vector<float> expected;
   for (const codegen::Rendered& candidate : candidates) {
-    functions.push_back(device_.load(candidate.kernel, codegen::kernel_headers()));
     std::vector<gpu::BoundLaunch> launches;
     for (int i = 0; i < repeats; ++i) {
-      launches.push_back(gpu::bind(device_, candidate.launch, functions.back(), bindings[i]));
-      if (i > 0) launches.back().after = {{i - 1}};
+      launches.push_back(gpu::bind(device_, candidate.launch, functions[chains.size()], bindings[i]));
+      if (i > 0) launches.back().after = {{i - 1, program_.machine.is_hopper}};
     }
     chains.push_back(device_.build(launches));
     if (can_clear)

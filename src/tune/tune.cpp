@@ -21,8 +21,8 @@ using codegen::Variant;
 namespace {
 
 // Gives each kernel its binary. Equal sources are compiled once.
-void compile_all(const std::vector<plan::Kernel*>& kernels, const std::string& stage,
-                 const Options& options) {
+void compile_all(const std::vector<plan::Kernel*>& kernels, const codegen::Machine& machine,
+                 const std::string& stage, const Options& options) {
   std::map<std::string_view, std::vector<plan::Kernel*>> by_source;
   for (plan::Kernel* kernel : kernels) by_source[kernel->source].push_back(kernel);
   std::vector<std::vector<plan::Kernel*>*> jobs;
@@ -33,8 +33,9 @@ void compile_all(const std::vector<plan::Kernel*>& kernels, const std::string& s
   const int total = static_cast<int>(jobs.size());
   std::atomic<int> done = 0;
   parallel_for(total, [&](int64_t i) {
-    const std::string binary = compile_kernel(*jobs[i]->front());
-    for (plan::Kernel* kernel : *jobs[i]) kernel->binary = binary;
+    plan::Kernel& first = *jobs[i]->front();
+    compile_kernel(first, machine.is_hopper);
+    for (plan::Kernel* kernel : *jobs[i]) kernel->binary = first.binary, kernel->ptx = first.ptx;
     const int count = ++done;
     if (options.progress && std::this_thread::get_id() == caller) options.progress(stage, count, total);
   });
@@ -75,8 +76,8 @@ std::map<std::string, std::string> time_candidates(const codegen::Program& progr
       }
       const size_t count = std::min<size_t>(options.shortlist, variant.candidates.size());
       Contest contest{&step, &variant,
-                      formatted("{}\n{}\n{}", options.timer->name(), codegen::kernel_headers_checksum(),
-                                variant.problem)};
+                      formatted("{} {}\n{}\n{}", options.timer->name(), program.machine.is_hopper,
+                                codegen::kernel_headers_checksum(), variant.problem)};
       for (size_t i = 0; i < count; ++i) contest.key += "\n" + variant.candidates[i].name;
       if (const std::optional<std::string> record = cache_get("choices", contest.key)) {
         winners[variant.problem] = winner_in(*record);
@@ -92,7 +93,7 @@ std::map<std::string, std::string> time_candidates(const codegen::Program& progr
   for (Contest& contest : contests) {
     for (Rendered& entrant : contest.entrants) kernels.push_back(&entrant.kernel);
   }
-  compile_all(kernels, "compiling candidates", options);
+  compile_all(kernels, program.machine, "compiling candidates", options);
   try {
     Race race(*options.timer, program);
     int done = 0;
@@ -146,7 +147,9 @@ void choose_kernels(const codegen::Program& program, const Options& options, pla
       launch.layers = step.layers;
       launch.summary = step.summary;
       // A chain: it also orders every reuse of the arena.
-      if (!launches.empty()) launch.after = {{static_cast<int>(launches.size()) - 1, !step.result.is_weight}};
+      if (!launches.empty())
+        launch.after = {
+            {static_cast<int>(launches.size()) - 1, program.machine.is_hopper && !step.result.is_weight}};
       launches.push_back(std::move(launch));
     }
   }
@@ -155,7 +158,7 @@ void choose_kernels(const codegen::Program& program, const Options& options, pla
 
   std::vector<plan::Kernel*> kernels;
   for (plan::Kernel& kernel : plan.kernels) kernels.push_back(&kernel);
-  compile_all(kernels, "compiling kernels", options);
+  compile_all(kernels, program.machine, "compiling kernels", options);
 }
 
 }  // namespace ingot::tune

@@ -1,7 +1,7 @@
 // The emulator's version of kernels/arch/sm90.cuh, which documents these functions.
 #pragma once
 
-#include "arch/device.cuh"
+#include "arch/sm80.cuh"
 #include "arch/sm90_wgmma.cuh"
 
 namespace ingot {
@@ -18,7 +18,6 @@ using emulator::address_in_block;
 using emulator::barrier_init;
 using emulator::barrier_wait;
 using emulator::fence_async_shared;
-using emulator::shared_address;
 using emulator::sync_cluster;
 using emulator::sync_threads;
 
@@ -77,7 +76,6 @@ void tma_wait_stores() {
   emulator::tma_wait_stores(kPending);
 }
 
-inline void load_matrices(u32 (&values)[4], u32 row) { emulator::load_matrices(values, row); }
 inline void store_matrices(u32 row, const u32 (&values)[4]) { emulator::store_matrices(row, values); }
 
 }  // namespace ingot

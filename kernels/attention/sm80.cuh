@@ -1,0 +1,141 @@
+// Attention on cp.async and mma: Ampere's kernel for halves, and every GPU's for tf32. Each warp owns 16
+// queries, while keys and values pass through two stages.
+#pragma once
+
+#include "attention/softmax.cuh"
+#include "fragments_sm80.cuh"
+
+namespace ingot {
+
+// Rows of one operand in shared memory. The spare 16 bytes spread any eight rows over all banks.
+template <class Config, int kRows, int kColumns>
+struct PaddedTile {
+  using Element = typename Config::Element;
+  static constexpr int row_bytes = kColumns * sizeof(Element), pitch = row_bytes + 16, bytes = kRows * pitch;
+
+  // `address(row, column)` points into global memory. Whatever lies outside it becomes zero.
+  template <class Index, class Address>
+  static INGOT_DEVICE void load(u32 to, Index first_row, Index rows, Index columns, Address address) {
+    constexpr int kChunks = row_bytes / 16;
+    INGOT_UNROLL
+    for (int i = 0; i < kRows * kChunks; i += Config::threads) {
+      const u32 at = i + thread_index(), row = at / kChunks, byte = at % kChunks * 16;
+      const Index column = byte / sizeof(Element);
+      const u32 present = first_row + row < rows ? bytes_before<Element>(column, columns) : 0;
+      if (row < kRows)
+        copy_async(to + row * pitch + byte, present > 0 ? address(first_row + row, column) : address(0, 0),
+                   present);
+    }
+  }
+
+  static INGOT_DEVICE u32 fragment(u32 tile, u32 row, u32 byte) {
+    return tile + (row + fragment_row(thread_index() % 32)) * pitch + byte +
+           fragment_byte(thread_index() % 32);
+  }
+};
+
+// sums += weights values, where the weights are in the layout of mma's results.
+template <class Config, class Values>
+INGOT_DEVICE void weigh_values(float (&sums)[Config::value_size / 2],
+                               const float (&weights)[Config::tile_keys / 2], u32 tile) {
+  using Element = typename Config::Element;
+  constexpr int kDepth = 32 / sizeof(Element);
+  const u32 lane = thread_index() % 32;
+  INGOT_UNROLL
+  for (int key = 0; key < Config::tile_keys; key += kDepth) {
+    const float* mine = weights + key / 2;
+    Fragment<Config> a, b;
+    INGOT_UNROLL
+    for (int i = 0; i < 4; ++i) {
+      if constexpr (is_half<Element>) {
+        a.main[i] = pack_halves<Element>(mine[2 * i], mine[2 * i + 1]);
+      } else {
+        a.set(i, mine[i % 2 * 2 + i / 2]);  // even keys first, and the values below in the same order
+      }
+    }
+    INGOT_UNROLL
+    for (int column = 0; column < Config::value_size; column += 16) {
+      if constexpr (is_half<Element>) {
+        load_matrices_transposed(b.main, tile + (key + lane / 16 * 8 + lane % 8) * Values::pitch +
+                                             (column + lane / 8 % 2 * 8) * 2);
+      } else {
+        const char* rows =
+            shared_memory() + (tile - shared_address(shared_memory())) + (key + lane % 4 * 2) * Values::pitch;
+        INGOT_UNROLL
+        for (int i = 0; i < 4; ++i)
+          b.set(i,
+                reinterpret_cast<const float*>(rows + i / 2 * Values::pitch)[column + i % 2 * 8 + lane / 4]);
+      }
+      multiply_fragments(sums + column / 2, a, b);
+    }
+  }
+}
+
+template <class Config, class Problem>
+INGOT_DEVICE void attention(const Problem& problem) {
+  using Index = typename Problem::Index;
+  constexpr int kQueries = Config::threads / 2, kKeys = Config::tile_keys;
+  using Queries = PaddedTile<Config, kQueries, Config::head_size>;
+  using Keys = PaddedTile<Config, kKeys, Config::head_size>;
+  using Values = PaddedTile<Config, kKeys, Config::value_size>;
+  static_assert(Queries::bytes + 2 * (Keys::bytes + Values::bytes) <= Config::shared_bytes);
+  const QueryBlock<Config, kQueries> block(problem);
+  const u32 shared = shared_address(shared_memory()), lane = thread_index() % 32,
+            first_row = thread_index() / 32 * 16;
+  const auto stage = [&](u32 tile) {
+    return shared + Queries::bytes + tile % 2 * (Keys::bytes + Values::bytes);
+  };
+  const auto load_tile = [&](u32 tile) {
+    Keys::load(stage(tile), Index{tile * kKeys}, problem.keys(), problem.head_size(),
+               [&](Index row, Index column) {
+                 return problem.k() + problem.k_offset(block.batch, block.head, row, column);
+               });
+    Values::load(stage(tile) + Keys::bytes, Index{tile * kKeys}, problem.keys(), problem.value_size(),
+                 [&](Index row, Index column) {
+                   return problem.v() + problem.v_offset(block.batch, block.head, row, column);
+                 });
+    commit_copies();
+  };
+  let_later_kernels_start();
+  wait_for_earlier_kernels();
+  Queries::load(shared, Index{block.first_query}, problem.queries(), problem.head_size(),
+                [&](Index row, Index column) {
+                  return problem.q() + problem.q_offset(block.batch, block.head, row, column);
+                });
+  load_tile(0);
+
+  float sums[Config::value_size / 2] = {};
+  RunningSoftmax<Config> softmax;
+  INGOT_ROLLED
+  for (u32 tile = 0; tile < block.tiles; ++tile) {
+    wait_for_copies<0>();
+    sync_block();
+    if (tile + 1 < block.tiles) load_tile(tile + 1);
+    float scores[kKeys / 2] = {};
+    INGOT_UNROLL
+    for (int byte = 0; byte < Queries::row_bytes; byte += 32) {
+      Fragment<Config> a, b;
+      a.load(Queries::fragment(shared, first_row, byte));
+      INGOT_UNROLL
+      for (int key = 0; key < kKeys; key += 16) {
+        b.load(Keys::fragment(stage(tile), key, byte));
+        multiply_fragments(scores + key / 2, a, b);
+      }
+    }
+    block.mask(problem, scores, tile, tile + 1 == block.tiles);
+    softmax.update(scores, sums);
+    weigh_values<Config, Values>(sums, scores, stage(tile) + Keys::bytes);
+  }
+
+  const float scale[2] = {softmax.normalizer(0), softmax.normalizer(1)};
+  INGOT_UNROLL
+  for (int i = 0; i < Config::value_size / 2; i += Problem::lanes) {
+    const Index query = block.first_query + first_row + i / 2 % 2 * 8 + lane / 4,
+                column = i / 4 * 8 + lane % 4 * 2 + i % 2;
+    if (query >= problem.queries() || column >= problem.value_size()) continue;
+    problem.write(block.batch, block.head, query, column,
+                  each_lane<Problem::lanes>([&](int j) { return sums[i + j] * scale[i / 2 % 2]; }));
+  }
+}
+
+}  // namespace ingot

@@ -1,0 +1,179 @@
+// Matmul and convolution on cp.async and mma: Ampere's kernel for halves, and every GPU's for tf32.
+#pragma once
+
+#include "epilogue.cuh"
+#include "fragments_sm80.cuh"
+#include "matmul/tile_order.cuh"
+#include "window.cuh"
+
+namespace ingot {
+
+// Where a byte of a tile's row lies. Any eight rows then cover all banks.
+template <int kRowBytes>
+INGOT_DEVICE u32 swizzled(u32 row, u32 byte) {
+  const u32 offset = row * kRowBytes + byte;
+  return offset ^ (offset / 128 % (kRowBytes / 16) * 16);
+}
+
+// One thread's share of the copies, walking along k. A convolution's k is its taps, then its channels.
+template <class Config, class Problem>
+class TileLoader {
+  using Index = typename Problem::Index;
+  using Element = typename Config::Element;
+  static constexpr int kChunks = Config::row_bytes / 16, kRowsAtOnce = Config::threads / kChunks;
+  static constexpr int kRowsA = Config::tile_m / kRowsAtOnce, kRowsB = Config::tile_n / kRowsAtOnce;
+  static constexpr int kDepth = Config::row_bytes / sizeof(Element);
+
+ public:
+  INGOT_DEVICE TileLoader(const Problem& problem, Index batch, Index m0, Index n0)
+      : problem_(problem),
+        place_(swizzled<Config::row_bytes>(thread_index() / kChunks, thread_index() % kChunks * 16)) {
+    // Rows past the end repeat the last: their results are never stored.
+    INGOT_UNROLL
+    for (int i = 0; i < kRowsA; ++i) {
+      const Index row = smaller<Index>(m0 + thread_index() / kChunks + i * kRowsAtOnce, problem.m() - 1);
+      if constexpr (Config::convolution) {
+        const Tap<typename Problem::Window, Problem> corner(problem, row, 0, 0);
+        a_[i] = problem.a_offset(corner.image, corner.row, corner.column, 0);
+        top_[i] = corner.row, left_[i] = corner.column;
+      } else {
+        a_[i] = problem.a_offset(batch, row, 0);
+      }
+    }
+    INGOT_UNROLL
+    for (int i = 0; i < kRowsB; ++i) {
+      b_[i] = problem.b_offset(
+          batch, smaller<Index>(n0 + thread_index() / kChunks + i * kRowsAtOnce, problem.n() - 1), 0);
+    }
+  }
+
+  INGOT_DEVICE Index steps() const { return blocks_of<Index>(problem_.depth(), kDepth) * problem_.taps(); }
+
+  INGOT_DEVICE void load_next(u32 stage) {
+    const Index k = k_ + thread_index() % kChunks * (16 / sizeof(Element));
+    const u32 bytes = bytes_before<Element>(k, problem_.depth());
+    Index y = 0, x = 0, a_shift = k, b_shift = k;
+    if constexpr (Config::convolution) {
+      using Window = typename Problem::Window;
+      y = tap_ / Window::taps_w * Window::dilation_h, x = tap_ % Window::taps_w * Window::dilation_w;
+      a_shift = problem_.a_offset(0, y, x, 0) + k, b_shift = problem_.b_offset(tap_, 0, 0) + k;
+    }
+    INGOT_UNROLL
+    for (int i = 0; i < kRowsA; ++i) {
+      bool inside = true;
+      if constexpr (Config::convolution)
+        inside = top_[i] + y < problem_.height() && left_[i] + x < problem_.width();
+      copy(stage, i * kRowsAtOnce, problem_.a(), a_[i] + a_shift, inside ? bytes : 0);
+    }
+    INGOT_UNROLL
+    for (int i = 0; i < kRowsB; ++i)
+      copy(stage, Config::tile_m + i * kRowsAtOnce, problem_.b(), b_[i] + b_shift, bytes);
+    k_ += kDepth;
+    if (Config::convolution && k_ >= problem_.depth()) k_ = 0, ++tap_;
+  }
+
+ private:
+  INGOT_DEVICE void copy(u32 stage, int row, const Element* base, Index offset, u32 bytes) const {
+    copy_async(stage + place_ + row * Config::row_bytes, base + (bytes > 0 ? offset : 0), bytes);
+  }
+
+  const Problem& problem_;
+  u32 place_;
+  Index a_[kRowsA], b_[kRowsB], top_[kRowsA] = {}, left_[kRowsA] = {};
+  Index k_ = 0, tap_ = 0;
+};
+
+// 16 rows of a warp's sums pass through shared memory, so that each thread finishes whole vectors.
+template <int kWidth, class Problem, class Index>
+INGOT_DEVICE void finish_rows(const Problem& problem, const float (&sums)[kWidth / 2], Index batch, Index m0,
+                              Index n0) {
+  constexpr int kPitch = kWidth + 8, kLanes = Problem::lanes, kAcross = kWidth / kLanes;
+  const u32 lane = thread_index() % 32;
+  float* rows = reinterpret_cast<float*>(shared_memory()) + thread_index() / 32 * 16 * kPitch;
+  INGOT_UNROLL
+  for (int i = 0; i < kWidth / 2; i += 2) {
+    float* pair = rows + (i / 2 % 2 * 8 + lane / 4) * kPitch + i / 4 * 8 + lane % 4 * 2;
+    *reinterpret_cast<Vec<float, 2>*>(pair) = {sums[i], sums[i + 1]};
+  }
+  sync_warp();
+  constexpr int kRounds = 16 * kAcross / 32, kTogether = smaller(kRounds, 4);
+  INGOT_ROLLED
+  for (int first = 0; first < kRounds; first += kTogether) {
+    const auto for_each_vector = [&](auto function) {
+      INGOT_UNROLL
+      for (int i = 0; i < kTogether; ++i) {
+        const u32 at = (first + i) * 32 + lane, row = at / kAcross, column = at % kAcross * kLanes;
+        if (m0 + row < problem.m() && n0 + column < problem.n()) function(i, row, column);
+      }
+    };
+    // All loads go before the first store, which the compiler must assume to overlap them.
+    typename Problem::Fetched fetched[kTogether] = {};
+    for_each_vector(
+        [&](int i, u32 row, u32 column) { fetched[i] = problem.fetch(batch, m0 + row, n0 + column); });
+    for_each_vector([&](int i, u32 row, u32 column) {
+      const auto values = *reinterpret_cast<const Vec<float, kLanes>*>(rows + row * kPitch + column);
+      finish(problem, values, fetched[i], batch, m0 + row, n0 + column);
+    });
+  }
+  sync_warp();
+}
+
+template <class Config, class Problem>
+INGOT_DEVICE void matmul(const Problem& problem) {
+  using Index = typename Problem::Index;
+  constexpr int kWarpM = Config::tile_m / Config::warps_m, kWarpN = Config::tile_n / Config::warps_n;
+  constexpr int kStageBytes = (Config::tile_m + Config::tile_n) * Config::row_bytes;
+  static_assert(Config::stages * kStageBytes <= Config::shared_bytes);
+  static_assert(Config::threads / 32 * 16 * (kWarpN + 8) * 4 <= Config::shared_bytes);
+  const u32 shared = shared_address(shared_memory()), lane = thread_index() % 32, warp = thread_index() / 32;
+  const u32 warp_m = warp / Config::warps_n * kWarpM, warp_n = warp % Config::warps_n * kWarpN;
+  const TilePlace tile = banded_tile<8>(block_index(), blocks_of<Index>(problem.m(), Config::tile_m),
+                                        blocks_of<Index>(problem.n(), Config::tile_n));
+  const Index batch = tile.batch, m0 = Index{tile.row} * Config::tile_m,
+              n0 = Index{tile.column} * Config::tile_n;
+  TileLoader<Config, Problem> loader(problem, batch, m0, n0);
+  const Index steps = loader.steps();
+  let_later_kernels_start();
+  wait_for_earlier_kernels();
+
+  INGOT_UNROLL
+  for (u32 step = 0; step < Config::stages - 1; ++step) {
+    if (step < steps) loader.load_next(shared + step * kStageBytes);
+    commit_copies();
+  }
+  float sums[kWarpM / 16][kWarpN / 2] = {};
+  u32 reading = 0, writing = Config::stages - 1;
+  INGOT_ROLLED
+  for (Index step = 0; step < steps; ++step) {
+    wait_for_copies<Config::stages - 2>();
+    sync_block();
+    INGOT_UNROLL
+    for (int byte = 0; byte < Config::row_bytes; byte += 32) {
+      const u32 first = shared + reading * kStageBytes +
+                        swizzled<Config::row_bytes>(fragment_row(lane), byte + fragment_byte(lane));
+      Fragment<Config> a[kWarpM / 16], b[kWarpN / 16];
+      INGOT_UNROLL
+      for (int i = 0; i < kWarpM / 16; ++i) a[i].load(first + (warp_m + i * 16) * Config::row_bytes);
+      INGOT_UNROLL
+      for (int j = 0; j < kWarpN / 16; ++j)
+        b[j].load(first + (Config::tile_m + warp_n + j * 16) * Config::row_bytes);
+      if (byte == 0) {
+        if (step + Config::stages - 1 < steps) loader.load_next(shared + writing * kStageBytes);
+        commit_copies();
+      }
+      INGOT_UNROLL
+      for (int j = 0; j < kWarpN / 16; ++j) {
+        INGOT_UNROLL
+        for (int i = 0; i < kWarpM / 16; ++i) multiply_fragments(sums[i] + j * 8, a[i], b[j]);
+      }
+    }
+    writing = reading;
+    reading = reading + 1 == Config::stages ? 0 : reading + 1;
+  }
+  sync_block();
+  INGOT_UNROLL
+  for (int i = 0; i < kWarpM / 16; ++i)
+    finish_rows<kWarpN>(problem, sums[i], batch, m0 + warp_m + i * 16, n0 + warp_n);
+}
+
+}  // namespace ingot

@@ -1,0 +1,86 @@
+// Renders kernels/attention/sm90.cuh.
+#include <algorithm>
+
+#include "codegen/attention.h"
+#include "codegen/tma.h"
+
+namespace ingot::codegen {
+namespace {
+
+struct Tiles {
+  int groups = 1, keys = 64, resident = 1;
+  int stages = 0, shared_bytes = 0;
+};
+
+std::string name_of(const Tiles& tiles) {
+  return formatted("{}x{}_resident{}", tiles.groups * 64, tiles.keys, tiles.resident);
+}
+
+Rendered render(const AttentionProblem& problem, const Tiles& tiles) {
+  Writer writer;
+  writer.configure(formatted("using Half = {};", stored_type(problem.result.dtype)));
+  writer.configure(formatted(
+      "static constexpr int groups = {}, tile_keys = {}, stages = {}, head_size = {}, value_size = {};",
+      tiles.groups, tiles.keys, tiles.stages, padded(problem.head_size()), padded(problem.value_size())));
+  writer.flag("has_bias", problem.has_bias());
+  render_tensor_map(writer, "q", problem.inputs[0], 64, 64);
+  render_tensor_map(writer, "k", problem.inputs[1], 64, tiles.keys);
+  render_tensor_map(writer, "v", problem.inputs[2], 64, tiles.keys);
+  render_tensor_map(writer, "out", problem.result, 64, 16, true);
+  render_attention(writer, problem);
+  const Size blocks =
+      problem.batches() * problem.heads() * ceil_div(problem.queries(), int64_t{tiles.groups} * 64);
+  return writer.finish({"attention_" + name_of(tiles), "attention/sm90.cuh", "attention", blocks,
+                        tiles.groups * 128, tiles.shared_bytes, 1, tiles.resident});
+}
+
+// Gives the ring what kernels/attention/sm90.cuh leaves. False if registers or shared memory do not suffice.
+bool fit(const AttentionProblem& problem, int64_t most_keys, Tiles& tiles) {
+  const int value_size = padded(problem.value_size());
+  const int registers = tiles.keys * 3 / 4 + value_size / 2 + (problem.has_bias() ? 44 : 36);
+  if (registers > std::min(255, 512 / (tiles.groups * tiles.resident) / 8 * 8)) return false;
+  const int key_panels = (padded(problem.head_size()) + 63) / 64, value_panels = (value_size + 63) / 64;
+  const int fixed = tiles.groups * std::max(key_panels, value_panels) * 64 * 128 + 128;
+  const int stage = (key_panels + value_panels) * tiles.keys * 128;
+  const int useful = static_cast<int>(std::min<int64_t>(blocks_of(most_keys, tiles.keys), 4));
+  tiles.stages = std::min(((kSharedBytes + 1024) / tiles.resident - 1024 - fixed) / stage, useful);
+  tiles.shared_bytes = fixed + tiles.stages * stage;
+  return tiles.stages >= std::min(useful, 2);
+}
+
+// In clocks of the busiest multiprocessor.
+double estimate_seconds(const AttentionProblem& problem, const SymbolValues& at, const Tiles& tiles) {
+  const int64_t blocks = (problem.batches() * problem.heads()).evaluate(at) *
+                         blocks_of(problem.queries().evaluate(at), int64_t{tiles.groups} * 64);
+  const auto rounds = static_cast<double>(blocks_of(blocks, kMultiprocessors));
+  const double together = std::min<double>(rounds, tiles.resident);
+  const double steps =
+      static_cast<double>(blocks_of(problem.keys().evaluate(at), tiles.keys)) * (problem.op.causal ? 0.7 : 1);
+  const double width = padded(problem.head_size()) + padded(problem.value_size());
+  const double multiply = tiles.keys * width / 32,
+               softmax = 100 + tiles.keys * (problem.has_bias() ? 6 : 4.5);
+  const double alone = 2500 + steps * (multiply + softmax + 200);
+  const double crowded =
+      steps * std::max(tiles.groups * std::max(multiply, softmax), tiles.keys * width * 2 / 44) + 500;
+  return (2500 + rounds * (std::max(crowded, alone / together) + 0.3 * std::min(crowded, alone / together))) /
+         kClockHertz;
+}
+
+}  // namespace
+
+std::vector<Candidate> sm90_attention_candidates(const std::shared_ptr<const AttentionProblem>& problem,
+                                                 const SymbolValues& at, int64_t most_keys) {
+  std::vector<Candidate> candidates;
+  for (const auto& [groups, resident] :
+       {std::pair{1, 2}, {1, 3}, {1, 4}, {2, 1}, {2, 2}, {3, 1}, {4, 1}, {1, 1}}) {
+    for (const int keys : {64, 80, 96, 112, 128}) {
+      Tiles tiles{groups, keys, resident};
+      if (int64_t{groups - 1} * 64 >= problem->queries().max() || !fit(*problem, most_keys, tiles)) continue;
+      candidates.push_back({name_of(tiles), estimate_seconds(*problem, at, tiles),
+                            [problem, tiles] { return render(*problem, tiles); }});
+    }
+  }
+  return candidates;
+}
+
+}  // namespace ingot::codegen

@@ -1,0 +1,105 @@
+// Renders kernels/matmul/sm80.cuh.
+#include <algorithm>
+#include <memory>
+
+#include "codegen/map.h"
+#include "codegen/matmul.h"
+
+namespace ingot::codegen {
+namespace {
+
+struct Tiles {
+  int m, n, warps_m, warps_n, row_bytes, stages;
+
+  int shared_bytes() const { return (m + n) * row_bytes * stages; }
+  int sums() const { return m * n / warps_m / warps_n / 32; }  // registers of a thread
+  std::string name() const { return formatted("{}x{}_warps{}_depth{}", m, n, warps_m * warps_n, row_bytes); }
+};
+
+constexpr std::array<Tiles, 12> kTiles{{{128, 256, 2, 4, 64, 4},
+                                        {256, 128, 4, 2, 64, 4},
+                                        {128, 128, 2, 2, 64, 4},
+                                        {128, 128, 2, 2, 128, 3},
+                                        {128, 128, 2, 4, 128, 3},
+                                        {256, 64, 4, 1, 64, 4},
+                                        {128, 64, 2, 2, 64, 4},
+                                        {128, 64, 2, 2, 128, 3},
+                                        {64, 128, 2, 2, 128, 3},
+                                        {64, 64, 2, 2, 128, 4},
+                                        {64, 32, 2, 2, 128, 6},
+                                        {32, 32, 2, 2, 128, 8}}};
+static_assert(std::all_of(kTiles.begin(), kTiles.end(), [](const Tiles& t) {
+  return (t.m + t.n) * t.row_bytes * t.stages <= kPortableSharedBytes;
+}));
+
+Size taps_of(const Product& product) { return product.patches ? product.b.layout.size(0) : 1; }
+
+Rendered render(const Machine& machine, const Product& product, const Tiles& tiles) {
+  Writer writer;
+  render_element(writer, machine, product.a.dtype);
+  writer.configure(
+      formatted("static constexpr int tile_m = {}, tile_n = {}, warps_m = {}, warps_n = {}, row_bytes = {}, "
+                "stages = {};",
+                tiles.m, tiles.n, tiles.warps_m, tiles.warps_n, tiles.row_bytes, tiles.stages));
+  writer.flag("convolution", product.patches.has_value());
+  const Names coordinates{"batch", "row", "column"};
+  if (const auto& patches = product.patches) {
+    render_window(writer, patches->window, patches->taps, product.a.layout.shape(), patches->output);
+  }
+  writer.address_functions("a", product.a, product.patches ? Names{"image", "h", "w", "c"} : coordinates);
+  writer.address_functions("b", product.b, coordinates);
+  writer.size_function("m", product.m());
+  writer.size_function("n", product.n());
+  writer.size_function("depth", product.b.layout.size(2));
+  writer.size_function("taps", taps_of(product));
+  const int lanes = widest_lanes({product.finish.result}, product.n());
+  writer.member(formatted("static constexpr int lanes = {};", lanes));
+  render_finish(writer, product.finish, coordinates, lanes);
+  const Size blocks = product.batches() * ceil_div(product.m(), tiles.m) * ceil_div(product.n(), tiles.n);
+  return writer.finish({formatted("{}_{}", product.patches ? "convolution" : "matmul", tiles.name()),
+                        "matmul/sm80.cuh", "matmul", blocks, tiles.warps_m * tiles.warps_n * 32,
+                        tiles.shared_bytes()});
+}
+
+// In clocks of the busiest multiprocessor, for each 32 bytes of k.
+double estimate_seconds(const Product& product, const SymbolValues& at, const Tiles& tiles, int passes) {
+  const int64_t blocks = product.batches().evaluate(at) * blocks_of(product.m().evaluate(at), tiles.m) *
+                         blocks_of(product.n().evaluate(at), tiles.n);
+  const int64_t row_bytes = product.b.layout.size(2).evaluate(at) * size_of(product.b.dtype);
+  const auto steps =
+      static_cast<double>(blocks_of(row_bytes, tiles.row_bytes) * taps_of(product).evaluate(at));
+  const double m = tiles.m, n = tiles.n;
+  const double multiply = passes * m * n / 80,
+               shared = (m * (1 + tiles.warps_n) + n * (1 + tiles.warps_m)) / 4, fetch = (m + n) * 32 / 40;
+  const double step = 60 + std::max({multiply, shared, fetch}) * tiles.row_bytes / 32;
+  const double alone = tiles.warps_m * tiles.warps_n * tiles.sums() > 512
+                           ? 1500
+                           : 400;  // no other block hides its start and end
+  return (4000 +
+          static_cast<double>(blocks_of(blocks, kMultiprocessors)) * (steps * step + m * n / 12 + alone)) /
+         kClockHertz;
+}
+
+}  // namespace
+
+Variants lower_sm80_product(const Machine& machine, const Product& product) {
+  const auto shared = std::make_shared<Product>(product);
+  const bool three_parts = machine.tf32x3 && product.a.dtype == DType::F32;
+  Variants variants = split_by_rows(product);
+  for (Variant& variant : variants) {
+    const SymbolValues& at = variant.sample;
+    variant.problem = formatted(
+        "mma {}{} {}x{}x{}x{}x{} operands={}", product.a.dtype, three_parts ? "x3" : "",
+        product.batches().evaluate(at), product.m().evaluate(at), product.n().evaluate(at),
+        taps_of(product).evaluate(at), product.b.layout.size(2).evaluate(at), product.finish.operands.size());
+    for (const Tiles& tiles : kTiles) {
+      if (three_parts && tiles.sums() > 64) continue;  // it would spill
+      variant.candidates.push_back({tiles.name(), estimate_seconds(product, at, tiles, three_parts ? 3 : 1),
+                                    [machine, shared, tiles] { return render(machine, *shared, tiles); }});
+    }
+    sort_candidates(variant);
+  }
+  return variants;
+}
+
+}  // namespace ingot::codegen

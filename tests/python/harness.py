@@ -1,0 +1,69 @@
+"""A function of inputs and weights as a test of the compiler."""
+
+import functools
+
+import torch
+from accuracy import assert_accurate, converted
+from torch import nn
+
+from ingot._compile import compile_with
+
+CPU = {"target": "cpu"}
+UNTIMED = {"target": "sm_90", "choose": lambda names: 0}  # for tests that only look at the kernels
+
+
+def randn(*shape):
+    return torch.randn(shape)
+
+
+class WithWeights(nn.Module):
+    def __init__(self, function, weights):
+        super().__init__()
+        self.function = function
+        self.weights = nn.ParameterList(nn.Parameter(weight, requires_grad=False) for weight in weights)
+
+    def forward(self, *inputs):
+        return self.function(*inputs, *self.weights)
+
+
+class Case:
+    def __init__(self, function, inputs, weights=(), dtype=torch.float16, dynamic=None):
+        self.function, self.dtype = function, dtype
+        self.inputs, self.weights = converted((tuple(inputs), tuple(weights)), dtype)
+        self.dynamic_shapes = dynamic and {"inputs": tuple(dynamic)}
+
+    def compile(self, backend, **options):
+        module = WithWeights(self.function, self.weights)
+        return compile_with(module, self.inputs, dynamic_shapes=self.dynamic_shapes, **backend, **options)
+
+    def references(self, inputs):
+        """PyTorch's result in the type under test, and in fp64."""
+        arguments = (*inputs, *self.weights)
+        return self.function(*arguments), self.function(*converted(arguments, torch.float64))
+
+    def check(self, backend, candidate=None, uses=None, more=(), **options):
+        """`uses` is a part of a kernel's name. Without a `candidate`, the cost model chooses."""
+        choose = (lambda names: names.index(candidate)) if candidate else (lambda names: 0)
+        model = self.compile(backend, choose=choose, **options)
+        if uses := uses or candidate:
+            assert any(f"_{uses}" in kernel.name for kernel in model.kernels), model.kernels
+        for inputs in (self.inputs, *(converted(tuple(others), self.dtype) for others in more)):
+            assert_accurate(model(*inputs), *self.references(inputs), operator=True)
+        return model
+
+    def check_every_candidate(self, backend):
+        """Returns how many there are."""
+        references, names, failures = self.references(self.inputs), [None], {}
+
+        def choose(index, offered):
+            names[:] = offered
+            return index
+
+        for index, _ in enumerate(names):
+            model = self.compile(backend, choose=functools.partial(choose, index))
+            try:
+                assert_accurate(model(*self.inputs), *references, operator=True)
+            except AssertionError as error:
+                failures[names[index]] = str(error)
+        assert not failures
+        return len(names)

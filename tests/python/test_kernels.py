@@ -1,0 +1,330 @@
+"""Every kernel family against PyTorch, on awkward shapes and views, under each kind of candidate."""
+
+import math
+
+import pytest
+import torch
+import torch.nn.functional as F
+from accuracy import relative_error
+from harness import Case, randn
+from torch.export import Dim
+
+HALVES = [torch.float16, torch.bfloat16]
+GPU = {"target": "sm_90", "device": "cuda:0"}
+
+
+@pytest.fixture(params=["emulator", pytest.param("cuda:0", marks=pytest.mark.gpu)], ids=["emulator", "gpu"])
+def device(request):
+    return request.param
+
+
+@pytest.fixture
+def hopper(device):
+    return {"target": "sm_90", "device": device}
+
+
+@pytest.fixture
+def ampere(device):
+    return {"target": "sm_80", "device": device}
+
+
+@pytest.fixture(params=["sm_90", "sm_80"])
+def either(request, device):
+    return {"target": request.param, "device": device}
+
+
+def linear(m, n, k, **options):
+    """With a bias, an activation and a residual, so that every way into the epilogue is used."""
+    return Case(
+        lambda x, r, w, b: F.gelu(F.linear(x, w, b)) + r,
+        [randn(m, k), randn(m, n)],
+        [randn(n, k) / math.sqrt(k), randn(n)],
+        **options,
+    )
+
+
+def convolution(n, c, h, w, out, size, dtype=torch.float16, **window):
+    size = (size, size) if isinstance(size, int) else size
+    inner = c // window.get("groups", 1)
+    return Case(
+        lambda x, w, b: F.conv2d(x, w, b, **window).relu(),
+        [randn(n, c, h, w)],
+        [randn(out, inner, *size) / math.sqrt(inner * size[0] * size[1]), randn(out)],
+        dtype=dtype,
+    )
+
+
+def attention(batch, heads, queries, keys, size, value_size=None, dtype=torch.float16, mask=None, **options):
+    inputs = [
+        randn(batch, heads, queries, size),
+        randn(batch, heads, keys, size),
+        randn(batch, heads, keys, value_size or size),
+    ]
+    return Case(
+        lambda q, k, v, *mask: F.scaled_dot_product_attention(q, k, v, *mask, **options),
+        inputs if mask is None else [*inputs, mask],
+        dtype=dtype,
+    )
+
+
+@pytest.mark.parametrize(
+    ("candidate", "shape"),
+    [
+        ("64x32_paired", (77, 72, 200)),
+        ("64x64_split4", (77, 136, 840)),
+        ("128x96_split8", (130, 104, 1100)),
+        ("128x256", (200, 264, 130)),
+        ("256x64", (300, 72, 70)),
+        ("128x32_multicast", (1100, 264, 200)),
+        ("64x64_pingpong", (8600, 136, 72)),
+        ("128x64_pingpong_multicast", (17000, 72, 200)),
+    ],
+)
+def test_each_kind_of_matmul(hopper, candidate, shape):
+    linear(*shape).check(hopper, candidate)
+
+
+@pytest.mark.parametrize(
+    "candidate",
+    ["128x256_warps8_depth64", "128x128_warps4_depth128", "256x64_warps4_depth64", "32x32_warps4_depth128"],
+)
+def test_each_kind_of_mma_matmul(ampere, candidate):
+    linear(270, 264, 330).check(ampere, candidate)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: linear(200, 328, 1096),
+        lambda: linear(9000, 776, 328, dtype=torch.bfloat16),
+        lambda: Case(lambda x, w: F.linear(x, w), [randn(9000, 264)], [randn(520, 264)]),
+        lambda: Case(lambda a, b: a @ b, [randn(9, 300, 520), randn(9, 520, 264)]),
+        lambda: convolution(1, 136, 15, 13, 136, 3, padding=1),
+        lambda: convolution(25, 72, 57, 55, 200, 3, padding=1, stride=2),
+        lambda: attention(3, 5, 300, 450, 64),
+        lambda: attention(2, 3, 333, 333, 128, is_causal=True, dtype=torch.bfloat16),
+        lambda: attention(2, 3, 200, 270, 32, mask=torch.arange(270) < torch.tensor([70, 270]).view(2, 1, 1, 1)),
+    ],
+    ids=["few rows", "many rows", "no epilogue", "batched", "image", "images", "attention", "causal", "padded"],
+)
+@pytest.mark.parametrize("target", ["sm_90", "sm_80"])
+def test_every_candidate(make, target):
+    assert make().check_every_candidate(GPU | {"target": target}) > 3
+
+
+@pytest.mark.parametrize("shape", [(1, 1, 1), (5, 3, 7), (33, 50, 129), (130, 1001, 64)])
+def test_matmul_of_unaligned_sizes(either, shape):
+    linear(*shape, dtype=torch.bfloat16 if shape[0] == 33 else torch.float16).check(either, uses="matmul_")
+
+
+@pytest.mark.parametrize(
+    ("function", "shapes"),
+    [
+        (lambda a, b: a @ b, [(2, 3, 50, 72), (2, 3, 72, 88)]),
+        (lambda a, b: a @ b.transpose(-1, -2) * 0.5, [(2, 3, 50, 40), (1, 3, 21, 40)]),
+        (lambda a, b: (a.transpose(1, 2) @ b).transpose(0, 1).flatten(1), [(3, 24, 50), (3, 24, 16)]),
+        (lambda a, b, row: (a[:, 8:] @ b[:, ::2]) * row, [(40, 72), (64, 48), (40, 1)]),
+    ],
+    ids=["transposed", "broadcast", "permuted result", "slices"],
+)
+def test_matmul_through_views(either, function, shapes):
+    Case(function, [randn(*shape) for shape in shapes]).check(either, uses="matmul_")
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_plain_matmul(either, dtype):
+    linear(70, 45, 100, dtype=dtype).check(either, uses="plain_matmul")
+
+
+def test_integer_matmul_is_exact(either):
+    a, b = torch.randint(-(2**20), 2**20, (2, 19, 33)), torch.randint(-(2**20), 2**20, (2, 33, 21))
+    Case(lambda a, b: a @ b + 1, [a, b]).check(either, uses="plain_matmul")
+
+
+def test_matmul_chooses_by_size_range(either):
+    rows = Dim("rows", min=0, max=600)
+    case = linear(9, 72, 520, dynamic=[{0: rows}, {0: rows}])
+    case.check(either, more=[[randn(m, 520), randn(m, 72)] for m in (0, 1, 128, 129, 600)])
+
+
+@pytest.mark.parametrize(
+    ("shape", "window", "uses"),
+    [
+        ((2, 64, 9, 11, 40, 3), {"padding": 1}, "convolution_"),
+        ((1, 72, 13, 10, 24, (3, 2)), {"stride": (2, 1), "padding": (2, 0), "dilation": (2, 3)}, "convolution_"),
+        ((3, 64, 7, 7, 64, 1), {"stride": 2}, "convolution_"),
+        ((2, 35, 6, 5, 13, 3), {"padding": 1}, "convolution_"),
+        ((2, 24, 8, 9, 16, 3), {}, "convolution_"),
+        ((2, 3, 31, 29, 32, 7), {"stride": 2, "padding": 3}, "convolution_"),
+        ((2, 3, 33, 32, 48, 8), {"stride": 8}, "matmul_"),
+        ((2, 40, 5, 5, 24, 1), {}, "matmul_"),
+        ((1, 32, 30, 30, 16, 2), {"stride": 9}, "plain_convolution"),
+        ((2, 24, 7, 6, 32, 3), {"groups": 2, "padding": 1}, "plain_convolution"),
+        ((2, 16, 7, 6, 16, 3), {"groups": 16, "padding": 1}, "direct_convolution"),
+        ((2, 6, 7, 6, 9, 3), {"groups": 3}, "direct_convolution"),
+    ],
+    ids=str,
+)
+def test_convolution(either, shape, window, uses):
+    convolution(*shape, **window).check(either, uses=uses)
+
+
+def test_convolution_split_along_taps(hopper):
+    convolution(1, 136, 7, 7, 64, 3, padding=1).check(hopper, "64x32_split4")
+
+
+def test_convolution_in_fp32(either):
+    convolution(2, 5, 9, 8, 12, 3, torch.float32, stride=2, padding=1).check(either, uses="plain_convolution")
+
+
+def test_convolution_of_dynamic_images(either):
+    case = Case(
+        lambda x, w, v: F.conv2d(F.conv2d(x, w, stride=2, padding=3).relu(), v, padding=1),
+        [randn(2, 3, 16, 16)],
+        [randn(32, 3, 7, 7) / 12, randn(8, 32, 3, 3) / 17],
+        dynamic=[{0: Dim("n", max=2), 2: Dim("h", min=8, max=20), 3: Dim("w", min=8, max=20)}],
+    )
+    case.check(either, more=[[randn(1, 3, 9, 20)], [randn(2, 3, 19, 8)]])
+
+
+@pytest.mark.parametrize(
+    ("candidate", "shape", "options"),
+    [
+        ("64x64_resident4", (1, 2, 70, 300, 64), {}),
+        ("128x64_resident2", (1, 1, 330, 330, 64), {"is_causal": True}),
+        ("192x80_resident1", (1, 2, 197, 197, 32), {"dtype": torch.bfloat16}),
+        ("64x128_resident2", (2, 1, 5, 1, 40, 24), {}),
+        ("128x64_resident1", (1, 1, 100, 130, 160), {"scale": -0.1}),
+        ("64x64_resident1", (1, 1, 90, 70, 20, 256), {"is_causal": True}),
+    ],
+    ids=str,
+)
+def test_attention(hopper, candidate, shape, options):
+    attention(*shape, **options).check(hopper, candidate)
+
+
+@pytest.mark.parametrize(
+    ("candidate", "shape", "options"),
+    [
+        ("128x64", (1, 2, 150, 150, 64), {"is_causal": True}),
+        ("64x32", (2, 1, 70, 100, 40, 24), {"dtype": torch.bfloat16}),
+        ("32x16", (1, 1, 5, 37, 256), {"scale": -0.1}),
+    ],
+    ids=str,
+)
+def test_mma_attention(ampere, candidate, shape, options):
+    attention(*shape, **options).check(ampere, candidate)
+
+
+def test_attention_with_odd_heads(either):
+    attention(2, 2, 35, 67, 13).check(either, uses="attention_")
+
+
+@pytest.mark.parametrize(("precision", "least", "most"), [(None, 0, 1e-6), ("tf32x3", 0, 2e-6), ("tf32", 1e-4, 1e-3)])
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: Case(F.linear, [randn(67, 515)], [randn(45, 515)], dtype=torch.float32),
+        lambda: convolution(2, 21, 9, 8, 12, 3, torch.float32, stride=2, padding=1),
+        lambda: attention(1, 2, 35, 67, 20, dtype=torch.float32, is_causal=True),
+    ],
+    ids=["matmul", "convolution", "attention"],
+)
+def test_fp32_uses_tensor_cores_only_when_asked(either, make, precision, least, most):
+    case = make()
+    model = case.compile(either, precision=precision, choose=lambda names: 0)
+    assert any("plain" in kernel.name for kernel in model.kernels) == (precision is None)
+    assert least <= relative_error(model(*case.inputs), case.references(case.inputs)[1]) < most
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float32])
+@pytest.mark.parametrize("kind", ["padding", "bias", "empty rows", "lowest"])
+def test_attention_masks(either, kind, dtype):
+    visible = torch.arange(150) < torch.tensor([33, 150]).view(2, 1, 1, 1)
+    masks = {
+        "padding": visible,
+        "bias": randn(1, 2, 70, 150),
+        "empty rows": visible & (torch.arange(70) % 5 != 0).view(70, 1),
+        "lowest": torch.where(torch.arange(150) < 128, torch.finfo(dtype).min, 0.0).view(1, 150),
+    }
+    attention(2, 2, 70, 150, 32, mask=masks[kind], dtype=dtype).check(either, uses="attention")
+
+
+def test_attention_on_stacked_and_grouped_heads(either):
+    def function(x):
+        q, k, v = (part.unflatten(2, (-1, 16)).transpose(1, 2) for part in x.split([64, 32, 32], 2))
+        return F.scaled_dot_product_attention(q, k, v, enable_gqa=True).transpose(1, 2).flatten(2)
+
+    assert len(Case(function, [randn(2, 37, 128)]).check(either).kernels) == 1
+
+
+@pytest.mark.parametrize(("dtype", "sizes"), [(torch.float32, (20, 300)), (torch.float16, (300, 13))])
+def test_plain_attention(either, dtype, sizes):
+    attention(2, 2, 35, 67, *sizes, dtype=dtype, is_causal=True).check(either, uses="plain_attention")
+
+
+@pytest.mark.parametrize("shape", [(3, 1), (37, 77), (1100, 384), (5, 1536), (2, 20000)], ids=str)
+def test_layer_norm(either, shape):
+    weights = [randn(shape[1]), randn(shape[1])]
+    Case(lambda x, w, b: F.layer_norm(x, w.shape, w, b), [randn(*shape) + 3], weights).check(either)
+
+
+@pytest.mark.parametrize(
+    ("function", "dtype"),
+    [
+        (lambda x: F.rms_norm(x, (40,), eps=1e-6), torch.bfloat16),
+        (lambda x: F.silu(F.group_norm(x, 3)), torch.float16),
+        (lambda x: x.softmax(-1), torch.float16),
+        (lambda x: x.softmax(1), torch.float32),
+        (lambda x: x.log_softmax(2), torch.float32),
+        (lambda x: x.mean((2, 3)), torch.float16),
+        (lambda x: x.sum((0, 2)) * 2, torch.float16),
+        (lambda x: x.sum(), torch.float32),
+        (lambda x: (x.amax(1), x.amin(-1)), torch.bfloat16),
+        (lambda x: (x.round().argmax(-1), x.round().argmin(1)), torch.float16),
+        (lambda x: (x.cumsum(-1), (x > 0).cumsum(1)), torch.float32),
+        (lambda x: F.max_pool2d(x, 3, 2, 1), torch.float16),
+        (lambda x: F.avg_pool2d(x, (2, 3), 2, 1, count_include_pad=False), torch.float32),
+        (lambda x: (F.pad(x, (1, 2, 0, 3), value=2), F.pad(x, (0, 0, 1, 1)) * 2), torch.float16),
+        (lambda x: torch.cat([x.tanh(), x.flip(3)[:, :2], x.sigmoid().transpose(2, 1)[:, :, :7].sum(2, True).transpose(2, 1)], 1), torch.float16),
+        (lambda x: x.permute(3, 1, 0, 2).reshape(24, -1)[1::3] + torch.arange(140), torch.float32),
+    ],
+    ids=["rms", "group", "softmax", "softmax across", "log softmax", "mean", "sum across", "sum all", "extremes",
+         "positions", "scans", "max pool", "average pool", "pad", "concatenation", "views"],
+)
+def test_rows_windows_and_views(either, function, dtype):
+    Case(function, [randn(2, 6, 7, 40)], dtype=dtype).check(either)
+
+
+@pytest.mark.parametrize("dtype", HALVES)
+def test_quick_functions_round_like_exact_ones(either, dtype):
+    x = torch.linspace(-12, 12, 8192).to(dtype)
+    functions = [F.gelu, torch.tanh, torch.sigmoid, lambda x: torch.exp(x - 2)]
+    case = Case(lambda x: torch.stack([function(x) for function in functions]), [x], dtype=dtype)
+    exact = torch.stack([function(x.double()) for function in functions])
+    torch.testing.assert_close(case.compile(either)(x).double(), exact, rtol=0.6 * torch.finfo(dtype).eps, atol=1e-7)
+
+
+def test_integer_arithmetic_is_exact(either):
+    def function(a, b):
+        small = a.to(torch.uint8) * 77 + b.to(torch.uint8)
+        return torch.stack([a // b, a % b, torch.fmod(a, b), a.abs() ** 2, (~a & b) | 1, small.long()])
+
+    Case(function, [torch.randint(-50, 50, (300,)), torch.randint(0, 9, (300,)) * 2 - 9]).check(either)
+
+
+def test_gather(either):
+    def function(ids, rows, table):
+        return F.embedding(ids, table) + 1, table[rows, ids[0] % 24]
+
+    inputs = [torch.randint(0, 50, (3, 9)), torch.randint(-50, 50, (4, 1))]
+    Case(function, inputs, [randn(50, 24)]).check(either, uses="gather")
+
+
+@pytest.mark.gpu
+def test_indices_past_32_bits():
+    x = torch.zeros(2**31 + 64, dtype=torch.uint8, device="cuda")
+    x[-1] = 5
+    result = Case(lambda x: x + 1, [x]).compile(GPU)(x)
+    assert (result[-1].item(), result[:-1].min().item(), result[:-1].max().item()) == (6, 1, 1)

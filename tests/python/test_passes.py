@@ -1,0 +1,134 @@
+"""What the passes leave of common patterns. Compiling for sm_90 needs no GPU, and shows the launches."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from accuracy import randomize
+from harness import CPU, UNTIMED, Case, randn
+from torch import nn
+from torch.export import Dim
+
+import ingot
+
+
+def launches(module, *args, **options):
+    model = ingot.compile(randomize(module).eval(), args, target="sm_90", **options)
+    return [kernel.summary.split(",")[0] for kernel in model.kernels]
+
+
+def summaries(case):
+    """Checks the optimised graph on the CPU too."""
+    case.check(CPU)
+    return [kernel.summary.split(",")[0] for kernel in case.compile(UNTIMED).kernels]
+
+
+def test_a_chain_that_reuses_its_input_is_one_epilogue():
+    def function(x, r, w):
+        y = F.linear(x, w).view(2, 5, 4, 8).transpose(1, 2)
+        return (y * torch.sigmoid(1.702 * y) + r).transpose(1, 2).flatten(2)
+
+    case = Case(function, [randn(2, 5, 16), randn(2, 4, 5, 8)], [randn(32, 16)])
+    assert summaries(case) == ["matmul + mul + sigmoid + mul + add"]
+
+
+def test_a_value_with_other_users_is_stored():
+    case = Case(lambda x, w: (y := F.linear(x, w), y.exp()), [randn(4, 16)], [randn(8, 16) / 4])
+    assert summaries(case) == ["matmul", "exp"]
+
+
+def test_parallel_linear_layers_merge_with_or_without_bias():
+    def function(x, q, k, v, bias):
+        parts = F.linear(x, q, bias), F.linear(x, k), F.linear(x, v, bias)
+        heads = (part.unflatten(2, (2, 16)).transpose(1, 2) for part in parts)
+        return F.scaled_dot_product_attention(*heads).transpose(1, 2).flatten(2)
+
+    case = Case(function, [randn(2, 9, 24)], [*(randn(32, 24) / 5 for _ in range(3)), randn(32)])
+    assert summaries(case) == ["matmul + add", "attention"]
+
+
+def test_equal_work_is_done_once_and_unused_work_not_at_all():
+    def function(x):
+        x.cumsum(0)
+        return x.softmax(-1) @ x.softmax(-1).T
+
+    assert summaries(Case(function, [randn(8, 16)])) == ["normalize", "matmul"]
+
+
+def test_zeros_of_either_sign_stay_apart():
+    case = Case(lambda x: (1 / (x.abs() * 0.0), 1 / (x.abs() * -0.0)), [randn(4)], dtype=torch.float32)
+    positive, negative = case.compile(CPU)(randn(4))
+    assert (positive == torch.inf).all() and (negative == -torch.inf).all()
+
+
+class Branches(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first = nn.Sequential(nn.Conv2d(32, 32, 3, padding=1), nn.BatchNorm2d(32), nn.ReLU())
+        self.left = nn.Sequential(nn.Conv2d(32, 16, 1, bias=False), nn.BatchNorm2d(16))
+        self.right = nn.Sequential(nn.MaxPool2d(3, 1, 1), nn.GroupNorm(4, 32), nn.SiLU())
+        self.last = nn.Conv2d(48, 32, 3, padding=1)
+
+    def forward(self, x):
+        x = self.first(x)
+        return (self.last(torch.cat([self.left(x), self.right(x)], 1)) + x).relu().mean((2, 3))
+
+
+def test_a_cnn_has_no_transposes_copies_or_batch_norms():
+    x = randn(2, 32, 6, 6).half().to(memory_format=torch.channels_last)
+    assert [summary.split(" ")[0] for summary in launches(Branches().half(), x)] == [
+        *("convolution", "convolution", "pool", "normalize", "convolution", "mean")
+    ]
+    assert launches(Branches().first.half(), x)[0] == "convolution + add + max"
+
+
+def test_a_layer_scale_is_not_folded_into_a_half_filter():
+    case = Case(
+        lambda x, w, scale: F.conv2d(x, w) * scale.view(-1, 1, 1),
+        [randn(1, 32, 4, 4) * 1000],
+        [randn(8, 32, 1, 1) / 50, torch.full((8,), 1e-6)],
+    )
+    case.check(CPU)
+
+
+@pytest.mark.parametrize("causal", [False, True])
+def test_a_mask_from_coordinates_and_padding_is_never_square(causal):
+    def function(x, padding):
+        at = torch.arange(x.shape[2])
+        rows = torch.arange(x.shape[0]).view(-1, 1, 1, 1)
+        visible = (at <= at[:, None] if causal else at[:, None] >= 0) & padding.bool()[rows, at]
+        return F.scaled_dot_product_attention(x, x, x, visible.expand(-1, 1, x.shape[2], x.shape[2]))
+
+    batch, length = Dim("batch", max=2), Dim("length", max=4096)
+    padding = (torch.arange(9) < torch.tensor([[4], [9]])).long()
+    case = Case(function, [randn(2, 1, 9, 16), padding], dynamic=[{0: batch, 2: length}, {0: batch, 1: length}])
+    assert summaries(case) == ["cast", "attention"]
+    model = case.compile(UNTIMED)
+    assert model.memory.arena < 4096 * 4096 // 8
+    assert f"causal = {str(causal).lower()}" in model.kernels[-1].source
+
+
+@pytest.mark.parametrize("lowest", [-1e4, -1e12, torch.finfo(torch.float32).min])
+def test_mask_constants_survive_fp16(lowest):
+    def function(x, padding):
+        return (x @ x.transpose(1, 2) + (1 - padding[:, None]) * lowest).softmax(-1) @ x
+
+    x, padding = randn(3, 8, 16) / 2, (torch.arange(8) < torch.tensor([[0], [3], [8]])).float()
+    result = Case(function, [x, padding], dtype=torch.float32).compile(CPU, precision="fp16")(x, padding)
+    assert result.dtype == torch.float32
+    torch.testing.assert_close(result, function(x, padding), atol=3e-3, rtol=0)
+
+
+def test_a_norm_written_out_survives_fp16():
+    def function(x, w):
+        y = F.linear(x, w)
+        return y * (y.pow(2).mean(-1, keepdim=True) + 1e-6).rsqrt()
+
+    x, w = randn(4, 32) * 100, randn(32, 32)
+    result = Case(function, [x], [w], dtype=torch.float32).compile(CPU, precision="fp16")(x)
+    torch.testing.assert_close(result, function(x, w), atol=5e-3, rtol=0)
+
+
+def test_precision_converts_weights_when_they_are_set():
+    model = ingot.compile(nn.Linear(256, 256), (randn(8, 256),), target="sm_90", precision="bf16")
+    assert [kernel.summary.split(",")[0] for kernel in model.kernels] == ["cast", "matmul + add"]
+    assert model.memory.weights == 256 * 256 * 2 + 256 * 4

@@ -57,17 +57,13 @@ void bind_value(nb::module_& module) {
       .def("__repr__", [](const Value& x) { return formatted("<Value {}{}>", x.dtype(), x.shape()); });
 }
 
-// Defines methods of Graph whose failures are all Ingot's errors, arguments of the wrong type included.
+// Defines methods of Graph.
 struct Methods {
   nb::class_<Graph>& graph;
 
   template <class Method, class... Arguments>
   void operator()(const char* name, Method method, const Arguments&... arguments) const {
     graph.def(name, method, arguments...);
-    graph.def(name, [name](const Graph& /*self*/, const nb::args& args, const nb::kwargs& kwargs) {
-      fail(ErrorKind::Compile, "Graph.{} cannot take the arguments {} and {}; see help(ingot.Graph.{})", name,
-           nb::repr(args).c_str(), nb::repr(kwargs).c_str(), name);
-    });
   }
 };
 

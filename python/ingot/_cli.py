@@ -107,6 +107,7 @@ def _compile(options: argparse.Namespace) -> None:
         target=options.target,
         precision=options.precision,
         device=options.device,
+        keep_fp32=options.keep_fp32,
     )
     model.save(output, weights=not options.no_weights)
     size = _reports.bytes_text(os.path.getsize(output))
@@ -190,8 +191,13 @@ def _parser() -> argparse.ArgumentParser:
     compiling = command(_compile, "compile a model into one .ingot file")
     compiling.add_argument("source", help="a .pt2 file from torch.export.save")
     compiling.add_argument("-o", "--output", help="by default the source, with the suffix .ingot")
-    compiling.add_argument("--target", help="cpu or sm_90; by default this machine's GPU, else cpu")
-    compiling.add_argument("--precision", help="fp16, bf16 or fp32; by default the model's own types")
+    compiling.add_argument("--target", help="cpu, sm_80 or sm_90; by default the best for this machine")
+    compiling.add_argument(
+        "--precision", help="fp16, bf16, fp32, tf32x3 or tf32; by default the model's own types"
+    )
+    compiling.add_argument(
+        "--keep-fp32", action="append", default=[], metavar="LAYER", help="keeps a layer in fp32"
+    )
     compiling.add_argument("--device", help="the GPU to tune on, as cuda:N")
     compiling.add_argument("--no-weights", action="store_true", help="leave the weights out of the file")
     repeated(

@@ -87,8 +87,11 @@ def compile_with(
     chosen = _core.resolve_target(_text(target), _text(precision), _text(device))
     if chosen == "cpu" and target is None and device is None and (gpus := _gpus()):
         _, name, kind, _ = gpus[0]
-        message = f"{name} ({kind}) lacks the tensor cores that Ingot needs (sm_80 or later), so the model will run on the CPU"
-        warnings.warn(f"{message}; pass target='cpu' to say that this is intended", stacklevel=3)
+        warnings.warn(
+            f"{name} ({kind}) lacks the tensor cores that Ingot needs (sm_80 or later), so the model will "
+            "run on the CPU; pass target='cpu' to say that this is intended",
+            stacklevel=4,
+        )
     kept = [keep_fp32] if isinstance(keep_fp32, str) else [str(layer) for layer in keep_fp32]
     graph, metadata = _import(source, args, kwargs, dynamic_shapes, dims)
     if device is None:

@@ -142,7 +142,7 @@ class Model:
         self._engine.synchronize()
 
     def set_weights(self, weights: Mapping[str, Any] | str | os.PathLike[str]) -> None:
-        """Replaces all or some weights, from a state dict or a .safetensors file. A failure changes nothing."""
+        """Replaces all or some weights, from a state dict or .safetensors file. Failing changes nothing."""
         if isinstance(weights, Mapping):
             self._engine.set_weights(_on_host(weights))
         elif isinstance(weights, (str, os.PathLike)):

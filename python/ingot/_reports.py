@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import importlib.metadata
 import platform
 from collections.abc import Callable
@@ -70,11 +71,11 @@ def sources(model: Model, number: int) -> str:
     return "\n".join(f"// Launch {', '.join(numbers)}\n{source}" for source, numbers in launches.items())
 
 
-def _try_model(target: str, device: str | None) -> str:
+def _try_model(target: str) -> str:
     graph = Graph()
     weight = np.arange(64 * 64).reshape(64, 64).astype(np.float16) % 3
     graph.output("y", graph.linear(graph.input("x", "float16", [64, 64]), graph.weight("weight", weight)))
-    model = compile(graph, target=target, device=device)
+    model = compile(graph, target=target)
     if model.device is None:
         return "a small model compiles"
     if not np.array_equal(model(np.eye(64, dtype=np.float16)), weight.T):
@@ -106,12 +107,11 @@ def diagnose() -> tuple[str, bool]:
     works = has_compiler = check("compiler", _core.kernel_compiler_version)
     gpus = _core.list_gpus() if check("driver", lambda: _driver(len(_core.list_gpus()))) else []
     for device, name, target, memory in gpus:
-        support = (
-            "" if target == "sm_90" else "; not supported yet, since the kernels need Hopper's tensor cores"
-        )
+        support = "" if _core.targets_for(target) else "; it lacks the tensor cores of sm_80 and later"
         rows.append((device, f"{name}, {target}, {bytes_text(memory)}{support}"))
-    works &= check("cpu", lambda: _try_model("cpu", None))
-    works &= has_compiler and check("sm_90", lambda: _try_model("sm_90", None))
+    works &= check("cpu", functools.partial(_try_model, "cpu"))
+    for target in ("sm_80", "sm_90") if has_compiler else ():
+        works &= check(target, functools.partial(_try_model, target))
     return _table(rows), works
 
 

@@ -1,0 +1,103 @@
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import safetensors.numpy
+import torch
+from numpy.testing import assert_allclose, assert_array_equal
+
+import ingot
+from ingot._cli import main
+from small_graphs import affine, affine_graph, affine_weights, rows
+
+
+@pytest.fixture
+def cli(tmp_path, monkeypatch, capsys):
+    """Runs a command in an empty folder. Gives its output, or its complaint if it should fail."""
+    monkeypatch.chdir(tmp_path)
+
+    def run(command, status=0):
+        assert main(command.split()) == status
+        return capsys.readouterr()[1 if status else 0]
+
+    return run
+
+
+def test_compile_then_run(cli, backend):
+    module, x = torch.nn.Linear(8, 4), torch.randn(5, 8)
+    torch.export.save(
+        torch.export.export(module, (x[:2],), dynamic_shapes=({0: torch.export.Dim("n")},)), "m.pt2"
+    )
+    np.save("x.npy", x)
+    options = f"--target {backend['target']} --device {backend['device']} --precision fp16 --dim input_0=2:6"
+    assert f"wrote m.ingot for {backend['target']}" in cli(f"compile m.pt2 {options}")
+    assert "float32 [5, 4]" in cli(f"run m.ingot -i input=x.npy -o out.npz --device {backend['device']}")
+    (y,) = np.load("out.npz").values()
+    assert_allclose(y, module(x).detach(), atol=1e-2)
+
+    cli(f"compile m.pt2 {options} --no-weights -o bare.ingot")
+    assert "2 weights are not set" in cli(f"run bare.ingot -i input=x.npy --device {backend['device']}", 1)
+
+
+def test_run_prints_and_takes_other_weights(cli):
+    ingot.compile(affine_graph(), target="cpu").save("m.ingot")
+    np.save("x.npy", rows(2))
+    assert "total: float32 [2]\n[28. 92.]" in cli("run m.ingot -i x=x.npy")
+    safetensors.numpy.save_file(affine_weights(1), "other.safetensors")
+    cli("run m.ingot -i x=x.npy --weights other.safetensors -o out.npz")
+    assert_array_equal(np.load("out.npz")["y"], affine(rows(2), affine_weights(1)))
+
+
+def test_bfloat16_is_float32_in_files(cli):
+    graph = ingot.Graph()
+    graph.output("y", graph.mul(graph.input("x", "bfloat16", [2]), 2))
+    ingot.compile(graph, target="cpu").save("m.ingot")
+    np.save("x.npy", [1.5, 1.001])
+    assert "[3. 2.]" in cli("run m.ingot -i x=x.npy")
+    assert "latency" in cli("bench m.ingot --runs 1")
+
+
+def test_bench(cli, backend):
+    ingot.compile(affine_graph(), **backend).save("m.ingot")
+    np.save("x.npy", rows(1))
+    command = f"bench m.ingot --device {backend['device']} --runs 3"
+    assert "x [6, 8]" in cli(command)
+    assert "x [1, 8]" in cli(f"{command} -i x=x.npy")
+    assert "the median of 3" in cli(f"{command} --dim batch=2")
+    assert "batch is 7, but the model was compiled for 0 to 6" in cli(f"{command} --dim batch=7", 1)
+    assert "no dimension 'seq'" in cli(f"{command} --dim seq=7", 1)
+
+
+def test_inspect(cli):
+    model = ingot.compile(affine_graph(), target="sm_90", device="emulator")
+    model.save("m.ingot")
+    overview = cli("inspect m.ingot")
+    for fact in ("sm_90", "batch: 0 to 6", "x: float32 [batch, 8]", "2 tensors, 36 elements", "fc: matmul"):
+        assert fact in overview
+    assert all(kernel.source in cli("inspect m.ingot --source") for kernel in model.kernels)
+    assert cli("inspect m.ingot --source 2") == f"// Launch 2\n{model.kernels[1].source}\n"
+    assert "has 2 launches" in cli("inspect m.ingot --source 3", 1)
+    assert model.graph_text in cli("inspect m.ingot --graph")
+
+
+def test_doctor(cli):
+    report = cli("doctor")
+    assert "NVRTC" in report
+    assert "runs and is right" in report
+
+
+def test_failures_are_one_line(cli):
+    ingot.compile(affine_graph(), target="cpu").save("m.ingot")
+    assert cli("run none.ingot", 1) == "ingot: cannot read 'none.ingot': No such file or directory\n"
+    assert "inputs are ['x']" in cli("run m.ingot", 1)
+    assert "cannot read input 'x' from 'm.ingot'" in cli("run m.ingot -i x=m.ingot", 1)
+    assert "none.pt2" in cli("compile none.pt2 --target cpu", 1)
+    assert "ONNX models are not supported yet" in cli("compile m.onnx --target cpu", 1)
+
+
+def test_usage_errors():
+    command = [sys.executable, "-m", "ingot", "compile", "m.pt2", "--dim", "batch"]
+    result = subprocess.run(command, capture_output=True, text=True, check=False)
+    assert result.returncode == 2
+    assert "'batch' should look like NAME=MIN:MAX" in result.stderr

@@ -1,0 +1,142 @@
+"""Calls: checks before any launch, layouts of callers' tensors, faults, streams and captures."""
+
+import numpy as np
+import pytest
+import torch
+from numpy.testing import assert_array_equal
+
+import ingot
+from small_graphs import affine, affine_graph, place, rows
+
+
+@pytest.mark.parametrize(
+    ("a", "b", "message"),
+    [
+        ((3, 4), (3, 1), r"input 'b': dimension 1 is 1, but the model was compiled for 4; compile it with"),
+        ((9, 4), (9, 4), r"input 'a': dimension 0 \(batch\) is 9, but the model was compiled for 1 to 8$"),
+        ((0, 4), (0, 4), r"input 'a': dimension 0 \(batch\) is 0, but the model was compiled for 1 to 8$"),
+        (
+            (2, 4),
+            (3, 4),
+            r"input 'b': dimension 0 \(batch\) is 3, but must be 2, since .* input 'a' sets batch",
+        ),
+        ((2, 4), (8,), r"input 'b' has shape \[8\], but the model was compiled for \[batch, 4\]"),
+    ],
+)
+def test_shapes_are_checked(backend, a, b, message):
+    graph = ingot.Graph()
+    shape = [graph.dim("batch", 1, 8), 4]
+    graph.output("y", graph.add(graph.input("a", "float32", shape), graph.input("b", "float32", shape)))
+    model = ingot.compile(graph, **backend)
+    with pytest.raises(ingot.InputError, match=message):
+        model(torch.ones(a), torch.ones(b))
+    with pytest.raises(
+        ingot.InputError, match="'b' has type float16, but the model was compiled for float32"
+    ):
+        model(torch.ones(2, 4), torch.ones(2, 4).half())
+    assert model(torch.ones(2, 4), torch.ones(2, 4)).eq(2).all()
+
+
+def test_a_derived_dimension_sets_its_symbol(backend):
+    graph = ingot.Graph()
+    half = graph.dim("half", 1, 5)
+    graph.output("y", graph.slice(graph.input("x", "int32", [2 * half + 1]), 0, 0, half))
+    model = ingot.compile(graph, **backend)
+    assert_array_equal(model(np.arange(7, dtype=np.int32)), [0, 1, 2])
+    with pytest.raises(ingot.InputError, match="is 6, but the model was compiled for 3 to 11 in steps of 2"):
+        model(np.arange(6, dtype=np.int32))
+
+
+def test_every_batch_including_none(backend):
+    model = ingot.compile(affine_graph(), **backend)
+    outputs = {batch: model(place(torch.tensor(rows(batch)), model))[0] for batch in (3, 0, 6, 1, 0, 3)}
+    for batch, y in outputs.items():  # later calls have not overwritten them
+        assert_array_equal(y.cpu(), affine(rows(batch)))
+
+
+LAYOUTS = {
+    "two bytes off": lambda flat: flat[1:121].view(3, 5, 8),
+    "transposed": lambda flat: flat[:120].view(8, 5, 3).permute(2, 1, 0),
+    "every other": lambda flat: flat[:240].view(3, 5, 16)[..., 1::2],
+    "padded rows": lambda flat: flat[:165].view(3, 5, 11)[..., :8],
+    "broadcast": lambda flat: flat[:8].expand(3, 5, 8),
+}
+
+
+@pytest.mark.parametrize("on_host", [False, True])
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_any_layout(backend, layout, on_host):
+    graph = ingot.Graph()
+    graph.output("y", graph.mul(graph.input("x", "float16", [3, 5, 8]), 2))
+    model = ingot.compile(graph, **backend)
+    flat = torch.arange(300).half() if on_host else place(torch.arange(300).half(), model)
+    x = LAYOUTS[layout](flat)
+    assert torch.equal(model(x), x * 2)
+    if layout == "broadcast":
+        return
+    memory, expected = -torch.ones_like(flat), -torch.ones_like(flat)
+    LAYOUTS[layout](expected).copy_(x * 2)
+    model.run([x], out=[LAYOUTS[layout](memory)])
+    assert torch.equal(memory, expected)
+
+
+def test_negative_strides_and_lazy_negation(backend):
+    model = ingot.compile(affine_graph(), **backend)
+    x = rows(5)[::-1, ::-1]
+    assert_array_equal(model(x)[0], affine(x))
+    negated = torch.complex(torch.zeros(2, 8), torch.tensor(rows(2))).conj().imag
+    assert_array_equal(model(negated)[0], affine(-rows(2)))
+
+
+def test_outputs_that_are_inputs_or_each_other(backend):
+    graph = ingot.Graph()
+    x = graph.input("x", "int64", [4])
+    graph.input("unused", "bool", [2])
+    doubled = graph.add(x, x)
+    for name, value in {"same": x, "first": doubled, "second": doubled}.items():
+        graph.output(name, value)
+    values = np.arange(4)
+    same, first, second = ingot.compile(graph, **backend)(values, np.ones(2, bool))
+    assert_array_equal([same, first, second], [values, 2 * values, 2 * values])
+    assert not np.shares_memory(same, values)
+    assert not np.shares_memory(first, second)
+
+
+@pytest.mark.parametrize("index", [5, -1, 2**40])
+def test_an_index_past_the_table_names_its_layer(backend, index):
+    graph, table = ingot.Graph(), rows(5)
+    graph.set_layer("embeddings.word")
+    graph.output("y", graph.embedding(graph.input("ids", "int64", [2]), graph.weight("table", table)))
+    model = ingot.compile(graph, **backend)
+    with pytest.raises(ingot.InputError, match=r"embeddings\.word"):
+        model(place(torch.tensor([1, index]), model))
+        model.synchronize()
+    assert_array_equal(model(np.array([4, 0])), table[[4, 0]])
+    model.synchronize()
+
+
+@pytest.mark.gpu
+def test_calls_on_several_streams_take_turns():
+    model = ingot.compile(affine_graph(), target="sm_90")
+    streams, results = [torch.cuda.Stream(model.device) for _ in range(2)], []
+    for i in range(20):
+        with torch.cuda.stream(streams[i % 2]):
+            torch.cuda._sleep(100_000 * (i % 3))
+            results.append(model(torch.full((4, 8), float(i), device=model.device))[0])
+    x = torch.full((4, 8), 20.0, device=model.device)
+    torch.cuda.synchronize(model.device)
+    results.append(model.run([x], stream=streams[0])[0])
+    torch.cuda.synchronize(model.device)
+    for i, y in enumerate(results):
+        assert_array_equal(y.cpu(), affine(np.full((4, 8), i)))
+
+
+@pytest.mark.gpu
+def test_a_call_inside_the_callers_capture():
+    model = ingot.compile(affine_graph(), target="sm_90")
+    x, captured = torch.zeros(8, 3, device=model.device).t(), torch.cuda.CUDAGraph()
+    with torch.cuda.device(model.device), torch.cuda.graph(captured):
+        y, _ = model(x)
+    x.copy_(torch.tensor(rows(3)))
+    captured.replay()
+    assert_array_equal(y.cpu(), affine(rows(3)))

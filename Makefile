@@ -1,0 +1,53 @@
+# `make demo` and `make test` set up everything under .venv/ and build/. They need a C++ compiler and Python 3.10
+# or later with its venv module, but neither root nor the CUDA toolkit.
+
+PYTHON ?= python3
+# Each worker imports PyTorch, so more of them would cost more memory than they save time.
+PYTEST_FLAGS ?= -n auto --maxprocesses 8
+
+VENV := $(CURDIR)/.venv
+BUILD := build/dev
+PIP := .venv/bin/python -m pip --disable-pip-version-check
+SOURCES := $(shell find CMakeLists.txt cmake emulator include kernels python/CMakeLists.txt python/bindings src)
+export PATH := $(VENV)/bin:$(PATH)
+
+.PHONY: build demo test lint clean
+
+build: .venv/installed
+
+demo: build
+	.venv/bin/python examples/rank_sentences.py
+
+test: $(BUILD)/bin/ingot_tests
+	ctest --test-dir $(BUILD) --output-on-failure
+	.venv/bin/python -m pytest $(PYTEST_FLAGS)
+
+lint: $(BUILD)/bin/ingot_tests
+	$(PIP) install --quiet mypy ruff
+	.ci/lint $(BUILD)
+
+clean:
+	rm -rf .venv build dist
+
+.venv/bin/pip:
+	$(PYTHON) -m venv .venv
+
+# The build's requirements go into .venv too, so that a rebuild compiles only what changed.
+.venv/requirements.txt: pyproject.toml | .venv/bin/pip
+	$(PIP) install --quiet scikit-build-core
+	.venv/bin/python -m scikit_build_core.build requires --mode editable > .venv/requirements.json
+	.venv/bin/python -c 'import json, sys; print(*json.load(sys.stdin), sep="\n")' < .venv/requirements.json > $@.new
+	$(PIP) install --quiet -r $@.new
+	mv $@.new $@
+
+.venv/installed: .venv/requirements.txt $(SOURCES)
+	@echo "Building Ingot and installing PyTorch; the first time this takes several minutes."
+	headers=$$(cmake/python_headers.sh .venv) && \
+	$(PIP) install --no-build-isolation --config-settings build-dir=$(BUILD) \
+	  --config-settings "cmake.define.Python_INCLUDE_DIR=$$headers" --editable '.[test]'
+	touch $@
+
+$(BUILD)/bin/ingot_tests: .venv/installed $(shell find tests/cpp)
+	cmake -S . -B $(BUILD) -DINGOT_TESTS=ON -DCMAKE_EXPORT_COMPILE_COMMANDS=ON --log-level=WARNING
+	cmake --build $(BUILD)
+	touch $@

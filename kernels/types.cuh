@@ -34,9 +34,12 @@ struct Flag {
   static constexpr bool value = kValue;
 };
 
-// Aligned so that it moves in accesses of up to 16 bytes.
+// The largest power of two that divides a size, up to the 16 bytes of the widest access.
+template <int kBytes>
+constexpr int widest_access = (kBytes | 16) & -(kBytes | 16);
+
 template <class T, int kLanes>
-struct alignas(sizeof(T) * kLanes < 16 ? sizeof(T) * kLanes : 16) Vec {
+struct alignas(widest_access<sizeof(T) * kLanes>) Vec {
   T lane[kLanes];
 };
 

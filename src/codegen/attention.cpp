@@ -30,7 +30,7 @@ Rendered render_plain(const AttentionProblem& problem) {
 bool suits_tensor_cores(const AttentionProblem& problem, const Machine& machine) {
   const auto suits = [](const Size& size) { return size.min() > 0 && size.max() <= 256; };
   return machine.has_tensor_cores_for(problem.inputs[0].dtype) && suits(problem.head_size()) &&
-         suits(problem.value_size()) && problem.keys().min() > 0 &&
+         suits(problem.value_size()) && problem.keys().max() > 0 &&
          std::max(problem.keys().max(), problem.queries().max()) < int64_t{1} << 30;
 }
 
@@ -90,7 +90,7 @@ Variants lower_attention(const Site& site) {
                  : sm80_attention_candidates(problem, at, site.machine);
     sort_candidates(variant);
   }
-  return variants;
+  return unless_empty(keys, problem->result, variants, [&] { return only(render_plain(*problem)); });
 }
 
 }  // namespace ingot::codegen

@@ -82,23 +82,12 @@ std::optional<Finish> by_group(Finish finish, int64_t groups) {
   return fits ? std::optional(finish) : std::nullopt;
 }
 
-}  // namespace
-
-Variants lower_convolution(const Site& site) {
-  const auto& convolution = *site.node->as<ir::op::Convolution>();
+Variants lower_plain(const Site& site, const Finish& finish, const Patches& patches) {
   const View &input = site.inputs[0], &filter = site.inputs[1];
   const Shape shape = filter.layout.shape();
-  const Patches patches{convolution.window, {shape[1].constant(), shape[2].constant()}, site.node->shape};
-  const int64_t group_channels = shape[3].constant(),
-                group_filters = shape[0].constant() / convolution.groups;
+  const int64_t groups = site.node->as<ir::op::Convolution>()->groups;
+  const int64_t group_channels = shape[3].constant(), group_filters = shape[0].constant() / groups;
   const Size k = shape[1] * shape[2] * shape[3];
-  const Finish finish = site.finish.regrouped({{}, {0, 1, 2}, {3}});
-  const bool has_pixels = input.layout.size(1).min() > 0 && input.layout.size(2).min() > 0;
-  if (convolution.groups == 1 && has_pixels && suits_tensor_cores(site.machine, finish, k) &&
-      im2col_can_describe(patches)) {
-    return lower_on_tensor_cores(site, finish, patches);
-  }
-
   const auto render_input = [&](Writer& writer, int lanes) {
     render_window(writer, patches.window, patches.taps, input.layout.shape(), patches.output,
                   formatted("group_channels = {}, group_filters = {}", std::max<int64_t>(group_channels, 1),
@@ -106,7 +95,7 @@ Variants lower_convolution(const Site& site) {
     writer.load_function("input", input, {"image", "h", "w", "c"}, lanes);
   };
   const View weights = filter.regrouped({{1, 2, 3}, {0}});
-  if (const auto grouped = by_group(finish, convolution.groups); grouped && (group_filters >= 8 || k == 0)) {
+  if (const auto grouped = by_group(finish, groups); grouped && (group_filters >= 8 || k == 0)) {
     return lower_plain_product("convolution", *grouped, k, [&](Writer& writer) {
       render_input(writer, 1);
       writer.load_function("weights", weights, {"depth", "filter"}, 1);
@@ -127,6 +116,21 @@ Variants lower_convolution(const Site& site) {
   return finish_map(
       writer, "direct_convolution", "window.cuh", site.finish, lanes,
       {formatted("return convolve<Window, {0}>(*this, i / {1}, i % {1});", sum_type(input.dtype), shape[0])});
+}
+
+}  // namespace
+
+Variants lower_convolution(const Site& site) {
+  const auto& convolution = *site.node->as<ir::op::Convolution>();
+  const Shape input = site.inputs[0].layout.shape(), filter = site.inputs[1].layout.shape();
+  const Patches patches{convolution.window, {filter[1].constant(), filter[2].constant()}, site.node->shape};
+  const Finish finish = site.finish.regrouped({{}, {0, 1, 2}, {3}});
+  const auto plain = [&] { return lower_plain(site, finish, patches); };
+  const Size pixels = input[1] * input[2], k = filter[1] * filter[2] * filter[3].constant();
+  if (convolution.groups > 1 || pixels == 0 || !suits_tensor_cores(site.machine, finish, k) ||
+      !im2col_can_describe(patches))
+    return plain();
+  return unless_empty(pixels, finish.result, lower_on_tensor_cores(site, finish, patches), plain);
 }
 
 }  // namespace ingot::codegen

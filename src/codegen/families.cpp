@@ -51,6 +51,17 @@ Variants split_range(const Size& measure, const std::vector<int64_t>& limits, co
   return variants;
 }
 
+Variants unless_empty(const Size& size, const View& result, Variants fast,
+                      const std::function<Variants()>& plain) {
+  if (size.min() > 0 || divisible(product(result.layout.shape()), size)) return fast;
+  for (Variant& variant : fast) variant.when = variant.when & at_least(size, 1);
+  for (Variant& variant : plain()) {
+    variant.when = variant.when & at_most(size, 0);
+    fast.push_back(std::move(variant));
+  }
+  return fast;
+}
+
 void sort_candidates(Variant& variant) {
   std::stable_sort(variant.candidates.begin(), variant.candidates.end(),
                    [](const Candidate& a, const Candidate& b) { return a.estimate < b.estimate; });

@@ -178,6 +178,16 @@ class Lowering {
     return plain.with(through(plain.layout).value());
   }
 
+  // One element, repeated.
+  View lower_filling(const Value& node) {
+    ir::Node single = *node;
+    single.shape.assign(node->rank(), 1);
+    const Value element = ir::make_node(std::move(single));
+    const View result = allocate(node->dtype, dense(element->shape), element->is_constant);
+    emit(lower_kernel(element, result), result, describe(*element));
+    return result.with(broadcast(result.layout, node->shape));
+  }
+
   std::vector<View> views_of(const std::vector<Value>& values) const {
     std::vector<View> views;
     views.reserve(values.size());
@@ -219,6 +229,8 @@ class Lowering {
       for (size_t i = 0; i < parts.size(); ++i) ensure_in(parts[i], views_.at(node->inputs[i]));
       return places_.at(node);
     }
+    if (node->is<op::Pointwise>() && node->inputs.empty() && !places_.contains(node))
+      return lower_filling(node);
     View result = place_of(node);
     if (product(node->shape).max() > 0) emit(lower_kernel(node, result), result, describe(*node));
     return result;

@@ -18,7 +18,7 @@ Variants split_by_rows(const Product& product) {
 bool suits_tensor_cores(const Machine& machine, const Finish& finish, const Size& k) {
   constexpr int64_t kLimit = int64_t{1} << 30;
   const Layout& result = finish.result.layout;
-  return machine.has_tensor_cores_for(*finish.value) && k.min() > 0 && k.max() < kLimit &&
+  return machine.has_tensor_cores_for(*finish.value) && k.max() > 0 && k.max() < kLimit &&
          result.size(2).max() < kLimit && (result.size(0) * result.size(1)).max() < kLimit;
 }
 
@@ -48,18 +48,20 @@ Variants lower_matmul(const Site& site) {
   const View a = site.inputs[0].regrouped(groups), b = site.inputs[1].regrouped(groups);
   const Finish finish = site.finish.regrouped(groups);
   const Size k = a.layout.size(2);
-  if (!suits_tensor_cores(site.machine, finish, k)) {
+  const auto plain = [&] {
     return lower_plain_product("matmul", finish, k, [&](Writer& writer) {
       writer.load_function("a", a, {"batch", "row", "depth"}, 1);
       writer.load_function("b", b, {"batch", "row", "depth"}, 1);
     });
-  }
+  };
+  if (!suits_tensor_cores(site.machine, finish, k)) return plain();
   // A transposed weight is laid out anew when it is set, since every tile shape can read it that way.
   const View transposed = b.regrouped({{0}, {2}, {1}});
   const bool is_transposed = site.machine.has_wgmma_for(b.dtype) && !tma_can_describe(b) && !b.is_weight &&
                              tma_can_describe(transposed);
-  return lower_product(site.machine, {tma_operand(a, site), is_transposed ? transposed : tma_operand(b, site),
-                                      finish, is_transposed});
+  const Product product{tma_operand(a, site), is_transposed ? transposed : tma_operand(b, site), finish,
+                        is_transposed};
+  return unless_empty(k, finish.result, lower_product(site.machine, product), plain);
 }
 
 }  // namespace ingot::codegen

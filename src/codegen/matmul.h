@@ -34,7 +34,7 @@ Variants split_by_rows(const Product& product);
 Variants lower_plain_product(const std::string& name, const Finish& finish, const Size& k,
                              const std::function<void(Writer&)>& operands);
 
-// TMA's coordinates have 32 bits, and it cannot describe an empty axis.
+// TMA's coordinates have 32 bits.
 bool suits_tensor_cores(const Machine& machine, const Finish& finish, const Size& k);
 
 }  // namespace ingot::codegen

@@ -103,12 +103,13 @@ void plan_memory(const std::vector<BufferInfo>& buffers, plan::Plan& plan) {
       arena.push_back(running[i]);
     }
   }
-  for (plan::Weight& weight : plan.weights) {
-    if (weight.buffer >= 0 && plan.buffers[weight.buffer].bytes == 0) weight.buffer = -1;
-  }
+
   plan.peak_live_bytes = peak_of(arena);
   plan.arena_bytes = pack(arena, plan::Storage::Arena, plan);
   plan.scratch_bytes = pack(scratch, plan::Storage::Scratch, plan);
+  for (plan::Weight& weight : plan.weights) {
+    if (weight.buffer >= 0 && plan.buffers[weight.buffer].bytes == 0) weight.buffer = -1;
+  }
 }
 
 }  // namespace ingot::codegen

@@ -76,9 +76,7 @@ Value simplify_gather(const Value& node) {
   if (Value view = gather_as_view(node)) return view;
   std::vector<Value> indices(node->inputs.begin() + 1, node->inputs.end());
   const Shape shape = least_shape(indices);
-  // With no element there is no index to be out of range, so the smaller gather could fail where this does
-  // not.
-  if (shape == indices[0]->shape || product(indices[0]->shape).min() == 0) return node;
+  if (shape == indices[0]->shape || product(indices[0]->shape) == 0) return node;
   for (Value& index : indices) index = shrunk(index, shape);
   return broadcast(gather(node->inputs[0], indices, node->as<op::Gather>()->wrap_negative), node->shape);
 }

@@ -1,4 +1,5 @@
 import os
+import sys
 
 import pytest
 
@@ -57,3 +58,9 @@ def backend(request):
         return dict(BACKENDS[request.param])
     device = next(device for device, _, target, _ in ingot._core.list_gpus() if target == "sm_90")
     return {"target": "sm_90", "device": device}
+
+
+@pytest.fixture(autouse=True)
+def _seed():
+    if torch := sys.modules.get("torch"):
+        torch.manual_seed(0)

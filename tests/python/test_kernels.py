@@ -170,6 +170,18 @@ def test_convolution(either, shape, window, uses):
     convolution(*shape, **window).check(either, uses=uses)
 
 
+def test_an_inner_size_may_be_zero(either):
+    def function(q, k, v):
+        return F.scaled_dot_product_attention(q, k, v), q @ k.mT @ v
+
+    keys = {2: Dim("keys", min=0, max=40)}
+    case = Case(function, [randn(1, 2, 9, 16), randn(1, 2, 5, 16), randn(1, 2, 5, 16)], dynamic=[{}, keys, keys])
+    model = case.check(either)
+    assert not any("plain" in kernel.name for kernel in model.kernels)
+    empty = randn(1, 2, 0, 16).half()
+    assert all(result.eq(0).all() for result in model(case.inputs[0], empty, empty))
+
+
 def test_convolution_split_along_taps(hopper):
     convolution(1, 136, 7, 7, 64, 3, padding=1).check(hopper, "64x32_split4")
 

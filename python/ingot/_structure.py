@@ -33,7 +33,7 @@ class Port:
 
 
 class Record(dict[str, Any]):
-    """Stands in for a result's class where its module is not imported: fields by key, attribute or position."""
+    """Stands in for a class whose module is not imported. Has its fields by key, attribute or position."""
 
     def __getattr__(self, name: str) -> Any:
         if name not in self:

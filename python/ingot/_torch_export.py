@@ -1,9 +1,9 @@
 """Exports a module, and finds out which of its branches depended on sizes.
 
-torch.export's own guards will not do. By default they hide `if batch == 1`, since it assumes that no size is 1.
-With `backed_size_oblivious` they show it, but among dozens that its stride computations raise, and these make
-it refuse BERT with a dynamic batch. So the branches are recorded here as they are taken. What an operator
-assumes of sizes is derived again when it is imported.
+torch.export's own guards will not do. By default it assumes that no size is 1, which hides `if batch == 1`.
+With `backed_size_oblivious` that shows, but so do its own stride computations, and then it refuses BERT with
+a dynamic batch. So the branches are recorded here as they are taken. What an operator assumes of sizes is
+derived again when it is imported.
 """
 
 from __future__ import annotations
@@ -11,7 +11,6 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import inspect
-import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -22,8 +21,8 @@ from torch.fx.experimental.sym_node import SymNode
 from torch.utils import _pytree as pytree
 
 from ._errors import CompileError
+from ._torch_sizes import python_text
 
-_MAX_BRANCHES_TRIED = 3  # each one doubles the number of traces
 _SYMBOLIC = (torch.SymBool, torch.SymInt, torch.SymFloat)
 
 
@@ -33,19 +32,24 @@ class Branch:
     taken: bool
 
 
+def conditions_of(branches: Sequence[Branch]) -> list[str]:
+    """What holds on the sides that were taken, in Python's syntax."""
+    expressions = [branch.condition.expr if branch.taken else ~branch.condition.expr for branch in branches]
+    return [python_text(expression) for expression in dict.fromkeys(expressions)]
+
+
 @contextlib.contextmanager
-def recorded_branches(forced: Mapping[str, bool] | None = None) -> Iterator[dict[str, Branch]]:
-    """Collects each condition on sizes that traced code tests, by its text. Those in `forced` get that answer."""
-    branches: dict[str, Branch] = {}
+def recorded_branches() -> Iterator[list[Branch]]:
+    """Collects the conditions on sizes that traced code tests."""
+    branches: list[Branch] = []
     decide: Any = SymNode.guard_bool
 
     def record(node: SymNode, file: str, line: int) -> bool:
         # Inside an operator the tracer is off, and nothing decided there reaches the graph.
-        if get_proxy_mode() is None or not node.expr.free_symbols:
-            return bool(decide(node, file, line))
-        text = str(node.expr)
-        taken = forced[text] if forced and text in forced else bool(decide(node, file, line))
-        branches.setdefault(text, Branch(node, taken))
+        is_traced = get_proxy_mode() is not None and node.expr.free_symbols
+        taken = bool(decide(node, file, line))
+        if is_traced:
+            branches.append(Branch(node, taken))
         return taken
 
     SymNode.guard_bool = record  # type: ignore[method-assign,assignment]
@@ -92,13 +96,12 @@ def _example_size(size: int, dim: Any) -> int:
     return max(size, int(dim.fn(2)) if hasattr(dim, "fn") else 2)
 
 
-def _stand_in(tensor: torch.Tensor, specs: Mapping[int, Any]) -> torch.Tensor:
-    shape = [_example_size(size, specs.get(axis)) for axis, size in enumerate(tensor.shape)]
+def _stand_in(tensor: torch.Tensor, shape: Sequence[int]) -> torch.Tensor:
     return torch.empty_permuted(shape, stored_order(tensor), dtype=tensor.dtype, device=tensor.device)
 
 
 def stored_order(tensor: torch.Tensor) -> list[int]:
-    """The axes from outermost to innermost. Only channels-last counts: any other order is likely an accident."""
+    """The axes from outermost to innermost. Only channels-last counts: other orders are likely accidents."""
     if tensor.dim() != 4:
         return list(range(tensor.dim()))
     # Reading hints, unlike comparing sizes, adds no guard.
@@ -106,77 +109,65 @@ def stored_order(tensor: torch.Tensor) -> list[int]:
     return [0, 2, 3, 1] if strides[1] == 1 < strides[3] <= strides[2] else [0, 1, 2, 3]
 
 
-def _same_program(a: ExportedProgram, b: ExportedProgram) -> bool:
-    def same_constant(x: Any, y: Any) -> bool:
-        return x is y or (not x.is_meta and x.dtype == y.dtype and torch.equal(x, y))
-
-    def code(program: ExportedProgram) -> list[str]:
-        return [module.code for module in program.graph_module.modules() if hasattr(module, "code")]
-
-    return (
-        code(a) == code(b)
-        and a.graph_signature == b.graph_signature
-        and a.call_spec == b.call_spec
-        and all(same_constant(value, b.constants[name]) for name, value in a.constants.items())
-    )
+def _tidy(program: ExportedProgram) -> None:
+    graph, aten = program.graph, torch.ops.aten
+    # These assertions are PyTorch's guards, deferred so that it does not refuse the model over them.
+    for node in graph.find_nodes(op="call_function", target=aten._assert_scalar.default):
+        graph.erase_node(node)
+    for node in reversed(graph.nodes):
+        if node.op == "call_function" and not node.users and isinstance(node.meta.get("val"), _SYMBOLIC):
+            graph.erase_node(node)
+    # Inactive dropout returns its input, which matters to writes in place; decomposing would make it a copy.
+    for node in graph.find_nodes(op="call_function", target=aten.dropout.default):
+        if not node.args[2]:
+            node.target, node.args = aten.alias.default, node.args[:1]
+    program.graph_module.recompile()
 
 
 class Export:
-    """A module's program, the branches that it took, and the `Dim`s of each flat input."""
+    """A module's program, the conditions that its branches need, and the `Dim`s of each flat input."""
 
     def __init__(
         self, module: torch.nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], dynamic_shapes: Any
     ) -> None:
+        self._module = module
         with explained(f"call {type(module).__name__}.forward with these example arguments"):
             self.signature = inspect.signature(module.forward)
             self.signature.bind(*args, **kwargs)
-        with explained("read dynamic_shapes"):
+        with explained("read the examples and dynamic_shapes"):
             if hasattr(dynamic_shapes, "dynamic_shapes"):  # ShapesCollection or AdditionalInputs
                 dynamic_shapes = dynamic_shapes.dynamic_shapes(module, args, kwargs)
             # One tensor given for two inputs would be traced as one input.
             args, kwargs = pytree.tree_map_only(torch.Tensor, torch.Tensor.detach, (args, kwargs))
             bound = dict(self.signature.bind(*args, **kwargs).arguments)
             specs = {id(tensor): axes for tensor, axes in _axis_specs(bound, dynamic_shapes)}
-            self.dims = [specs.get(id(leaf), {}) for leaf in pytree.tree_leaves((args, kwargs))]
-            self._examples = pytree.tree_map_only(
-                torch.Tensor, lambda tensor: _stand_in(tensor, specs.get(id(tensor), {})), (args, kwargs)
-            )
-        self._module, self._dynamic_shapes = module, dynamic_shapes
-        with explained(f"trace {type(module).__name__} with torch.export"):
-            self.program, self.branches = self._trace()
-
-    def _trace(self, forced: Mapping[str, bool] | None = None) -> tuple[ExportedProgram, dict[str, Branch]]:
-        with torch.no_grad(), recorded_branches(forced) as branches:
-            program = torch.export.export(
-                self._module,
-                *self._examples,
-                dynamic_shapes=self._dynamic_shapes,
+            self._leaves, self._structure = pytree.tree_flatten((args, kwargs))
+            self.dims = [specs.get(id(leaf), {}) for leaf in self._leaves]
+            for i, (leaf, dims) in enumerate(zip(self._leaves, self.dims, strict=True)):
+                if isinstance(leaf, torch.Tensor):
+                    shape = [_example_size(size, dims.get(axis)) for axis, size in enumerate(leaf.shape)]
+                    self._leaves[i] = _stand_in(leaf, shape)
+        action = f"trace {type(module).__name__} with torch.export"
+        with explained(action), torch.no_grad(), recorded_branches() as branches:
+            self.program = torch.export.export(
+                module,
+                *pytree.tree_unflatten(self._leaves, self._structure),
+                dynamic_shapes=dynamic_shapes,
                 strict=False,
                 prefer_deferred_runtime_asserts_over_guards=True,
             )
-        # These assertions are the guards that are not wanted.
-        for node in program.graph.find_nodes(
-            op="call_function", target=torch.ops.aten._assert_scalar.default
-        ):
-            program.graph.erase_node(node)
-        for node in reversed(program.graph.nodes):
-            if node.op == "call_function" and not node.users and isinstance(node.meta.get("val"), _SYMBOLIC):
-                program.graph.erase_node(node)
-        program.graph_module.recompile()
-        return program, branches
+        _tidy(self.program)
+        self.conditions = conditions_of(branches)
 
-    def _changes_nothing(self, flipped: Sequence[str]) -> bool:
-        try:
-            program, branches = self._trace({text: not self.branches[text].taken for text in flipped})
-        except Exception:  # the other side is an assertion, or cannot be traced
-            return False
-        return branches.keys() <= self.branches.keys() and _same_program(self.program, program)
-
-    def irrelevant(self, candidates: Sequence[str]) -> list[str]:
-        """Those branches whose other side gives the same program, as transformers' `length > 1` does."""
-        found: list[str] = []
-        for text in candidates[:_MAX_BRANCHES_TRIED]:
-            subsets = (others for n in range(len(found) + 1) for others in itertools.combinations(found, n))
-            if all(self._changes_nothing([text, *others]) for others in subsets):
-                found.append(text)
-        return found
+    def specialized(self, shapes: Mapping[int, Sequence[Any]]) -> Export:
+        """Traces again. `shapes` has each flat tensor input's; the axes that are ints in it become static."""
+        leaves = list(self._leaves)
+        dynamic_shapes = torch.export.ShapesCollection()  # type: ignore[no-untyped-call]
+        for i, shape in shapes.items():
+            fixed = {axis: size for axis, size in enumerate(shape) if isinstance(size, int)}
+            leaves[i] = _stand_in(
+                leaves[i], [fixed.get(axis, size) for axis, size in enumerate(leaves[i].shape)]
+            )
+            dynamic_shapes[leaves[i]] = {axis: dim for axis, dim in self.dims[i].items() if axis not in fixed}
+        args, kwargs = pytree.tree_unflatten(leaves, self._structure)
+        return Export(self._module, args, kwargs, dynamic_shapes)

@@ -14,7 +14,7 @@ from torch.fx import Node
 
 from ._core import graph as core
 from ._errors import CompileError
-from ._torch_export import Branch, explained, recorded_branches
+from ._torch_export import Branch, conditions_of, explained, recorded_branches
 
 aten = torch.ops.aten
 
@@ -117,14 +117,15 @@ def _refuse_state(program: ExportedProgram) -> None:
     specs = program.graph_signature.output_specs
     if changed := [spec.target or spec.kind.name for spec in specs if spec.kind != OutputKind.USER_OUTPUT]:
         raise CompileError(
-            f"the model changes {changed[:3]}{' and more' if len(changed) > 3 else ''} in place, but a compiled "
-            "model keeps no state and never writes to its inputs; call .eval() on the module, or work on a clone"
+            f"the model changes {changed[:3]}{' and more' if len(changed) > 3 else ''} in place, but a "
+            "compiled model keeps no state and never writes to its inputs; call .eval() on the module, or "
+            "work on a clone"
         )
 
 
-def lower(program: ExportedProgram) -> tuple[ExportedProgram, list[Branch]]:
-    """The program in known operators, and the branches on sizes that PyTorch's decompositions took."""
-    branches: dict[str, Branch] = {}
+def lower(program: ExportedProgram) -> tuple[ExportedProgram, list[str]]:
+    """The program in known operators, and the conditions on sizes that its decompositions need."""
+    branches: list[Branch] = []
     # Decomposing traces the whole program again, so it is left out where it is not needed.
     if not all(map(_is_known, program.graph.nodes)) or _mutates_visibly(program):
         table = torch.export.default_decompositions()
@@ -133,11 +134,12 @@ def lower(program: ExportedProgram) -> tuple[ExportedProgram, list[Branch]]:
                 table.pop(overload)
         with explained("decompose the model's operators"), torch.no_grad(), recorded_branches() as branches:
             program = program.run_decompositions(table)
-    _refuse_missing(program)
     _refuse_state(program)
+    _refuse_missing(program)
     # Decompositions test for sizes of 0 and 1 only to save work.
-    return program, [
-        branch
-        for branch in branches.values()
-        if not branch.condition.shape_env.bound_sympy(branch.condition.expr).is_singleton()
+    needed = [
+        each
+        for each in branches
+        if not each.condition.shape_env.bound_sympy(each.condition.expr).is_singleton()
     ]
+    return program, conditions_of(needed)

@@ -48,6 +48,10 @@ class UnsupportedSizeError(CompileError):
     """A size that is not integer arithmetic on known dimensions."""
 
 
+def python_text(expression: Any) -> str:
+    return str(PythonPrinter().doprint(expression))
+
+
 def _evaluate(node: ast.expr, known: Mapping[str, core.Size]) -> Any:
     def fold(function: Callable[..., Any], operands: list[ast.expr]) -> Any:
         return functools.reduce(function, [_evaluate(operand, known) for operand in operands])
@@ -73,8 +77,8 @@ def _evaluate(node: ast.expr, known: Mapping[str, core.Size]) -> Any:
     text = ast.unparse(node)
     if text not in known:
         raise UnsupportedSizeError(
-            f"the size '{text}' is not integer arithmetic on the inputs' dimensions; compute it with + - * // %, "
-            "or make the dimensions that it depends on static"
+            f"the size '{text}' is not integer arithmetic on the inputs' dimensions; "
+            "compute it with + - * // %, or make the dimensions that it depends on static"
         )
     return known[text]
 
@@ -84,10 +88,11 @@ class Sizes:
 
     def __init__(self, graph: core.Graph, program: ExportedProgram, dims: Mapping[str, Any] | None) -> None:
         self._graph = graph
-        self._ranges = program.range_constraints
+        self._traced_ranges = program.range_constraints
         self._bounds = dict(dims or {})
         self._declared: dict[str, core.Size] = {}
-        self._known: dict[str, core.Size] = {}  # by symbol, and by source: "L['x'].size()[0]"
+        self._known: dict[str, core.Size] = {}  # by text: "s77", "L['x'].size()[0]", "dim.batch"
+        self.ranges: dict[str, tuple[int, int]] = {}  # of the graph's dimensions
         self._cache: dict[Any, core.Size] = {}
 
     def _declare(self, name: str, low: Any, high: Any) -> core.Size:
@@ -111,7 +116,8 @@ class Sizes:
                 f"dimension '{name}' has no upper bound, and memory is planned for the largest size; "
                 f"pass dims={{'{name}': (1, 64)}} with your own limits, or give its Dim a max"
             )
-        self._declared[name] = self._graph.dim(name, int(low), int(high))
+        self.ranges[name] = int(low), int(high)
+        self._declared[name] = self._known[f"dim.{name}"] = self._graph.dim(name, *self.ranges[name])
         return self._declared[name]
 
     def declare_axis(self, size: int | torch.SymInt, dim: Any, name: str, sources: list[str]) -> core.Size:
@@ -124,7 +130,7 @@ class Sizes:
             self.learn(size, result)
         else:
             for symbol in self._unknown_in(size):
-                bounds = self._ranges[symbol]
+                bounds = self._traced_ranges[symbol]
                 low = bounds.lower
                 if dim is not None and low == 2:  # Dim.AUTO or Dim.DYNAMIC, traced here: 1 is safe
                     low = 1 if dim.min is None else dim.min
@@ -161,15 +167,11 @@ class Sizes:
             return core.Size(size)
         expression = size.node.expr
         if expression not in self._cache:
-            self._cache[expression] = self._parse(self.text(expression))
+            self._cache[expression] = self._parse(python_text(expression))
         return self._cache[expression]
 
     def _parse(self, text: str) -> Any:
         return _evaluate(ast.parse(text, mode="eval").body, self._known)
-
-    @staticmethod
-    def text(expression: Any) -> str:
-        return str(PythonPrinter().doprint(expression))
 
     def always_holds(self, text: str) -> bool:
         try:
@@ -177,17 +179,19 @@ class Sizes:
         except UnsupportedSizeError:
             return False
 
-    def guard(self, text: str) -> None:
-        """Has every call check a condition, given in Python's syntax."""
+    def shown(self, text: str) -> str:
+        """A condition in the names that the user knows."""
 
-        def in_own_names(match: re.Match[str]) -> str:
+        def rename(match: re.Match[str]) -> str:
             size = str(self._known.get(match[0], match[0]))
             return size if size.isidentifier() or match[0] not in self._known else f"({size})"
 
-        shown = re.sub(r"L\[.*?\.size\(\)\[\d+\]|\b[su]\d+\b", in_own_names, text)
+        return re.sub(r"L\[.*?\.size\(\)\[\d+\]|\bdim\.\w+|\b[su]\d+\b", rename, text)
+
+    def guard(self, text: str) -> None:
+        """Has every call check a condition, given in Python's syntax."""
         try:
-            core.add_guard(self._graph, self._parse(text), shown)
+            core.add_guard(self._graph, self._parse(text), self.shown(text))
         except UnsupportedSizeError as error:
-            raise CompileError(
-                f"the model was traced where {shown}, which Ingot cannot check: {error}"
-            ) from None
+            message = f"the model was traced where {self.shown(text)}, which Ingot cannot check: {error}"
+            raise CompileError(message) from None

@@ -1,7 +1,7 @@
 """The accuracy rule, as relative L2 error against PyTorch in a wider type.
 
-In fp16 and bf16, Ingot may err 1.5 times as much as PyTorch does in that type, plus 1e-4. In fp32 it may err by
-1e-5 for one operator and 1e-4 for a model, or by 3 times PyTorch's own error where that is more. Integers,
+In fp16 and bf16, Ingot may err 1.5 times as much as PyTorch does in that type, plus 1e-4. In fp32 it may err
+by 1e-5 for one operator and 1e-4 for a model, or by 3 times PyTorch's own error where that is more. Integers,
 booleans, infinities and NaN must be exact.
 """
 
@@ -55,7 +55,7 @@ def relative_error(actual, exact):
     return ((actual - exact).norm() / exact.norm().clamp_min(1e-300)).item()
 
 
-def assert_accurate(actual, own, exact, *, operator=False, dtype=None):
+def assert_accurate(actual, own, exact, *, operator=False):
     """`own` is PyTorch's result in the type under test, and `exact` its result in a wider one."""
     leaves = [pytree.tree_leaves_with_path(result) for result in (actual, own, exact)]
     assert [path for path, _ in leaves[0]] == [path for path, _ in leaves[1]], "the structures differ"
@@ -66,14 +66,14 @@ def assert_accurate(actual, own, exact, *, operator=False, dtype=None):
             continue
         ours, theirs, truth = ours.cpu(), theirs.cpu(), truth.cpu()
         assert ours.shape == theirs.shape, f"{name} has shape {ours.shape}, not {theirs.shape}"
-        assert dtype or ours.dtype == theirs.dtype, f"{name} is {ours.dtype}, not {theirs.dtype}"
+        assert ours.dtype == theirs.dtype, f"{name} is {ours.dtype}, not {theirs.dtype}"
         if not ours.is_floating_point():
             assert torch.equal(ours, theirs), f"{name} differs in {(ours != theirs).sum()} elements"
             continue
         special = ~truth.isfinite()
         torch.testing.assert_close(ours.double()[special], truth.double()[special], equal_nan=True)
         error, own_error = relative_error(ours, truth), relative_error(theirs, truth)
-        if (dtype or ours.dtype) in (torch.float16, torch.bfloat16):
+        if ours.dtype in (torch.float16, torch.bfloat16):
             limit = 1.5 * own_error + 1e-4
         else:
             limit = max(1e-5 if operator else 1e-4, 3 * own_error)
@@ -111,9 +111,9 @@ def assert_matches(
         options["dynamic_shapes"] = {"args": tuple(options["dynamic_shapes"])}
     model = compile_with(tested, *calls[0], **backend, **options)
 
-    # Both references start from the rounded weights and inputs, so only arithmetic is compared.
+    # One operator's references start from the rounded weights, so that only arithmetic is compared.
     wide_type = torch.float64 if operator or dtype == torch.float64 else torch.float32
-    wide = copy.deepcopy(tested).to(device=reference_device, dtype=wide_type)
+    wide = copy.deepcopy(tested if operator else module).eval().to(device=reference_device, dtype=wide_type)
     tested.to(reference_device)
 
     def reference(module, call, dtype):

@@ -61,18 +61,18 @@ SMALL_MODELS = {
     ),
     "gpt2": lambda: (
         hf.GPT2LMHeadModel(hf.GPT2Config(vocab_size=99, n_embd=64, n_layer=2, n_head=2, use_cache=False)),
-        text([(2, 9), (1, 2), (3, 70)], vocabulary=99, masked=False),
+        text([(2, 9), (1, 1), (3, 70)], vocabulary=99, masked=False),
     ),
     "gpt2_padded": lambda: (
         hf.GPT2Model(hf.GPT2Config(vocab_size=99, n_embd=64, n_layer=1, n_head=2, use_cache=False)),
-        text([(2, 9), (1, 2), (3, 70)], vocabulary=99),
+        text([(2, 9), (1, 1), (3, 70)], vocabulary=99),
     ),
     "vit": lambda: (
         timm.create_model("vit_tiny_patch16_224", img_size=48, depth=2, num_classes=10),
         images([(1, 48, 48), (5, 48, 48)]),
     ),
     "resnet_timm": lambda: (
-        timm.create_model("resnet14t", num_classes=10, channels=(8, 16, 16, 32)),
+        timm.create_model("resnet14t", num_classes=100, channels=(32, 32, 64, 64)),
         images([(1, 64, 64), (3, 64, 64)]),
     ),
     "resnet_torchvision": lambda: (
@@ -92,7 +92,7 @@ def test_small_model(name, dtype, backend):
 
 
 def local_copy(name):
-    """INGOT_TEST_MODELS may name a folder with a copy of each pretrained model, by the last part of its name."""
+    """INGOT_TEST_MODELS may name a folder with a copy of each model, under the last part of its name."""
     folder = os.environ.get("INGOT_TEST_MODELS")
     return folder and pathlib.Path(folder, name.rpartition("/")[2])
 

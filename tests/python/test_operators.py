@@ -240,7 +240,7 @@ DYNAMIC = {
     "repeat": lambda x: (x.repeat(2, 1, 2), x[:, :1].expand(-1, x.shape[2], -1)),
     "reduce": lambda x: (x.mean((0, 2)), x.var(2), x.amax(0), x.softmax(2), x.cumsum(2), x.tril()),
     "matmul": lambda x: (x @ x.mT, x.mT @ x),
-    "pool": lambda x: (F.max_pool1d(x, 3, 2, 1), F.avg_pool1d(x, 3, 2, 1, count_include_pad=False)),
+    "pool": lambda x: (F.max_pool2d(x[:, None], 3, 2, 1), F.avg_pool2d(x[:, None], 3, 2, 1, False, False)),
     "adaptive_pool": lambda x: F.adaptive_avg_pool1d(x, 1),
     "upsample": lambda x: F.interpolate(x, scale_factor=2),
     "group_norm": lambda x: F.group_norm(x, 2),

@@ -1,0 +1,238 @@
+"""Transcribes a PyTorch program into a graph. What each operator means is decided in C++."""
+
+from __future__ import annotations
+
+import contextlib
+import inspect
+import operator
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch.export import ExportedProgram
+from torch.export.graph_signature import ConstantArgument, InputKind, TensorArgument
+from torch.fx import Node
+from torch.utils import _pytree as pytree
+
+from . import _structure
+from ._core import graph as core
+from ._errors import CompileError
+from ._torch_export import Export, stored_order
+from ._torch_lower import FLOAT_ARITHMETIC, IGNORED, aten, is_size, layer_of, source_of
+from ._torch_sizes import Sizes, UnsupportedSizeError, python_text
+
+
+def _type_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def _with_ports(arguments: Sequence[Any], spec: Any, role: str) -> Any:
+    """A program's inputs or outputs in their own structure, with a Port for each tensor."""
+    leaves: list[Any] = []
+    for argument in arguments:
+        if isinstance(argument, TensorArgument):
+            leaves.append(_structure.Port(sum(isinstance(leaf, _structure.Port) for leaf in leaves)))
+        elif isinstance(argument, ConstantArgument):
+            leaves.append(argument.value)
+        else:
+            raise CompileError(
+                f"{role} '{argument.name}' is neither a tensor nor a constant; make it a tensor"
+            )
+    try:
+        return pytree.tree_unflatten(leaves, spec)
+    except Exception as error:  # a registered container's own code
+        raise CompileError(
+            f"the model's {role}s must be tensors in tuples, lists, dicts or dataclasses"
+        ) from error
+
+
+def _parameters(program: ExportedProgram, signature: inspect.Signature | None, count: int) -> list[str]:
+    """The names of the parameters that may come by position, at least `count` of them."""
+    if signature is None:
+        top = program.module_call_graph[0].signature
+        names = list((top and top.forward_arg_names) or ())[:count]
+    else:
+        names = [
+            name for name, each in signature.parameters.items() if each.kind <= each.POSITIONAL_OR_KEYWORD
+        ]
+    return names + [f"args_{i}" for i in range(count - len(names))]
+
+
+class Transcriber:
+    """Call its `add_` methods in their order here."""
+
+    def __init__(self, program: ExportedProgram, dims: Mapping[str, Any] | None) -> None:
+        self.program = program
+        self.graph = core.Graph()
+        self.sizes = Sizes(self.graph, program, dims)
+        self.values: dict[str, Any] = {}  # by node name
+        self.input_shapes: dict[int, Sequence[int | core.Size]] = {}  # by flat position
+        self.nodes = {node.name: node for node in program.graph.nodes}
+
+    def add_inputs(self, export: Export | None) -> tuple[list[str], dict[str, _structure.Tree]]:
+        specs = self.program.graph_signature.input_specs
+        flat = [spec.arg for spec in specs if spec.kind == InputKind.USER_INPUT]
+        args, kwargs = _with_ports(flat, self.program.call_spec.in_spec, "input")
+        positional = _parameters(self.program, export and export.signature, len(args))
+        named = {**dict(zip(positional, args, strict=False)), **kwargs}
+        names: dict[int, str] = {}
+        trees = {name: _structure.describe(value, name, names) for name, value in named.items()}
+        for i, (path, leaf) in enumerate(pytree.tree_leaves_with_path(named)):
+            if isinstance(leaf, _structure.Port):
+                # How guards refer to it: by parameter, among *args, or by flat position.
+                keys = pytree.keystr(path)
+                sources = [keys, re.sub(r"^\['args_(\d+)'\]", r"['args'][\1]", keys), f"['flat_args'][{i}]"]
+                self._add_input(flat[i].name, names[leaf.index], sources, export.dims[i] if export else {})
+                self.input_shapes[i] = self.values[flat[i].name].shape
+        self.sizes.check_all_bounds_used()
+        return positional, trees
+
+    def _add_input(self, node: str, name: str, sources: list[str], dims: Mapping[int, Any]) -> None:
+        example = self.nodes[node].meta["val"]
+        identifier = re.sub(r"\W", "_", name, flags=re.ASCII)
+        shape = [
+            self.sizes.declare_axis(
+                size,
+                dims.get(axis),
+                f"{identifier}_{axis}",
+                [f"L{source}.size()[{axis}]" for source in sources],
+            )
+            for axis, size in enumerate(example.shape)
+        ]
+        order = stored_order(example)
+        try:
+            value = core.add_input(
+                self.graph, name, _type_name(example.dtype), shape, [] if order == sorted(order) else order
+            )
+        except CompileError as error:
+            raise CompileError(f"input '{name}': {error}") from None
+        self.values[node] = self._conform(value, example, self.nodes[node])
+
+    def add_weights(self, *, with_values: bool) -> None:
+        state, constants = self.program.state_dict, self.program.constants
+        tied: dict[Any, list[str]] = {}
+        for name, tensor in state.items():
+            if isinstance(tensor, torch.Tensor):
+                place = (
+                    tensor.data_ptr() or id(tensor),
+                    tensor.device,
+                    tensor.dtype,
+                    tensor.shape,
+                    tensor.stride(),
+                )
+                tied.setdefault(place, []).append(name)
+        weights: dict[str | None, core.Value] = {}
+        for names in tied.values():
+            weights.update(dict.fromkeys(names, self._add_weight(names, state[names[0]], True, with_values)))
+        for spec in self.program.graph_signature.input_specs:
+            if spec.kind == InputKind.USER_INPUT or not self.nodes[spec.arg.name].users:
+                continue
+            if spec.target not in weights:
+                constant = constants.get(spec.target or "")
+                if not isinstance(constant, torch.Tensor):
+                    raise CompileError(
+                        f"the model uses '{spec.target or spec.arg.name}', which is not a tensor"
+                    )
+                # One without a value has to be given later, like a weight.
+                weights[spec.target] = self._add_weight(
+                    [str(spec.target)], constant, constant.is_meta, with_values
+                )
+            self.values[spec.arg.name] = weights[spec.target]
+
+    def _add_weight(
+        self, names: list[str], tensor: torch.Tensor, swappable: bool, with_value: bool
+    ) -> core.Value:
+        try:
+            core.DType(dtype := _type_name(tensor.dtype))
+            copied = with_value and not tensor.is_meta
+            value = torch.to_dlpack(tensor.detach().cpu().resolve_neg()) if copied else None
+            return core.add_weight(self.graph, names, dtype, tensor.shape, swappable, value)
+        except (CompileError, BufferError, RuntimeError) as error:
+            raise CompileError(f"weight '{names[0]}': {error}") from None
+
+    def add_operators(self, *, keep_assertions: bool) -> None:
+        for node in self.program.graph.nodes:
+            if node.op != "call_function" or is_size(node) or node.target in IGNORED:
+                continue
+            if node.target is aten._assert_scalar.default:
+                if keep_assertions and isinstance(node.args[0], Node):
+                    condition = node.args[0].meta["val"]
+                    self.sizes.guard(
+                        str(condition) if isinstance(condition, bool) else python_text(condition.node.expr)
+                    )
+                continue
+            try:
+                self.values[node.name] = self._call(node)
+            except CompileError as error:
+                reason = str(error).removeprefix(f"layer '{layer_of(node)}': ")
+                place = ", ".join(filter(None, [f"layer '{layer_of(node)}'", source_of(node)]))
+                name = str(node.args[0].target if node.target is operator.getitem else node.target)
+                raise CompileError(
+                    f"cannot import {name.removesuffix('.default')} ({place}): {reason}"
+                ) from None
+
+    def _call(self, node: Node) -> Any:
+        expected = node.meta["val"]
+        if node.target is operator.getitem:
+            results, index = self._argument(node.args)
+            if results[index] is None and node.users:
+                raise CompileError(f"its result {index} is not supported; use only the first")
+            return results[index] and self._conform(results[index], expected, node)
+        if node.target in FLOAT_ARITHMETIC:
+            operands = [
+                self._aten(aten.scalar_tensor.default, node, [x], {}) for x in self._argument(node.args)
+            ]
+            return self._aten(FLOAT_ARITHMETIC[node.target], node, operands, {})
+        kwargs = {name: self._argument(value) for name, value in node.kwargs.items()}
+        result = self._aten(node.target, node, self._argument(node.args), kwargs)
+        return self._conform(result, expected, node) if isinstance(expected, torch.Tensor) else result
+
+    def _aten(self, target: Any, node: Node, args: list[Any], kwargs: Mapping[str, Any]) -> Any:
+        arguments = {
+            parameter.name: args[i] if i < len(args) else kwargs.get(parameter.name, parameter.default_value)
+            for i, parameter in enumerate(target._schema.arguments)
+        }
+        if "dtype" in arguments and "device" in arguments:
+            # A factory's default type is a setting of the process, so it is read off the result.
+            result = node.meta["val"]
+            arguments["dtype"] = self._argument(
+                result.dtype if isinstance(result, torch.Tensor) else torch.float32
+            )
+        return core.add_aten(self.graph, str(target), arguments, layer_of(node))
+
+    def _argument(self, value: Any) -> Any:
+        if isinstance(value, Node):
+            return self._argument(value.meta["val"]) if is_size(value) else self.values[value.name]
+        if isinstance(value, (list, tuple)):
+            return [self._argument(item) for item in value]
+        if isinstance(value, torch.SymInt):
+            return self.sizes.size(value)
+        if isinstance(value, torch.dtype):
+            return core.DType(_type_name(value))
+        return None if isinstance(value, (torch.device, torch.layout, torch.memory_format)) else value
+
+    def _conform(self, value: core.Value, expected: torch.Tensor, node: Node) -> core.Value:
+        """The traced code saw PyTorch's sizes, so the graph is right only where they are Ingot's too."""
+        if value.dtype != _type_name(expected.dtype) or len(value.shape) != expected.dim():
+            raise CompileError(
+                f"PyTorch gives {expected.dtype}{list(expected.shape)}, but Ingot would give {value}"
+            )
+        shape = list(value.shape)
+        for axis, size in enumerate(expected.shape):
+            self.sizes.learn(size, shape[axis])
+            # A size that cannot be transcribed is refused where the program reads it.
+            with contextlib.suppress(UnsupportedSizeError):
+                shape[axis] = self.sizes.size(size)
+        return core.conform(self.graph, value, shape, layer_of(node))
+
+    def add_outputs(self) -> _structure.Tree:
+        flat = [spec.arg for spec in self.program.graph_signature.output_specs]
+        names: dict[int, str] = {}
+        tree = _structure.describe(_with_ports(flat, self.program.call_spec.out_spec, "output"), "", names)
+        tensors = [argument for argument in flat if isinstance(argument, TensorArgument)]
+        if not tensors:
+            raise CompileError("the model returns no tensor, so there is nothing to compile")
+        for i, argument in enumerate(tensors):
+            self.graph.output(names.get(i) or "output", self.values[argument.name])
+        return tree

@@ -1,0 +1,336 @@
+"""What the PyTorch front end takes, how calls map to it, and what it refuses."""
+
+import collections
+import dataclasses
+import subprocess
+import sys
+
+import pytest
+import torch
+import torch.nn.functional as F
+import transformers as hf
+from torch import nn
+from torch.export import Dim, export
+
+import ingot
+from accuracy import Function, assert_matches, randomize
+
+CPU = {"target": "cpu"}
+Pair = collections.namedtuple("Pair", "low high")
+
+
+@dataclasses.dataclass
+class Scores:
+    value: torch.Tensor
+
+
+torch.export.register_dataclass(Scores, serialized_type_name="test_import.Scores")
+
+
+def compile_function(function, *inputs, axes=None, **options):
+    shapes = axes and {"args": (axes,) * len(inputs)}
+    return ingot.compile(Function(function), inputs, dynamic_shapes=shapes, target="cpu", **options)
+
+
+def assert_same(actual, expected):
+    torch.testing.assert_close(actual, expected, rtol=1e-5, atol=1e-5)
+
+
+class Scaled(nn.Module):
+    def forward(self, x, extras, scale=1.0, *, bias=None, mode="sum"):
+        y = (x + extras["a"] - extras["b"][1]) * scale
+        return y if bias is None else y + bias
+
+
+@pytest.fixture(scope="module")
+def scaled():
+    x, extras = torch.randn(3), {"a": torch.randn(3), "b": [None, torch.randn(3)]}
+    return ingot.compile(Scaled(), (x, extras, 2.0), {"bias": x}, target="cpu"), x, extras
+
+
+def test_inputs_are_named_after_parameters(scaled):
+    model, _, _ = scaled
+    assert [port.name for port in model.inputs] == ["x", "extras.a", "extras.b_1", "bias"]
+
+
+def test_arguments_come_by_position_or_name(scaled):
+    model, x, extras = scaled
+    bias = torch.randn(3)  # the example had x here, and the two must not have become one input
+    expected = Scaled()(x, extras, 2.0, bias=bias)
+    assert_same(model(x, extras, 2.0, bias=bias), expected)
+    assert_same(model(bias=bias, scale=2.0, extras=dict(reversed(extras.items())), x=x, mode="sum"), expected)
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda m, x, e: m(x, e, 3.0, bias=x), "'scale' is 3.0, but the model was compiled for 2.0"),
+        (lambda m, x, e: m(x, e, bias=x), "'scale' is left at its default, 1.0"),
+        (lambda m, x, e: m(x, e, 2.0), "'bias' is missing"),
+        (lambda m, x, e: m(x, e, 2.0, x), "takes 3 arguments by position"),
+        (lambda m, x, e: m(x, e, 2.0, bias=x, x=x), "'x' is given twice"),
+        (lambda m, x, e: m(x, e, 2.0, bias=x, mode="max"), "'mode' is 'max'"),
+        (lambda m, x, e: m(x, e, 2.0, bias=x, other=1), "no argument 'other'"),
+        (lambda m, x, e: m(x, {"a": x}, 2.0, bias=x), "'extras' must be a mapping with the keys"),
+        (lambda m, x, e: m(x, {"a": x, "b": [x, x]}, 2.0, bias=x), "is a Tensor, but .* compiled for None"),
+    ],
+)
+def test_calls_that_differ_from_the_trace_are_refused(scaled, call, message):
+    with pytest.raises(ingot.InputError, match=message):
+        call(*scaled)
+
+
+def test_results_keep_their_structure(tmp_path):
+    def results(x):
+        return {"pair": Pair(x - 1, x), "list": [x * 2, None, 3], "top": x.max(0), "scores": Scores(x + 1)}
+
+    x = torch.randn(4, 2)
+    compile_function(results, x).save(tmp_path / "m.ingot")
+    actual, expected = ingot.load(tmp_path / "m.ingot")(x), results(x)
+    assert [type(value) for value in actual.values()] == [type(value) for value in expected.values()]
+    assert_same(actual.pop("scores").value, expected.pop("scores").value)
+    assert_same(actual, expected)
+
+
+def test_model_output_with_and_without_transformers(tmp_path):
+    config = hf.BertConfig(
+        vocab_size=9, hidden_size=8, intermediate_size=8, num_hidden_layers=1, num_attention_heads=1
+    )
+    bert, ids = hf.BertModel(config).eval(), torch.tensor([[1, 2, 3]])
+    model = ingot.compile(bert, (ids,), target="cpu")
+    assert type(model(ids)) is type(bert(ids))
+    assert [port.name for port in model.outputs] == ["last_hidden_state", "pooler_output"]
+    model.save(tmp_path / "m.ingot")
+    script = """
+import sys, numpy, ingot
+out = ingot.load(sys.argv[1])(input_ids=numpy.array([[1, 2, 3]]))
+assert out.pooler_output is out["pooler_output"] is out[1] and out[0].shape == (1, 3, 8)
+assert "torch" not in sys.modules
+"""
+    subprocess.run([sys.executable, "-c", script, tmp_path / "m.ingot"], check=True)
+
+
+def test_weights_are_copied_and_tied_names_are_aliases():
+    module = nn.Sequential(nn.Linear(4, 4, bias=False), nn.Tanh(), nn.Linear(4, 4, bias=False))
+    module[2].weight = module[0].weight
+    x = torch.randn(2, 4)
+    model, before = ingot.compile(module, (x,), target="cpu"), module(x)
+    nn.init.normal_(module[0].weight)
+    assert_same(model(x), before)
+    model.set_weights({"2.weight": module[0].weight})
+    assert_same(model(x), module(x))
+
+
+def test_meta_weights_are_set_later():
+    with torch.device("meta"):
+        model = ingot.compile(nn.Linear(4, 3), (torch.empty(2, 4),), target="cpu")
+    module, x = nn.Linear(4, 3), torch.randn(2, 4)
+    with pytest.raises(ingot.WeightError, match="'bias'"):
+        model(x)
+    model.set_weights(module.state_dict())
+    assert_same(model(x), module(x))
+
+
+def test_buffers_outside_the_state_dict_are_always_saved(tmp_path):
+    module = nn.Linear(4, 3)
+    module.register_buffer("offset", torch.randn(3), persistent=False)
+    module.register_forward_hook(lambda self, _, y: y + self.offset)
+    x = torch.randn(2, 4)
+    ingot.compile(module, (x,), target="cpu").save(tmp_path / "m.ingot", weights=False)
+    model = ingot.load(tmp_path / "m.ingot")
+    model.set_weights(module.state_dict())
+    assert_same(model(x), module(x))
+
+
+def test_channels_last_example_sets_the_expected_order():
+    x = torch.randn(1, 3, 4, 5)
+    for example, noted in [(x, False), (x.to(memory_format=torch.channels_last), True)]:
+        model = compile_function(torch.relu, example, axes={0: Dim("batch", min=1, max=4)})
+        assert ("order=[0, 2, 3, 1]" in model.graph_text) == noted
+        assert_same(model(x), x.relu())
+
+
+def test_dimensions_keep_their_names_and_dims_narrows_them():
+    axes = {0: Dim("batch"), 1: 2 * Dim("half", min=1, max=20) + 1}
+    model = compile_function(lambda x: x[:, 1:].sum(0), torch.randn(1, 3), axes=axes, dims={"batch": (1, 8)})
+    assert model.dims == {"batch": (1, 8), "half": (1, 20)}
+    assert model.inputs[0].shape == ("batch", "2*half + 1")
+    for x in (torch.randn(1, 3), torch.randn(8, 41)):
+        assert_same(model(x), x[:, 1:].sum(0))
+
+
+@pytest.mark.parametrize("hint", [Dim.AUTO, Dim.DYNAMIC], ids=["auto", "dynamic"])
+def test_unnamed_dimensions_are_named_after_their_input(hint):
+    with pytest.raises(ingot.CompileError, match=r"no upper bound.*dims=\{'input_0'"):
+        ingot.compile(nn.ReLU(), (torch.randn(3, 2),), dynamic_shapes=({0: hint},), target="cpu")
+    options = {"dynamic_shapes": ({0: hint},), "dims": {"input_0": (1, 9)}}
+    assert_matches(
+        nn.ReLU(), (torch.randn(3, 2),), torch.float32, CPU, more_inputs=[(torch.randn(1, 2),)], **options
+    )
+
+
+@pytest.mark.parametrize(
+    ("dims", "message"),
+    [
+        ({"batch": (1, 99)}, "can only narrow"),
+        ({"bach": (1, 4)}, r"\['bach'\].*\['batch'\]"),
+        ({"batch": (4, 1)}, "0 <= min <= max"),
+        ({"batch": 4}, r"give \(min, max\)"),
+    ],
+)
+def test_bad_dims_are_refused(dims, message):
+    with pytest.raises(ingot.CompileError, match=message):
+        compile_function(torch.relu, torch.randn(2), axes={0: Dim("batch", max=8)}, dims=dims)
+
+
+def test_exported_program_and_file(tmp_path):
+    module = randomize(
+        nn.Sequential(nn.Conv2d(3, 4, 3), nn.BatchNorm2d(4), nn.MaxPool2d(2), nn.GroupNorm(2, 4))
+    )
+    program = export(module, (torch.randn(2, 3, 8, 8),), dynamic_shapes=({0: Dim("batch", min=1, max=8)},))
+    torch.export.save(program, tmp_path / "m.pt2")
+    assert ingot.compile(program, dims={"batch": (1, 5)}, target="cpu").dims == {"batch": (1, 5)}
+    for source in (program, program.run_decompositions(), tmp_path / "m.pt2"):
+        model = ingot.compile(source, target="cpu")
+        for x in (torch.randn(1, 3, 8, 8), torch.randn(8, 3, 8, 8)):
+            assert_same(model(input=x), module(x))
+
+
+class Divisible(nn.Module):
+    def forward(self, x):
+        return x * 2 if x.shape[0] % 8 == 0 else x * 3
+
+
+@pytest.mark.parametrize("form", ["module", "guards", "assertions", "file"])
+def test_a_branch_on_a_size_is_checked_on_each_call(form, tmp_path):
+    example, named = (torch.ones(16),), ({0: Dim("x_0", min=2, max=64)},)
+    if form == "module":
+        model = ingot.compile(Divisible(), example, dynamic_shapes=named, target="cpu")
+    else:
+        deferred = form == "assertions"
+        shapes = named if deferred else ({0: Dim.DYNAMIC},)
+        source = export(
+            Divisible(), example, dynamic_shapes=shapes, prefer_deferred_runtime_asserts_over_guards=deferred
+        )
+        if form == "file":
+            torch.export.save(source, tmp_path / "m.pt2")
+            source = tmp_path / "m.pt2"
+        model = ingot.compile(source, dims={"x_0": (2, 64)}, target="cpu")
+    assert_same(model(torch.ones(40)), torch.full((40,), 2.0))
+    with pytest.raises(ingot.InputError, match=r"x_0 is 41.*x_0 % 8"):
+        model(torch.ones(41))
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: x.squeeze(0),
+        lambda x: x[1],
+        lambda x: x[:2] * x[:2].shape[0],
+        lambda x: x * max(x.shape[0], 2),
+        lambda x: x + 1 if x.shape == (1, 3) else x,
+        lambda x: x + torch.tensor([1.0, 2, 3] if x.shape[0] > 1 else [4.0, 5, 6]),
+        lambda x: (x, None) if x.shape[0] > 1 else (x, 1),
+        lambda x: x.view(-1, 2) if x.numel() % 2 == 0 else x,
+        lambda x: F.max_pool2d(x[None, None], 2, 2, 1, ceil_mode=True),
+        lambda x: torch.einsum("ab,cb->ac", x, x).squeeze(),
+    ],
+)
+def test_every_size_is_right_or_refused(function):
+    model = compile_function(function, torch.randn(4, 3), axes={0: Dim("n", min=1, max=7)})
+    served = []
+    for n in range(1, 8):
+        x = torch.randn(n, 3)
+        try:
+            actual = model(x)
+        except ingot.InputError:
+            continue
+        assert_same(actual, function(x))
+        served.append(n)
+    assert {4, 6} <= set(served)
+
+
+def test_branches_that_make_no_difference_need_no_guard():
+    def function(x):
+        row = x[:1].flip(1)
+        if x.shape[0] != 1:
+            row = row.expand(x.shape[0], -1)
+        return torch.cat([x, row], 1) * (2 if x.shape[1] > 1 or x.dim() == 2 else 3)
+
+    axes = {0: Dim("n", min=1, max=4), 1: Dim("m", min=1, max=4)}
+    model = compile_function(function, torch.randn(1, 1), axes=axes)
+    for shape in [(1, 1), (1, 3), (4, 1), (2, 2)]:
+        x = torch.randn(shape)
+        assert_same(model(x), function(x))
+
+
+def test_writes_through_views_are_seen():
+    def function(x):
+        y = x * 2
+        row, same = y[0], F.dropout(y, training=False)
+        y.add_(1)
+        row.mul_(3)
+        return y, row + 0, same
+
+    assert_matches(function, (torch.randn(3, 4),), torch.float32, CPU)
+
+
+def test_regions_without_gradients_or_autocast_are_inlined():
+    def function(x):
+        with torch.no_grad(), torch.autocast("cpu", enabled=False):
+            y = x.cos()
+        with torch.enable_grad():
+            return y * x
+
+    assert_matches(function, (torch.randn(3, 4),), torch.float32, CPU)
+
+
+def test_one_error_lists_every_missing_operator():
+    layers = collections.OrderedDict(
+        up=nn.ConvTranspose2d(2, 2, 2),
+        resize=nn.Upsample(scale_factor=2, mode="bilinear"),
+        rank=Function(lambda x: x.sort().values.sort(0).values),
+        volume=nn.Conv3d(1, 1, 1),
+    )
+    with pytest.raises(ingot.CompileError) as refusal:
+        ingot.compile(nn.Sequential(layers), (torch.randn(1, 2, 3, 3),), target="cpu")
+    for part in [
+        "cannot import 4 operators",
+        "aten.conv_transpose2d.input (layer 'up'",
+        "aten.upsample_bilinear2d.vec (layer 'resize'",
+        "aten.sort (layer 'rank', ",
+        "and 1 more",
+        "aten.conv3d (layer 'volume'",
+    ]:
+        assert part in str(refusal.value)
+
+
+@pytest.mark.parametrize(
+    ("module", "message"),
+    [
+        (nn.Sequential(nn.Dropout()), r"layer '0'.*\.eval\(\)"),
+        (nn.Sequential(nn.BatchNorm1d(4)), r"\.eval\(\)"),
+        (nn.ReLU(inplace=True), "never writes to its inputs"),
+        (Function(lambda x: x[x > 0]), "depends on the data"),
+        (Function(lambda x: x * x.sum().item()), "cannot import"),
+        (Function(lambda x: x if x.sum() > 0 else -x), "cannot trace Function"),
+        (Function(lambda x: x.scatter(1, x.long(), 1.0)), "aten.scatter"),
+        (Function(lambda x: F.max_pool2d(x[None], 1, return_indices=True)), "result 1 is not supported"),
+        (Function(lambda x: x.to(torch.complex64)), "complex64"),
+        (Function(lambda x: x + torch.rand(4)), "aten.rand"),
+        (Function(lambda x: None), "returns no tensor"),
+        (nn.Bilinear(4, 4, 4), "missing a required argument"),
+        (torch.relu, "pass an nn.Module"),
+    ],
+)
+def test_refusals_give_the_reason(module, message):
+    with pytest.raises(ingot.CompileError, match=message):
+        ingot.compile(module, (torch.randn(3, 4),), target="cpu")
+
+
+def test_unreadable_files_are_refused(tmp_path):
+    with pytest.raises(ingot.FileError, match="no such file"):
+        ingot.compile(tmp_path / "m.pt2", target="cpu")
+    (tmp_path / "m.pt2").write_text("not a program")
+    with pytest.raises(ingot.FileError, match=r"torch\.export\.save"):
+        ingot.compile(tmp_path / "m.pt2", target="cpu")

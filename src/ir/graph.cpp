@@ -120,6 +120,7 @@ std::vector<Value> topological_order(const Graph& graph) {
 }
 
 void verify(const Graph& graph) {
+  if (graph.outputs.empty()) fail(ErrorKind::Compile, "the graph has no output; give it at least one");
   verify_names(graph);
   for (const Guard& guard : graph.guards) verify_symbols(graph, guard.condition.margin);
   std::vector<Value> nodes = topological_order(graph);

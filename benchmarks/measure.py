@@ -1,0 +1,184 @@
+"""One workload's measurements, in a process of its own.
+
+The peer is torch.compile with freezing and channels-last, replayed as a CUDA graph on inputs that are already in
+place. Ingot is timed through its public call on rotating inputs, so its time includes Python and its copies.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import fcntl
+import itertools
+import statistics
+import time
+import traceback
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.utils._pytree import tree_leaves
+from workloads import Inputs, Workload
+
+import ingot
+
+Run = Callable[[], Any]
+
+ROTATING_INPUTS = 4
+BURST = 10  # calls in a row, for the time of a call when the GPU never waits for the host
+
+
+@contextlib.contextmanager
+def locked(path: Path) -> Iterator[None]:
+    with path.open("w") as file:
+        fcntl.flock(file, fcntl.LOCK_EX)
+        yield
+
+
+def relative_errors(result: Any, exact: list[torch.Tensor]) -> list[float]:
+    pairs = zip(tree_leaves(result), exact, strict=True)
+    return [((ours.float() - truth).norm() / truth.norm()).item() for ours, truth in pairs]
+
+
+class Measurement:
+    """Construct and `compile_peer` beside other processes; `finish` needs the machine to itself."""
+
+    def __init__(self, workload: Workload, device: str, lock: Path) -> None:
+        self.workload, self.device, self.lock = workload, torch.device(device), lock
+        self.on_gpu = self.device.type == "cuda"
+        self.dtype = torch.float16 if self.on_gpu else torch.float32
+        self.result: dict[str, Any] = {"title": workload.title, "ingot": {}, "peer": {}}
+        self.peer: Any = None
+        torch.manual_seed(0)
+        torch.set_grad_enabled(False)
+        torch.backends.cudnn.allow_tf32 = False
+        if self.on_gpu:
+            torch.cuda.set_device(self.device)
+        with self.device:
+            wide = workload.module().eval().to(memory_format=torch.channels_last)
+        self.module = copy.deepcopy(wide).to(self.dtype)
+        self.inputs = [self.make(workload.inputs) for _ in range(ROTATING_INPUTS)]
+        # The last inputs, so that a result which stayed from the first would not pass.
+        checked = self.inputs[-1]
+        self.exact = tree_leaves(wide(*[x.float() if x.is_floating_point() else x for x in checked]))
+        torch.backends.cudnn.benchmark = True
+        with locked(lock):  # cuDNN times its algorithms here, and the peer reuses its choices
+            self.eager_errors = relative_errors(self.module(*checked), self.exact)
+        self.result["eager_error"] = max(self.eager_errors)
+
+    def make(self, inputs: Callable[[], Inputs]) -> Inputs:
+        with self.device:
+            return tuple(x.to(self.dtype) if x.is_floating_point() else x for x in inputs())
+
+    def wall_seconds(self, run: Run) -> float:
+        self.synchronize()
+        start = time.perf_counter()
+        run()
+        self.synchronize()
+        return time.perf_counter() - start
+
+    def synchronize(self) -> None:
+        if self.on_gpu:
+            torch.cuda.synchronize()
+
+    def milliseconds(self, run: Run, calls: int) -> float:
+        if not self.on_gpu:
+            return statistics.mean(self.wall_seconds(run) for _ in range(calls)) * 1e3
+        start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+        start.record()
+        for _ in range(calls):
+            run()
+        end.record()
+        end.synchronize()
+        return float(start.elapsed_time(end)) / calls
+
+    def compile_peer(self) -> None:
+        import torch._inductor.config
+        from torch._inductor.runtime.benchmarking import benchmarker
+
+        torch._inductor.config.freezing = True
+        time_kernel, waited = benchmarker.benchmark_gpu, 0.0
+
+        def time_kernel_alone(*args: Any, **kwargs: Any) -> Any:
+            nonlocal waited
+            start = time.perf_counter()
+            with locked(self.lock):
+                waited += time.perf_counter() - start
+                return time_kernel(*args, **kwargs)
+
+        benchmarker.benchmark_gpu = time_kernel_alone
+        peer = torch.compile(self.module, dynamic=False)
+        seconds = self.wall_seconds(lambda: peer(*self.inputs[-1]))
+        self.result["peer"]["compile_s"] = seconds - waited
+        self.peer = peer
+
+    def capture_peer(self) -> tuple[Run, Any]:
+        """A function that runs the peer, and where its outputs land."""
+        outputs = self.peer(*self.inputs[-1])
+        if not self.on_gpu:
+            return lambda: self.peer(*self.inputs[-1]), outputs
+        graph = torch.cuda.CUDAGraph()
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated()
+        with torch.cuda.graph(graph):
+            outputs = self.peer(*self.inputs[-1])
+        weights = sum(tensor.nbytes for tensor in self.module.state_dict().values())
+        self.result["peer"]["memory_bytes"] = weights + torch.cuda.max_memory_allocated() - before
+        return graph.replay, outputs
+
+    def compile_ingot(self) -> ingot.Model:
+        start = time.perf_counter()
+        model = ingot.compile(
+            self.module, self.inputs[0], dynamic_shapes=self.workload.dynamic_shapes, device=str(self.device)
+        )
+        ours = self.result["ingot"]
+        ours["compile_s"] = time.perf_counter() - start
+        ours["first_call_ms"] = self.wall_seconds(lambda: model(*self.inputs[0])) * 1e3
+        memory = model.memory
+        ours.update(launches=len(model.kernels), memory_bytes=memory.weights + memory.arena)
+        ours.update(arena_bytes=memory.arena, peak_live_bytes=memory.peak_live)
+        return model
+
+    def time_interleaved(self, runs: dict[str, Run], rounds: int) -> None:
+        """The sides take turns, and swap places each round, so that both see the same clocks and heat."""
+        for key, calls, count in [("ms", 1, rounds), ("burst_ms", BURST, rounds // BURST)]:
+            times: dict[str, list[float]] = {side: [] for side in runs}
+            warm_up = count // 5
+            for i in range(warm_up + count):
+                for side in list(runs)[:: 1 if i % 2 == 0 else -1]:
+                    times[side].append(self.milliseconds(runs[side], calls))
+            for side in runs if count else ():
+                self.result[side][key] = statistics.median(times[side][warm_up:])
+
+    def finish(self, rounds: int, profile: bool) -> None:
+        model, ours = self.compile_ingot(), self.result["ingot"]
+        rotating = itertools.cycle(self.inputs)
+        runs: dict[str, Run] = {"ingot": lambda: model(*next(rotating))}
+        if self.peer is not None:
+            with self.recording_failure("peer"):
+                runs["peer"], peer_outputs = self.capture_peer()
+        self.time_interleaved(runs, rounds)
+
+        errors = relative_errors(model(*self.inputs[-1]), self.exact)
+        ours["error"] = max(errors)
+        pairs = zip(errors, self.eager_errors, strict=True)
+        ours["accurate"] = all(error <= 1.5 * eager + 1e-4 for error, eager in pairs)
+        if "peer" in runs:
+            self.result["peer"]["error"] = max(relative_errors(peer_outputs, self.exact))
+        if self.workload.new_shape:
+            other = self.make(self.workload.new_shape)
+            ours["new_shape"] = list(other[0].shape)
+            ours["new_shape_first_ms"] = self.wall_seconds(lambda: model(*other)) * 1e3
+            ours["new_shape_next_ms"] = self.wall_seconds(lambda: model(*other)) * 1e3
+        if profile:
+            ours["profile_us"] = model._profile(*self.inputs[0])
+
+    @contextlib.contextmanager
+    def recording_failure(self, side: str) -> Iterator[None]:
+        """One side's failure should not cost the other's measurements."""
+        try:
+            yield
+        except Exception as error:
+            traceback.print_exc()
+            self.result[side]["failure"] = f"{type(error).__name__}: {error}"

@@ -1,0 +1,97 @@
+"""Real architectures with seeded random weights. A workload makes its tensors on PyTorch's default device."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import nn
+from torch.export import Dim
+
+Inputs = tuple[torch.Tensor, ...]
+
+
+@dataclasses.dataclass(frozen=True)
+class Workload:
+    title: str
+    module: Callable[[], nn.Module]
+    inputs: Callable[[], Inputs]
+    # Ingot compiles these for a range of shapes, and the peer for the timed one alone.
+    dynamic_shapes: Any = None
+    new_shape: Callable[[], Inputs] | None = None
+
+
+def resnet50() -> nn.Module:
+    import torchvision
+
+    return torchvision.models.resnet50()
+
+
+def vit() -> nn.Module:
+    import timm
+
+    return timm.create_model("vit_base_patch16_224")
+
+
+def clip_text() -> nn.Module:
+    from transformers import CLIPTextConfig, CLIPTextModel
+
+    return CLIPTextModel(CLIPTextConfig(hidden_size=768, intermediate_size=3072, num_attention_heads=12))
+
+
+def bert(**sizes: int) -> nn.Module:
+    from transformers import BertConfig, BertModel
+
+    return BertModel(BertConfig(**sizes))
+
+
+def bert_encoder(**sizes: int) -> nn.Module:
+    """Without the wrapper, whose all-true mask would take the peer off its fastest attention."""
+    whole = bert(**sizes)
+    return nn.Sequential(whole.embeddings, whole.encoder)
+
+
+def minilm() -> nn.Module:
+    return bert_encoder(hidden_size=384, intermediate_size=1536, num_hidden_layers=6)
+
+
+def images(batch: int) -> Callable[[], Inputs]:
+    return lambda: (torch.randn(batch, 3, 224, 224).to(memory_format=torch.channels_last),)
+
+
+def tokens(batch: int, length: int) -> Callable[[], Inputs]:
+    return lambda: (torch.randint(0, 30000, (batch, length)),)
+
+
+def padded_tokens(batch: int, length: int) -> Callable[[], Inputs]:
+    """With a mask, for lengths spread evenly up to the whole."""
+
+    def make() -> Inputs:
+        lengths = (torch.randperm(batch)[:, None] + 1) * length // batch
+        return *tokens(batch, length)(), (torch.arange(length) < lengths).long()
+
+    return make
+
+
+_TEXT_AXES = {0: Dim("batch", min=1, max=64), 1: Dim("seq", min=2, max=384)}
+
+WORKLOADS = {
+    "resnet50:1": Workload("ResNet-50, batch 1", resnet50, images(1)),
+    "bert:1": Workload("BERT-base, 1 x 128", bert_encoder, tokens(1, 128)),
+    "vit:1": Workload("ViT-B/16, batch 1", vit, images(1)),
+    "clip:1": Workload("CLIP text, 1 x 77", clip_text, tokens(1, 77)),
+    "clip:8": Workload("CLIP text, 8 x 77", clip_text, tokens(8, 77)),
+    "resnet50:128": Workload("ResNet-50, batch 128", resnet50, images(128)),
+    "bert:64": Workload("BERT-base, 64 x 384", bert_encoder, tokens(64, 384)),
+    "vit:64": Workload("ViT-B/16, batch 64", vit, images(64)),
+    "minilm:64": Workload("MiniLM-L6, 64 x 128", minilm, tokens(64, 128)),
+    "bert-padded:64": Workload(
+        "BERT-base, 64 x 384, padded, dynamic",
+        bert,
+        padded_tokens(64, 384),
+        dynamic_shapes=(_TEXT_AXES, _TEXT_AXES),
+        new_shape=padded_tokens(23, 200),
+    ),
+}

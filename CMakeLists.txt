@@ -11,6 +11,7 @@ set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 set(CMAKE_LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/lib)
 set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin)
 add_compile_options(-Wall -Wextra -Wno-missing-field-initializers)
+add_compile_options($<$<CXX_COMPILER_ID:GNU>:-Wno-restrict>)  # GCC 12 sees overlaps in every std::string sum
 
 find_package(Threads REQUIRED)
 include(cmake/dependencies.cmake)
@@ -55,6 +56,10 @@ ingot_library(compiler src/import src/passes src/codegen src/tune src/compiler)
 target_link_libraries(ingot_compiler PUBLIC ingot_ir)
 target_compile_features(ingot_compiler PUBLIC cxx_std_20)
 ingot_embed(ingot_compiler kernels ingot::codegen kernel_headers)
+
+# A compile spends its time in NVRTC, so optimising these two any further would only slow their own build.
+target_compile_options(ingot_ir PRIVATE $<$<CONFIG:Release>:-O1>)
+target_compile_options(ingot_compiler PRIVATE $<$<CONFIG:Release>:-O1>)
 
 if(INGOT_PYTHON)
   add_subdirectory(python)

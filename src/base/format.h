@@ -38,7 +38,11 @@ using Pattern = fmt::format_string<decltype(printable(std::declval<const Args&>(
 template <class... Args>
 std::string formatted(detail::Pattern<Args...> pattern, const Args&... arguments) {
   return [&](const auto&... values) {
+#if FMT_VERSION >= 100000
+    return detail::vformat(pattern.get(), fmt::make_format_args(values...));
+#else
     return detail::vformat(pattern, fmt::make_format_args(values...));
+#endif
   }(detail::printable(arguments)...);
 }
 

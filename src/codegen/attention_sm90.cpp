@@ -48,22 +48,18 @@ bool fit(const AttentionProblem& problem, int64_t most_keys, Tiles& tiles) {
   return tiles.stages >= std::min(useful, 2);
 }
 
-// In clocks of the busiest multiprocessor.
+// In clocks of the busiest multiprocessor, with constants from the tuner's timings on an H100.
 double estimate_seconds(const AttentionProblem& problem, const SymbolValues& at, const Tiles& tiles) {
   const int64_t blocks = (problem.batches() * problem.heads()).evaluate(at) *
                          blocks_of(problem.queries().evaluate(at), int64_t{tiles.groups} * 64);
   const auto rounds = static_cast<double>(blocks_of(blocks, kMultiprocessors));
-  const double together = std::min<double>(rounds, tiles.resident);
-  const double steps =
-      static_cast<double>(blocks_of(problem.keys().evaluate(at), tiles.keys)) * (problem.op.causal ? 0.7 : 1);
-  const double width = padded(problem.head_size()) + padded(problem.value_size());
-  const double multiply = tiles.keys * width / 32,
-               softmax = 100 + tiles.keys * (problem.has_bias() ? 6 : 4.5);
-  const double alone = 2500 + steps * (multiply + softmax + 200);
-  const double crowded =
-      steps * std::max(tiles.groups * std::max(multiply, softmax), tiles.keys * width * 2 / 44) + 500;
-  return (2500 + rounds * (std::max(crowded, alone / together) + 0.3 * std::min(crowded, alone / together))) /
-         kClockHertz;
+  const auto keys =
+      static_cast<double>(blocks_of(problem.keys().evaluate(at), tiles.keys) * (tiles.keys + 4));
+  const double each_key =
+      (problem.has_bias() ? 4.5 : 3) + (padded(problem.head_size()) + padded(problem.value_size())) / 32.0;
+  // A block's start and end leave the multiprocessor idle, unless another block is there.
+  const double ends = std::min<double>(rounds, tiles.resident) > 1 ? 1700 - 150 * tiles.resident : 4500;
+  return rounds * (ends + tiles.groups * keys * each_key * (problem.op.causal ? 0.7 : 1)) / kClockHertz;
 }
 
 }  // namespace

@@ -1,6 +1,7 @@
 #include "codegen/matmul_tiles.h"
 
 #include <algorithm>
+#include <cmath>
 
 #include "base/format.h"
 #include "codegen/program.h"
@@ -99,24 +100,36 @@ std::vector<MatmulTiles> matmul_candidates(const MatmulShape& shape) {
   return candidates;
 }
 
-// In clocks of the busiest multiprocessor.
+// In clocks of the busiest multiprocessor. The constants are a least-squares fit to the tuner's timings on an
+// H100.
 double estimate_seconds(const MatmulShape& shape, const MatmulTiles& tiles) {
+  const auto real = [](int64_t value) { return static_cast<double>(value); };
+  // Limits that are close to each other add up in part.
+  const auto slowest = [](double a, double b) { return std::pow(std::pow(a, 4) + std::pow(b, 4), 0.25); };
   const double m = tiles.tile_m, n = tiles.tile_n;
   const int64_t blocks = tile_count(shape, tiles) * tiles.split_k;
-  const auto rounds = static_cast<double>(blocks_of(blocks, kMultiprocessors));
-  const auto steps = static_cast<double>(blocks_of(shape.steps, tiles.split_k));
-  const double busy = std::min(1.0, static_cast<double>(blocks) / kMultiprocessors);
-  const bool overlaps = rounds > 1 && (tiles.ping_pong || tiles.resident > 1);
+  // Large clusters do not fit every group of multiprocessors evenly.
+  const double rounds = real(blocks_of(blocks, tiles.split_k > 2 ? 112 : kMultiprocessors));
+  const double steps = real(blocks_of(shape.steps, tiles.split_k));
+  const double busy = std::min(1.0, real(blocks) / kMultiprocessors);
 
   const double multiply =
-      std::max(m * n / 32, m / 16 * (16 + n / 4) + (m + n) / 2);  // or reading shared memory
-  const double fetch = (m + n / tiles.multicast) * 128 / (64 - 20 * busy);
-  const double latency = 1000.0 / (tiles.stages - 1) / (rounds > 1 ? tiles.resident : 1);
-  const double loop = steps * std::max({multiply, fetch, latency});
-  const double epilogue = 300 + m * n * (3 + shape.epilogue_cost + (shape.tma_store ? 0 : 8)) / 100;
-  const double each = overlaps ? std::max(loop, epilogue) + 0.15 * std::min(loop, epilogue) : loop + epilogue;
-  const double start = 3000 + (tiles.split_k > 1 ? 600 + m * n / 10 : 0) + (tiles.resident == 1 ? 600 : 0);
-  return (start + rounds * each + (overlaps ? std::min(loop, epilogue) : 0)) / kClockHertz;
+      std::max(m * n / 32, m + m * n / 64 + 0.45 * (m + n));  // or shared memory's traffic
+  const double fetch = (m + n * (tiles.multicast > 1 ? 0.76 : 1)) * (0.7 + 2 * busy);
+  const double latency = 140 + 610.0 / (tiles.stages - 1) / (rounds > 1 ? tiles.resident : 1);
+  const double loop = steps * slowest(slowest(multiply, fetch), latency);
+  const double epilogue = m * n * ((shape.tma_store ? 0.059 : 0.24) + 0.011 * shape.epilogue_cost);
+  const double hidden = rounds > 1 && (tiles.ping_pong || tiles.resident > 1) ? std::min(loop, epilogue) : 0;
+  const double cold_weights = rounds == 1 ? std::max(steps - tiles.stages, 0.0) * n * 0.66 : 0;
+  const double work = rounds * (loop + epilogue - 0.7 * hidden) + hidden + cold_weights;
+
+  const double row_elements =
+      real(shape.n * (shape.tile_operand ? 2 : 1)) + real(shape.steps * 64) / (shape.convolution ? 9 : 1);
+  const double memory = real(shape.batches * shape.m) * row_elements * 2 / 1700;
+  const bool blocks_next_kernel = tiles.shared_bytes > kSharedBytes / 2 && blocks > kMultiprocessors / 2;
+  const double start = 1700 + 710 * busy + (blocks_next_kernel ? 890 : 0) + (tiles.multicast > 1 ? 1500 : 0) +
+                       (tiles.split_k > 1 ? 230 * tiles.split_k + 0.14 * m * n : 0);
+  return (start + slowest(work, memory)) / kClockHertz;
 }
 
 }  // namespace ingot::codegen

@@ -1,7 +1,7 @@
 """One workload's measurements, in a process of its own.
 
-The peer is torch.compile with freezing and channels-last, replayed as a CUDA graph on inputs that are already in
-place. Ingot is timed through its public call on rotating inputs, so its time includes Python and its copies.
+The peer is torch.compile with freezing and channels-last, replayed as a CUDA graph on inputs that are already
+in place. Ingot is timed through its public call on rotating inputs, so its time includes Python and copies.
 """
 
 from __future__ import annotations

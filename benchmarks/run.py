@@ -1,7 +1,7 @@
 """Times Ingot and torch.compile in the same run, checks their outputs, and writes JSON and Markdown.
 
-Each workload has a process. First all build their models and compile the peer, side by side. Then one at a time,
-with the GPU to itself, each compiles with Ingot, whose tuner times kernels, and measures both.
+Each workload has a process. First all build their models and compile the peer, side by side. Then one at a
+time, with the GPU to itself, each compiles with Ingot, whose tuner times kernels, and measures both.
 """
 
 from __future__ import annotations
@@ -116,8 +116,7 @@ def main() -> int:
             print(f"{time.monotonic() - start:4.0f} s  all are ready", file=sys.stderr)
             for name, worker in workers.items():
                 worker.take_turn(options.timeout)
-                worker.process.kill()  # an orderly exit would take seconds of the next one's turn
-                worker.process.join()
+                worker.process.join(timeout=10)
                 results[name] = worker.result
                 # After each workload, so that an interrupted run keeps what it has.
                 document = {"machine": machine, "results": results}

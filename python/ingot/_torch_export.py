@@ -52,7 +52,7 @@ def recorded_branches() -> Iterator[list[Branch]]:
             branches.append(Branch(node, taken))
         return taken
 
-    SymNode.guard_bool = record  # type: ignore[method-assign,assignment]
+    SymNode.guard_bool = record  # type: ignore[method-assign]
     try:
         yield branches
     finally:
@@ -65,7 +65,8 @@ def explained(action: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        raise CompileError(f"cannot {action}: {type(error).__name__}: {error}") from error
+        remedy = "\nset use_cache=False in the model's configuration" if "cache_utils" in str(error) else ""
+        raise CompileError(f"cannot {action}: {type(error).__name__}: {error}{remedy}") from error
 
 
 def _axis_specs(value: Any, spec: Any) -> Iterator[tuple[torch.Tensor, dict[int, Any]]]:
@@ -89,7 +90,7 @@ def _axis_specs(value: Any, spec: Any) -> Iterator[tuple[torch.Tensor, dict[int,
 def _example_size(size: int, dim: Any) -> int:
     """A trace takes an example's 0 or 1 for a constant, so dynamic sizes are traced at 2 or more."""
     if not isinstance(dim, Dim):
-        return max(size, 2) if getattr(dim, "type", None) == Dim.DYNAMIC.type else size  # type: ignore[attr-defined]
+        return max(size, 2) if getattr(dim, "type", None) == Dim.DYNAMIC.type else size
     root = getattr(dim, "root", dim)
     if root.max < 2 or size < dim.min:
         return size

@@ -128,8 +128,8 @@ def lower(program: ExportedProgram) -> tuple[ExportedProgram, list[str]]:
     branches: list[Branch] = []
     # Decomposing traces the whole program again, so it is left out where it is not needed.
     if not all(map(_is_known, program.graph.nodes)) or _mutates_visibly(program):
-        table = torch.export.default_decompositions()
-        for overload in list(table.keys()):
+        table: Any = torch.export.default_decompositions()
+        for overload in list(table):
             if core.supports_aten(str(overload)) or _KEPT_WHOLE.match(str(overload)):
                 table.pop(overload)
         with explained("decompose the model's operators"), torch.no_grad(), recorded_branches() as branches:

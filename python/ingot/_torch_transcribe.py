@@ -17,7 +17,8 @@ from torch.utils import _pytree as pytree
 
 from . import _structure
 from ._core import graph as core
-from ._errors import CompileError
+from ._errors import CompileError, Error
+from ._tensors import lend
 from ._torch_export import Export, stored_order
 from ._torch_lower import FLOAT_ARITHMETIC, IGNORED, aten, is_size, layer_of, source_of
 from ._torch_sizes import Sizes, UnsupportedSizeError, python_text
@@ -74,7 +75,7 @@ class Transcriber:
         specs = self.program.graph_signature.input_specs
         flat = [spec.arg for spec in specs if spec.kind == InputKind.USER_INPUT]
         args, kwargs = _with_ports(flat, self.program.call_spec.in_spec, "input")
-        positional = _parameters(self.program, export and export.signature, len(args))
+        positional = _parameters(self.program, export.signature if export else None, len(args))
         named = {**dict(zip(positional, args, strict=False)), **kwargs}
         names: dict[int, str] = {}
         trees = {name: _structure.describe(value, name, names) for name, value in named.items()}
@@ -146,9 +147,9 @@ class Transcriber:
         try:
             core.DType(dtype := _type_name(tensor.dtype))
             copied = with_value and not tensor.is_meta
-            value = torch.to_dlpack(tensor.detach().cpu().resolve_neg()) if copied else None
+            value = lend(tensor.detach().cpu(), 0) if copied else None
             return core.add_weight(self.graph, names, dtype, tensor.shape, swappable, value)
-        except (CompileError, BufferError, RuntimeError) as error:
+        except (Error, RuntimeError) as error:
             raise CompileError(f"weight '{names[0]}': {error}") from None
 
     def add_operators(self, *, keep_assertions: bool) -> None:

@@ -33,8 +33,8 @@ nb::list launches(const Engine& engine) {
   for (const plan::Launch& launch : plan.run) {
     if (!runtime::is_active(launch, symbols)) continue;
     const plan::Kernel& kernel = plan.kernels[launch.kernel];
-    described.append(
-        nb::make_tuple(kernel.name, nb::tuple(nb::cast(launch.layers)), launch.summary, kernel.source));
+    described.append(nb::make_tuple(kernel.name, nb::tuple(nb::cast(launch.layers)), launch.summary,
+                                    kernel.source, kernel.spilled_bytes));
   }
   return described;
 }

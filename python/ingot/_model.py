@@ -29,6 +29,7 @@ class Kernel:
     layers: tuple[str, ...]
     summary: str
     source: str = dataclasses.field(repr=False)
+    spilled_bytes: int = dataclasses.field(default=0, repr=False)  # registers that did not fit
 
 
 @dataclasses.dataclass(frozen=True)

@@ -77,6 +77,7 @@ void fields(auto& field, Kernel& kernel) {
   field("source", Blob{kernel.source});
   field("binary", Blob{kernel.binary});
   field("ptx", Blob{kernel.ptx});
+  field("spilled_bytes", kernel.spilled_bytes);
   field("threads", kernel.threads);
   field("shared_bytes", kernel.shared_bytes);
   field("cluster", kernel.cluster);

@@ -78,9 +78,10 @@ struct Kernel {
   std::string source;
   std::string binary;
   int threads = 0;
-  int shared_bytes = 0;  // dynamic
-  int cluster = 1;       // blocks along x
-  std::string ptx;       // for GPUs too new for the binary; empty on sm_90
+  int shared_bytes = 0;   // dynamic
+  int cluster = 1;        // blocks along x
+  std::string ptx;        // for GPUs too new for the binary; empty on sm_90
+  int spilled_bytes = 0;  // of registers, in the binary; it only informs
 };
 
 struct Edge {

@@ -30,6 +30,7 @@ struct Nvrtc {
   int (*ptx_size)(Program, size_t*);
   int (*ptx)(Program, char*);
   std::string release, library;
+  bool has_cache;
 };
 
 Nvrtc open(const std::vector<std::string>& libraries) {
@@ -51,6 +52,7 @@ Nvrtc open(const std::vector<std::string>& libraries) {
     nvrtc.release = formatted("{}.{}", major, minor);
     if (major * 100 + minor < 1204)
       fail(ErrorKind::Device, "NVRTC {} is too old; {}", nvrtc.release, kRemedy);
+    nvrtc.has_cache = major * 100 + minor >= 1209;
     find(nvrtc.create, "nvrtcCreateProgram");
     find(nvrtc.destroy, "nvrtcDestroyProgram");
     find(nvrtc.compile, "nvrtcCompileProgram");
@@ -86,10 +88,21 @@ Nvrtc load() {
   return *loader().loaded;
 }
 
-// The PTX, a null, then the binary. Hopper's own instructions run on no later GPU, so there the PTX is left
-// out.
+// From ptxas's report: "0 bytes stack frame, 8 bytes spill stores, 8 bytes spill loads".
+std::string spilled_bytes_in(const std::string& log) {
+  const size_t end = log.find(" bytes spill stores");
+  if (end == std::string::npos)
+    fail(ErrorKind::Internal, "NVRTC's report says nothing of registers:\n{}", log);
+  const size_t start = log.rfind(' ', end - 1) + 1;
+  return log.substr(start, end - start);
+}
+
+// The spilled bytes, a space, the PTX, a null, then the binary. Hopper's own instructions run on no later
+// GPU, so there the PTX is left out.
 std::string run_compiler(const Nvrtc& nvrtc, const plan::Kernel& kernel, bool is_hopper) {
-  const std::array options{is_hopper ? "-arch=sm_90a" : "-arch=sm_80", "-std=c++20", "-default-device"};
+  std::vector options{is_hopper ? "-arch=sm_90a" : "-arch=sm_80", "-std=c++20", "-default-device",
+                      "--ptxas-options=-v"};
+  if (nvrtc.has_cache) options.push_back("--no-cache");  // a hit in it would come without ptxas's report
   std::vector<const char*> paths, texts;
   for (const auto& [path, text] : codegen::kernel_headers()) {
     paths.push_back(path.c_str());
@@ -109,11 +122,12 @@ std::string run_compiler(const Nvrtc& nvrtc, const plan::Kernel& kernel, bool is
     check(contents_of(program, contents.data()));
     return contents;
   };
-  if (nvrtc.compile(program, options.size(), options.data()) != 0) {
+  if (nvrtc.compile(program, static_cast<int>(options.size()), options.data()) != 0) {
     fail(ErrorKind::Internal, "NVRTC {} rejects kernel {}:\n{}\n{}", nvrtc.release, kernel.name,
          fetch(nvrtc.log_size, nvrtc.log).c_str(), kernel.source);
   }
-  return (is_hopper ? std::string(1, '\0') : fetch(nvrtc.ptx_size, nvrtc.ptx)) +
+  return spilled_bytes_in(fetch(nvrtc.log_size, nvrtc.log)) + ' ' +
+         (is_hopper ? std::string(1, '\0') : fetch(nvrtc.ptx_size, nvrtc.ptx)) +
          fetch(nvrtc.binary_size, nvrtc.binary);
 }
 
@@ -139,8 +153,10 @@ void compile_kernel(plan::Kernel& kernel, bool is_hopper) {
     code = run_compiler(nvrtc, kernel, is_hopper);
     cache_put("kernels", key, *code);
   }
-  kernel.ptx = code->substr(0, code->find('\0'));
-  kernel.binary = code->substr(kernel.ptx.size() + 1);
+  const size_t ptx = code->find(' ') + 1, binary = code->find('\0') + 1;
+  kernel.spilled_bytes = std::stoi(code->substr(0, ptx));
+  kernel.ptx = code->substr(ptx, binary - 1 - ptx);
+  kernel.binary = code->substr(binary);
 }
 
 }  // namespace ingot::tune

@@ -23,7 +23,7 @@ namespace {
 // Gives each kernel its binary. Equal sources are compiled once.
 void compile_all(const std::vector<plan::Kernel*>& kernels, const codegen::Machine& machine,
                  const std::string& stage, const Options& options) {
-  std::map<std::string_view, std::vector<plan::Kernel*>> by_source;
+  std::map<std::string, std::vector<plan::Kernel*>> by_source;
   for (plan::Kernel* kernel : kernels) by_source[kernel->source].push_back(kernel);
   std::vector<std::vector<plan::Kernel*>*> jobs;
   jobs.reserve(by_source.size());
@@ -35,7 +35,9 @@ void compile_all(const std::vector<plan::Kernel*>& kernels, const codegen::Machi
   parallel_for(total, [&](int64_t i) {
     plan::Kernel& first = *jobs[i]->front();
     compile_kernel(first, machine.is_hopper);
-    for (plan::Kernel* kernel : *jobs[i]) kernel->binary = first.binary, kernel->ptx = first.ptx;
+    for (plan::Kernel* kernel : *jobs[i]) {
+      if (kernel != &first) *kernel = first;
+    }
     const int count = ++done;
     if (options.progress && std::this_thread::get_id() == caller) options.progress(stage, count, total);
   });
@@ -49,13 +51,17 @@ struct Contest {
   std::vector<Rendered> entrants;
 };
 
-// A record has the problem on its first line, then a line "name microseconds" for each entrant, fastest
-// first.
-std::string record_of(const Variant& variant, const std::vector<double>& seconds) {
-  std::multimap<double, std::string> ranking;
-  for (size_t i = 0; i < seconds.size(); ++i) ranking.emplace(seconds[i], variant.candidates[i].name);
-  std::string record = variant.problem + "\n";
-  for (const auto& [time, name] : ranking) record += formatted("{} {:.2f}\n", name, time * 1e6);
+// A record has the problem on its first line, then a line "name microseconds" for each entrant, the best
+// first. Those that spill registers come last: in a model their local memory competes for a cache that is
+// busier.
+std::string record_of(const Contest& contest, const std::vector<double>& seconds) {
+  std::multimap<std::pair<bool, double>, std::string> ranking;
+  for (size_t i = 0; i < seconds.size(); ++i) {
+    ranking.emplace(std::pair(contest.entrants[i].kernel.spilled_bytes > 0, seconds[i]),
+                    contest.variant->candidates[i].name);
+  }
+  std::string record = contest.variant->problem + "\n";
+  for (const auto& [rank, name] : ranking) record += formatted("{} {:.2f}\n", name, rank.second * 1e6);
   return record;
 }
 
@@ -99,7 +105,7 @@ std::map<std::string, std::string> time_candidates(const codegen::Program& progr
     int done = 0;
     for (const Contest& contest : contests) {
       const std::string record =
-          record_of(*contest.variant, race.run(*contest.step, *contest.variant, contest.entrants));
+          record_of(contest, race.run(*contest.step, *contest.variant, contest.entrants));
       cache_put("choices", contest.key, record);
       winners[contest.variant->problem] = winner_in(record);
       if (options.progress) options.progress("timing candidates", ++done, static_cast<int>(contests.size()));

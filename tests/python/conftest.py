@@ -1,39 +1,37 @@
+import functools
 import os
 import sys
 
 import pytest
+from backends import BACKENDS
 
 import ingot
 import ingot._compile
 
-BACKENDS = {
-    "cpu": {"target": "cpu", "device": "cpu"},
-    "emulator": {"target": "sm_90", "device": "emulator"},
-}
 
-
-def why_no_gpu():
+@functools.cache
+def why_no_gpu(target="sm_90"):
     try:
-        gpus = ingot._core.list_gpus()
+        _, name, architecture, _ = ingot._core.list_gpus()[0]
     except ingot.DeviceError as error:
         return str(error).split(";")[0]
-    return None if any(target == "sm_90" for _, _, target, _ in gpus) else f"{gpus[0][1]} is not sm_90"
+    return None if target in ingot._core.targets_for(architecture) else f"{name} cannot run {target}"
 
 
 def pytest_addoption(parser):
     parser.addoption("--full", action="store_true", help="also run the long tests marked 'full'")
+    parser.addoption("--programs", type=int, help="how many random programs each backend runs")
 
 
 def pytest_configure(config):
-    config.addinivalue_line("markers", "gpu: needs an sm_90 GPU")
+    config.addinivalue_line("markers", "gpu(target): needs a GPU that runs the target, by default sm_90")
     config.addinivalue_line("markers", "full: long; runs with --full, or when -m names it")
 
 
 def pytest_collection_modifyitems(config, items):
-    no_gpu = why_no_gpu()
     full = config.getoption("--full") or "full" in config.getoption("-m")
     for item in items:
-        if no_gpu and item.get_closest_marker("gpu"):
+        if (gpu := item.get_closest_marker("gpu")) and (no_gpu := why_no_gpu(*gpu.args)):
             item.add_marker(pytest.mark.skip(reason=f"needs a GPU: {no_gpu}"))
         elif not full and item.get_closest_marker("full"):
             item.add_marker(pytest.mark.skip(reason="long: run with --full"))
@@ -51,13 +49,10 @@ def _environment(tmp_path_factory):
         yield
 
 
-@pytest.fixture(params=["cpu", "emulator", pytest.param("gpu", marks=pytest.mark.gpu)])
+@pytest.fixture(params=BACKENDS)
 def backend(request):
     """The `target` and `device` for ingot.compile."""
-    if request.param != "gpu":
-        return dict(BACKENDS[request.param])
-    device = next(device for device, _, target, _ in ingot._core.list_gpus() if target == "sm_90")
-    return {"target": "sm_90", "device": device}
+    return dict(request.param)
 
 
 @pytest.fixture(autouse=True)

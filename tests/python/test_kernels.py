@@ -6,31 +6,26 @@ import pytest
 import torch
 import torch.nn.functional as F
 from accuracy import relative_error
+from backends import AMPERE, HOPPER, on
 from harness import Case, randn
 from torch.export import Dim
 
 HALVES = [torch.float16, torch.bfloat16]
-GPU = {"target": "sm_90", "device": "cuda:0"}
 
 
-@pytest.fixture(params=["emulator", pytest.param("cuda:0", marks=pytest.mark.gpu)], ids=["emulator", "gpu"])
-def device(request):
+@pytest.fixture(params=HOPPER)
+def hopper(request):
     return request.param
 
 
-@pytest.fixture
-def hopper(device):
-    return {"target": "sm_90", "device": device}
+@pytest.fixture(params=AMPERE)
+def ampere(request):
+    return request.param
 
 
-@pytest.fixture
-def ampere(device):
-    return {"target": "sm_80", "device": device}
-
-
-@pytest.fixture(params=["sm_90", "sm_80"])
-def either(request, device):
-    return {"target": request.param, "device": device}
+@pytest.fixture(params=HOPPER + AMPERE)
+def either(request):
+    return request.param
 
 
 def linear(m, n, k, **options):
@@ -92,7 +87,6 @@ def test_each_kind_of_mma_matmul(ampere, candidate):
     linear(270, 264, 330).check(ampere, candidate)
 
 
-@pytest.mark.gpu
 @pytest.mark.parametrize(
     "make",
     [
@@ -104,13 +98,25 @@ def test_each_kind_of_mma_matmul(ampere, candidate):
         lambda: convolution(25, 72, 57, 55, 200, 3, padding=1, stride=2),
         lambda: attention(3, 5, 300, 450, 64),
         lambda: attention(2, 3, 333, 333, 128, is_causal=True, dtype=torch.bfloat16),
-        lambda: attention(2, 3, 200, 270, 32, mask=torch.arange(270) < torch.tensor([70, 270]).view(2, 1, 1, 1)),
+        lambda: attention(
+            2, 3, 200, 270, 32, mask=torch.arange(270) < torch.tensor([70, 270]).view(2, 1, 1, 1)
+        ),
     ],
-    ids=["few rows", "many rows", "no epilogue", "batched", "image", "images", "attention", "causal", "padded"],
+    ids=[
+        "few rows",
+        "many rows",
+        "no epilogue",
+        "batched",
+        "image",
+        "images",
+        "attention",
+        "causal",
+        "padded",
+    ],
 )
-@pytest.mark.parametrize("target", ["sm_90", "sm_80"])
-def test_every_candidate(make, target):
-    assert make().check_every_candidate(GPU | {"target": target}) > 3
+@pytest.mark.parametrize("gpu", [on("gpu", "sm_90"), on("gpu", "sm_80")])
+def test_every_candidate(make, gpu):
+    assert make().check_every_candidate(gpu) > 3
 
 
 @pytest.mark.parametrize("shape", [(1, 1, 1), (5, 3, 7), (33, 50, 129), (130, 1001, 64)])
@@ -152,7 +158,11 @@ def test_matmul_chooses_by_size_range(either):
     ("shape", "window", "uses"),
     [
         ((2, 64, 9, 11, 40, 3), {"padding": 1}, "convolution_"),
-        ((1, 72, 13, 10, 24, (3, 2)), {"stride": (2, 1), "padding": (2, 0), "dilation": (2, 3)}, "convolution_"),
+        (
+            (1, 72, 13, 10, 24, (3, 2)),
+            {"stride": (2, 1), "padding": (2, 0), "dilation": (2, 3)},
+            "convolution_",
+        ),
         ((3, 64, 7, 7, 64, 1), {"stride": 2}, "convolution_"),
         ((2, 35, 6, 5, 13, 3), {"padding": 1}, "convolution_"),
         ((2, 24, 8, 9, 16, 3), {}, "convolution_"),
@@ -175,7 +185,9 @@ def test_an_inner_size_may_be_zero(either):
         return F.scaled_dot_product_attention(q, k, v), q @ k.mT @ v
 
     keys = {2: Dim("keys", min=0, max=40)}
-    case = Case(function, [randn(1, 2, 9, 16), randn(1, 2, 5, 16), randn(1, 2, 5, 16)], dynamic=[{}, keys, keys])
+    case = Case(
+        function, [randn(1, 2, 9, 16), randn(1, 2, 5, 16), randn(1, 2, 5, 16)], dynamic=[{}, keys, keys]
+    )
     model = case.check(either)
     assert not any("plain" in kernel.name for kernel in model.kernels)
     empty = randn(1, 2, 0, 16).half()
@@ -233,7 +245,9 @@ def test_attention_with_odd_heads(either):
     attention(2, 2, 35, 67, 13).check(either, uses="attention_")
 
 
-@pytest.mark.parametrize(("precision", "least", "most"), [(None, 0, 1e-6), ("tf32x3", 0, 2e-6), ("tf32", 1e-4, 1e-3)])
+@pytest.mark.parametrize(
+    ("precision", "least", "most"), [(None, 0, 1e-6), ("tf32x3", 0, 2e-6), ("tf32", 1e-4, 1e-3)]
+)
 @pytest.mark.parametrize(
     "make",
     [
@@ -299,11 +313,37 @@ def test_layer_norm(either, shape):
         (lambda x: F.max_pool2d(x, 3, 2, 1), torch.float16),
         (lambda x: F.avg_pool2d(x, (2, 3), 2, 1, count_include_pad=False), torch.float32),
         (lambda x: (F.pad(x, (1, 2, 0, 3), value=2), F.pad(x, (0, 0, 1, 1)) * 2), torch.float16),
-        (lambda x: torch.cat([x.tanh(), x.flip(3)[:, :2], x.sigmoid().transpose(2, 1)[:, :, :7].sum(2, True).transpose(2, 1)], 1), torch.float16),
+        (
+            lambda x: torch.cat(
+                [
+                    x.tanh(),
+                    x.flip(3)[:, :2],
+                    x.sigmoid().transpose(2, 1)[:, :, :7].sum(2, True).transpose(2, 1),
+                ],
+                1,
+            ),
+            torch.float16,
+        ),
         (lambda x: x.permute(3, 1, 0, 2).reshape(24, -1)[1::3] + torch.arange(140), torch.float32),
     ],
-    ids=["rms", "group", "softmax", "softmax across", "log softmax", "mean", "sum across", "sum all", "extremes",
-         "positions", "scans", "max pool", "average pool", "pad", "concatenation", "views"],
+    ids=[
+        "rms",
+        "group",
+        "softmax",
+        "softmax across",
+        "log softmax",
+        "mean",
+        "sum across",
+        "sum all",
+        "extremes",
+        "positions",
+        "scans",
+        "max pool",
+        "average pool",
+        "pad",
+        "concatenation",
+        "views",
+    ],
 )
 def test_rows_windows_and_views(either, function, dtype):
     Case(function, [randn(2, 6, 7, 40)], dtype=dtype).check(either)
@@ -315,7 +355,9 @@ def test_quick_functions_round_like_exact_ones(either, dtype):
     functions = [F.gelu, torch.tanh, torch.sigmoid, lambda x: torch.exp(x - 2)]
     case = Case(lambda x: torch.stack([function(x) for function in functions]), [x], dtype=dtype)
     exact = torch.stack([function(x.double()) for function in functions])
-    torch.testing.assert_close(case.compile(either)(x).double(), exact, rtol=0.6 * torch.finfo(dtype).eps, atol=1e-7)
+    torch.testing.assert_close(
+        case.compile(either)(x).double(), exact, rtol=0.6 * torch.finfo(dtype).eps, atol=1e-7
+    )
 
 
 def test_integer_arithmetic_is_exact(either):
@@ -334,9 +376,9 @@ def test_gather(either):
     Case(function, inputs, [randn(50, 24)]).check(either, uses="gather")
 
 
-@pytest.mark.gpu
+@pytest.mark.gpu("sm_80")
 def test_indices_past_32_bits():
     x = torch.zeros(2**31 + 64, dtype=torch.uint8, device="cuda")
     x[-1] = 5
-    result = Case(lambda x: x + 1, [x]).compile(GPU)(x)
+    result = Case(lambda x: x + 1, [x]).compile({})(x)
     assert (result[-1].item(), result[:-1].min().item(), result[:-1].max().item()) == (6, 1, 1)

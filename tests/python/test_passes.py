@@ -100,7 +100,9 @@ def test_a_mask_from_coordinates_and_padding_is_never_square(causal):
 
     batch, length = Dim("batch", max=2), Dim("length", max=4096)
     padding = (torch.arange(9) < torch.tensor([[4], [9]])).long()
-    case = Case(function, [randn(2, 1, 9, 16), padding], dynamic=[{0: batch, 2: length}, {0: batch, 1: length}])
+    case = Case(
+        function, [randn(2, 1, 9, 16), padding], dynamic=[{0: batch, 2: length}, {0: batch, 1: length}]
+    )
     assert summaries(case) == ["cast", "attention"]
     model = case.compile(UNTIMED)
     assert model.memory.arena < 4096 * 4096 // 8

@@ -109,7 +109,8 @@ std::shared_ptr<Engine> compile(const Graph& graph, const std::string& target, c
     const nb::gil_scoped_acquire acquire;
     progress(stage, done, total);
   };
-  const ir::Graph snapshot = graph.ir();  // another thread may go on building
+  // Another thread may go on building once the GIL is released.
+  const ir::Graph snapshot = graph.ir();  // NOLINT(performance-unnecessary-copy-initialization)
   const nb::gil_scoped_release release;
   return compiler::make_engine(snapshot, {{target, precision, nullptr, optimize, choose.value_or(nullptr),
                                            report, shortlist, keep_fp32},

@@ -1,4 +1,4 @@
-// Operands of mma in registers. Halves and floats share one layout, counted in bytes.
+// Operands of a 16 x 16 product in registers: 16 rows of 32 bytes each, whether of halves or floats.
 #pragma once
 
 #include "arch/sm80.cuh"
@@ -6,14 +6,27 @@
 
 namespace ingot {
 
-// 16 rows of 32 bytes, as load_matrices gives them from `fragment_row` and `fragment_byte`.
+enum class Arithmetic {
+  Tensor,  // mma on halves or tf32
+  Tf32x3,  // three of them, on numbers split into two tf32 parts
+  Ieee,    // fp32 multiply-add, without tensor cores
+};
+
+template <class T>
+INGOT_DEVICE T load_shared(u32 offset) {
+  return *reinterpret_cast<const T*>(shared_memory() + offset);
+}
+
 // Under tf32x3, `rest` holds what rounding to tf32 took from each number.
-template <class Config>
+template <class Config, bool kIsLeft, Arithmetic = Config::arithmetic>
 struct Fragment {
   u32 main[4], rest[4];
 
-  INGOT_DEVICE void load(u32 address) {
-    load_matrices(main, address);
+  // `place(row, byte)` is an offset in shared memory.
+  template <class Place>
+  INGOT_DEVICE void load(Place place) {
+    const u32 lane = thread_index() % 32;
+    load_matrices(main, shared_address(shared_memory()) + place(lane % 16, lane / 16 * 16));
     if constexpr (!is_half<typename Config::Element>) {
       INGOT_UNROLL
       for (int i = 0; i < 4; ++i) set(i, float_from_bits(main[i]));
@@ -22,30 +35,55 @@ struct Fragment {
 
   INGOT_DEVICE void set(int i, float value) {
     main[i] = to_tf32(value);
-    if constexpr (Config::tf32x3) rest[i] = to_tf32(value - float_from_bits(main[i]));
+    if constexpr (Config::arithmetic == Arithmetic::Tf32x3)
+      rest[i] = to_tf32(value - float_from_bits(main[i]));
   }
 };
 
-INGOT_DEVICE u32 fragment_row(u32 lane) { return lane % 16; }
-INGOT_DEVICE u32 fragment_byte(u32 lane) { return lane / 16 * 16; }
+// Each thread holds the whole of the rows that its own sums need.
+template <class Config, bool kIsLeft>
+struct Fragment<Config, kIsLeft, Arithmetic::Ieee> {
+  Vec<float, 4> rows[kIsLeft ? 2 : 4][2];
+
+  template <class Place>
+  INGOT_DEVICE void load(Place place) {
+    const u32 lane = thread_index() % 32;
+    INGOT_UNROLL
+    for (u32 i = 0; i < (kIsLeft ? 2 : 4); ++i) {
+      const u32 row = kIsLeft ? lane / 4 + i * 8 : lane % 4 * 2 + i % 2 + i / 2 * 8;
+      rows[i][0] = load_shared<Vec<float, 4>>(place(row, 0));
+      rows[i][1] = load_shared<Vec<float, 4>>(place(row, 16));
+    }
+  }
+};
 
 // sums[16, 16] += a b'. A thread's eight sums lie as in wgmma: element i is in row i / 2 % 2 * 8 + lane / 4
 // and column i / 4 * 8 + lane % 4 * 2 + i % 2.
 template <class Config>
-INGOT_DEVICE void multiply_fragments(float* sums, const Fragment<Config>& a, const Fragment<Config>& b) {
+INGOT_DEVICE void multiply_fragments(float* sums, const Fragment<Config, true>& a,
+                                     const Fragment<Config, false>& b) {
   using Element = typename Config::Element;
-  INGOT_UNROLL
-  for (int half = 0; half < 2; ++half) {
-    if constexpr (Config::tf32x3) {
-      // Tensor cores truncate as they add, so the running sum is kept out of them.
-      float part[4] = {};
-      mma<Element>(part, a.rest, b.main[half], b.main[half + 2]);
-      mma<Element>(part, a.main, b.rest[half], b.rest[half + 2]);
-      mma<Element>(part, a.main, b.main[half], b.main[half + 2]);
+  if constexpr (Config::arithmetic == Arithmetic::Ieee) {
+    INGOT_UNROLL
+    for (int k = 0; k < 8; ++k) {
       INGOT_UNROLL
-      for (int i = 0; i < 4; ++i) sums[half * 4 + i] += part[i];
-    } else {
-      mma<Element>(sums + half * 4, a.main, b.main[half], b.main[half + 2]);
+      for (int i = 0; i < 8; ++i)
+        sums[i] += a.rows[i / 2 % 2][k / 4].lane[k % 4] * b.rows[i / 4 * 2 + i % 2][k / 4].lane[k % 4];
+    }
+  } else {
+    INGOT_UNROLL
+    for (int half = 0; half < 2; ++half) {
+      if constexpr (Config::arithmetic == Arithmetic::Tf32x3) {
+        // Tensor cores truncate as they add, so the running sum is kept out of them.
+        float part[4] = {};
+        mma<Element>(part, a.rest, b.main[half], b.main[half + 2]);
+        mma<Element>(part, a.main, b.rest[half], b.rest[half + 2]);
+        mma<Element>(part, a.main, b.main[half], b.main[half + 2]);
+        INGOT_UNROLL
+        for (int i = 0; i < 4; ++i) sums[half * 4 + i] += part[i];
+      } else {
+        mma<Element>(sums + half * 4, a.main, b.main[half], b.main[half + 2]);
+      }
     }
   }
 }
@@ -53,7 +91,7 @@ INGOT_DEVICE void multiply_fragments(float* sums, const Fragment<Config>& a, con
 // How many of the 16 bytes from element `at` on lie before element `end`.
 template <class Element, class Index>
 INGOT_DEVICE u32 bytes_before(Index at, Index end) {
-  return at < end ? static_cast<u32>(smaller<Index>((end - at) * sizeof(Element), 16)) : 0;
+  return at < end ? static_cast<u32>(smaller<Index>(end - at, 16 / sizeof(Element)) * sizeof(Element)) : 0;
 }
 
 }  // namespace ingot

@@ -1,4 +1,4 @@
-// Attention on ordinary arithmetic units, for any float type, head size and strides.
+// Attention for any float type, head size and strides: what the faster kernels leave.
 #pragma once
 
 #include "reducers.cuh"

@@ -1,4 +1,4 @@
-// Attention on cp.async and mma: Ampere's kernel for halves, and every GPU's for tf32. Each warp owns 16
+// Attention on cp.async: Ampere's kernel for halves, and every GPU's for fp32. Each warp owns 16
 // queries, while keys and values pass through two stages.
 #pragma once
 
@@ -7,7 +7,8 @@
 
 namespace ingot {
 
-// Rows of one operand in shared memory. The spare 16 bytes spread any eight rows over all banks.
+// Rows of one operand, at an offset in shared memory. The spare 16 bytes spread any eight rows over all
+// banks.
 template <class Config, int kRows, int kColumns>
 struct PaddedTile {
   using Element = typename Config::Element;
@@ -23,16 +24,38 @@ struct PaddedTile {
       const Index column = byte / sizeof(Element);
       const u32 present = first_row + row < rows ? bytes_before<Element>(column, columns) : 0;
       if (row < kRows)
-        copy_async(to + row * pitch + byte, present > 0 ? address(first_row + row, column) : address(0, 0),
-                   present);
+        copy_async(shared_address(shared_memory()) + to + row * pitch + byte,
+                   present > 0 ? address(first_row + row, column) : address(0, 0), present);
     }
   }
 
-  static INGOT_DEVICE u32 fragment(u32 tile, u32 row, u32 byte) {
-    return tile + (row + fragment_row(thread_index() % 32)) * pitch + byte +
-           fragment_byte(thread_index() % 32);
+  // For Fragment::load.
+  static INGOT_DEVICE auto block(u32 tile, u32 first_row, u32 first_byte) {
+    return [=](u32 row, u32 byte) { return tile + (first_row + row) * pitch + first_byte + byte; };
   }
 };
+
+// Without tensor cores, the four threads that share a row hand each other their weights.
+template <class Config, class Values>
+INGOT_DEVICE void weigh_values_exactly(float (&sums)[Config::value_size / 2],
+                                       const float (&weights)[Config::tile_keys / 2], u32 tile) {
+  const u32 place = thread_index() % 4;
+  INGOT_ROLLED
+  for (int partner = 0; partner < 4; ++partner) {
+    INGOT_UNROLL
+    for (int i = 0; i < Config::tile_keys / 4; ++i) {
+      const float* pair = weights + i / 2 * 4 + i % 2;
+      const float upper = shuffle_xor(pair[0], partner), lower = shuffle_xor(pair[2], partner);
+      const u32 key = i / 2 * 8 + (place ^ partner) * 2 + i % 2;
+      INGOT_UNROLL
+      for (int j = 0; j < Config::value_size / 2; j += 4) {
+        const auto values = load_shared<Vec<float, 2>>(tile + key * Values::pitch + (j + place) * 8);
+        sums[j] += upper * values.lane[0], sums[j + 1] += upper * values.lane[1];
+        sums[j + 2] += lower * values.lane[0], sums[j + 3] += lower * values.lane[1];
+      }
+    }
+  }
+}
 
 // sums += weights values, where the weights are in the layout of mma's results.
 template <class Config, class Values>
@@ -44,7 +67,8 @@ INGOT_DEVICE void weigh_values(float (&sums)[Config::value_size / 2],
   INGOT_UNROLL
   for (int key = 0; key < Config::tile_keys; key += kDepth) {
     const float* mine = weights + key / 2;
-    Fragment<Config> a, b;
+    Fragment<Config, true> a;
+    Fragment<Config, false> b;
     INGOT_UNROLL
     for (int i = 0; i < 4; ++i) {
       if constexpr (is_half<Element>) {
@@ -56,15 +80,13 @@ INGOT_DEVICE void weigh_values(float (&sums)[Config::value_size / 2],
     INGOT_UNROLL
     for (int column = 0; column < Config::value_size; column += 16) {
       if constexpr (is_half<Element>) {
-        load_matrices_transposed(b.main, tile + (key + lane / 16 * 8 + lane % 8) * Values::pitch +
+        load_matrices_transposed(b.main, shared_address(shared_memory()) + tile +
+                                             (key + lane / 16 * 8 + lane % 8) * Values::pitch +
                                              (column + lane / 8 % 2 * 8) * 2);
       } else {
-        const char* rows =
-            shared_memory() + (tile - shared_address(shared_memory())) + (key + lane % 4 * 2) * Values::pitch;
+        const u32 first = tile + (key + lane % 4 * 2) * Values::pitch + (column + lane / 4) * 4;
         INGOT_UNROLL
-        for (int i = 0; i < 4; ++i)
-          b.set(i,
-                reinterpret_cast<const float*>(rows + i / 2 * Values::pitch)[column + i % 2 * 8 + lane / 4]);
+        for (int i = 0; i < 4; ++i) b.set(i, load_shared<float>(first + i / 2 * Values::pitch + i % 2 * 32));
       }
       multiply_fragments(sums + column / 2, a, b);
     }
@@ -80,11 +102,8 @@ INGOT_DEVICE void attention(const Problem& problem) {
   using Values = PaddedTile<Config, kKeys, Config::value_size>;
   static_assert(Queries::bytes + 2 * (Keys::bytes + Values::bytes) <= Config::shared_bytes);
   const QueryBlock<Config, kQueries> block(problem);
-  const u32 shared = shared_address(shared_memory()), lane = thread_index() % 32,
-            first_row = thread_index() / 32 * 16;
-  const auto stage = [&](u32 tile) {
-    return shared + Queries::bytes + tile % 2 * (Keys::bytes + Values::bytes);
-  };
+  const u32 lane = thread_index() % 32, first_row = thread_index() / 32 * 16;
+  const auto stage = [&](u32 tile) { return Queries::bytes + tile % 2 * (Keys::bytes + Values::bytes); };
   const auto load_tile = [&](u32 tile) {
     Keys::load(stage(tile), Index{tile * kKeys}, problem.keys(), problem.head_size(),
                [&](Index row, Index column) {
@@ -98,7 +117,7 @@ INGOT_DEVICE void attention(const Problem& problem) {
   };
   let_later_kernels_start();
   wait_for_earlier_kernels();
-  Queries::load(shared, Index{block.first_query}, problem.queries(), problem.head_size(),
+  Queries::load(0, Index{block.first_query}, problem.queries(), problem.head_size(),
                 [&](Index row, Index column) {
                   return problem.q() + problem.q_offset(block.batch, block.head, row, column);
                 });
@@ -114,17 +133,22 @@ INGOT_DEVICE void attention(const Problem& problem) {
     float scores[kKeys / 2] = {};
     INGOT_UNROLL
     for (int byte = 0; byte < Queries::row_bytes; byte += 32) {
-      Fragment<Config> a, b;
-      a.load(Queries::fragment(shared, first_row, byte));
+      Fragment<Config, true> a;
+      Fragment<Config, false> b;
+      a.load(Queries::block(0, first_row, byte));
       INGOT_UNROLL
       for (int key = 0; key < kKeys; key += 16) {
-        b.load(Keys::fragment(stage(tile), key, byte));
+        b.load(Keys::block(stage(tile), key, byte));
         multiply_fragments(scores + key / 2, a, b);
       }
     }
     block.mask(problem, scores, tile, tile + 1 == block.tiles);
     softmax.update(scores, sums);
-    weigh_values<Config, Values>(sums, scores, stage(tile) + Keys::bytes);
+    if constexpr (Config::arithmetic == Arithmetic::Ieee) {
+      weigh_values_exactly<Config, Values>(sums, scores, stage(tile) + Keys::bytes);
+    } else {
+      weigh_values<Config, Values>(sums, scores, stage(tile) + Keys::bytes);
+    }
   }
 
   const float scale[2] = {softmax.normalizer(0), softmax.normalizer(1)};

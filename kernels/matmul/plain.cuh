@@ -1,4 +1,4 @@
-// Matmul and convolution on ordinary arithmetic units, for any type and any strides.
+// Matmul and convolution for any type and any strides: what the faster kernels leave.
 #pragma once
 
 #include "epilogue.cuh"

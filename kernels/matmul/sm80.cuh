@@ -1,4 +1,4 @@
-// Matmul and convolution on cp.async and mma: Ampere's kernel for halves, and every GPU's for tf32.
+// Matmul and convolution on cp.async: Ampere's kernel for halves, and every GPU's for fp32.
 #pragma once
 
 #include "epilogue.cuh"
@@ -125,7 +125,7 @@ INGOT_DEVICE void matmul(const Problem& problem) {
   constexpr int kStageBytes = (Config::tile_m + Config::tile_n) * Config::row_bytes;
   static_assert(Config::stages * kStageBytes <= Config::shared_bytes);
   static_assert(Config::threads / 32 * 16 * (kWarpN + 8) * 4 <= Config::shared_bytes);
-  const u32 shared = shared_address(shared_memory()), lane = thread_index() % 32, warp = thread_index() / 32;
+  const u32 shared = shared_address(shared_memory()), warp = thread_index() / 32;
   const u32 warp_m = warp / Config::warps_n * kWarpM, warp_n = warp % Config::warps_n * kWarpN;
   const TilePlace tile = banded_tile<8>(block_index(), blocks_of<Index>(problem.m(), Config::tile_m),
                                         blocks_of<Index>(problem.n(), Config::tile_n));
@@ -149,14 +149,18 @@ INGOT_DEVICE void matmul(const Problem& problem) {
     sync_block();
     INGOT_UNROLL
     for (int byte = 0; byte < Config::row_bytes; byte += 32) {
-      const u32 first = shared + reading * kStageBytes +
-                        swizzled<Config::row_bytes>(fragment_row(lane), byte + fragment_byte(lane));
-      Fragment<Config> a[kWarpM / 16], b[kWarpN / 16];
+      const auto from_row = [&](u32 first) {
+        return [=](u32 row, u32 offset) {
+          return reading * kStageBytes + first * Config::row_bytes +
+                 swizzled<Config::row_bytes>(row, byte + offset);
+        };
+      };
+      Fragment<Config, true> a[kWarpM / 16];
+      Fragment<Config, false> b[kWarpN / 16];
       INGOT_UNROLL
-      for (int i = 0; i < kWarpM / 16; ++i) a[i].load(first + (warp_m + i * 16) * Config::row_bytes);
+      for (int i = 0; i < kWarpM / 16; ++i) a[i].load(from_row(warp_m + i * 16));
       INGOT_UNROLL
-      for (int j = 0; j < kWarpN / 16; ++j)
-        b[j].load(first + (Config::tile_m + warp_n + j * 16) * Config::row_bytes);
+      for (int j = 0; j < kWarpN / 16; ++j) b[j].load(from_row(Config::tile_m + warp_n + j * 16));
       if (byte == 0) {
         if (step + Config::stages - 1 < steps) loader.load_next(shared + writing * kStageBytes);
         commit_copies();

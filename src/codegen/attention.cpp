@@ -27,9 +27,9 @@ Rendered render_plain(const AttentionProblem& problem) {
                         ceil_div(warps, kThreads / 32), kThreads, kThreads * sum_bytes(dtype)});
 }
 
-bool suits_tensor_cores(const AttentionProblem& problem, const Machine& machine) {
+bool suits_tiles(const AttentionProblem& problem) {
   const auto suits = [](const Size& size) { return size.min() > 0 && size.max() <= 256; };
-  return machine.has_tensor_cores_for(problem.inputs[0].dtype) && suits(problem.head_size()) &&
+  return has_tiled_kernels(problem.inputs[0].dtype) && suits(problem.head_size()) &&
          suits(problem.value_size()) && problem.keys().max() > 0 &&
          std::max(problem.keys().max(), problem.queries().max()) < int64_t{1} << 30;
 }
@@ -64,7 +64,7 @@ bool attention_can_write(const View& result) {
 Variants lower_attention(const Site& site) {
   const auto problem = std::make_shared<AttentionProblem>(
       AttentionProblem{*site.node->as<ir::op::Attention>(), site.inputs, site.finish.result});
-  if (!suits_tensor_cores(*problem, site.machine)) return only(render_plain(*problem));
+  if (!suits_tiles(*problem)) return only(render_plain(*problem));
   for (int i = 0; i < 3; ++i) problem->inputs[i] = tma_operand(site.inputs[i], site);
   const DType dtype = site.inputs[0].dtype;
   // The Hopper kernel stores by TMA too. Where that cannot work, Ampere's serves.
@@ -77,14 +77,12 @@ Variants lower_attention(const Site& site) {
   Variants variants = split_range(keys, {kShort}, {product(site.node->shape), keys, problem->head_size()});
   for (Variant& variant : variants) {
     const SymbolValues& at = variant.sample;
-    variant.problem = formatted("attention {} {} {}x{}x{} size={},{}{}{}",
-                                on_wgmma              ? "wgmma"
-                                : site.machine.tf32x3 ? "mmax3"
-                                                      : "mma",
-                                dtype, (problem->batches() * problem->heads()).evaluate(at),
-                                problem->queries().evaluate(at), keys.evaluate(at),
-                                problem->head_size().max(), problem->value_size().max(),
-                                problem->op.causal ? " causal" : "", problem->has_bias() ? " bias" : "");
+    variant.problem =
+        formatted("attention {} {} {}x{}x{} size={},{}{}{}",
+                  on_wgmma ? "wgmma" : to_string(site.machine.arithmetic_for(dtype)), dtype,
+                  (problem->batches() * problem->heads()).evaluate(at), problem->queries().evaluate(at),
+                  keys.evaluate(at), problem->head_size().max(), problem->value_size().max(),
+                  problem->op.causal ? " causal" : "", problem->has_bias() ? " bias" : "");
     variant.candidates =
         on_wgmma ? sm90_attention_candidates(problem, at, &variant == &variants.back() ? keys.max() : kShort)
                  : sm80_attention_candidates(problem, at, site.machine);

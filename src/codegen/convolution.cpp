@@ -53,7 +53,7 @@ bool merge_row_of_taps(View& input, Patches& patches) {
   return true;
 }
 
-Variants lower_on_tensor_cores(const Site& site, const Finish& finish, Patches patches) {
+Variants lower_tiled(const Site& site, const Finish& finish, Patches patches) {
   const View& filter = site.inputs[1];
   if (is_pointwise(patches)) {
     const std::vector<std::vector<int>> matrix{{}, {0, 1, 2}, {3}};
@@ -127,10 +127,9 @@ Variants lower_convolution(const Site& site) {
   const Finish finish = site.finish.regrouped({{}, {0, 1, 2}, {3}});
   const auto plain = [&] { return lower_plain(site, finish, patches); };
   const Size pixels = input[1] * input[2], k = filter[1] * filter[2] * filter[3].constant();
-  if (convolution.groups > 1 || pixels == 0 || !suits_tensor_cores(site.machine, finish, k) ||
-      !im2col_can_describe(patches))
+  if (convolution.groups > 1 || pixels == 0 || !suits_tiles(finish, k) || !im2col_can_describe(patches))
     return plain();
-  return unless_empty(pixels, finish.result, lower_on_tensor_cores(site, finish, patches), plain);
+  return unless_empty(pixels, finish.result, lower_tiled(site, finish, patches), plain);
 }
 
 }  // namespace ingot::codegen

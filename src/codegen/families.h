@@ -47,8 +47,8 @@ Variants only(Rendered rendered);
 // Splits the range of `measure` at the given values. Each variant gets its condition and a sample near the
 // top of its range, with values for every symbol of `sizes`.
 Variants split_range(const Size& measure, const std::vector<int64_t>& limits, const Shape& sizes);
-// Tensor cores cannot run over an empty axis. Where `size` can be 0 while the result has elements, `plain`
-// serves.
+// The tiled kernels cannot run over an empty axis. Where `size` can be 0 while the result has elements,
+// `plain` serves.
 Variants unless_empty(const Size& size, const View& result, Variants fast,
                       const std::function<Variants()>& plain);
 void sort_candidates(Variant& variant);

@@ -15,10 +15,13 @@ Variants split_by_rows(const Product& product) {
                      {product.batches(), product.m(), ingot::product(product.b.layout.shape())});
 }
 
-bool suits_tensor_cores(const Machine& machine, const Finish& finish, const Size& k) {
+bool suits_tiles(const Finish& finish, const Size& k) {
   constexpr int64_t kLimit = int64_t{1} << 30;
   const Layout& result = finish.result.layout;
-  return machine.has_tensor_cores_for(*finish.value) && k.max() > 0 && k.max() < kLimit &&
+  // Rounding errors add up along k. The plain kernel sums in slabs, which keeps a very long fp32 sum
+  // accurate.
+  const int64_t longest = is_half(*finish.value) ? kLimit : 1 << 16;
+  return has_tiled_kernels(*finish.value) && k.max() > 0 && k.max() <= longest &&
          result.size(2).max() < kLimit && (result.size(0) * result.size(1)).max() < kLimit;
 }
 
@@ -54,7 +57,7 @@ Variants lower_matmul(const Site& site) {
       writer.load_function("b", b, {"batch", "row", "depth"}, 1);
     });
   };
-  if (!suits_tensor_cores(site.machine, finish, k)) return plain();
+  if (!suits_tiles(finish, k)) return plain();
   // A transposed weight is laid out anew when it is set, since every tile shape can read it that way.
   const View transposed = b.regrouped({{0}, {2}, {1}});
   const bool is_transposed = site.machine.has_wgmma_for(b.dtype) && !tma_can_describe(b) && !b.is_weight &&

@@ -24,7 +24,7 @@ struct Product {
   Size n() const { return finish.result.layout.size(2); }
 };
 
-// On tensor cores. TMA must be able to describe the operands.
+// On the tiled kernels. TMA must be able to describe the operands.
 Variants lower_product(const Machine& machine, const Product& product);
 Variants lower_sm90_product(const Product& product);
 Variants lower_sm80_product(const Machine& machine, const Product& product);
@@ -35,6 +35,6 @@ Variants lower_plain_product(const std::string& name, const Finish& finish, cons
                              const std::function<void(Writer&)>& operands);
 
 // TMA's coordinates have 32 bits.
-bool suits_tensor_cores(const Machine& machine, const Finish& finish, const Size& k);
+bool suits_tiles(const Finish& finish, const Size& k);
 
 }  // namespace ingot::codegen

@@ -62,14 +62,16 @@ Rendered render(const Machine& machine, const Product& product, const Tiles& til
 }
 
 // In clocks of the busiest multiprocessor, for each 32 bytes of k.
-double estimate_seconds(const Product& product, const SymbolValues& at, const Tiles& tiles, int passes) {
+double estimate_seconds(const Product& product, const SymbolValues& at, const Tiles& tiles,
+                        Arithmetic arithmetic) {
+  constexpr std::array kSlowness{1, 3, 6};
   const int64_t blocks = product.batches().evaluate(at) * blocks_of(product.m().evaluate(at), tiles.m) *
                          blocks_of(product.n().evaluate(at), tiles.n);
   const int64_t row_bytes = product.b.layout.size(2).evaluate(at) * size_of(product.b.dtype);
   const auto steps =
       static_cast<double>(blocks_of(row_bytes, tiles.row_bytes) * taps_of(product).evaluate(at));
   const double m = tiles.m, n = tiles.n;
-  const double multiply = passes * m * n / 80,
+  const double multiply = kSlowness.at(static_cast<size_t>(arithmetic)) * m * n / 80,
                shared = (m * (1 + tiles.warps_n) + n * (1 + tiles.warps_m)) / 4, fetch = (m + n) * 32 / 40;
   const double step = 60 + std::max({multiply, shared, fetch}) * tiles.row_bytes / 32;
   const double alone = tiles.warps_m * tiles.warps_n * tiles.sums() > 512
@@ -84,17 +86,17 @@ double estimate_seconds(const Product& product, const SymbolValues& at, const Ti
 
 Variants lower_sm80_product(const Machine& machine, const Product& product) {
   const auto shared = std::make_shared<Product>(product);
-  const bool three_parts = machine.tf32x3 && product.a.dtype == DType::F32;
+  const Arithmetic arithmetic = machine.arithmetic_for(product.a.dtype);
   Variants variants = split_by_rows(product);
   for (Variant& variant : variants) {
     const SymbolValues& at = variant.sample;
-    variant.problem = formatted(
-        "mma {}{} {}x{}x{}x{}x{} operands={}", product.a.dtype, three_parts ? "x3" : "",
-        product.batches().evaluate(at), product.m().evaluate(at), product.n().evaluate(at),
-        taps_of(product).evaluate(at), product.b.layout.size(2).evaluate(at), product.finish.operands.size());
+    variant.problem = formatted("{} {} {}x{}x{}x{}x{} operands={}", product.a.dtype, arithmetic,
+                                product.batches().evaluate(at), product.m().evaluate(at),
+                                product.n().evaluate(at), taps_of(product).evaluate(at),
+                                product.b.layout.size(2).evaluate(at), product.finish.operands.size());
     for (const Tiles& tiles : kTiles) {
-      if (three_parts && tiles.sums() > 64) continue;  // it would spill
-      variant.candidates.push_back({tiles.name(), estimate_seconds(product, at, tiles, three_parts ? 3 : 1),
+      if (arithmetic != Arithmetic::Tensor && tiles.sums() > 64) continue;  // it would spill
+      variant.candidates.push_back({tiles.name(), estimate_seconds(product, at, tiles, arithmetic),
                                     [machine, shared, tiles] { return render(machine, *shared, tiles); }});
     }
     sort_candidates(variant);

@@ -15,14 +15,18 @@ constexpr double kClockHertz = 1.7e9;
 constexpr int kSharedBytes = 227 * 1024;
 constexpr int kPortableSharedBytes = 99 * 1024;  // what every GPU from Ampere on gives a block
 
+enum class Arithmetic { Tensor, Tf32x3, Ieee };  // as in kernels/fragments_sm80.cuh
+std::string to_string(Arithmetic arithmetic);
+
 struct Machine {
   bool is_hopper = true;
-  bool tf32 = false, tf32x3 = false;  // fp32 may use tensor cores; and then in three parts
+  Arithmetic fp32 = Arithmetic::Ieee;
 
-  bool has_tensor_cores_for(DType dtype) const { return is_half(dtype) || (tf32 && dtype == DType::F32); }
+  Arithmetic arithmetic_for(DType dtype) const { return is_half(dtype) ? Arithmetic::Tensor : fp32; }
   bool has_wgmma_for(DType dtype) const { return is_hopper && is_half(dtype); }
 };
 
+inline bool has_tiled_kernels(DType dtype) { return is_half(dtype) || dtype == DType::F32; }
 constexpr int64_t blocks_of(int64_t count, int64_t block) { return (count + block - 1) / block; }
 
 struct Rendered {

@@ -41,11 +41,17 @@ std::string literal(double value, DType dtype) {
   return digits + (is_double ? "" : "F");
 }
 
+std::string to_string(Arithmetic arithmetic) {
+  static const Names kNames{"Tensor", "Tf32x3", "Ieee"};
+  return kNames.at(static_cast<size_t>(arithmetic));
+}
+
 std::string parameters(const Names& coordinates) { return "Index " + join(coordinates, ", Index "); }
 
 void render_element(Writer& writer, const Machine& machine, DType dtype) {
   writer.configure(formatted("using Element = {};", stored_type(dtype)));
-  writer.flag("tf32x3", machine.tf32x3 && dtype == DType::F32);
+  writer.configure(
+      formatted("static constexpr Arithmetic arithmetic = Arithmetic::{};", machine.arithmetic_for(dtype)));
 }
 
 void Writer::constant(const std::string& name, int64_t value) {

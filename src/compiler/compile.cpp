@@ -22,9 +22,10 @@ std::optional<passes::Precision> conversion_of(const Options& options) {
 }
 
 codegen::Machine machine_of(const Options& options) {
-  return {.is_hopper = options.target == "sm_90",
-          .tf32 = options.precision.starts_with("tf32"),
-          .tf32x3 = options.precision == "tf32x3"};
+  codegen::Machine machine{.is_hopper = options.target == "sm_90"};
+  if (options.precision == "tf32") machine.fp32 = codegen::Arithmetic::Tensor;
+  if (options.precision == "tf32x3") machine.fp32 = codegen::Arithmetic::Tf32x3;
+  return machine;
 }
 
 // All that a plan has on every target.

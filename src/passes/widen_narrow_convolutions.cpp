@@ -1,7 +1,7 @@
-// Tensor cores take 64 channels at a time, and an image has 3. This moves each stride x stride block of
-// pixels into the channels, in one copy that also writes out the padding. What remains has stride 1 and no
-// padding, so a whole row of its taps is contiguous and codegen reads it as one. A patch embedding becomes a
-// plain matmul.
+// The tiled kernels take up to 64 channels at a time, and an image has 3. This moves each stride x stride
+// block of pixels into the channels, in one copy that also writes out the padding. What remains has stride 1
+// and no padding, so a whole row of its taps is contiguous and codegen reads it as one. A patch embedding
+// becomes a plain matmul.
 #include "passes/passes.h"
 #include "passes/rewrite.h"
 
@@ -53,7 +53,9 @@ Value widen(const Value& node) {
 void widen_narrow_convolutions(Graph& graph) {
   rewrite(graph, [](const Value& /*old*/, const Value& node) {
     const auto* convolution = node->as<op::Convolution>();
-    if (convolution == nullptr || convolution->groups != 1 || !is_half(node->inputs[0]->dtype)) return node;
+    if (convolution == nullptr || convolution->groups != 1 ||
+        !(is_half(node->dtype) || node->dtype == DType::F32))
+      return node;
     const Shape& filter = node->inputs[1]->shape;
     const bool is_narrow =
         product(filter).is_constant() && filter[3].max() <= 16 && (filter[1] * filter[2]).max() > 1;

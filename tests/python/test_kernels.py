@@ -96,6 +96,8 @@ def test_each_kind_of_mma_matmul(ampere, candidate):
         lambda: Case(lambda a, b: a @ b, [randn(9, 300, 520), randn(9, 520, 264)]),
         lambda: convolution(1, 136, 15, 13, 136, 3, padding=1),
         lambda: convolution(25, 72, 57, 55, 200, 3, padding=1, stride=2),
+        lambda: linear(300, 328, 203, dtype=torch.float32),
+        lambda: attention(2, 3, 150, 170, 40, dtype=torch.float32),
         lambda: attention(3, 5, 300, 450, 64),
         lambda: attention(2, 3, 333, 333, 128, is_causal=True, dtype=torch.bfloat16),
         lambda: attention(
@@ -109,6 +111,8 @@ def test_each_kind_of_mma_matmul(ampere, candidate):
         "batched",
         "image",
         "images",
+"fp32",
+"fp32 attention",
         "attention",
         "causal",
         "padded",
@@ -138,9 +142,9 @@ def test_matmul_through_views(either, function, shapes):
     Case(function, [randn(*shape) for shape in shapes]).check(either, uses="matmul_")
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
-def test_plain_matmul(either, dtype):
-    linear(70, 45, 100, dtype=dtype).check(either, uses="plain_matmul")
+@pytest.mark.parametrize(("shape", "dtype"), [((70, 45, 100), torch.float64), ((2, 3, 70000), torch.float32)])
+def test_plain_matmul(either, shape, dtype):
+    linear(*shape, dtype=dtype).check(either, uses="plain_matmul")
 
 
 def test_integer_matmul_is_exact(either):
@@ -198,8 +202,9 @@ def test_convolution_split_along_taps(hopper):
     convolution(1, 136, 7, 7, 64, 3, padding=1).check(hopper, "64x32_split4")
 
 
-def test_convolution_in_fp32(either):
-    convolution(2, 5, 9, 8, 12, 3, torch.float32, stride=2, padding=1).check(either, uses="plain_convolution")
+@pytest.mark.parametrize(("dtype", "uses"), [(torch.float32, "convolution_"), (torch.float64, "plain_")])
+def test_convolution_in_wide_types(either, dtype, uses):
+    convolution(2, 5, 9, 8, 12, 3, dtype, stride=2, padding=1).check(either, uses=uses)
 
 
 def test_convolution_of_dynamic_images(either):
@@ -260,7 +265,7 @@ def test_attention_with_odd_heads(either):
 def test_fp32_uses_tensor_cores_only_when_asked(either, make, precision, least, most):
     case = make()
     model = case.compile(either, precision=precision, choose=lambda names: 0)
-    assert any("plain" in kernel.name for kernel in model.kernels) == (precision is None)
+    assert any("Arithmetic::Ieee" in kernel.source for kernel in model.kernels) == (precision is None)
     assert least <= relative_error(model(*case.inputs), case.references(case.inputs)[1]) < most
 
 
@@ -382,3 +387,15 @@ def test_indices_past_32_bits():
     x[-1] = 5
     result = Case(lambda x: x + 1, [x]).compile({})(x)
     assert (result[-1].item(), result[:-1].min().item(), result[:-1].max().item()) == (6, 1, 1)
+
+
+@pytest.mark.parametrize("gpu", [on("gpu", "sm_90"), on("gpu", "sm_80")])
+def test_kernels_with_64_bit_indices(gpu):
+    def function(x, w, filter):
+        y = F.layer_norm(F.linear(x, w) + x, (64,))
+        z = F.conv2d(F.scaled_dot_product_attention(y, y, y).permute(0, 3, 1, 2), filter, padding=1)
+        return z.mean((2, 3))
+
+    weights = [randn(64, 64) / 8, randn(8, 64, 3, 3) / 24]
+    case = Case(function, [randn(3, 4, 40, 64)], weights, dynamic=[{0: Dim("batch", min=1, max=110000)}])
+    assert any("Index = u64" in kernel.source for kernel in case.check(gpu).kernels)

@@ -127,17 +127,22 @@ class Measurement:
         self.result["peer"]["memory_bytes"] = weights + torch.cuda.max_memory_allocated() - before
         return graph.replay, outputs
 
-    def compile_ingot(self) -> ingot.Model:
+    def compile_ingot(self, side: str, target: str | None) -> ingot.Model:
         start = time.perf_counter()
         model = ingot.compile(
-            self.module, self.inputs[0], dynamic_shapes=self.workload.dynamic_shapes, device=str(self.device)
+            self.module,
+            self.inputs[0],
+            dynamic_shapes=self.workload.dynamic_shapes,
+            target=target,
+            device=str(self.device),
         )
-        ours = self.result["ingot"]
+        ours = self.result.setdefault(side, {})
         ours["compile_s"] = time.perf_counter() - start
         ours["first_call_ms"] = self.wall_seconds(lambda: model(*self.inputs[0])) * 1e3
         memory = model.memory
         ours.update(launches=len(model.kernels), memory_bytes=memory.weights + memory.arena)
         ours.update(arena_bytes=memory.arena, peak_live_bytes=memory.peak_live)
+        ours["spilled_bytes"] = sum(kernel.spilled_bytes for kernel in model.kernels)
         return model
 
     def time_interleaved(self, runs: dict[str, Run], rounds: int) -> None:
@@ -151,19 +156,24 @@ class Measurement:
             for side in runs if count else ():
                 self.result[side][key] = statistics.median(times[side][warm_up:])
 
-    def finish(self, rounds: int, profile: bool) -> None:
-        model, ours = self.compile_ingot(), self.result["ingot"]
-        rotating = itertools.cycle(self.inputs)
-        runs: dict[str, Run] = {"ingot": lambda: model(*next(rotating))}
+    def rotating(self, model: ingot.Model) -> Run:
+        inputs = itertools.cycle(self.inputs)
+        return lambda: model(*next(inputs))
+
+    def finish(self, rounds: int, profile: bool, with_sm80: bool) -> None:
+        model, ours = self.compile_ingot("ingot", None), self.result["ingot"]
+        models = {"ingot": model} | ({"sm_80": self.compile_ingot("sm_80", "sm_80")} if with_sm80 else {})
+        runs = {side: self.rotating(each) for side, each in models.items()}
         if self.peer is not None:
             with self.recording_failure("peer"):
                 runs["peer"], peer_outputs = self.capture_peer()
         self.time_interleaved(runs, rounds)
 
-        errors = relative_errors(model(*self.inputs[-1]), self.exact)
-        ours["error"] = max(errors)
-        pairs = zip(errors, self.eager_errors, strict=True)
-        ours["accurate"] = all(error <= 1.5 * eager + 1e-4 for error, eager in pairs)
+        for side, each in models.items():
+            errors = relative_errors(each(*self.inputs[-1]), self.exact)
+            pairs = zip(errors, self.eager_errors, strict=True)
+            accurate = all(error <= 1.5 * eager + 1e-4 for error, eager in pairs)
+            self.result[side].update(error=max(errors), accurate=accurate)
         if "peer" in runs:
             self.result["peer"]["error"] = max(relative_errors(peer_outputs, self.exact))
         if self.workload.new_shape:

@@ -12,8 +12,8 @@ def _both(result: dict[str, Side], key: str, pattern: str, scale: float = 1) -> 
     return " / ".join(pattern.format(side[key] * scale) if key in side else "-" for side in sides)
 
 
-def _speedup(result: dict[str, Side], key: str) -> str:
-    ours, theirs = result["ingot"].get(key), result["peer"].get(key)
+def _speedup(result: dict[str, Side], key: str, side: str = "ingot") -> str:
+    ours, theirs = result[side].get(key), result["peer"].get(key)
     return f"{theirs / ours:.2f}" if ours and theirs else "-"
 
 
@@ -51,6 +51,13 @@ def markdown(machine: dict[str, str], results: dict[str, Any]) -> str:
                 f"- {result['title']}: the first call at {ours['new_shape']} takes "
                 f"{ours['new_shape_first_ms']:.2f} ms, and the next {ours['new_shape_next_ms']:.2f} ms."
             )
+        if "ms" in (ampere := result.get("sm_80", {})):
+            lines.append(
+                f"- {result['title']}, with the sm_80 kernels: {ampere['ms']:.3f} ms, a speedup of "
+                f"{_speedup(result, 'ms', 'sm_80')}, error {ampere['error']:.1e}."
+            )
+        if spilled := ours.get("spilled_bytes", 0) + ampere.get("spilled_bytes", 0):
+            lines.append(f"- {result['title']}: its kernels spill {spilled} bytes of registers.")
         for side in ("ingot", "peer"):
             if "failure" in result[side]:
                 lines.append(f"- {result['title']}: {side} failed. {result[side]['failure'].splitlines()[0]}")

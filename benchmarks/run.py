@@ -31,6 +31,9 @@ def parse_options() -> argparse.Namespace:
     parser.add_argument("workloads", nargs="*", help=f"by default all: {' '.join(WORKLOADS)}")
     parser.add_argument("--out", type=Path, default=Path("build/benchmarks"), help="a folder for the results")
     parser.add_argument("--no-peer", action="store_true", help="time Ingot alone")
+    parser.add_argument(
+        "--sm80", action="store_true", help="time the sm_80 kernels too, on the throughput workloads"
+    )
     parser.add_argument("--warm", action="store_true", help="use the compilers' usual caches, not empty ones")
     parser.add_argument("--profile", action="store_true", help="add the time of each launch to the JSON")
     parser.add_argument("--device", default="cuda:0", help="cuda:N in fp16, or cpu in fp32")
@@ -59,7 +62,7 @@ def work(name: str, options: argparse.Namespace, scratch: Path, parent: Connecti
     parent.send(measurement.result)
     parent.recv()
     with measurement.recording_failure("ingot"):
-        measurement.finish(options.rounds, options.profile)
+        measurement.finish(options.rounds, options.profile, options.sm80 and WORKLOADS[name].throughput)
     parent.send(measurement.result)
 
 
@@ -128,7 +131,8 @@ def main() -> int:
                 worker.process.kill()
     print(markdown(machine, results))
     failed = any("failure" in result[side] for result in results.values() for side in ("ingot", "peer"))
-    return int(failed or not all(result["ingot"].get("accurate") for result in results.values()))
+    ours = [result[side] for result in results.values() for side in ("ingot", "sm_80") if side in result]
+    return int(failed or not all(side.get("accurate") for side in ours))
 
 
 if __name__ == "__main__":

@@ -18,6 +18,7 @@ class Workload:
     title: str
     module: Callable[[], nn.Module]
     inputs: Callable[[], Inputs]
+    throughput: bool = False
     # Ingot compiles these for a range of shapes, and the peer for the timed one alone.
     dynamic_shapes: Any = None
     new_shape: Callable[[], Inputs] | None = None
@@ -83,10 +84,10 @@ WORKLOADS = {
     "vit:1": Workload("ViT-B/16, batch 1", vit, images(1)),
     "clip:1": Workload("CLIP text, 1 x 77", clip_text, tokens(1, 77)),
     "clip:8": Workload("CLIP text, 8 x 77", clip_text, tokens(8, 77)),
-    "resnet50:128": Workload("ResNet-50, batch 128", resnet50, images(128)),
-    "bert:64": Workload("BERT-base, 64 x 384", bert_encoder, tokens(64, 384)),
-    "vit:64": Workload("ViT-B/16, batch 64", vit, images(64)),
-    "minilm:64": Workload("MiniLM-L6, 64 x 128", minilm, tokens(64, 128)),
+    "resnet50:128": Workload("ResNet-50, batch 128", resnet50, images(128), throughput=True),
+    "bert:64": Workload("BERT-base, 64 x 384", bert_encoder, tokens(64, 384), throughput=True),
+    "vit:64": Workload("ViT-B/16, batch 64", vit, images(64), throughput=True),
+    "minilm:64": Workload("MiniLM-L6, 64 x 128", minilm, tokens(64, 128), throughput=True),
     "bert-padded:64": Workload(
         "BERT-base, 64 x 384, padded, dynamic",
         bert,

@@ -3,10 +3,10 @@ import os
 import sys
 
 import pytest
-from backends import BACKENDS
 
 import ingot
 import ingot._compile
+from backends import BACKENDS
 
 
 @functools.cache

@@ -73,13 +73,11 @@ double estimate_seconds(const Product& product, const SymbolValues& at, const Ti
   const double m = tiles.m, n = tiles.n;
   const double multiply = kSlowness.at(static_cast<size_t>(arithmetic)) * m * n / 80,
                shared = (m * (1 + tiles.warps_n) + n * (1 + tiles.warps_m)) / 4, fetch = (m + n) * 32 / 40;
-  const double step = 60 + std::max({multiply, shared, fetch}) * tiles.row_bytes / 32;
-  const double alone = tiles.warps_m * tiles.warps_n * tiles.sums() > 512
-                           ? 1500
-                           : 400;  // no other block hides its start and end
-  return (4000 +
-          static_cast<double>(blocks_of(blocks, kMultiprocessors)) * (steps * step + m * n / 12 + alone)) /
-         kClockHertz;
+  const double step = 150 + std::max({multiply, shared, fetch}) * tiles.row_bytes / 32;
+  // With registers for one block only, nothing hides its barriers.
+  const double alone = tiles.warps_m * tiles.warps_n * tiles.sums() > 512 ? 1.35 : 1;
+  const auto rounds = static_cast<double>(blocks_of(blocks, kMultiprocessors));
+  return (4000 + rounds * alone * (steps * step + m * n / 12 + 400)) / kClockHertz;
 }
 
 }  // namespace

@@ -70,6 +70,14 @@ std::string winner_in(const std::string& record) {
   return record.substr(start, record.find(' ', start) - start);
 }
 
+// The cost models err, but not by half.
+size_t shortlist_of(const Variant& variant, size_t most) {
+  const std::vector<Candidate>& all = variant.candidates;
+  size_t count = 1;
+  while (count < std::min(most, all.size()) && all[count].estimate < 1.5 * all[0].estimate) ++count;
+  return count;
+}
+
 // The fastest candidate's name for each problem that has a choice.
 std::map<std::string, std::string> time_candidates(const codegen::Program& program, const Options& options) {
   std::map<std::string, std::string> winners;
@@ -80,7 +88,7 @@ std::map<std::string, std::string> time_candidates(const codegen::Program& progr
           !winners.try_emplace(variant.problem).second) {
         continue;
       }
-      const size_t count = std::min<size_t>(options.shortlist, variant.candidates.size());
+      const size_t count = shortlist_of(variant, options.shortlist);
       Contest contest{&step, &variant,
                       formatted("{} {}\n{}\n{}", options.timer->name(), program.machine.is_hopper,
                                 codegen::kernel_headers_checksum(), variant.problem)};

@@ -111,8 +111,8 @@ def test_each_kind_of_mma_matmul(ampere, candidate):
         "batched",
         "image",
         "images",
-"fp32",
-"fp32 attention",
+        "fp32",
+        "fp32 attention",
         "attention",
         "causal",
         "padded",
@@ -196,6 +196,11 @@ def test_an_inner_size_may_be_zero(either):
     assert not any("plain" in kernel.name for kernel in model.kernels)
     empty = randn(1, 2, 0, 16).half()
     assert all(result.eq(0).all() for result in model(case.inputs[0], empty, empty))
+
+
+def test_fp32_is_ieee_by_default(backend):
+    case = Case(F.linear, [randn(512, 512)], [randn(512, 512), randn(512)], dtype=torch.float32)
+    assert relative_error(case.compile(backend)(*case.inputs), case.references(case.inputs)[1]) < 1e-6
 
 
 def test_convolution_split_along_taps(hopper):

@@ -85,8 +85,10 @@ SMALL_MODELS = {
 @pytest.mark.parametrize("dtype", FLOATS, ids=["fp32", "fp16", "bf16"])
 @pytest.mark.parametrize("name", SMALL_MODELS)
 def test_small_model(name, dtype, backend):
-    if backend["device"] == "emulator" and (name, dtype) != ("bert", torch.float16):
-        pytest.skip("the emulator takes one model")
+    if backend["device"] == "emulator" and (
+        name not in ("bert", "resnet_torchvision") or dtype != torch.float16
+    ):
+        pytest.skip("the emulator takes two models")
     module, (args, options) = SMALL_MODELS[name]()
     assert_matches(randomize(module), args, dtype, backend, **options)
 

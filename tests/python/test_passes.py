@@ -134,3 +134,35 @@ def test_precision_converts_weights_when_they_are_set():
     model = ingot.compile(nn.Linear(256, 256), (randn(8, 256),), target="sm_90", precision="bf16")
     assert [kernel.summary.split(",")[0] for kernel in model.kernels] == ["cast", "matmul + add"]
     assert model.memory.weights == 256 * 256 * 2 + 256 * 4
+
+
+class Overflowing(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first = nn.Linear(16, 16)
+        self.block = nn.Sequential(nn.Linear(16, 16), nn.ReLU(), nn.Linear(16, 16))
+        self.block[0].weight.data *= 1e6
+        self.block[2].weight.data /= 1e6
+
+    def forward(self, x):
+        return self.block(self.first(x))
+
+
+def test_named_layers_stay_in_fp32(backend):
+    module, x = Overflowing(), randn(4, 16)
+    assert not ingot.compile(module, (x,), precision="fp16", **backend)(x).isfinite().all()
+    model = ingot.compile(module, (x,), precision="fp16", keep_fp32=["block"], **backend)
+    torch.testing.assert_close(model(x), module(x), atol=2e-3, rtol=0)
+    assert "float16" in model.graph_text
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"precision": "fp16", "keep_fp32": ["bloc"]}, "names 'bloc'"),
+        ({"keep_fp32": ["block"]}, "give precision"),
+    ],
+)
+def test_a_mistaken_exemption_is_refused(options, message):
+    with pytest.raises(ingot.CompileError, match=message):
+        ingot.compile(Overflowing(), (randn(4, 16),), target="cpu", **options)

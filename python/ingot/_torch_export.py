@@ -15,6 +15,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
+from torch._decomp import decompositions
 from torch.export import Dim, ExportedProgram
 from torch.fx.experimental.proxy_tensor import get_proxy_mode
 from torch.fx.experimental.sym_node import SymNode
@@ -57,6 +58,22 @@ def recorded_branches() -> Iterator[list[Branch]]:
         yield branches
     finally:
         SymNode.guard_bool = decide  # type: ignore[method-assign]
+
+
+@contextlib.contextmanager
+def mended_lstm() -> Iterator[None]:
+    """PyTorch 2.11 traces an LSTM's final states with an axis too many, which changes what `h[-1]` is."""
+    original: Any = decompositions.one_layer_lstm
+
+    def layer(sequence: torch.Tensor, initial: Sequence[torch.Tensor], *args: Any, **kwargs: Any) -> Any:
+        outputs, final = original(sequence, initial, *args, **kwargs)
+        return outputs, tuple(state.reshape_as(like) for state, like in zip(final, initial, strict=True))
+
+    decompositions.one_layer_lstm = layer  # type: ignore[assignment]
+    try:
+        yield
+    finally:
+        decompositions.one_layer_lstm = original
 
 
 @contextlib.contextmanager
@@ -149,7 +166,7 @@ class Export:
                     shape = [_example_size(size, dims.get(axis)) for axis, size in enumerate(leaf.shape)]
                     self._leaves[i] = _stand_in(leaf, shape)
         action = f"trace {type(module).__name__} with torch.export"
-        with explained(action), torch.no_grad(), recorded_branches() as branches:
+        with explained(action), torch.no_grad(), mended_lstm(), recorded_branches() as branches:
             self.program = torch.export.export(
                 module,
                 *pytree.tree_unflatten(self._leaves, self._structure),

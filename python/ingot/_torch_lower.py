@@ -14,7 +14,7 @@ from torch.fx import Node
 
 from ._core import graph as core
 from ._errors import CompileError
-from ._torch_export import Branch, conditions_of, explained, recorded_branches
+from ._torch_export import Branch, conditions_of, explained, mended_lstm, recorded_branches
 
 aten = torch.ops.aten
 
@@ -132,7 +132,12 @@ def lower(program: ExportedProgram) -> tuple[ExportedProgram, list[str]]:
         for overload in list(table):
             if core.supports_aten(str(overload)) or _KEPT_WHOLE.match(str(overload)):
                 table.pop(overload)
-        with explained("decompose the model's operators"), torch.no_grad(), recorded_branches() as branches:
+        with (
+            explained("decompose the model's operators"),
+            torch.no_grad(),
+            mended_lstm(),
+            recorded_branches() as branches,
+        ):
             program = program.run_decompositions(table)
     _refuse_state(program)
     _refuse_missing(program)

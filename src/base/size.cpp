@@ -88,7 +88,8 @@ Range bounds(const Polynomial& polynomial) {
   __int128 low = 0, high = 0;
   for (const auto& [rests, coefficient] : shifted) {
     int64_t extreme = coefficient;
-    for (const auto& atom : rests) extreme = saturate(wide(extreme) * saturate(wide(atom->range.max) - atom->range.min));
+    for (const auto& atom : rests)
+      extreme = saturate(wide(extreme) * saturate(wide(atom->range.max) - atom->range.min));
     low += rests.empty() ? extreme : std::min<int64_t>(extreme, 0);
     high += rests.empty() ? extreme : std::max<int64_t>(extreme, 0);
   }
@@ -104,7 +105,8 @@ std::string print(const Polynomial& polynomial) {
       text += coefficient < 0 ? " - " : " + ";
     }
     std::vector<std::string> factors;
-    if (std::abs(coefficient) != 1 || monomial.empty()) factors.push_back(std::to_string(std::abs(coefficient)));
+    if (std::abs(coefficient) != 1 || monomial.empty())
+      factors.push_back(std::to_string(std::abs(coefficient)));
     const bool alone = monomial.size() == 1 && coefficient == 1;
     for (const auto& atom : monomial) {
       factors.push_back(atom->kind == Atom::Kind::Quotient && !alone ? "(" + atom->text + ")" : atom->text);

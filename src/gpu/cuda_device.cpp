@@ -57,6 +57,14 @@ CUtensorMapSwizzle swizzle_mode(int bytes) {
   }
 }
 
+// NVRTC stamps PTX with its own version, which an older driver refuses unread. Ampere's kernels need nothing
+// past CUDA 12.4's, and the driver checks each instruction against the version that is claimed.
+std::string backdated(std::string ptx) {
+  const size_t line = ptx.find("\n.version ");
+  return line == std::string::npos ? ptx
+                                   : ptx.replace(line, ptx.find('\n', line + 1) - line, "\n.version 8.4");
+}
+
 // It works in the primary context, which PyTorch and the CUDA runtime use too.
 class CudaDevice final : public Device, public std::enable_shared_from_this<CudaDevice> {
  public:
@@ -133,7 +141,11 @@ class CudaDevice final : public Device, public std::enable_shared_from_this<Cuda
     CUmodule module = nullptr;
     const bool is_newer =
         !kernel.ptx.empty() && cu_.attribute(device_, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR) > 8;
-    cu_.check(cu_.cuModuleLoadData(&module, (is_newer ? kernel.ptx : kernel.binary).c_str()), action);
+    const CUresult status = cu_.cuModuleLoadData(&module, (is_newer ? kernel.ptx : kernel.binary).c_str());
+    if (status != CUDA_ERROR_UNSUPPORTED_PTX_VERSION ||
+        cu_.cuModuleLoadData(&module, backdated(kernel.ptx).c_str()) != CUDA_SUCCESS) {
+      cu_.check(status, action);
+    }
     auto function = std::make_shared<CudaFunction>(CudaFunction{
         own(module, cu_.cuModuleUnload), nullptr, kernel.name, static_cast<unsigned>(kernel.threads),
         static_cast<unsigned>(kernel.shared_bytes), static_cast<unsigned>(kernel.cluster)});

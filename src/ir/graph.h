@@ -42,7 +42,9 @@ struct Node {
   bool is() const {
     return std::holds_alternative<T>(op);
   }
-  bool is_view() const { return is<op::Reshape>() || is<op::Permute>() || is<op::Slice>() || is<op::Broadcast>(); }
+  bool is_view() const {
+    return is<op::Reshape>() || is<op::Permute>() || is<op::Slice>() || is<op::Broadcast>();
+  }
   bool is_leaf() const { return is<op::Input>() || is<op::Weight>() || is<op::Iota>(); }
   std::vector<Value> operands() const;  // the inputs, then the epilogue's
 };
@@ -80,7 +82,7 @@ struct Output {
 struct Graph {
   std::vector<Symbol> symbols;
   std::vector<Guard> guards;
-  std::vector<Value> inputs;  // op::Input nodes, used or not
+  std::vector<Value> inputs;    // op::Input nodes, used or not
   std::vector<Weight> weights;  // used or not, so that a whole checkpoint can be set
   std::vector<Output> outputs;
 };

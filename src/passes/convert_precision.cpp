@@ -1,6 +1,6 @@
 // Stores activations, and the weights that are multiplied or gathered, in another float type. Inputs and
 // outputs keep theirs. Arithmetic is fp32 either way, so only a value that is stored can overflow: those that
-// might, masks and sums of squares above all, keep their type.
+// might, masks and sums of squares above all, keep their type. So do angles, which need all their digits.
 #include <algorithm>
 #include <cmath>
 #include <unordered_set>
@@ -43,6 +43,31 @@ bool has_large_constant(const Node& node) {
   });
 }
 
+// Such as the 1e-9 that keeps a divisor from zero. Batch norm's epsilon, among the weights, does not count.
+bool has_tiny_constant(const Node& node) {
+  constexpr double kLeastNormalF16 = 0x1p-14;
+  return !node.is_constant && any_step(node, [](const Step& step) {
+    const auto* value = std::get_if<double>(&step.scalar);
+    return step.fn == Fn::Scalar && value != nullptr && *value != 0 && std::abs(*value) < kLeastNormalF16;
+  });
+}
+
+// Whether it depends on an argument's last digits, however large that is: the sine of 1000.3, or its floor.
+bool needs_all_digits(const Node& node) {
+  return any_step(node, [](const Step& step) {
+    const bool rounds = (step.fn >= Fn::Floor && step.fn <= Fn::Trunc) ||
+                        (step.fn >= Fn::Fmod && step.fn <= Fn::Remainder) ||
+                        (step.fn == Fn::Cast && !is_float(step.dtype) && step.dtype != DType::Bool);
+    return rounds || step.fn == Fn::Sin || step.fn == Fn::Cos;
+  });
+}
+
+// Rotary embeddings multiply positions by frequencies in a matmul of depth 1.
+bool is_cheap_to_keep(const Node& node) {
+  return is_elementwise(node) || node.is<op::Gather>() ||
+         (node.is<op::MatMul>() && node.inputs[0]->shape.back() == 1);
+}
+
 bool is_within(const Node& node, const std::string& module) {
   return std::any_of(node.layers.begin(), node.layers.end(), [&](const std::string& layer) {
     return layer == module || layer.starts_with(module + ".");
@@ -58,28 +83,31 @@ bool is_exempt(const Node& node, const Precision& precision) {
 std::unordered_set<Value> values_to_keep(const Graph& graph, const Precision& precision) {
   const std::vector<Value> order = topological_order(graph);
   std::unordered_set<Value> kept;
-  // Backwards from where masks are used, since they may come from a weight or an input.
+  // Backwards from where masks and angles are used, since they may come from a weight or an input.
   for (auto at = order.rbegin(); at != order.rend(); ++at) {
     const Node& node = **at;
     const auto* norm = node.as<op::Normalize>();
-    const bool all = kept.contains(*at) || (norm != nullptr && norm->kind >= op::Normalize::Kind::Softmax);
+    const bool all = kept.contains(*at) || needs_all_digits(node) ||
+                     (norm != nullptr && norm->kind >= op::Normalize::Kind::Softmax);
     for (size_t i = 0; i < node.inputs.size(); ++i) {
-      if ((all || (node.is<op::Attention>() && i >= 3)) && is_elementwise(*node.inputs[i]))
+      if ((all || (node.is<op::Attention>() && i >= 3)) && is_cheap_to_keep(*node.inputs[i]))
         kept.insert(node.inputs[i]);
     }
   }
-  // Forwards from large constants, sums and exempt layers, and from integers, which halves count only to 256
-  // or 2048.
+  // Forwards from extreme constants, sums and exempt layers, and from integers, which halves count only to
+  // 256 or 2048.
   std::unordered_set<Value> large;
   for (const Value& node : order) {
     const auto is_large = [&](const Value& x) {
       return large.contains(x) || x->dtype == DType::I64 || x->dtype == DType::I32;
     };
     const bool sums = node->is<op::Reduce>() || node->is<op::Scan>();
+    const bool selects = node->is<op::Gather>() || node->is<op::Pool>();
     const bool inherits =
-        is_elementwise(*node) && std::any_of(node->inputs.begin(), node->inputs.end(), is_large);
-    if (is_float(node->dtype) &&
-        (sums || inherits || has_large_constant(*node) || is_exempt(*node, precision)))
+        selects ? large.contains(node->inputs[0])
+                : is_elementwise(*node) && std::any_of(node->inputs.begin(), node->inputs.end(), is_large);
+    if (is_float(node->dtype) && (sums || inherits || has_large_constant(*node) || has_tiny_constant(*node) ||
+                                  is_exempt(*node, precision)))
       large.insert(node);
     if (!sums) continue;
     Value summand = node->inputs[0];

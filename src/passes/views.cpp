@@ -153,7 +153,7 @@ std::optional<int> coordinate_axis(const Value& x) {
 
 Value channel_constant(const Value& x, Fn fn, const Value& operand) {
   const auto* pointwise = x ? x->as<op::Pointwise>() : nullptr;
-  if (pointwise == nullptr || x->inputs.size() != 2 || !is_float(x->dtype)) return nullptr;
+  if (pointwise == nullptr || x->inputs.size() != 2 || x->rank() == 0 || !is_float(x->dtype)) return nullptr;
   const std::vector<Step>& steps = pointwise->expr.steps;
   if (steps.size() != 3 || steps[0].fn != Fn::Operand || steps[1].fn != Fn::Operand || steps[2].fn != fn ||
       steps[0].operand == steps[1].operand || steps[2].arguments[0] == steps[2].arguments[1]) {

@@ -3,9 +3,9 @@
 import functools
 
 import torch
-from accuracy import assert_accurate, converted
 from torch import nn
 
+from accuracy import assert_accurate, converted
 from ingot._compile import compile_with
 
 CPU = {"target": "cpu"}

@@ -285,6 +285,12 @@ def test_regions_without_gradients_or_autocast_are_inlined():
     assert_matches(function, (torch.randn(3, 4),), torch.float32, CPU)
 
 
+@pytest.mark.parametrize("options", [{}, {"num_layers": 2, "bidirectional": True}, {"proj_size": 2}])
+def test_an_lstm_gives_its_final_states_in_their_own_shape(options):
+    module, x = nn.LSTM(4, 4, **options).requires_grad_(False), torch.randn(3, 2, 4)
+    assert_same(ingot.compile(module, (x,), target="cpu")(x), module(x))
+
+
 def test_one_error_lists_every_missing_operator():
     layers = collections.OrderedDict(
         up=nn.ConvTranspose2d(2, 2, 2),

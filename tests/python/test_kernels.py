@@ -5,10 +5,11 @@ import math
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.export import Dim
+
 from accuracy import relative_error
 from backends import AMPERE, HOPPER, on
 from harness import Case, randn
-from torch.export import Dim
 
 HALVES = [torch.float16, torch.bfloat16]
 

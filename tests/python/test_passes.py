@@ -3,12 +3,12 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from accuracy import randomize
-from harness import CPU, UNTIMED, Case, randn
 from torch import nn
 from torch.export import Dim
 
 import ingot
+from accuracy import randomize
+from harness import CPU, UNTIMED, Case, randn
 
 
 def launches(module, *args, **options):
@@ -128,6 +128,67 @@ def test_a_norm_written_out_survives_fp16():
     x, w = randn(4, 32) * 100, randn(32, 32)
     result = Case(function, [x], [w], dtype=torch.float32).compile(CPU, precision="fp16")(x)
     torch.testing.assert_close(result, function(x, w), atol=5e-3, rtol=0)
+
+
+def timestep_embedding(steps, frequencies):
+    angles = steps[:, None] * frequencies
+    return torch.cat([angles.sin(), angles.cos()], 1)
+
+
+def rotary_embedding(steps, frequencies):
+    angles = (frequencies[:, None] @ steps[None]).T
+    return torch.cat([angles, angles], 1).cos()
+
+
+def looked_up_angles(steps, frequencies):
+    return (frequencies * 1000)[steps.long() % 8].sin()
+
+
+def whole_and_fraction(steps, frequencies):
+    scaled = steps[:, None] * frequencies
+    return (scaled.long() % 2).float() + scaled % 1
+
+
+@pytest.mark.parametrize("precision", ["fp16", "bf16"])
+@pytest.mark.parametrize(
+    "function", [timestep_embedding, rotary_embedding, looked_up_angles, whole_and_fraction]
+)
+def test_angles_and_what_is_rounded_keep_their_digits(function, precision):
+    steps, frequencies = torch.tensor([431.0, 999.0, 3001.0]), torch.rand(8)
+    model = Case(function, [steps], [frequencies], dtype=torch.float32).compile(CPU, precision=precision)
+    torch.testing.assert_close(model(steps), function(steps, frequencies), atol=1e-2, rtol=0)
+
+
+def test_a_tiny_bound_survives_fp16():
+    def function(x):
+        bounded = x.abs().clamp(min=1e-9)
+        return x / bounded, bounded.log()
+
+    x = torch.tensor([0.0, -2.0])
+    result = Case(function, [x], dtype=torch.float32).compile(CPU, precision="fp16")(x)
+    torch.testing.assert_close(result, function(x), atol=1e-2, rtol=0)
+
+
+@pytest.mark.parametrize("select", [lambda y, rows: y[rows], lambda y, rows: F.max_pool1d(y, 2)])
+def test_what_is_selected_from_a_kept_layer_stays_fp32(select):
+    class Loud(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.loud = nn.Linear(8, 8)
+            self.loud.weight.data *= 1e6
+
+        def forward(self, x, rows):
+            y = select(self.loud(x), rows)
+            return F.layer_norm(y, y.shape[1:])
+
+    module, inputs = Loud().requires_grad_(False), (randn(3, 8), torch.tensor([2, 0]))
+    model = ingot.compile(module, inputs, target="cpu", precision="fp16", keep_fp32=["loud"])
+    torch.testing.assert_close(model(*inputs), module(*inputs), atol=5e-3, rtol=0)
+
+
+def test_scalars_are_not_taken_for_channels():
+    scale, shift = torch.tensor(2.0), torch.tensor(3.0)
+    Case(lambda x, a, b: x * a + b, [torch.tensor(1.0)], [scale, shift]).check(CPU)
 
 
 def test_precision_converts_weights_when_they_are_set():

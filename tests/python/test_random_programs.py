@@ -6,13 +6,13 @@ import struct
 
 import pytest
 import torch
-from accuracy import converted
-from backends import BACKENDS
-from random_programs import LARGEST, Program
 from torch.export import Dim
 
 import ingot
+from accuracy import converted
+from backends import BACKENDS
 from ingot._compile import compile_with
+from random_programs import LARGEST, Program
 
 # Far more than rounding, which ten steps compound, and far less than any misplaced element.
 TOLERANCES = {torch.float32: 1e-4, torch.float16: 1e-2, torch.bfloat16: 6e-2}

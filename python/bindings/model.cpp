@@ -101,9 +101,9 @@ void set_weights(Engine& engine, const nb::iterable& named_tensors) {
 
 std::shared_ptr<Engine> compile(const Graph& graph, const std::string& target, const std::string& precision,
                                 const std::string& device, const std::map<std::string, std::string>& metadata,
-                                bool optimize, const std::optional<compiler::Chooser>& choose, int shortlist,
-                                const std::vector<std::string>& keep_fp32, bool poison,
-                                const nb::callable& progress) {
+                                bool optimize, const std::optional<compiler::Chooser>& choose,
+                                std::optional<int> shortlist, const std::vector<std::string>& keep_fp32,
+                                bool poison, const nb::callable& progress) {
   // Python runs signal handlers in the callback, so Ctrl-C stops a compile there.
   const auto report = [&](const std::string& stage, int done, int total) {
     const nb::gil_scoped_acquire acquire;

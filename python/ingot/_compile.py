@@ -81,7 +81,7 @@ def compile_with(
     keep_fp32: Sequence[str] = (),
     optimize: bool = True,
     choose: Callable[[list[str]], int] | None = None,
-    shortlist: int = 8,
+    shortlist: int | None = None,
 ) -> Model:
     """`compile`, with options for tests: to skip the passes, pick kernel candidates, or time more of them."""
     chosen = _core.resolve_target(_text(target), _text(precision), _text(device))

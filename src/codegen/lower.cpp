@@ -134,7 +134,11 @@ class Lowering {
 
   void emit(Variants variants, const View& result, std::string summary) {
     const Condition has_work = at_least(product(result.layout.shape()), 1);
-    for (Variant& variant : variants) variant.when = variant.when & has_work;
+    for (Variant& variant : variants) {
+      variant.when = variant.when & has_work;
+      // Strides and offsets may depend on dimensions that the step's own sizes do not.
+      for (const Symbol& symbol : graph_.symbols) variant.sample.try_emplace(symbol.name, symbol.max);
+    }
     program_.steps.push_back({std::move(variants), result, node_->layers, std::move(summary)});
   }
 

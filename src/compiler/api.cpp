@@ -46,7 +46,7 @@ std::shared_ptr<runtime::Engine> make_engine(const ir::Graph& graph, Request req
   Options& options = request.options;
   options.target = resolve_target(options.target, options.precision, request.device);
   runtime::Placement placement = runtime::place(options.target, request.device);
-  options.timer = placement.name == "emulator" ? nullptr : placement.device.get();
+  if (placement.name != "emulator" || options.shortlist) options.timer = placement.device.get();
 
   plan::Plan plan = compile(graph, options);
   plan.metadata.merge(request.metadata);

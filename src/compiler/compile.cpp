@@ -10,6 +10,8 @@
 namespace ingot::compiler {
 namespace {
 
+constexpr int kShortlist = 8;
+
 std::optional<passes::Precision> conversion_of(const Options& options) {
   const bool narrows = options.precision == "fp16" || options.precision == "bf16";
   if (!narrows && !options.keep_fp32.empty()) {
@@ -50,7 +52,9 @@ void add_kernels(const ir::Graph& graph, const Options& options, plan::Plan& pla
   for (size_t i = 0; i < plan.outputs.size(); ++i) plan.outputs[i].buffer = program.outputs[i];
   for (size_t i = 0; i < plan.weights.size(); ++i) plan.weights[i].buffer = program.weights[i];
   plan.faults = program.faults;
-  tune::choose_kernels(program, {options.timer, options.shortlist, options.choose, options.progress}, plan);
+  tune::choose_kernels(
+      program, {options.timer, options.shortlist.value_or(kShortlist), options.choose, options.progress},
+      plan);
   codegen::plan_memory(program.buffers, plan);
 }
 

@@ -22,7 +22,7 @@ struct Options {
   bool optimize = true;          // tests compare against the graph as imported, on `cpu`
   Chooser choose;                // for tests
   Progress progress;
-  int shortlist = 8;                   // how many candidates of each kernel are timed
+  std::optional<int> shortlist;  // how many candidates of each kernel are timed; if set, on the emulator too
   std::vector<std::string> keep_fp32;  // layers that `precision` leaves alone, with all inside them
 };
 

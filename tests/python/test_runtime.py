@@ -4,8 +4,12 @@ import numpy as np
 import pytest
 import torch
 from numpy.testing import assert_array_equal
+from torch.export import Dim
 
 import ingot
+from accuracy import assert_accurate
+from backends import HOPPER
+from harness import Case, randn
 from small_graphs import affine, affine_graph, place, rows
 
 
@@ -140,3 +144,13 @@ def test_a_call_inside_the_callers_capture():
     x.copy_(torch.tensor(rows(3)))
     captured.replay()
     assert_array_equal(y.cpu(), affine(rows(3)))
+
+
+@pytest.mark.parametrize("backend", HOPPER)
+def test_the_tuner_times_a_kernel_whose_strides_alone_are_dynamic(backend):
+    def first_token(x, w):
+        return x[:, 0] @ w
+
+    case = Case(first_token, [randn(2, 5, 64)], [randn(64, 64) / 8], dynamic=[{1: Dim("seq", min=2, max=9)}])
+    model = case.compile(backend, shortlist=2)
+    assert_accurate(model(*case.inputs), *case.references(case.inputs), operator=True)

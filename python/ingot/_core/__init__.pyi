@@ -49,7 +49,7 @@ def compile(
     metadata: Mapping[str, str],
     optimize: bool,
     choose: Callable[[list[str]], int] | None,
-    shortlist: int,
+    shortlist: int | None,
     keep_fp32: Sequence[str],
     poison: bool,
     progress: Callable[[str, int, int], None],

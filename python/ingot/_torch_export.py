@@ -13,6 +13,7 @@ import dataclasses
 import inspect
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
+from unittest import mock
 
 import torch
 from torch._decomp import decompositions
@@ -31,6 +32,11 @@ _SYMBOLIC = (torch.SymBool, torch.SymInt, torch.SymFloat)
 class Branch:
     condition: SymNode
     taken: bool
+
+    def is_settled(self) -> bool:
+        """Whether the bounds that tracing assumed leave it only one outcome."""
+        assert self.condition.shape_env is not None
+        return bool(self.condition.shape_env.bound_sympy(self.condition.expr).is_singleton())
 
 
 def conditions_of(branches: Sequence[Branch]) -> list[str]:
@@ -53,11 +59,8 @@ def recorded_branches() -> Iterator[list[Branch]]:
             branches.append(Branch(node, taken))
         return taken
 
-    SymNode.guard_bool = record  # type: ignore[method-assign]
-    try:
+    with mock.patch.object(SymNode, "guard_bool", record):
         yield branches
-    finally:
-        SymNode.guard_bool = decide  # type: ignore[method-assign]
 
 
 @contextlib.contextmanager

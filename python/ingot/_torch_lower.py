@@ -142,9 +142,4 @@ def lower(program: ExportedProgram) -> tuple[ExportedProgram, list[str]]:
     _refuse_state(program)
     _refuse_missing(program)
     # Decompositions test for sizes of 0 and 1 only to save work.
-    needed = [
-        each
-        for each in branches
-        if not each.condition.shape_env.bound_sympy(each.condition.expr).is_singleton()
-    ]
-    return program, conditions_of(needed)
+    return program, conditions_of([each for each in branches if not each.is_settled()])

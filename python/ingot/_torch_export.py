@@ -15,12 +15,16 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 from unittest import mock
 
+import sympy  # type: ignore[import-untyped]
 import torch
 from torch._decomp import decompositions
 from torch.export import Dim, ExportedProgram
+from torch.fx.experimental import symbolic_shapes
 from torch.fx.experimental.proxy_tensor import get_proxy_mode
 from torch.fx.experimental.sym_node import SymNode
+from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from torch.utils import _pytree as pytree
+from torch.utils._sympy.functions import IntTrueDiv, ToFloat
 
 from ._errors import CompileError
 from ._torch_sizes import python_text
@@ -30,36 +34,66 @@ _SYMBOLIC = (torch.SymBool, torch.SymInt, torch.SymFloat)
 
 @dataclasses.dataclass
 class Branch:
-    condition: SymNode
-    taken: bool
+    """The trace went on as if `node` had this value."""
+
+    node: SymNode
+    value: bool | int | float
+
+    def condition(self) -> Any:
+        if self.node.is_bool():
+            return self.node.expr if self.value else ~self.node.expr
+        return sympy.Eq(self.node.expr, self.value)
 
     def is_settled(self) -> bool:
         """Whether the bounds that tracing assumed leave it only one outcome."""
-        assert self.condition.shape_env is not None
-        return bool(self.condition.shape_env.bound_sympy(self.condition.expr).is_singleton())
+        assert self.node.shape_env is not None
+        return bool(self.node.shape_env.bound_sympy(self.node.expr).is_singleton())
 
 
 def conditions_of(branches: Sequence[Branch]) -> list[str]:
     """What holds on the sides that were taken, in Python's syntax."""
-    expressions = [branch.condition.expr if branch.taken else ~branch.condition.expr for branch in branches]
-    return [python_text(expression) for expression in dict.fromkeys(expressions)]
+    return [python_text(condition) for condition in dict.fromkeys(map(Branch.condition, branches))]
 
 
 @contextlib.contextmanager
 def recorded_branches() -> Iterator[list[Branch]]:
-    """Collects the conditions on sizes that traced code tests."""
+    """Collects what traced code learns of sizes, or asserts of them."""
     branches: list[Branch] = []
-    decide: Any = SymNode.guard_bool
+    evaluate: Any = ShapeEnv.evaluate_sym_node
+    expect: Any = SymNode.expect_true
+    prove: Any = symbolic_shapes._static_eval_sym_bool
 
-    def record(node: SymNode, file: str, line: int) -> bool:
+    def is_traced(node: SymNode) -> bool:
         # Inside an operator the tracer is off, and nothing decided there reaches the graph.
-        is_traced = get_proxy_mode() is not None and node.expr.free_symbols
-        taken = bool(decide(node, file, line))
-        if is_traced:
-            branches.append(Branch(node, taken))
-        return taken
+        return get_proxy_mode() is not None and bool(node.expr.free_symbols)
 
-    with mock.patch.object(SymNode, "guard_bool", record):
+    # Behind bool(), int(), float(), __index__, hash() and guard_or_false().
+    def evaluated(shape_env: ShapeEnv, node: SymNode, *args: Any, **kwargs: Any) -> Any:
+        traced, value = is_traced(node), evaluate(shape_env, node, *args, **kwargs)
+        if traced:
+            branches.append(Branch(node, node.pytype(value)))
+        return value
+
+    # Behind torch._check().
+    def expected(node: SymNode, file: str, line: int) -> Any:
+        branch = Branch(node, True)
+        # `size ** 0.5` asserts that a float is not negative, which no guard could express.
+        if is_traced(node) and not (node.expr.has(ToFloat, IntTrueDiv) and branch.is_settled()):
+            branches.append(branch)
+        return expect(node, file, line)
+
+    # Behind statically_known_true(), whose proofs assume that no size is 1.
+    def proved(condition: torch.SymBool) -> Any:
+        value = prove(condition)
+        if value is not None and is_traced(condition.node):
+            branches.append(Branch(condition.node, value))
+        return value
+
+    with (
+        mock.patch.object(ShapeEnv, "evaluate_sym_node", evaluated),
+        mock.patch.object(SymNode, "expect_true", expected),
+        mock.patch.object(symbolic_shapes, "_static_eval_sym_bool", proved),
+    ):
         yield branches
 
 
@@ -133,6 +167,7 @@ def stored_order(tensor: torch.Tensor) -> list[int]:
 def _tidy(program: ExportedProgram) -> None:
     graph, aten = program.graph, torch.ops.aten
     # These assertions are PyTorch's guards, deferred so that it does not refuse the model over them.
+    # Those that the module's own code made were recorded as branches.
     for node in graph.find_nodes(op="call_function", target=aten._assert_scalar.default):
         graph.erase_node(node)
     for node in reversed(graph.nodes):

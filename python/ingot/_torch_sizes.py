@@ -19,6 +19,13 @@ from ._errors import CompileError
 # Above this, a bound stands for "no bound".
 _UNBOUNDED = 2**62
 
+
+def _equal(a: Any, b: Any) -> Any:
+    if isinstance(a, core.Condition):
+        return (a & b) | (~a & ~b)
+    return core.at_least(a, b) & core.at_least(b, a)
+
+
 _OPERATORS: dict[type[ast.AST], Callable[..., Any]] = {
     ast.Add: operator.add,
     ast.Sub: operator.sub,
@@ -33,8 +40,8 @@ _OPERATORS: dict[type[ast.AST], Callable[..., Any]] = {
     ast.LtE: lambda a, b: core.at_least(b, a),
     ast.Gt: lambda a, b: ~core.at_least(b, a),
     ast.Lt: lambda a, b: ~core.at_least(a, b),
-    ast.Eq: lambda a, b: core.at_least(a, b) & core.at_least(b, a),
-    ast.NotEq: lambda a, b: ~(core.at_least(a, b) & core.at_least(b, a)),
+    ast.Eq: _equal,
+    ast.NotEq: lambda a, b: ~_equal(a, b),
 }
 _FUNCTIONS = {
     "min": core.minimum,

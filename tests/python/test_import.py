@@ -11,6 +11,7 @@ import torch.nn.functional as F
 import transformers as hf
 from torch import nn
 from torch.export import Dim, export
+from torch.fx.experimental.symbolic_shapes import guard_or_false, statically_known_true
 
 import ingot
 from accuracy import Function, assert_matches, randomize
@@ -234,6 +235,16 @@ def test_a_branch_on_a_size_is_checked_on_each_call(form, tmp_path):
         lambda x: x.view(-1, 2) if x.numel() % 2 == 0 else x,
         lambda x: F.max_pool2d(x[None, None], 2, 2, 1, ceil_mode=True),
         lambda x: torch.einsum("ab,cb->ac", x, x).squeeze(),
+        lambda x: F.pad(x, (0, int(-x.shape[0] % 2))),
+        lambda x: sum(x for _ in range(1 + x.shape[0] % 2)),
+        lambda x: x * [2.0, 3.0][x.shape[0] % 2],
+        lambda x: x * {True: 2.0, False: 3.0}[x.shape[0] % 2 == 0],
+        lambda x: x * float(x.shape[0] % 2),
+        lambda x: x + int(1 // x.shape[0]),
+        lambda x: x.sum(x.shape[0] % 2),
+        lambda x: x * (2 if guard_or_false(x.shape[0] == 1) else 3),
+        lambda x: x * (2 if statically_known_true(x.shape[0] > 1) else 3),
+        lambda x: x * x.shape[0] ** -0.5 * (x.shape[0] / 3) ** 0.5,
     ],
 )
 def test_every_size_is_right_or_refused(function):
@@ -248,6 +259,24 @@ def test_every_size_is_right_or_refused(function):
         assert_same(actual, function(x))
         served.append(n)
     assert {4, 6} <= set(served)
+
+
+@pytest.mark.parametrize("freeze", [lambda n: int(n**0.5), lambda n: float(n / 2)])
+def test_a_frozen_size_that_no_guard_can_check_is_refused(freeze):
+    with pytest.raises(ingot.CompileError, match=r"cannot check.*static"):
+        compile_function(lambda x: x * freeze(x.shape[0]), torch.ones(16), axes={0: Dim("n", min=2, max=64)})
+
+
+@pytest.mark.parametrize(("holds", "bad"), [(lambda n: n % 8 == 0, 13), (lambda n: n > 1, 1)])
+def test_what_the_module_asserts_of_sizes_is_checked_on_each_call(holds, bad):
+    def function(x):
+        torch._check(holds(x.shape[0]))
+        return x * 2
+
+    model = compile_function(function, torch.ones(16), axes={0: Dim("n", min=1, max=64)})
+    assert_same(model(torch.ones(24)), torch.full((24,), 2.0))
+    with pytest.raises(ingot.InputError, match=f"n is {bad}"):
+        model(torch.ones(bad))
 
 
 def test_branches_that_make_no_difference_need_no_guard():

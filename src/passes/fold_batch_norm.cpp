@@ -1,8 +1,8 @@
 // (convolution(x, w) + bias) * scale + shift becomes convolution(x, w * scale) + (bias * scale + shift).
 // The new filter and bias depend on weights alone, so they end up in the prepare plan.
 //
-// A scale without a shift stays in the epilogue. Those are layer scales, often so small that a filter of
-// halves would underflow.
+// In fp16, w * scale may underflow or overflow. So there the scale stays in the epilogue and only the bias is
+// folded. A scale without a shift always stays: those are layer scales, which are often tiny.
 #include "passes/passes.h"
 #include "passes/rewrite.h"
 #include "passes/views.h"
@@ -37,22 +37,29 @@ std::optional<Match> match(const Value& shifted, const Users& users) {
   return found;
 }
 
+Value with_scaled_filter(Node convolution, const Value& scale) {
+  Value& filter = convolution.inputs[1];
+  filter = stored_as(apply(Fn::Mul, {filter, reshaped(scale, {filter->shape[0], 1, 1, 1})}), filter->dtype);
+  return make_node(std::move(convolution));
+}
+
 }  // namespace
 
-void fold_batch_norm(Graph& graph) {
+void fold_batch_norm(Graph& graph, const std::optional<Precision>& precision) {
   const Users users(graph);
   std::unordered_map<Value, Value> current;
   rewrite(graph, [&](const Value& old, const Value& node) {
     current[old] = node;
     const std::optional<Match> found = match(old, users);
     if (!found) return node;
-    Node folded = *current.at(found->convolution);
-    const Value& filter = folded.inputs[1];
-    const Value scale = reshaped(found->scale, {filter->shape[0], 1, 1, 1});
-    folded.inputs[1] = stored_as(apply(Fn::Mul, {filter, scale}), filter->dtype);
+    const Value& convolution = current.at(found->convolution);
+    const bool is_fp16 =
+        convolution->inputs[1]->dtype == DType::F16 || (precision && precision->dtype == DType::F16);
+    const Value scaled = is_fp16 ? apply(Fn::Mul, {convolution, found->scale})
+                                 : with_scaled_filter(*convolution, found->scale);
     Value shift = found->shift;
     if (found->bias) shift = apply(Fn::Add, {apply(Fn::Mul, {found->bias, found->scale}), shift});
-    return stored_as(apply(Fn::Add, {make_node(std::move(folded)), shift}), node->dtype);
+    return stored_as(apply(Fn::Add, {scaled, shift}), node->dtype);
   });
 }
 

@@ -17,7 +17,7 @@ void optimize(ir::Graph& graph, const std::optional<Precision>& precision);
 void simplify(ir::Graph& graph);
 void sink_views(ir::Graph& graph);
 void merge_duplicates(ir::Graph& graph);
-void fold_batch_norm(ir::Graph& graph);
+void fold_batch_norm(ir::Graph& graph, const std::optional<Precision>& precision);
 void merge_parallel_matmuls(ir::Graph& graph);
 void check_kept_layers(const ir::Graph& graph, const Precision& precision);
 void convert_precision(ir::Graph& graph, const Precision& precision);

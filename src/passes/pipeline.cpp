@@ -10,7 +10,7 @@ void optimize(ir::Graph& graph, const std::optional<Precision>& precision) {
       simplify,
       sink_views,
       merge_duplicates,
-      fold_batch_norm,
+      [&](ir::Graph& g) { fold_batch_norm(g, precision); },
       merge_parallel_matmuls,
       // After the folds, so that they happen at the checkpoint's precision.
       [&](ir::Graph& g) { precision ? convert_precision(g, *precision) : void(); },

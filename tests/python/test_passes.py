@@ -1,5 +1,7 @@
 """What the passes leave of common patterns. Compiling for sm_90 needs no GPU, and shows the launches."""
 
+import copy
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -7,7 +9,7 @@ from torch import nn
 from torch.export import Dim
 
 import ingot
-from accuracy import randomize
+from accuracy import assert_accurate, randomize
 from harness import CPU, UNTIMED, Case, randn
 
 
@@ -78,7 +80,23 @@ def test_a_cnn_has_no_transposes_copies_or_batch_norms():
     assert [summary.split(" ")[0] for summary in launches(Branches().half(), x)] == [
         *("convolution", "convolution", "pool", "normalize", "convolution", "mean")
     ]
-    assert launches(Branches().first.half(), x)[0] == "convolution + add + max"
+    assert launches(Branches().first.half(), x)[0] == "convolution + mul + add + max"
+    assert launches(Branches().first.bfloat16(), x.bfloat16())[0] == "convolution + add + max"
+
+
+@pytest.mark.parametrize("precision", [None, "fp16"])
+@pytest.mark.parametrize(("weight", "variance", "spread"), [(1e-4, 100, 17), (6e4, 1e-3, 1e-3)])
+def test_batch_norm_cannot_take_a_filter_out_of_fp16s_range(weight, variance, spread, precision):
+    module = nn.Sequential(nn.Conv2d(64, 64, 3), nn.BatchNorm2d(64)).eval().requires_grad_(False)
+    module[0].weight *= 4
+    module[0].bias *= spread
+    module[1].weight.fill_(weight)
+    module[1].running_var.fill_(variance)
+    x = randn(1, 64, 8, 8) * spread
+    exact, halved = module(x), copy.deepcopy(module).half()
+    source, given = (module, x) if precision else (halved, x.half())
+    model = ingot.compile(source, (given,), target="cpu", precision=precision)
+    assert_accurate(model(given).half(), halved(x.half()), exact)
 
 
 def test_a_layer_scale_is_not_folded_into_a_half_filter():

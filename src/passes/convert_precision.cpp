@@ -80,15 +80,52 @@ bool is_exempt(const Node& node, const Precision& precision) {
                                         [&](const std::string& module) { return is_within(node, module); });
 }
 
+bool sums(const Node& node) {
+  const auto* pool = node.as<op::Pool>();
+  return node.is<op::Reduce>() || node.is<op::Scan>() || (pool != nullptr && pool->kind == Reduction::Sum);
+}
+
+// Whether it tells masked elements from others, and may see nothing but masked ones.
+bool reads_masks(const Node& node) {
+  if (const auto* norm = node.as<op::Normalize>()) return norm->kind >= op::Normalize::Kind::Softmax;
+  const auto* reduce = node.as<op::Reduce>();
+  return reduce != nullptr && reduce->kind >= Reduction::Min;
+}
+
+// The products that are summed, and the powers with all that lies between them and a sum.
+std::unordered_set<Value> large_summands(const std::vector<Value>& order) {
+  std::unordered_set<Value> powers, summands;
+  const auto is_power = [](const Step& step) {
+    return step.fn == Fn::Pow || step.fn == Fn::Exp ||
+           (step.fn == Fn::Mul && step.arguments[0] == step.arguments[1]);
+  };
+  for (const Value& node : order) {
+    const bool inherits =
+        is_elementwise(*node) && std::any_of(node->inputs.begin(), node->inputs.end(),
+                                             [&](const Value& x) { return powers.contains(x); });
+    if (!node->is_constant && (inherits || any_step(*node, is_power))) powers.insert(node);
+  }
+  for (auto at = order.rbegin(); at != order.rend(); ++at) {
+    const Node& node = **at;
+    if (!sums(node) && !summands.contains(*at)) continue;
+    for (const Value& input : node.inputs) {
+      if (powers.contains(input)) summands.insert(input);
+    }
+    if (!sums(node)) continue;
+    Value summand = node.inputs[0];
+    while (summand->is_view()) summand = summand->inputs[0];
+    if (any_step(*summand, [](const Step& step) { return step.fn == Fn::Mul; })) summands.insert(summand);
+  }
+  return summands;
+}
+
 std::unordered_set<Value> values_to_keep(const Graph& graph, const Precision& precision) {
   const std::vector<Value> order = topological_order(graph);
   std::unordered_set<Value> kept;
   // Backwards from where masks and angles are used, since they may come from a weight or an input.
   for (auto at = order.rbegin(); at != order.rend(); ++at) {
     const Node& node = **at;
-    const auto* norm = node.as<op::Normalize>();
-    const bool all = kept.contains(*at) || needs_all_digits(node) ||
-                     (norm != nullptr && norm->kind >= op::Normalize::Kind::Softmax);
+    const bool all = kept.contains(*at) || needs_all_digits(node) || reads_masks(node);
     for (size_t i = 0; i < node.inputs.size(); ++i) {
       if ((all || (node.is<op::Attention>() && i >= 3)) && is_cheap_to_keep(*node.inputs[i]))
         kept.insert(node.inputs[i]);
@@ -101,23 +138,15 @@ std::unordered_set<Value> values_to_keep(const Graph& graph, const Precision& pr
     const auto is_large = [&](const Value& x) {
       return large.contains(x) || x->dtype == DType::I64 || x->dtype == DType::I32;
     };
-    const bool sums = node->is<op::Reduce>() || node->is<op::Scan>();
     const bool selects = node->is<op::Gather>() || node->is<op::Pool>();
     const bool inherits =
         selects ? large.contains(node->inputs[0])
                 : is_elementwise(*node) && std::any_of(node->inputs.begin(), node->inputs.end(), is_large);
-    if (is_float(node->dtype) && (sums || inherits || has_large_constant(*node) || has_tiny_constant(*node) ||
-                                  is_exempt(*node, precision)))
+    if (is_float(node->dtype) && (sums(*node) || inherits || has_large_constant(*node) ||
+                                  has_tiny_constant(*node) || is_exempt(*node, precision)))
       large.insert(node);
-    if (!sums) continue;
-    Value summand = node->inputs[0];
-    while (summand->is_view()) summand = summand->inputs[0];
-    if (any_step(*summand, [](const Step& step) {
-          return step.fn == Fn::Mul || step.fn == Fn::Pow || step.fn == Fn::Exp;
-        })) {
-      kept.insert(summand);
-    }
   }
+  kept.merge(large_summands(order));
   kept.merge(large);
   return kept;
 }

@@ -148,6 +148,39 @@ def test_a_norm_written_out_survives_fp16():
     torch.testing.assert_close(result, function(x, w), atol=5e-3, rtol=0)
 
 
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x, w: F.lp_pool2d(x, 2, 2),
+        lambda x, w: F.avg_pool2d(F.conv2d(x, w).relu().pow(3), 4).pow(1 / 3),
+        lambda x, w: F.avg_pool2d(F.pad(x * x, (1, 1)), 2).sqrt(),
+        lambda x, w: F.adaptive_avg_pool2d(x**2, 3).sqrt(),
+        lambda x, w: (x**2 + F.conv2d(x, w) ** 2).sum(1).sqrt(),
+        lambda x, w: F.avg_pool2d(x.abs() * 30, 4, divisor_override=1),
+    ],
+)
+def test_sums_of_powers_survive_fp16(function):
+    x, w = randn(1, 4, 4, 4) * 300, randn(4, 4, 1, 1)
+    result = Case(function, [x], [w], dtype=torch.float32).compile(CPU, precision="fp16")(x)
+    expected = function(x, w)
+    assert (result - expected).norm() < 1e-3 * expected.norm()
+
+
+@pytest.mark.parametrize("stored", [False, True])
+@pytest.mark.parametrize(
+    "reduce", [lambda y: y.amax(-1), lambda y: y.min(-1).values, lambda y: y.logsumexp(-1)]
+)
+def test_a_masked_row_has_finite_extremes_in_fp16(reduce, stored):
+    def function(x, mask, w):
+        return reduce(F.linear(x, w) + mask)
+
+    x, mask, w = randn(3, 8), torch.zeros(3, 8), randn(8, 8) / 3
+    mask[1] = mask[2, 4:] = -1e9
+    inputs, weights = ([x], [mask, w]) if stored else ([x, mask], [w])
+    result = Case(function, inputs, weights, dtype=torch.float32).compile(CPU, precision="fp16")(*inputs)
+    torch.testing.assert_close(result, function(x, mask, w), atol=5e-3, rtol=1e-6)
+
+
 def timestep_embedding(steps, frequencies):
     angles = steps[:, None] * frequencies
     return torch.cat([angles.sin(), angles.cos()], 1)

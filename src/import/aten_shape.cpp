@@ -85,7 +85,7 @@ Value upsample_nearest(Op op) {
     const Argument& factor = factors.empty() ? op[2 + side] : factors.at(side);
     const Size size = sizes.empty() ? scaled(x->shape[1 + side], factor.number()) : sizes.at(side);
     x = resize_nearest(x, 1 + side, size, factor.optional_number(),
-                       op.name.find("exact") != std::string::npos);
+                       op.name.find("exact") != std::string::npos, op.x()->rank() == 4);
   }
   return move_axis(x, -1, 1);
 }

@@ -68,8 +68,11 @@ Value triangle(const Value& x, const Size& diagonal, bool upper);
 Value index(const Value& x, const std::vector<Value>& indices);  // NumPy's x[i, :, j]; null stands for ':'
 Value index_select(const Value& x, int axis, const Value& indices);
 Value gather_elements(Value x, int axis, const Value& indices);
-// `scale` is the factor that the user gave, if any. `centred` samples at the middle of each pixel.
-Value resize_nearest(const Value& x, int axis, const Size& size, std::optional<double> scale, bool centred);
+// `scale` is the factor that the user gave, if any. `centred` samples at the middle of each pixel. With
+// `copies_same_size`, an axis that keeps its size is copied whatever the factor, as in PyTorch's 2-D CUDA
+// kernel.
+Value resize_nearest(const Value& x, int axis, const Size& size, std::optional<double> scale, bool centred,
+                     bool copies_same_size);
 
 // reductions.cpp
 Axes all_axes(const Value& x);

@@ -69,8 +69,10 @@ Value gather_elements(Value x, int axis, const Value& indices) {
   return ir::gather(x, all, false);
 }
 
-Value resize_nearest(const Value& x, int axis, const Size& size, std::optional<double> scale, bool centred) {
+Value resize_nearest(const Value& x, int axis, const Size& size, std::optional<double> scale, bool centred,
+                     bool copies_same_size) {
   const Size& source = size_of(x, axis);
+  if (copies_same_size && size == source) return x;
   if (const auto factor = exact_div(size, source);
       factor && factor->is_constant() && (!scale || *scale == static_cast<double>(factor->constant()))) {
     return repeat_each(x, axis, *factor);
@@ -78,7 +80,9 @@ Value resize_nearest(const Value& x, int axis, const Size& size, std::optional<d
   // PyTorch finds the source in fp32, and its rounding decides between neighbours.
   const Term target = as_type(ir::iota(size), DType::F32);
   const Term ratio = scale ? Term(1 / *scale) : Term(source) / Term(size);
-  const Term nearest = as_type((centred ? target + 0.5 : target) * ratio, DType::I64);
+  Term nearest = as_type((centred ? target + 0.5 : target) * ratio, DType::I64);
+  if (copies_same_size && scale && !equal(size, source).never())
+    nearest = where(is_equal(size, source), ir::iota(size), nearest);
   return index_select(x, axis, build(minimum(nearest, source - 1)));
 }
 

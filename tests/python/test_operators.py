@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import nn
 from torch.export import Dim
 
+import ingot
 from accuracy import assert_matches, randomize
 
 torch.manual_seed(0)
@@ -263,3 +264,31 @@ def test_dynamic_sizes(name, backend):
         more_inputs=more,
         operator=True,
     )
+
+
+def nearest_as_on_cuda(x, factor, mode):
+    """PyTorch's CPU kernels differ where a side stays the same or doubles."""
+    for axis in range(2, x.dim()):
+        source, size = x.shape[axis], int(x.shape[axis] * factor)
+        if x.dim() == 3 or size != source:
+            at = (torch.arange(size) + (0.5 if mode == "nearest-exact" else 0.0)) * (1 / factor)
+            x = x.index_select(axis, at.long().clamp(max=source - 1))
+    return x
+
+
+@pytest.mark.parametrize("mode", ["nearest", "nearest-exact"])
+@pytest.mark.parametrize(
+    ("sides", "factor"),
+    [((32, 32), 2.02), ((7, 10), 2.1), ((20, 20), 1.03), ((20, 40), 1.03), ((20,), 1.03), ((10,), 2.05)],
+)
+def test_nearest_by_a_factor_just_over_a_whole_one(sides, factor, mode):
+    x = r(1, 4, *sides)
+    model = ingot.compile(nn.Upsample(scale_factor=factor, mode=mode), (x,), **CPU)
+    assert model(x).equal(nearest_as_on_cuda(x, factor, mode))
+
+
+def test_nearest_copies_a_dynamic_side_only_where_it_keeps_its_size():
+    shapes = ({2: Dim.AUTO(min=2, max=40)},)
+    model = ingot.compile(nn.Upsample(scale_factor=1.0625), (r(1, 2, 20, 3),), dynamic_shapes=shapes, **CPU)
+    for x in (r(1, 2, 15, 3), r(1, 2, 16, 3), r(1, 2, 40, 3)):
+        assert model(x).equal(nearest_as_on_cuda(x, 1.0625, "nearest"))

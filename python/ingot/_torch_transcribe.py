@@ -22,6 +22,7 @@ from ._tensors import lend
 from ._torch_export import Export, stored_order
 from ._torch_lower import FLOAT_ARITHMETIC, IGNORED, aten, is_size, layer_of, source_of
 from ._torch_sizes import Sizes, UnsupportedSizeError, python_text
+from ._torch_views import as_view
 
 
 def _type_name(dtype: torch.dtype) -> str:
@@ -126,6 +127,7 @@ class Transcriber:
         weights: dict[str | None, core.Value] = {}
         for names in tied.values():
             weights.update(dict.fromkeys(names, self._add_weight(names, state[names[0]], True, with_values)))
+        settable = {names[0]: state[names[0]] for names in tied.values()}
         for spec in self.program.graph_signature.input_specs:
             if spec.kind == InputKind.USER_INPUT or not self.nodes[spec.arg.name].users:
                 continue
@@ -135,10 +137,14 @@ class Transcriber:
                     raise CompileError(
                         f"the model uses '{spec.target or spec.arg.name}', which is not a tensor"
                     )
-                # One without a value has to be given later, like a weight.
-                weights[spec.target] = self._add_weight(
-                    [str(spec.target)], constant, constant.is_meta, with_values
-                )
+                if view := as_view(str(spec.target), constant, settable):
+                    value = weights[view[0]]
+                    for target, args in view[1]:
+                        value = self._aten(target, self.nodes[spec.arg.name], [value, *args], {})
+                else:
+                    # One without a value has to be given later, like a weight.
+                    value = self._add_weight([str(spec.target)], constant, constant.is_meta, with_values)
+                weights[spec.target] = value
             self.values[spec.arg.name] = weights[spec.target]
 
     def _add_weight(

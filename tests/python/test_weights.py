@@ -136,3 +136,51 @@ def test_floats_are_converted_as_pytorch_converts_them(declared, tmp_path):
         model.save(tmp_path / "m.ingot")
         saved = safetensors.torch.load_file(tmp_path / "m.ingot")["w"]
         assert torch.equal(saved.view(torch.uint8), values.to(given).to(declared).view(torch.uint8))
+
+
+class Viewing(nn.Module):
+    def __init__(self, view, as_buffer=False):
+        super().__init__()
+        self.weight = nn.Parameter(torch.randn(6, 4).t())
+        if as_buffer:
+            self.register_buffer("view", view(self.weight.detach()), persistent=False)
+        else:
+            self.view = view(self.weight.detach())
+
+    def forward(self, x):
+        return self.view * x
+
+
+@pytest.mark.parametrize("as_buffer", [False, True])
+@pytest.mark.parametrize(
+    "view",
+    [
+        lambda w: w,
+        lambda w: w.t(),
+        lambda w: w[1:, 1::2],
+        lambda w: w[3, 5],
+        lambda w: w.diagonal(1),
+        lambda w: w.t().view(2, 3, 4).permute(2, 0, 1)[1:],
+        lambda w: w[2, :, None].expand(6, 3),
+    ],
+)
+def test_a_view_of_a_weight_follows_it(view, as_buffer):
+    module, other, x = Viewing(view, as_buffer), Viewing(view), torch.randn(1)
+    model = ingot.compile(module, (x,), target="cpu")
+    assert model(x).equal(module(x))
+    model.set_weights(other.state_dict())
+    assert model(x).equal(other(x))
+
+
+def test_a_view_of_a_meta_weight_follows_it():
+    with torch.device("meta"):
+        model = ingot.compile(Viewing(torch.t, as_buffer=True), (torch.empty(1),), target="cpu")
+    module, x = Viewing(torch.t), torch.randn(1)
+    model.set_weights(module.state_dict())
+    assert model(x).equal(module(x))
+
+
+@pytest.mark.parametrize("view", [lambda w: w.view(torch.int32), lambda w: w.unfold(0, 3, 1)])
+def test_other_sharing_with_a_weight_is_refused(view):
+    with pytest.raises(ingot.CompileError, match=r"'view' shares memory with the weight 'weight'.*clone"):
+        ingot.compile(Viewing(view), (torch.randn(1),), target="cpu")

@@ -140,13 +140,18 @@ SymbolValues Signature::solve(std::span<const TensorView> inputs) const {
   }
   for (const Guard& guard : plan_.guards) {
     if (guard.condition.holds(symbols)) continue;
-    std::vector<std::string> values;
+    std::vector<std::string> values, small;
     for (const Symbol& symbol : guard.condition.margin.symbols()) {
       values.push_back(formatted("{} is {}", symbol.name, symbols.at(symbol.name)));
+      if (symbols.at(symbol.name) < 2) small.push_back(symbol.name);
     }
-    fail(ErrorKind::Input,
-         "{}, but the model was traced only for {}; compile it with an example like this input",
-         join(values, " and "), guard.text);
+    // A dynamic size is traced at 2 or more whatever the example, so another example would not help.
+    const std::string remedy =
+        small.empty()
+            ? "compile it with an example like this input"
+            : formatted("compile a separate model for this size, with {} static", join(small, " and "));
+    fail(ErrorKind::Input, "{}, but the model was traced only for {}; {}", join(values, " and "), guard.text,
+         remedy);
   }
   return symbols;
 }

@@ -218,7 +218,7 @@ def test_a_branch_on_a_size_is_checked_on_each_call(form, tmp_path):
             source = tmp_path / "m.pt2"
         model = ingot.compile(source, dims={"x_0": (2, 64)}, target="cpu")
     assert_same(model(torch.ones(40)), torch.full((40,), 2.0))
-    with pytest.raises(ingot.InputError, match=r"x_0 is 41.*x_0 % 8"):
+    with pytest.raises(ingot.InputError, match=r"x_0 is 41.*x_0 % 8.*an example like this"):
         model(torch.ones(41))
 
 
@@ -277,6 +277,14 @@ def test_what_the_module_asserts_of_sizes_is_checked_on_each_call(holds, bad):
     assert_same(model(torch.ones(24)), torch.full((24,), 2.0))
     with pytest.raises(ingot.InputError, match=f"n is {bad}"):
         model(torch.ones(bad))
+
+
+@pytest.mark.parametrize("function", [lambda x: x * 2 if x.shape[0] == 1 else x * 3, torch.squeeze])
+def test_a_branch_on_a_size_of_one_asks_for_a_static_model(function):
+    x = torch.ones(1, 3)
+    with pytest.raises(ingot.InputError, match=r"b is 1.*a separate model for this size, with b static"):
+        compile_function(function, x, axes={0: Dim("b", min=1, max=4)})(x)
+    assert_same(compile_function(function, x)(x), function(x))
 
 
 def test_branches_that_make_no_difference_need_no_guard():

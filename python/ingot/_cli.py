@@ -21,6 +21,24 @@ from ._errors import DeviceError, Error, FileError, InputError
 from ._model import Model, Port, path_text
 from ._tensors import Tensor
 
+# The library's messages name Python's arguments. These patterns give the flags instead.
+_AS_FLAGS = {
+    r"pass dims=\{'(\w+)': \((\d+), (\d+)\)\}": r"pass --dim \1=\2:\3",
+    r"\bdims\['(\w+)'\]": r"--dim \1",
+    r"give \(min, max\)": "give MIN:MAX",
+    r"\bdims (names|can only)": r"--dim \1",
+    r"axes in dynamic_shapes": "axes in torch.export's dynamic_shapes",
+    r"pass (it|them|the path) to set_weights": r"pass \1 with --weights",
+    r"\bkeep_fp32 (names|exempts)": r"--keep-fp32 \1",
+    r"give precision 'fp16' or 'bf16'": "give --precision fp16 or bf16",
+}
+
+
+def _with_flags(message: str) -> str:
+    for pattern, replacement in _AS_FLAGS.items():
+        message = re.sub(pattern, replacement, message)
+    return message
+
 
 def _matching(pattern: str, example: str) -> Callable[[str], tuple[str, ...]]:
     def parse(text: str) -> tuple[str, ...]:
@@ -242,7 +260,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         options.action(options)
         sys.stdout.flush()
     except Error as error:
-        print(f"ingot: {error}", file=sys.stderr)
+        print(f"ingot: {_with_flags(str(error))}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:
         return 130

@@ -96,6 +96,22 @@ def test_failures_are_one_line(cli):
     assert "ONNX models are not supported yet" in cli("compile m.onnx --target cpu", 1)
 
 
+def test_remedies_name_flags(cli):
+    shapes = ({0: torch.export.Dim("n", min=4)},)
+    program = torch.export.export(torch.nn.Linear(8, 4), (torch.randn(5, 8),), dynamic_shapes=shapes)
+    torch.export.save(program, "m.pt2")
+    command = "compile m.pt2 --target cpu"
+    assert "pass --dim input_0=1:64 with" in cli(command, 1)
+    assert "--dim can only narrow" in cli(f"{command} --dim input_0=1:8", 1)
+    assert "--dim input_0 is (8, 4); give MIN:MAX" in cli(f"{command} --dim input_0=8:4", 1)
+    command += " --dim input_0=4:8"
+    assert "--dim names ['n']" in cli(f"{command} --dim n=4:8", 1)
+    assert "give --precision fp16" in cli(f"{command} --keep-fp32 a", 1)
+    assert "--keep-fp32 names 'a'" in cli(f"{command} --keep-fp32 a --precision fp16", 1)
+    cli(f"{command} --no-weights")
+    assert "pass them with --weights" in cli("bench m.ingot", 1)
+
+
 def test_usage_errors():
     command = [sys.executable, "-m", "ingot", "compile", "m.pt2", "--dim", "batch"]
     result = subprocess.run(command, capture_output=True, text=True, check=False)

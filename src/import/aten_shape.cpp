@@ -145,6 +145,7 @@ Table shape_rows() {
       {"embedding", [](Op op) { return ir::gather(op.x(), {op["indices"].tensor()}, false); }},
       {"index.Tensor _unsafe_index.Tensor", [](Op op) { return index(op.x(), op["indices"].tensors()); }},
       {"index_select", [](Op op) { return index_select(op.x(), dim(op), op["index"].tensor()); }},
+      {"one_hot", [](Op op) { return one_hot(op.x(), op["num_classes"].size()); }},
       {"gather", [](Op op) { return gather_elements(op.x(), dim(op), op["index"].tensor()); }},
       {"upsample_nearest1d upsample_nearest1d.vec upsample_nearest2d upsample_nearest2d.vec "
        "_upsample_nearest_exact1d _upsample_nearest_exact1d.vec _upsample_nearest_exact2d "

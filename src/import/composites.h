@@ -68,6 +68,7 @@ Value triangle(const Value& x, const Size& diagonal, bool upper);
 Value index(const Value& x, const std::vector<Value>& indices);  // NumPy's x[i, :, j]; null stands for ':'
 Value index_select(const Value& x, int axis, const Value& indices);
 Value gather_elements(Value x, int axis, const Value& indices);
+Value one_hot(const Value& classes, const Size& count);
 // `scale` is the factor that the user gave, if any. `centred` samples at the middle of each pixel. With
 // `copies_same_size`, an axis that keeps its size is copied whatever the factor, as in PyTorch's 2-D CUDA
 // kernel.

@@ -69,6 +69,15 @@ Value gather_elements(Value x, int axis, const Value& indices) {
   return ir::gather(x, all, false);
 }
 
+Value one_hot(const Value& classes, const Size& count) {
+  if (count == -1) refuse("the number of classes depends on the data; pass num_classes");
+  // The gather changes no value, but reports a class that is out of range.
+  const Value checked = ir::gather(ir::iota(count), {classes}, false);
+  Shape column = classes->shape;
+  column.emplace_back(1);
+  return build(is_equal(ir::reshape(checked, column), ir::iota(count)), DType::I64);
+}
+
 Value resize_nearest(const Value& x, int axis, const Size& size, std::optional<double> scale, bool centred,
                      bool copies_same_size) {
   const Size& source = size_of(x, axis);

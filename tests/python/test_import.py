@@ -361,6 +361,7 @@ def test_one_error_lists_every_missing_operator():
         (Function(lambda x: F.max_pool2d(x[None], 1, return_indices=True)), "result 1 is not supported"),
         (Function(lambda x: x.to(torch.complex64)), "complex64"),
         (Function(lambda x: x + torch.rand(4)), "aten.rand"),
+        (Function(lambda x: F.one_hot(x.long())), "pass num_classes"),
         (Function(lambda x: None), "returns no tensor"),
         (nn.Bilinear(4, 4, 4), "missing a required argument"),
         (torch.relu, "pass an nn.Module"),

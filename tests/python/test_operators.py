@@ -9,7 +9,7 @@ from torch import nn
 from torch.export import Dim
 
 import ingot
-from accuracy import assert_matches, randomize
+from accuracy import Function, assert_matches, randomize
 
 torch.manual_seed(0)
 
@@ -124,6 +124,7 @@ SHAPES = {
     "index_by_list": (lambda x: x[:, [4, 0, 0]], x),
     "index_select": (lambda x, a: x.index_select(1, a), x, ints(0, 5, 7, dtype=torch.int32)),
     "gather": (lambda x, a: (x.gather(1, a), x.gather(2, a)), x, ints(0, 5, 2, 4, 7)),
+    "one_hot": (lambda a: (F.one_hot(a, 5), F.one_hot(a[0, 0], 7).float()), ints(0, 5, 3, 7)),
     "nearest": (lambda x: [F.interpolate(x, scale_factor=s) for s in (2, 3, 1.5, 0.6)], image),
     "nearest_to_size": (
         lambda x: [F.interpolate(x, (7, 20), mode=m) for m in ("nearest", "nearest-exact")],
@@ -292,3 +293,11 @@ def test_nearest_copies_a_dynamic_side_only_where_it_keeps_its_size():
     model = ingot.compile(nn.Upsample(scale_factor=1.0625), (r(1, 2, 20, 3),), dynamic_shapes=shapes, **CPU)
     for x in (r(1, 2, 15, 3), r(1, 2, 16, 3), r(1, 2, 40, 3)):
         assert model(x).equal(nearest_as_on_cuda(x, 1.0625, "nearest"))
+
+
+@pytest.mark.parametrize("bad", [-1, 5])
+def test_one_hot_reports_a_class_out_of_range(bad, backend):
+    model = ingot.compile(Function(lambda a: F.one_hot(a, 5)), (torch.tensor([0, 4]),), **backend)
+    with pytest.raises(ingot.InputError, match="index"):
+        model(torch.tensor([0, bad]))
+        model.synchronize()

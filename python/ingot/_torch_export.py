@@ -11,7 +11,10 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import inspect
+import re
+import traceback
 from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 from unittest import mock
 
@@ -30,6 +33,8 @@ from ._errors import CompileError
 from ._torch_sizes import python_text
 
 _SYMBOLIC = (torch.SymBool, torch.SymInt, torch.SymFloat)
+# The files between a model's line and an error in tracing it: PyTorch but for its layers, and this one.
+_TRACER = re.compile(r"/torch/(?!nn/modules/)|/_torch_export\.py$")
 
 
 @dataclasses.dataclass
@@ -113,14 +118,27 @@ def mended_lstm() -> Iterator[None]:
         decompositions.one_layer_lstm = original
 
 
+def _reason(error: Exception) -> str:
+    if isinstance(error, symbolic_shapes.GuardOnDataDependentSymNode):
+        # PyTorch's own text is a page on debugging its tracer. It stays in the exception's cause.
+        frames = traceback.extract_tb(error.__traceback__)
+        frame = next((each for each in reversed(frames) if not _TRACER.search(each.filename)), frames[-1])
+        return (
+            f"a branch or a size depends on a tensor's data ({Path(frame.filename).name}:{frame.lineno}, in "
+            f"{frame.name}); use torch.where for a branch; for one_hot, pass num_classes; for "
+            "nn.Transformer and its parts with a mask, pass is_causal, src_is_causal or tgt_is_causal"
+        )
+    remedy = "\nset use_cache=False in the model's configuration" if "cache_utils" in str(error) else ""
+    return f"{type(error).__name__}: {error}{remedy}"
+
+
 @contextlib.contextmanager
 def explained(action: str) -> Iterator[None]:
     """Whatever PyTorch or the user's own code raises becomes a CompileError."""
     try:
         yield
     except Exception as error:
-        remedy = "\nset use_cache=False in the model's configuration" if "cache_utils" in str(error) else ""
-        raise CompileError(f"cannot {action}: {type(error).__name__}: {error}{remedy}") from error
+        raise CompileError(f"cannot {action}: {_reason(error)}") from error
 
 
 def _axis_specs(value: Any, spec: Any) -> Iterator[tuple[torch.Tensor, dict[int, Any]]]:

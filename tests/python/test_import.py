@@ -356,7 +356,10 @@ def test_one_error_lists_every_missing_operator():
         (nn.ReLU(inplace=True), "never writes to its inputs"),
         (Function(lambda x: x[x > 0]), "depends on the data"),
         (Function(lambda x: x * x.sum().item()), "cannot import"),
-        (Function(lambda x: x if x.sum() > 0 else -x), "cannot trace Function"),
+        (
+            Function(lambda x: x if x.sum() > 0 else -x),
+            r"cannot trace Function.*data \(test_import.py.*where",
+        ),
         (Function(lambda x: x.scatter(1, x.long(), 1.0)), "aten.scatter"),
         (Function(lambda x: F.max_pool2d(x[None], 1, return_indices=True)), "result 1 is not supported"),
         (Function(lambda x: x.to(torch.complex64)), "complex64"),
@@ -370,6 +373,15 @@ def test_one_error_lists_every_missing_operator():
 def test_refusals_give_the_reason(module, message):
     with pytest.raises(ingot.CompileError, match=message):
         ingot.compile(module, (torch.randn(3, 4),), target="cpu")
+
+
+def test_an_encoder_with_a_mask_must_be_told_whether_it_is_causal():
+    module = nn.TransformerEncoder(nn.TransformerEncoderLayer(8, 2, 8), 1, enable_nested_tensor=False).eval()
+    inputs = torch.randn(5, 2, 8), nn.Transformer.generate_square_subsequent_mask(5)
+    with pytest.raises(ingot.CompileError, match=r"tensor's data \(transformer.py.*pass is_causal"):
+        ingot.compile(module, inputs, target="cpu")
+    model = ingot.compile(module, inputs, {"is_causal": True}, target="cpu")
+    assert_same(model(*inputs, is_causal=True), module(*inputs))
 
 
 def test_unreadable_files_are_refused(tmp_path):

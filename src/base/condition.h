@@ -31,6 +31,9 @@ struct Guard {
   std::string text;  // as the user should read it: "height % 8 == 0"
 };
 
+// `size` with `value` in the symbol's place.
+Size substitute(const Size& size, const Symbol& symbol, const Size& value);
+
 inline bool divisible(const Size& a, const Size& b) { return exact_div(a, b).has_value(); }
 inline Size round_up(const Size& a, const Size& b) { return ceil_div(a, b) * b; }
 

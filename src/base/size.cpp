@@ -6,6 +6,7 @@
 #include <limits>
 #include <numeric>
 
+#include "base/condition.h"
 #include "base/format.h"
 
 namespace ingot {
@@ -330,6 +331,21 @@ Size ceil_div(const Size& a, const Size& b) {
 Size mod(const Size& a, const Size& b) { return a - b * floor_div(a, b); }
 Size min(const Size& a, const Size& b) { return extremum(Atom::Kind::Min, a, b); }
 Size max(const Size& a, const Size& b) { return extremum(Atom::Kind::Max, a, b); }
+
+Size substitute(const Size& size, const Symbol& symbol, const Size& value) {
+  const auto of_atom = [&](const Atom& atom) {
+    if (atom.kind == Atom::Kind::Symbol) return atom.text == symbol.name ? value : SizeAlgebra::make(atom);
+    const Size a = substitute(atom.a, symbol, value), b = substitute(atom.b, symbol, value);
+    return atom.kind == Atom::Kind::Quotient ? floor_div(a, b) : extremum(atom.kind, a, b);
+  };
+  Size sum = 0;
+  for (const auto& [monomial, coefficient] : SizeAlgebra::expand(size)) {
+    Size term = coefficient;
+    for (const auto& atom : monomial) term = term * of_atom(*atom);
+    sum = sum + term;
+  }
+  return sum;
+}
 
 Size product(const Shape& shape) {
   Size result = 1;

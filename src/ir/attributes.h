@@ -2,7 +2,7 @@
 
 #include <type_traits>
 
-#include "ir/ops.h"
+#include "ir/graph.h"
 
 namespace ingot::ir {
 
@@ -34,8 +34,15 @@ void for_each_attribute(Primitive& op, const Visit& visit) {
     visit("size", op.size);
   } else if constexpr (std::is_same_v<T, op::Attention>) {
     visit("scale", op.scale);
-    visit("causal", op.causal);
-    visit("bias", op.bias);
+    visit("before", op.band.before);
+    visit("after", op.band.after);
+    visit("from_end", op.band.from_end);
+    visit("longest", op.longest);
+    visit("block_size", op.block_size);
+    visit("score", op.score);
+  } else if constexpr (std::is_same_v<T, op::CheckOffsets>) {
+    visit("rows", op.rows);
+    visit("longest", op.longest);
   }
 
   if constexpr (requires { op.window; }) {
@@ -44,6 +51,25 @@ void for_each_attribute(Primitive& op, const Visit& visit) {
     visit("pad_before", op.window.pad_before);
     visit("pad_after", op.window.pad_after);
   }
+}
+
+// Sizes appear in a node's shape, in its attributes and in its expressions' scalars. The node is const or not.
+template <class AnyNode, class Visit>
+void for_each_size(AnyNode& node, const Visit& visit) {
+  const auto in_attribute = [&]<class T>(const char* /*name*/, T& value) {
+    if constexpr (std::is_same_v<const T, const Size>) {
+      visit(value);
+    } else if constexpr (std::is_same_v<const T, const Shape>) {
+      for (auto& size : value) visit(size);
+    } else if constexpr (std::is_same_v<const T, const Expr>) {
+      for (auto& step : value.steps) {
+        if (auto* size = std::get_if<Size>(&step.scalar)) visit(*size);
+      }
+    }
+  };
+  in_attribute("shape", node.shape);
+  std::visit([&](auto& op) { for_each_attribute(op, in_attribute); }, node.op);
+  in_attribute("epilogue", node.epilogue.expr);
 }
 
 }  // namespace ingot::ir

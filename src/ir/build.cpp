@@ -1,7 +1,6 @@
 #include "ir/build.h"
 
 #include <algorithm>
-#include <limits>
 
 #include "ir/rules.h"
 
@@ -168,21 +167,17 @@ Value pool(Reduction kind, const Value& x, std::array<int64_t, 2> size, const Wi
   return make(op::Pool{kind, size, window}, {x});
 }
 
-Value attention(const Value& q, const Value& k, const Value& v, const Value& mask, double scale,
-                bool causal) {
-  Value unmasked = make(op::Attention{scale, causal}, {q, k, v});
-  if (!mask) return unmasked;
-  Expr bias;
-  const int operand = bias.operand(0, mask->dtype);
-  if (mask->dtype == DType::Bool) {
-    const DType dtype = computed_as(q->dtype);
-    const int shown = bias.scalar(0.0, dtype);
-    const int hidden = bias.scalar(-std::numeric_limits<double>::infinity(), dtype);
-    bias.apply(Fn::Select, dtype, {operand, shown, hidden});
-  }
-  const Shape scores{q->shape[0], q->shape[1], q->shape[2], k->shape[2]};
-  return make(op::Attention{scale, causal, std::move(bias)}, {q, k, v, broadcast(mask, scores)});
+Value search(const Value& sorted, const Value& values) { return make(op::Search{}, {sorted, values}); }
+
+Value check_offsets(const Value& offsets, const Size& rows, const Size& longest) {
+  return make(op::CheckOffsets{rows, longest}, {offsets});
 }
+
+Value reduce_sequences(Reduction kind, const Value& x, const Value& offsets) {
+  return make(op::ReduceSequences{kind}, {x, offsets});
+}
+
+Value attention(op::Attention op, std::vector<Value> inputs) { return make(std::move(op), std::move(inputs)); }
 
 std::vector<int> inverse(const std::vector<int>& order) {
   std::vector<int> result(order.size());

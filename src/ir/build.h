@@ -31,9 +31,10 @@ Value normalize(op::Normalize::Kind kind, const Value& x, std::vector<int> axes,
 Value matmul(const Value& a, const Value& b);  // b is [batch..., n, k]
 Value convolution(const Value& x, const Value& filter, const Window& window, int64_t groups);
 Value pool(Reduction kind, const Value& x, std::array<int64_t, 2> size, const Window& window);
-// `mask` may be null. It broadcasts to [batch, heads, queries, keys]. Floats are the bias as they are;
-// booleans become select(mask, 0, -infinity).
-Value attention(const Value& q, const Value& k, const Value& v, const Value& mask, double scale, bool causal);
+Value search(const Value& sorted, const Value& values);
+Value check_offsets(const Value& offsets, const Size& rows, const Size& longest);
+Value reduce_sequences(Reduction kind, const Value& x, const Value& offsets);
+Value attention(op::Attention op, std::vector<Value> inputs);
 
 std::vector<int> inverse(const std::vector<int>& order);
 

@@ -32,6 +32,7 @@ void expect_new(std::set<std::string>& names, const std::string& name, std::stri
 void verify_names(const Graph& graph) {
   std::set<std::string> symbols, inputs, weights, outputs;
   for (const Symbol& symbol : graph.symbols) expect_new(symbols, symbol.name, "dimensions");
+  for (const Counted& counted : graph.counted) expect_new(symbols, counted.symbol.name, "dimensions");
   for (const Value& input : graph.inputs) {
     if (!input->is<op::Input>()) fail(ErrorKind::Compile, "a {} is listed as an input", name_of(input->op));
     expect_new(inputs, input->as<op::Input>()->name, "inputs");
@@ -50,7 +51,9 @@ void verify_names(const Graph& graph) {
 void verify_symbols(const Graph& graph, const Size& size) {
   if (size.is_constant()) return;
   for (const Symbol& symbol : size.symbols()) {
-    if (std::find(graph.symbols.begin(), graph.symbols.end(), symbol) == graph.symbols.end()) {
+    const auto counts = [&](const Counted& counted) { return counted.symbol == symbol; };
+    if (std::find(graph.symbols.begin(), graph.symbols.end(), symbol) == graph.symbols.end() &&
+        std::none_of(graph.counted.begin(), graph.counted.end(), counts)) {
       refuse("dimension '{}' ({} to {}) is not one of this graph's", symbol.name, symbol.min, symbol.max);
     }
   }
@@ -94,6 +97,18 @@ LayerScope::LayerScope(std::vector<std::string> layers)
 LayerScope::~LayerScope() { current_layers = std::move(outer_); }
 const std::vector<std::string>& LayerScope::current() { return current_layers; }
 
+std::vector<Value> roots_of(const Graph& graph) {
+  std::vector<Value> roots;
+  for (const Counted& counted : graph.counted) roots.push_back(counted.count);
+  for (const Output& output : graph.outputs) roots.push_back(output.value);
+  return roots;
+}
+
+void map_roots(Graph& graph, const std::function<Value(const Value&)>& map) {
+  for (Counted& counted : graph.counted) counted.count = map(counted.count);
+  for (Output& output : graph.outputs) output.value = map(output.value);
+}
+
 std::vector<Value> topological_order(const Graph& graph) {
   struct Visit {
     Value node;
@@ -102,8 +117,8 @@ std::vector<Value> topological_order(const Graph& graph) {
   std::vector<Visit> stack;
   std::unordered_set<const Node*> seen;
   std::vector<Value> order;
-  for (const Output& output : graph.outputs) {
-    stack.push_back({output.value, false});
+  for (const Value& root : roots_of(graph)) {
+ stack.push_back({root, false});
     while (!stack.empty()) {
       const Visit visit = std::move(stack.back());
       stack.pop_back();

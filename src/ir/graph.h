@@ -1,5 +1,6 @@
 #pragma once
 
+#include <functional>
 #include <memory>
 #include <string>
 #include <vector>
@@ -79,15 +80,38 @@ struct Output {
   Value value;
 };
 
+// A dimension that the run itself works out, such as the number of real tokens. The host never learns it:
+// memory is laid out for `bound`, and kernels read `count` to skip the rest. So nothing may be computed across
+// such an axis, except by the primitives that take offsets, and no output has one.
+struct Counted {
+  Symbol symbol;
+  Size bound;
+  Value count;  // one I32
+};
+
+// A dimension that differs from one element of the batch to the next. Nodes have it as if they were padded,
+// [batch, length, ...], until passes::pack_jagged makes them [tokens, ...].
+struct Jagged {
+  Symbol length;
+  Size tokens;
+  Value offsets;  // an input
+};
+
 struct Graph {
-  std::vector<Symbol> symbols;
+  std::vector<Symbol> symbols;  // those that the inputs' shapes give, and the jagged ones
+  std::vector<Counted> counted;
+  std::vector<Jagged> jagged;
   std::vector<Guard> guards;
   std::vector<Value> inputs;    // op::Input nodes, used or not
   std::vector<Weight> weights;  // used or not, so that a whole checkpoint can be set
   std::vector<Output> outputs;
 };
 
-// The nodes that the outputs need, each after its operands. The order depends on structure alone.
+// What must be computed: the counts, then the outputs.
+std::vector<Value> roots_of(const Graph& graph);
+// Replaces each of those.
+void map_roots(Graph& graph, const std::function<Value(const Value&)>& map);
+// The nodes that the roots need, in their order and each after its operands. It depends on structure alone.
 std::vector<Value> topological_order(const Graph& graph);
 // What make_node cannot see: every input, weight and symbol is declared, and names are unique.
 void verify(const Graph& graph);

@@ -18,6 +18,17 @@ struct Window {
   bool operator==(const Window&) const = default;
 };
 
+// The keys that a query sees: so many before and after its own place. Query i has the place i, or with
+// `from_end`, i + keys - queries. A causal mask is an `after` of 0.
+struct Band {
+  static constexpr int64_t kAll = -1;
+  int64_t before = kAll, after = kAll;
+  bool from_end = false;
+
+  bool is_open() const { return before == kAll && after == kAll; }
+  bool operator==(const Band&) const = default;
+};
+
 namespace op {
 
 // `order` lists the axes from outermost to innermost as callers are expected to store them. It affects speed
@@ -132,14 +143,46 @@ struct Pool {
   bool operator==(const Pool&) const = default;
 };
 
-// softmax(scale * q k' + bias) v. Inputs, of one float type: q [batch, heads, queries, d],
-// k [batch, heads, keys, d], v [batch, heads, keys, dv]. Further inputs, each [batch, heads, queries, keys],
-// are the operands of `bias`, which may be empty. `causal` hides key j from query i where j > i.
-// A query whose every score is minus infinity gives zeros.
+// For each element of input 1, how many of input 0, which is a sorted vector, are not above it. Both hold
+// integers of one type, and the result is I64.
+struct Search {
+  bool operator==(const Search&) const = default;
+};
+
+// Sequence i of a packed tensor is its rows from offsets[i] up to offsets[i + 1]. This gives a vector of
+// integers as I32 once it is known to ascend within 0 to `rows`, by steps of at most `longest`. Anything else
+// is an error of the run, and gives zeros. The primitives below trust their offsets.
+struct CheckOffsets {
+  Size rows, longest;
+  bool operator==(const CheckOffsets&) const = default;
+};
+
+// Floats [rows, rest...] and offsets -> [sequences, rest...]. Sum, Mean, Min or Max.
+struct ReduceSequences {
+  Reduction kind = Reduction::Sum;
+  bool operator==(const ReduceSequences&) const = default;
+};
+
+// softmax(score(scale * q k')) v. A query that sees no key, or whose scores are all minus infinity, gives
+// zeros. The inputs are, in this order:
+//
+//   q, k, v   of one float type: [batch, heads, queries, d], [batch, heads, keys, d], [batch, heads, keys, dv]
+//   offsets   if packed, those of the queries and those of the keys. The batch is then 1, and each sequence
+//             attends to itself. Below, batch counts sequences, and queries and keys count within one, up to
+//             `longest`
+//   layout    if `block_size` is not 0: [batch, heads, blocks of queries, blocks of keys], Bool or U8. A block of
+//             0 is hidden, and in a block of 2 `score` is left out
+//   the rest  [batch, heads, queries, keys] each: the operands of `score` after the score itself
 struct Attention {
   double scale = 1;
-  bool causal = false;
-  Expr bias;
+  Band band;
+  Shape longest;  // of queries and of keys; empty unless packed
+  int64_t block_size = 0;
+  Expr score;  // may be empty
+
+  bool is_packed() const { return !longest.empty(); }
+  int layout_input() const { return is_packed() ? 5 : 3; }
+  int first_score_input() const { return layout_input() + (block_size > 0 ? 1 : 0); }
   bool operator==(const Attention&) const = default;
 };
 
@@ -147,7 +190,7 @@ struct Attention {
 
 using Op = std::variant<op::Input, op::Weight, op::Iota, op::Pointwise, op::Reshape, op::Permute, op::Slice,
                         op::Broadcast, op::Pad, op::Concat, op::Gather, op::Reduce, op::Scan, op::Normalize,
-                        op::MatMul, op::Convolution, op::Pool, op::Attention>;
+                        op::MatMul, op::Convolution, op::Pool, op::Search, op::CheckOffsets, op::ReduceSequences, op::Attention>;
 
 std::string name_of(const Op& op);  // "matmul"; stored files use these names
 std::string to_string(Reduction kind);

@@ -21,14 +21,15 @@ std::vector<std::string> names_of(const std::vector<Value>& values, const Names&
 std::string print_primitive(const Node& node, const Names& names) {
   std::vector<std::string> parts = names_of(node.inputs, names);
   if (const auto* pointwise = node.as<op::Pointwise>()) return to_string(pointwise->expr, parts);
-  std::vector<std::string> bias_operands;
-  if (node.is<op::Attention>()) {
-    bias_operands.assign(parts.begin() + 3, parts.end());
-    parts.resize(3);
+  std::vector<std::string> score_operands{"_"};
+  if (const auto* attention = node.as<op::Attention>()) {
+    score_operands.insert(score_operands.end(), parts.begin() + attention->first_score_input(), parts.end());
+    parts.resize(attention->first_score_input());
   }
   const Overloaded print{
       [](const std::string& text) { return "'" + text + "'"; },
-      [&](const Expr& bias) { return to_string(bias, bias_operands); },
+      [&](const Expr& score) { return to_string(score, score_operands); },
+ [](const Shape& shape) { return shape.empty() ? "" : ingot::to_string(shape); },
       [](const std::vector<int>& axes) { return axes.empty() ? "" : ingot::to_string(axes); },
       [](const std::array<int64_t, 2>& pair) { return formatted("[{}, {}]", pair[0], pair[1]); },
       [](op::Normalize::Kind kind) { return to_string(kind); },
@@ -66,6 +67,10 @@ std::string to_string(const Graph& graph) {
       if (names.emplace(node.get(), formatted("%{}", names.size())).second) text += print_node(*node, names);
     }
   }
+  for (const auto& [symbol, bound, count] : graph.counted)
+    text += formatted("dim {} = {}, at most {}\n", symbol.name, names.at(count.get()), bound);
+  for (const auto& [length, tokens, offsets] : graph.jagged)
+    text += formatted("dim {} is jagged by {}, {} in all\n", length.name, names.at(offsets.get()), tokens);
   for (const Output& output : graph.outputs) {
     text += formatted("output '{}' = {}\n", output.name, names.at(output.value.get()));
   }

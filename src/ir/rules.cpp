@@ -5,7 +5,6 @@
 #include <algorithm>
 #include <numeric>
 
-#include "base/overloaded.h"
 #include "ir/attributes.h"
 
 namespace ingot::ir {
@@ -309,8 +308,38 @@ struct Rules {
     return {x.dtype, slide(x.shape, {op.size[0], op.size[1]}, op.window, x.shape[3])};
   }
 
+  void expect_offsets(const Node& offsets) const {
+    if (offsets.dtype != DType::I32 || offsets.rank() != 1) illegal("offsets must be a vector of int32");
+  }
+
+  Type operator()(const op::Search& /*op*/) const {
+    expect_inputs(2);
+    const Node &sorted = *node.inputs[0], &values = *node.inputs[1];
+    if (sorted.rank() != 1 || sorted.dtype != values.dtype || is_float(sorted.dtype))
+      illegal("expected a vector of integers, and values of its type");
+    return {DType::I64, values.shape};
+  }
+
+  Type operator()(const op::CheckOffsets& op) const {
+    const Node& x = only_input();
+    if (x.rank() != 1 || is_float(x.dtype) || x.dtype == DType::Bool) illegal("expected a vector of integers");
+    if (op.rows.max() > INT32_MAX) illegal("there may be {} tokens; the limit is {}", op.rows.max(), INT32_MAX);
+    return {DType::I32, x.shape};
+  }
+
+  Type operator()(const op::ReduceSequences& op) const {
+    expect_inputs(2);
+    expect_offsets(*node.inputs[1]);
+    const Node& x = *node.inputs[0];
+    if (!is_float(x.dtype) || x.rank() == 0 || op.kind == Reduction::Product || op.kind >= Reduction::ArgMin)
+      illegal("expected a sum, mean, minimum or maximum of rows of floats");
+    Shape shape = x.shape;
+    shape[0] = node.inputs[1]->shape[0] - 1;
+    return {x.dtype, shape};
+  }
+
   Type operator()(const op::Attention& op) const {
-    expect_inputs(3, !op.bias.empty());
+    expect_inputs(op.first_score_input(), !op.score.empty());
     expect_alike(3, 4);
     const DType dtype = node.inputs[0]->dtype;
     const Shape &q = node.inputs[0]->shape, &k = node.inputs[1]->shape, &v = node.inputs[2]->shape;
@@ -321,10 +350,22 @@ struct Rules {
     }
     expect_equal("the head sizes of queries and keys", q[3], k[3]);
     expect_equal("the numbers of keys and values", k[2], v[2]);
-    const std::vector<Value> operands(node.inputs.begin() + 3, node.inputs.end());
-    if (!op.bias.empty() && !is_float(check_expr(op.bias, {}, operands, {q[0], q[1], q[2], k[2]}))) {
-      illegal("the bias must be a float");
+    if (std::min(op.band.before, op.band.after) < Band::kAll) illegal("the band has a negative width");
+    if (op.is_packed()) {
+      if (op.longest.size() != 2 || q[0] != 1) illegal("packed operands need a batch of 1, and two lengths");
+      for (const int i : {3, 4}) expect_offsets(*node.inputs[i]);
+      expect_equal("the numbers of offsets", node.inputs[3]->shape[0], node.inputs[4]->shape[0]);
     }
+    const Shape scores = scores_shape(node);
+    if (op.block_size != 0) {
+      if (op.block_size < 0 || op.block_size % 16 != 0) illegal("the block size must be a multiple of 16");
+      const Node& layout = *node.inputs[op.layout_input()];
+      const Shape blocks = layout_shape(scores, op.block_size);
+      if (layout.dtype > DType::U8 || layout.shape != blocks) illegal("the layout must be bool{}", blocks);
+    }
+    const std::vector<Value> operands(node.inputs.begin() + op.first_score_input(), node.inputs.end());
+    if (!op.score.empty() && !mixes(check_expr(op.score, {dtype}, operands, scores), dtype))
+      illegal("the scores must stay {}", computed_as(dtype));
     return {dtype, {q[0], q[1], q[2], v[3]}};
   }
 };
@@ -363,24 +404,24 @@ Size window_positions(const Size& input, const Size& size, const Window& window,
          1;
 }
 
+Shape scores_shape(const Node& attention) {
+  const Shape &q = attention.inputs[0]->shape, &longest = attention.as<op::Attention>()->longest;
+  if (longest.empty()) return {q[0], q[1], q[2], attention.inputs[1]->shape[2]};
+  return {attention.inputs[3]->shape[0] - 1, q[1], longest[0], longest[1]};
+}
+
+Shape layout_shape(const Shape& scores, int64_t block_size) {
+  return {scores[0], scores[1], ceil_div(scores[2], block_size), ceil_div(scores[3], block_size)};
+}
+
 int resolve_axis(int64_t axis, int rank) {
   if (axis < -rank || axis >= rank) refuse("there is no axis {} in a tensor of {} dimensions", axis, rank);
   return static_cast<int>(axis < 0 ? axis + rank : axis);
 }
 
 std::vector<Size> sizes_in(const Node& node) {
-  std::vector<Size> sizes = node.shape;
-  const Overloaded collect{
-      [&](const char*, const Size& size) { sizes.push_back(size); },
-      [&](const char*, const Shape& shape) { sizes.insert(sizes.end(), shape.begin(), shape.end()); },
-      [&](const char*, const Expr& expr) {
-        for (const Step& step : expr.steps) {
-          if (const auto* size = std::get_if<Size>(&step.scalar)) sizes.push_back(*size);
-        }
-      },
-      [](const char*, const auto&) {}};
-  std::visit([&](const auto& op) { for_each_attribute(op, collect); }, node.op);
-  collect("epilogue", node.epilogue.expr);
+  std::vector<Size> sizes;
+  for_each_size(node, [&](const Size& size) { sizes.push_back(size); });
   return sizes;
 }
 

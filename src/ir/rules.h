@@ -22,9 +22,10 @@ inline DType computed_as(DType dtype) { return is_half(dtype) ? DType::F32 : dty
 bool is_comparison(Fn fn);
 // How many positions a window takes along `axis`: 0 for height, 1 for width.
 Size window_positions(const Size& input, const Size& size, const Window& window, int axis);
+Shape scores_shape(const Node& attention);  // [batch, heads, queries, keys]
+Shape layout_shape(const Shape& scores, int64_t block_size);
 // Counts a negative axis from the end.
 int resolve_axis(int64_t axis, int rank);
-// Sizes appear in shapes, in attributes and in expressions' scalars.
 std::vector<Size> sizes_in(const Node& node);
 
 [[noreturn]] void refuse_in_layer(const std::string& message);

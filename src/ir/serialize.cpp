@@ -52,7 +52,7 @@ class Writer {
  public:
   Json graph(const Graph& graph) {
     Json json{{"version", kVersion}};
-    for (const char* list : {"symbols", "guards", "weights", "nodes", "outputs"}) json[list] = Json::array();
+    for (const char* list : {"symbols", "counted", "guards", "weights", "nodes", "outputs"}) json[list] = Json::array();
     for (const Symbol& symbol : graph.symbols) {
       json["symbols"].push_back({{"name", symbol.name}, {"min", symbol.min}, {"max", symbol.max}});
     }
@@ -71,6 +71,9 @@ class Writer {
       }
     }
     json["inputs"] = ids(graph.inputs);
+    for (const auto& [symbol, bound, count] : graph.counted) {
+      json["counted"].push_back({{"name", symbol.name}, {"min", symbol.min}, {"max", symbol.max}, {"bound", write(bound)}, {"node", ids_.at(count.get())}});
+    }
     for (const Output& output : graph.outputs) {
       json["outputs"].push_back({{"name", output.name}, {"node", ids_.at(output.value.get())}});
     }
@@ -133,6 +136,8 @@ class Reader {
     }
     for (const Json& x : json.at("symbols"))
       graph_.symbols.push_back({x.at("name"), x.at("min"), x.at("max")});
+    symbols_ = graph_.symbols;
+    for (const Json& x : json.at("counted")) symbols_.push_back({x.at("name"), x.at("min"), x.at("max")});
     for (const Json& x : json.at("guards"))
       graph_.guards.push_back({{get<Size>(x.at("margin"))}, x.at("text")});
     for (const Json& x : json.at("weights")) {
@@ -140,6 +145,10 @@ class Reader {
     }
     for (const Json& x : json.at("nodes")) nodes_.push_back(node(x));
     graph_.inputs = get<std::vector<Value>>(json.at("inputs"));
+    for (const Json& x : json.at("counted")) {
+      const Symbol& symbol = symbols_[graph_.symbols.size() + graph_.counted.size()];
+      graph_.counted.push_back({symbol, get<Size>(x.at("bound")), get<Value>(x.at("node"))});
+    }
     for (const Json& x : json.at("outputs"))
       graph_.outputs.push_back({x.at("name"), get<Value>(x.at("node"))});
     verify(graph_);
@@ -165,7 +174,7 @@ class Reader {
   }
 
   void read(const Json& json, Size& size) const {
-    size = parse_size(json.get<std::string>(), graph_.symbols);
+    size = parse_size(json.get<std::string>(), symbols_);
   }
   void read(const Json& json, Value& value) const { value = nodes_.at(json.get<size_t>()); }
   void read(const Json& json, Expr& expr) const { read(json, expr.steps); }
@@ -207,7 +216,8 @@ class Reader {
   }
 
   Graph graph_;
-  std::vector<Value> nodes_;
+ std::vector<Symbol> symbols_;  // the counted ones too
+ std::vector<Value> nodes_;
 };
 
 }  // namespace

@@ -57,9 +57,12 @@ class Schedule {
 
   const std::vector<ir::Value>& nodes() const { return nodes_; }
 
-  void run(Values& values, const SymbolValues& symbols) const {
+  void run(Values& values, SymbolValues symbols, const std::vector<ir::Counted>& counted = {}) const {
     for (size_t i = 0; i < nodes_.size(); ++i) {
       Tensor result = evaluate_node(*nodes_[i], values, symbols);
+      for (const ir::Counted& dimension : counted) {
+        if (dimension.count == nodes_[i]) symbols[dimension.symbol.name] = integers_of(result).at(0);
+      }
       values[nodes_[i].get()] = std::move(result);
       for (const ir::Node* node : released_[i]) values.erase(node);
     }
@@ -115,7 +118,7 @@ class GraphEvaluator final : public runtime::Evaluator {
       }
       values[&input] = Tensor::of(inputs[i]);
     }
-    run_.run(values, symbols);
+    run_.run(values, symbols, graph_.counted);
     std::vector<HostTensor> outputs;
     for (const ir::Output& output : graph_.outputs) {
       const Tensor& value = values.at(output.value.get());

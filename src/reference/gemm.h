@@ -3,6 +3,7 @@
 #include <cstdint>
 
 #include "reference/blocks.h"
+#include "reference/tensor.h"
 
 namespace ingot::reference {
 
@@ -12,6 +13,13 @@ struct Matrix {
   T* data;
   int64_t rows, columns, stride;
 };
+
+// Some rows of one matrix in a dense stack of them.
+template <class T>
+Matrix<T> rows_of(const Tensor& stack, int64_t matrix, int64_t first, int64_t count) {
+  const int64_t rows = stack.shape[stack.rank() - 2], columns = stack.shape.back();
+  return {stack.data<T>() + (matrix * rows + first) * columns, count, columns, columns};
+}
 
 // out = a b', on the calling thread, for each lane.
 template <class T>

@@ -39,7 +39,14 @@ Tensor evaluate(const ir::op::Normalize& op, const Call& call);
 
 // products.cpp
 Tensor evaluate(const ir::op::MatMul& op, const Call& call);
+
+// attention.cpp
 Tensor evaluate(const ir::op::Attention& op, const Call& call);
+
+// sequences.cpp
+Tensor evaluate(const ir::op::Search& op, const Call& call);
+Tensor evaluate(const ir::op::CheckOffsets& op, const Call& call);
+Tensor evaluate(const ir::op::ReduceSequences& op, const Call& call);
 
 // windows.cpp
 Tensor evaluate(const ir::op::Convolution& op, const Call& call);

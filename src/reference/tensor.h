@@ -69,4 +69,10 @@ class Elements {
 void copy(const Tensor& from, const Tensor& to);
 Tensor dense(const Tensor& x, DType dtype);  // x itself if it is that already
 
+inline std::vector<int64_t> integers_of(const Tensor& x) {
+  std::vector<int64_t> values(x.elements());
+  Elements(x).read(0, std::ssize(values), values.data());
+  return values;
+}
+
 }  // namespace ingot::reference

@@ -3,6 +3,8 @@
 //
 //   Index                              an unsigned type that holds any coordinate
 //   lanes                              how many neighbours along the last axis one access moves
+//   live()                             how many elements or rows there are; where a run counts them, it waits
+//                                      for earlier kernels, and the grid covers their bound
 //   fetch(coordinates...)              loads the epilogue's operands
 //   epilogue(value, fetched, lane)     the fused pointwise expression
 //   write(coordinates..., values)      rounds and stores results

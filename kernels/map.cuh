@@ -12,7 +12,7 @@ INGOT_DEVICE void map(const Problem& problem) {
   let_later_kernels_start();
   const Index i = (static_cast<Index>(block_index()) * Config::threads + thread_index()) * Problem::lanes;
   wait_for_earlier_kernels();
-  if (i >= problem.elements()) return;
+  if (i >= problem.live()) return;
   const auto fetched = problem.fetch(i);
   finish(problem, problem.value(i), fetched, i);
 }

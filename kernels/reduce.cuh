@@ -1,4 +1,4 @@
-// Reduces each row of a [rows, length] view to one value.
+// Reduces each row of a [rows, length] view to one value. Rows of packed sequences differ in length.
 #pragma once
 
 #include "epilogue.cuh"
@@ -24,7 +24,8 @@ INGOT_DEVICE void reduce(const Problem& problem) {
 
   auto states = splat<kRows>(Reducer::identity());
   if (row < problem.rows()) {
-    for (Index at = member * kSpan; at < problem.length(); at += Config::team * kSpan) {
+    const Index length = problem.length(row);
+    for (Index at = member * kSpan; at < length; at += Config::team * kSpan) {
       const auto values = problem.input(row, at);
       INGOT_UNROLL
       for (int i = 0; i < Problem::lanes; ++i) {
@@ -45,7 +46,7 @@ INGOT_DEVICE void reduce(const Problem& problem) {
   }
   if (member != 0 || row >= problem.rows()) return;
   const auto results =
-      each_lane<kRows>([&](int i) { return Reducer::result(states.lane[i], problem.length()); });
+      each_lane<kRows>([&](int i) { return Reducer::result(states.lane[i], problem.length(row)); });
   finish(problem, results, problem.fetch(row), row);
 }
 
@@ -64,14 +65,7 @@ INGOT_DEVICE void scan(const Problem& problem) {
   State carry = Reducer::identity();
   for (Index at = lane; at - lane < problem.length(); at += 32) {
     const bool inside = at < problem.length();
-    State prefix = inside ? static_cast<State>(widen(problem.input(row, at).lane[0])) : Reducer::identity();
-    State total = prefix;
-    INGOT_UNROLL
-    for (int mask = 1; mask < 32; mask *= 2) {
-      const State other = shuffle_xor(total, mask);
-      if ((lane & mask) != 0) prefix = Reducer::combine(other, prefix);
-      total = Reducer::combine(other, total);
-    }
+    const auto [prefix, total] = scan_warp<Reducer>(inside ? static_cast<State>(widen(problem.input(row, at).lane[0])) : Reducer::identity());
     if (inside) finish(problem, splat<1>(Reducer::combine(carry, prefix)), problem.fetch(row, at), row, at);
     carry = Reducer::combine(carry, total);
   }

@@ -66,6 +66,24 @@ using ArgMax = Position<Max<T>>;
 template <class T>
 using ArgMin = Position<Min<T>>;
 
+template <class State>
+struct Scanned {
+  State prefix, total;  // the prefix includes the lane's own value
+};
+
+// The whole warp calls it.
+template <class Reducer>
+INGOT_DEVICE Scanned<typename Reducer::State> scan_warp(typename Reducer::State value) {
+  Scanned<typename Reducer::State> scanned{value, value};
+  INGOT_UNROLL
+  for (int mask = 1; mask < 32; mask *= 2) {
+    const auto other = shuffle_xor(scanned.total, mask);
+    if ((thread_index() & mask) != 0) scanned.prefix = Reducer::combine(other, scanned.prefix);
+    scanned.total = Reducer::combine(other, scanned.total);
+  }
+  return scanned;
+}
+
 // Combines the values of each run of kThreads threads, a power of two, and gives all of them the result.
 // The whole block calls it. Past 32 threads it needs one State of shared memory for each warp.
 template <class Reducer, int kThreads>

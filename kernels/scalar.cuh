@@ -13,6 +13,21 @@ INGOT_DEVICE constexpr T smaller(T a, T b) {
   return a < b ? a : b;
 }
 
+// How many of 0 to count - 1 satisfy a predicate that holds up to some point and not after it.
+template <class T, class Predicate>
+INGOT_DEVICE T count_leading(T count, Predicate holds) {
+  T low = 0;
+  while (low < count) {
+    const T middle = low + (count - low) / 2;
+    if (holds(middle)) {
+      low = middle + 1;
+    } else {
+      count = middle;
+    }
+  }
+  return low;
+}
+
 template <class T>
 INGOT_DEVICE constexpr T blocks_of(T count, T block) {
   return (count + block - 1) / block;

@@ -1,6 +1,7 @@
 // Attention for any float type, head size and strides: what the faster kernels leave.
 #pragma once
 
+#include "attention/sequence.cuh"
 #include "reducers.cuh"
 
 namespace ingot {
@@ -15,26 +16,33 @@ INGOT_DEVICE void plain_attention(const Problem& problem) {
   const u32 lane = thread_index() % 32, warp = thread_index() / 32;
   const Index task = static_cast<Index>(block_index()) * (Config::threads / 32) + warp;
   const Index parts = blocks_of<Index>(problem.value_size(), kColumns);
-  const Index column = task % parts * kColumns + lane, query = task / parts % problem.queries();
-  const Index head = task / parts / problem.queries() % problem.heads();
-  const Index batch = task / parts / problem.queries() / problem.heads();
+  const Index column = task % parts * kColumns + lane;
   let_later_kernels_start();
   wait_for_earlier_kernels();
-  if (batch >= problem.batches()) return;
+  if (task >= problem.tasks()) return;
+  Sequence<Config, 1> sequence;
+  sequence.locate(problem, task / parts);
+  if (sequence.is_idle()) return;
+  const u32 batch = sequence.batch, head = sequence.head, query = sequence.first_query;
+  const Index row = sequence.query_start + query;
 
   Number* weights = reinterpret_cast<Number*>(shared_memory()) + warp * 32;
   const Number hidden = -infinity();
-  const Index keys = Config::causal ? smaller(problem.keys(), query + 1) : problem.keys();
+  const int begin = sequence.first_key(query), end = sequence.last_key(query) + 1;
   Number top = hidden, total = 0, sums[Config::held] = {};
-  for (Index first = 0; first < keys; first += 32) {
+  for (int first = begin > 0 ? begin : 0; first < end; first += 32) {
+    const int key = first + static_cast<int>(lane);
+    u32 state = key < end ? kScored : kHidden;
+    if constexpr (Config::block_size > 0) {
+      if (key < end) state = problem.block(batch, head, query / Config::block_size, key / Config::block_size);
+    }
     Number score = hidden;
-    if (const Index key = first + lane; key < keys) {
+    if (state != kHidden) {
       Number dot = 0;
       for (Index i = 0; i < problem.head_size(); ++i) {
-        dot +=
-            widen(problem.q(batch, head, query, i).lane[0]) * widen(problem.k(batch, head, key, i).lane[0]);
+        dot += widen(problem.q(batch, head, row, i).lane[0]) * widen(problem.k(batch, head, sequence.key_start + key, i).lane[0]);
       }
-      score = dot * Config::scale + problem.bias(batch, head, query, key);
+      score = state == kScored ? problem.score(dot * Config::scale, batch, head, query, key) : dot * Config::scale;
     }
     const Number new_top = maximum(top, combine_threads<Max<Number>, 32>(score));
     const Number origin = new_top == hidden ? 0 : new_top;
@@ -47,8 +55,8 @@ INGOT_DEVICE void plain_attention(const Problem& problem) {
     for (int j = 0; j < Config::held; ++j) {
       if (column + 32 * j >= problem.value_size()) continue;
       Number sum = 0;
-      for (Index i = 0; i < smaller<Index>(32, keys - first); ++i) {
-        sum += weights[i] * widen(problem.v(batch, head, first + i, column + 32 * j).lane[0]);
+      for (int i = 0; i < smaller(32, end - first); ++i) {
+        sum += weights[i] * widen(problem.v(batch, head, sequence.key_start + first + i, column + 32 * j).lane[0]);
       }
       sums[j] = sums[j] * decay + sum;
     }
@@ -58,7 +66,7 @@ INGOT_DEVICE void plain_attention(const Problem& problem) {
   INGOT_UNROLL
   for (int j = 0; j < Config::held; ++j) {
     if (column + 32 * j >= problem.value_size()) continue;
-    problem.write(batch, head, query, column + 32 * j, splat<1>(total == 0 ? 0 : sums[j] / total));
+    problem.write(batch, head, row, column + 32 * j, splat<1>(total == 0 ? 0 : sums[j] / total));
   }
 }
 

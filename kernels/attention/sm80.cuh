@@ -2,7 +2,7 @@
 // queries, while keys and values pass through two stages.
 #pragma once
 
-#include "attention/softmax.cuh"
+#include "attention/query_block.cuh"
 #include "fragments_sm80.cuh"
 
 namespace ingot {
@@ -100,28 +100,32 @@ INGOT_DEVICE void attention(const Problem& problem) {
   using Queries = PaddedTile<Config, kQueries, Config::head_size>;
   using Keys = PaddedTile<Config, kKeys, Config::head_size>;
   using Values = PaddedTile<Config, kKeys, Config::value_size>;
-  static_assert(Queries::bytes + 2 * (Keys::bytes + Values::bytes) <= Config::shared_bytes);
-  const QueryBlock<Config, kQueries> block(problem);
-  const u32 lane = thread_index() % 32, first_row = thread_index() / 32 * 16;
+  static_assert(Queries::bytes + 2 * (Keys::bytes + Values::bytes) <= Config::shared_bytes - Config::list_bytes);
+  QueryBlock<Config, kQueries> block(problem);
+  if (block.is_idle()) return;
+  const u32 first_row = thread_index() / 32 * 16;
   const auto stage = [&](u32 tile) { return Queries::bytes + tile % 2 * (Keys::bytes + Values::bytes); };
   const auto load_tile = [&](u32 tile) {
-    Keys::load(stage(tile), Index{tile * kKeys}, problem.keys(), problem.head_size(),
-               [&](Index row, Index column) {
-                 return problem.k() + problem.k_offset(block.batch, block.head, row, column);
-               });
-    Values::load(stage(tile) + Keys::bytes, Index{tile * kKeys}, problem.keys(), problem.value_size(),
-                 [&](Index row, Index column) {
-                   return problem.v() + problem.v_offset(block.batch, block.head, row, column);
-                 });
+    const Index first = block.key_start + block.first_key_of(tile), end = block.key_start + block.keys;
+    Keys::load(stage(tile), first, end, problem.head_size(), [&](Index row, Index column) {
+      return problem.k() + problem.k_offset(block.batch, block.head, row, column);
+    });
+    const Index columns = problem.value_size() - smaller<Index>(block.first_column, problem.value_size());
+    Values::load(stage(tile) + Keys::bytes, first, end, columns, [&](Index row, Index column) {
+      return problem.v() + problem.v_offset(block.batch, block.head, row, block.first_column + column);
+    });
     commit_copies();
   };
   let_later_kernels_start();
   wait_for_earlier_kernels();
-  Queries::load(0, Index{block.first_query}, problem.queries(), problem.head_size(),
-                [&](Index row, Index column) {
-                  return problem.q() + problem.q_offset(block.batch, block.head, row, column);
-                });
-  load_tile(0);
+  block.apply_layout(problem);
+  if (!block.may_have_no_tiles || block.tiles > 0) {
+    Queries::load(0, Index{block.query_start + block.first_query}, Index{block.query_start + block.queries}, problem.head_size(),
+                  [&](Index row, Index column) {
+                    return problem.q() + problem.q_offset(block.batch, block.head, row, column);
+                  });
+    load_tile(0);
+  }
 
   float sums[Config::value_size / 2] = {};
   RunningSoftmax<Config> softmax;
@@ -150,16 +154,7 @@ INGOT_DEVICE void attention(const Problem& problem) {
       weigh_values<Config, Values>(sums, scores, stage(tile) + Keys::bytes);
     }
   }
-
-  const float scale[2] = {softmax.normalizer(0), softmax.normalizer(1)};
-  INGOT_UNROLL
-  for (int i = 0; i < Config::value_size / 2; i += Problem::lanes) {
-    const Index query = block.first_query + first_row + i / 2 % 2 * 8 + lane / 4,
-                column = i / 4 * 8 + lane % 4 * 2 + i % 2;
-    if (query >= problem.queries() || column >= problem.value_size()) continue;
-    problem.write(block.batch, block.head, query, column,
-                  each_lane<Problem::lanes>([&](int j) { return sums[i + j] * scale[i / 2 % 2]; }));
-  }
+  block.write(problem, sums, softmax);
 }
 
 }  // namespace ingot

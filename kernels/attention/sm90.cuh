@@ -3,7 +3,7 @@
 // another's multiplications. There is no producer warp: its registers would cost a resident block.
 #pragma once
 
-#include "attention/softmax.cuh"
+#include "attention/query_block.cuh"
 #include "tiles_sm90.cuh"
 
 namespace ingot {
@@ -22,7 +22,7 @@ struct AttentionLayout {
   static constexpr int full = ring + Config::stages * stage_bytes;
   static constexpr int empty = full + 8 * Config::stages;
   static constexpr int queries_landed = empty + 8 * Config::stages;
-  static_assert(queries_landed + 8 <= Config::shared_bytes);
+  static_assert(queries_landed + 8 <= Config::shared_bytes - Config::list_bytes);
 };
 
 template <class Config, class Problem>
@@ -40,12 +40,14 @@ class AttentionBlock {
         block_(problem) {}
 
   INGOT_DEVICE void run() {
+    if (block_.is_idle()) return;
     start();
     float scores[kKeys / 2] = {}, sums[Config::value_size / 2] = {};
     RunningSoftmax<Config> softmax;
     RingPosition<Config::stages> ring;
 
     barrier_wait(shared_ + Layout::queries_landed, 0);
+    if (block_.may_have_no_tiles && block_.tiles == 0) return store_results(sums, softmax);
     barrier_wait(shared_ + Layout::full, 0);
     wgmma_fence();
     multiply_keys(scores, 0);
@@ -64,6 +66,7 @@ class AttentionBlock {
       const u32 stage = ring.stage;
       ring.advance();
       if constexpr (!is_last.value) barrier_wait(shared_ + Layout::full + 8 * ring.stage, ring.parity);
+      if constexpr (is_last.value && Config::packed) clear_foreign_values(stage);
       pin_registers(sums);
       wgmma_fence();
       multiply_values(sums, weights, stage);
@@ -84,10 +87,10 @@ class AttentionBlock {
     return shared_ + Layout::ring + stage * Layout::stage_bytes;
   }
 
-  INGOT_DEVICE void start() const {
+  INGOT_DEVICE void start() {
     if (warp_ == 0 && elect_one()) {
-      prefetch_map(problem_.q), prefetch_map(problem_.k), prefetch_map(problem_.v),
-          prefetch_map(problem_.out);
+      prefetch_map(problem_.q), prefetch_map(problem_.k), prefetch_map(problem_.v);
+      if constexpr (!Config::split) prefetch_map(problem_.out);
       for (int stage = 0; stage < Config::stages; ++stage) {
         barrier_init(shared_ + Layout::full + 8 * stage, 1);
         barrier_init(shared_ + Layout::empty + 8 * stage, Config::groups * 4);
@@ -106,26 +109,36 @@ class AttentionBlock {
         const int group = i / Layout::key_panels, panel = i % Layout::key_panels;
         tma_load(
             group_memory(group) + panel * Layout::query_panel_bytes, problem_.q,
-            problem_.q_at(panel * kPanelWidth, block_.first_query + group * 64, block_.batch, block_.head),
+            problem_.q_at(panel * kPanelWidth, block_.query_start + block_.first_query + group * 64, block_.batch, block_.head),
             landed);
       }
-      for (u32 tile = 0; tile < smaller<u32>(Config::stages, block_.tiles); ++tile) load_tile(tile);
+      if constexpr (Config::block_size == 0) fill_ring();
     }
     sync_warp();
+    if constexpr (Config::block_size > 0) {
+      block_.apply_layout(problem_);
+      if (warp_ == 0 && elect_one()) fill_ring();
+      sync_warp();
+    }
+  }
+
+  INGOT_DEVICE void fill_ring() const {
+    for (u32 tile = 0; tile < smaller<u32>(Config::stages, block_.tiles); ++tile) load_tile(tile);
   }
 
   INGOT_DEVICE void load_tile(u32 tile) const {
     const u32 stage = tile % Config::stages, full = shared_ + Layout::full + 8 * stage;
     barrier_expect(full, Layout::stage_bytes);
+    const u32 row = block_.key_start + block_.first_key_of(tile);
     u32 to = stage_memory(stage);
     INGOT_UNROLL
     for (int panel = 0; panel < Layout::key_panels; ++panel, to += Layout::key_panel_bytes) {
-      tma_load(to, problem_.k, problem_.k_at(panel * kPanelWidth, tile * kKeys, block_.batch, block_.head),
+      tma_load(to, problem_.k, problem_.k_at(panel * kPanelWidth, row, block_.batch, block_.head),
                full);
     }
     INGOT_UNROLL
     for (int panel = 0; panel < Layout::value_panels; ++panel, to += Layout::key_panel_bytes) {
-      tma_load(to, problem_.v, problem_.v_at(panel * kPanelWidth, tile * kKeys, block_.batch, block_.head),
+      tma_load(to, problem_.v, problem_.v_at(block_.first_column + panel * kPanelWidth, row, block_.batch, block_.head),
                full);
     }
   }
@@ -137,6 +150,22 @@ class AttentionBlock {
       load_tile(finished + Config::stages);
     }
     sync_warp();
+  }
+
+  // A sequence's last tile runs on into rows that are not its own. Their weights are zero, but zero times a NaN
+  // is not.
+  INGOT_DEVICE void clear_foreign_values(u32 stage) const {
+    constexpr u32 kChunks = kRowBytes / 16;
+    const u32 own = block_.keys - block_.first_key_of(block_.tiles - 1);
+    if (own >= kKeys) return;
+    auto* chunks = reinterpret_cast<Vec<u32, 4>*>(shared_memory() + Layout::ring + stage * Layout::stage_bytes +
+                                                  Layout::key_panels * Layout::key_panel_bytes);
+    for (u32 i = own * kChunks + thread_index(); i < kKeys * kChunks; i += Config::threads) {
+      INGOT_UNROLL
+      for (int panel = 0; panel < Layout::value_panels; ++panel) chunks[panel * kKeys * kChunks + i] = {};
+    }
+    fence_async_shared();
+    sync_block();
   }
 
   INGOT_DEVICE void multiply_keys(float (&scores)[kKeys / 2], u32 stage) const {
@@ -165,9 +194,21 @@ class AttentionBlock {
 
   INGOT_DEVICE void store_results(const float (&sums)[Config::value_size / 2],
                                   const RunningSoftmax<Config>& softmax) const {
+    if constexpr (Config::split) {
+      block_.write(problem_, sums, softmax);
+    } else {
+      sync_group<Config::groups>(warp_);
+      // TMA would not stop at the end of a packed sequence.
+      if constexpr (Config::packed) {
+        if (block_.first_query + warp_ * 16 + 16 > block_.queries) return block_.write(problem_, sums, softmax);
+      }
+      store_strip(sums, softmax);
+    }
+  }
+
+  INGOT_DEVICE void store_strip(const float (&sums)[Config::value_size / 2], const RunningSoftmax<Config>& softmax) const {
     const float scale[2] = {softmax.normalizer(0), softmax.normalizer(1)};
     const u32 strip = group_memory(warp_ / 4) + warp_ % 4 * 16 * kRowBytes;
-    sync_group<Config::groups>(warp_);
     INGOT_UNROLL
     for (int column = 0; column < Config::value_size; column += 16) {
       u32 pairs[4];
@@ -186,7 +227,7 @@ class AttentionBlock {
     for (int panel = 0; panel < Layout::value_panels; ++panel) {
       tma_store(
           problem_.out,
-          problem_.out_at(panel * kPanelWidth, block_.first_query + warp_ * 16, block_.batch, block_.head),
+          problem_.out_at(block_.first_column + panel * kPanelWidth, block_.query_start + block_.first_query + warp_ * 16, block_.batch, block_.head),
           strip + panel * Layout::query_panel_bytes);
     }
     tma_wait_stores<0>();

@@ -135,6 +135,7 @@ INGOT_DEVICE void matmul(const Problem& problem) {
   const Index steps = loader.steps();
   let_later_kernels_start();
   wait_for_earlier_kernels();
+  if (Config::counted && m0 >= problem.live()) return;
 
   INGOT_UNROLL
   for (u32 step = 0; step < Config::stages - 1; ++step) {

@@ -51,7 +51,7 @@ struct Schedule {
     rank = block_index() % kCluster;
     first_unit = block_index() / kCluster;
     unit_stride = block_count() / kCluster;
-    units_m = blocks_of<u32>(problem.m(), Config::tile_m * Config::multicast);
+    units_m = blocks_of<u32>(problem.live(), Config::tile_m * Config::multicast);
     units_n = blocks_of<u32>(problem.n(), Config::tile_n);
     units = units_m * units_n * problem.batches();
     const u32 part = rank % Config::split_k, all_steps = problem.steps();

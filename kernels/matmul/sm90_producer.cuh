@@ -78,6 +78,8 @@ INGOT_DEVICE void produce(const Problem& problem, const Schedule<Config>& schedu
   using Layout = MatmulLayout<Config>;
   using Walk = OperandWalk<Config, Problem>;
 
+  if (Config::counted && schedule.first_unit >= schedule.units) return;
+
   // Weights do not depend on the previous kernel: fill the ring with them before waiting for it.
   u32 early = Config::b_is_weight ? smaller<u32>(Config::stages, schedule.steps) : 0;
   Walk walk(problem, schedule, schedule.tile(schedule.first_unit));

@@ -60,6 +60,15 @@ Value add_input(Graph& graph, const std::string& name, const std::string& dtype,
   return Value(graph.ir().inputs.emplace_back(ir::input(name, parse_dtype(dtype), shape, order)));
 }
 
+// Returns the padded stand-in that the model reads in place of `values`, which is an input, as `offsets` is.
+Value add_jagged(Graph& graph, const Value& values, const Value& offsets, const Size& length) {
+  Shape shape = values.ir()->shape;
+  graph.ir().jagged = {length.symbols().at(0), shape.at(0), offsets.ir()};
+  shape[0] = length;
+  shape.insert(shape.begin(), offsets.ir()->shape.at(0) - 1);
+  return Value(ir::input(values.ir()->as<ir::op::Input>()->name, values.ir()->dtype, shape, {}));
+}
+
 Value add_weight(Graph& graph, const std::vector<std::string>& names, const std::string& dtype,
                  const std::vector<int64_t>& shape, bool swappable, nb::handle value) {
   const ir::Weight weight{names, parse_dtype(dtype), shape, swappable,
@@ -93,6 +102,7 @@ void bind_import(nb::module_& module) {
   module.def("supports_aten", &importer::supports_aten);
   module.def("add_aten", &add_aten);
   module.def("add_input", &add_input);
+  module.def("add_jagged", &add_jagged);
   module.def("add_weight", &add_weight, "graph"_a, "names"_a, "dtype"_a, "shape"_a, "swappable"_a,
              "value"_a.none());
   module.def("add_guard", [](Graph& graph, const Condition& condition, const std::string& text) {

@@ -79,6 +79,7 @@ def compile_with(
     precision: str | None = None,
     device: Any = None,
     keep_fp32: Sequence[str] = (),
+    remove_padding: bool = False,
     optimize: bool = True,
     choose: Callable[[list[str]], int] | None = None,
     shortlist: int | None = None,
@@ -108,6 +109,7 @@ def compile_with(
             choose,
             shortlist,
             kept,
+            bool(remove_padding),
             poison,
             report,
         )
@@ -125,6 +127,7 @@ def compile(
     precision: str | None = None,
     device: Any = None,
     keep_fp32: Sequence[str] = (),
+    remove_padding: bool = False,
 ) -> Model:
     """Compiles a model ahead of time.
 
@@ -138,6 +141,8 @@ def compile(
         device: "cuda:N", "cpu" or "emulator". By default a GPU that fits the target. With none, the model can
             be saved and inspected, and calling it says why it cannot run.
         keep_fp32: Names of layers that "fp16" and "bf16" leave alone, with all inside them.
+        remove_padding: Runs an encoder only on the tokens that its attention mask marks as real. Padded
+            positions of the outputs are then zero.
     """
     return compile_with(
         source,
@@ -149,6 +154,7 @@ def compile(
         precision=precision,
         device=device,
         keep_fp32=keep_fp32,
+        remove_padding=remove_padding,
     )
 
 

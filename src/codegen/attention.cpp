@@ -1,59 +1,105 @@
-// Picks the family of attention kernels, and renders the plain one.
+// Picks the family of attention kernels for each range of sizes.
 #include "codegen/attention.h"
 
 #include <algorithm>
 
-#include "codegen/epilogue.h"
 #include "codegen/tma.h"
 
 namespace ingot::codegen {
 namespace {
 
-Rendered render_plain(const AttentionProblem& problem) {
-  constexpr int kThreads = 128;
-  const DType dtype = problem.inputs[0].dtype;
-  const int64_t held = std::clamp<int64_t>(blocks_of(problem.value_size().max(), 32), 1, 8);
-  Writer writer;
-  writer.configure(formatted("using Number = {};", computed_type(dtype)));
-  writer.constant("held", held);
-  render_attention(writer, problem);
-  writer.size_function("batches", problem.batches());
-  const Names coordinates{"batch", "head", "row", "column"};
-  for (int i = 0; i < 3; ++i) writer.load_function({"qkv"[i]}, problem.inputs[i], coordinates, 1);
-  writer.write_function(problem.result, coordinates, 1);
-  const Size warps =
-      problem.batches() * problem.heads() * problem.queries() * ceil_div(problem.value_size(), held * 32);
-  return writer.finish({"plain_attention", "attention/plain.cuh", "plain_attention",
-                        ceil_div(warps, kThreads / 32), kThreads, kThreads * sum_bytes(dtype)});
-}
+using Shared = std::shared_ptr<const AttentionProblem>;
+
+// The share of a layout's blocks that are taken to be visible, since it may not be known before a run.
+constexpr int64_t kBlocksPerVisible = 8;
 
 bool suits_tiles(const AttentionProblem& problem) {
-  const auto suits = [](const Size& size) { return size.min() > 0 && size.max() <= 256; };
-  return has_tiled_kernels(problem.inputs[0].dtype) && suits(problem.head_size()) &&
-         suits(problem.value_size()) && problem.keys().max() > 0 &&
-         std::max(problem.keys().max(), problem.queries().max()) < int64_t{1} << 30;
+  const DType dtype = problem.inputs[0].dtype;
+  return has_tiled_kernels(dtype) && problem.head_size().min() > 0 && problem.value_size().min() > 0 &&
+         problem.head_size().max() * size_of(dtype) <= 1024 && problem.keys().max() > 0;
+}
+
+// The Hopper kernel stores by TMA too. Where that cannot work, Ampere's serves.
+bool runs_on_wgmma(const AttentionProblem& problem, const Machine& machine) {
+  const DType dtype = problem.inputs[0].dtype;
+  return machine.has_wgmma_for(dtype) && problem.result.dtype == dtype && tma_can_describe(problem.result) &&
+         divisible(problem.value_size(), row_alignment(dtype));
+}
+
+// Sequences of equal length, and a scattered layout.
+std::vector<Content> contents_at(const AttentionProblem& problem, const SymbolValues& at) {
+  std::vector<Content> contents;
+  const int64_t sequences = std::max<int64_t>(problem.sequences().evaluate(at), 1);
+  for (int side = 0; side < 2 && problem.op.is_packed(); ++side) {
+    const int64_t rows = std::min(problem.inputs[side].layout.size(2).evaluate(at),
+                                  sequences * problem.op.longest[side].evaluate(at));
+    contents.push_back({problem.inputs[3 + side], [=](int64_t i) { return i * rows / sequences; }});
+  }
+  if (problem.op.block_size > 0) {
+    contents.push_back({problem.inputs[problem.op.layout_input()], [](int64_t i) {
+                          constexpr uint64_t kGoldenRatio = 0x9e3779b97f4a7c15;
+                          return int64_t{static_cast<uint64_t>(i) * kGoldenRatio < UINT64_MAX / kBlocksPerVisible};
+                        }});
+  }
+  return contents;
+}
+
+void add_candidates(Variant& variant, const Shared& problem, const Machine& machine, int64_t most_keys) {
+  const SymbolValues& at = variant.sample;
+  const ir::op::Attention& op = problem->op;
+  const DType dtype = problem->inputs[0].dtype;
+  const bool on_wgmma = runs_on_wgmma(*problem, machine);
+  const AttentionWork work = work_at(*problem, at);
+  variant.problem = formatted("attention {} {} {}x{}x{} size={},{} band={},{} blocks={} score={}{}",
+                              on_wgmma ? "wgmma" : to_string(machine.arithmetic_for(dtype)), dtype, work.heads,
+                              work.queries, work.keys, problem->head_size().max(), problem->value_size().max(),
+                              op.band.before, op.band.after, op.block_size, op.score.steps.size(),
+                              op.is_packed() ? " packed" : "");
+  variant.contents = contents_at(*problem, at);
+  variant.candidates = on_wgmma ? sm90_attention_candidates(problem, at, most_keys)
+                                : sm80_attention_candidates(problem, at, machine);
+  sort_candidates(variant);
+  if (variant.candidates.empty() && !problem->parts)
+    variant.candidates = {{.render = [problem] { return render_plain_attention(*problem); }}};
+}
+
+// A few queries against many keys would leave most multiprocessors idle. For those sizes this emits a kernel
+// whose blocks share the keys, and puts the merge of their parts in the place of the usual variants.
+void split_keys(AttentionProblem problem, const Site& site, Variants& variants) {
+  constexpr int64_t kMostBlocks = int64_t{2} * kMultiprocessors, kMostSplits = 32, kLeastKeys = 256;
+  const int64_t most_queries = runs_on_wgmma(problem, site.machine) ? 64 : 32;
+  const Size heads = problem.batches() * problem.heads(), keys = problem.keys();
+  const Condition pays = at_most(problem.queries(), most_queries) & at_most(3 * heads, kMostBlocks) &
+                         at_least(keys, 4 * kLeastKeys);
+  // A band from the top left leaves few queries few keys.
+  const bool sees_few = problem.op.band.after != ir::Band::kAll && !problem.op.band.from_end;
+  if (pays.never() || problem.queries() == keys || sees_few || problem.op.is_packed() || problem.result.is_weight) return;
+
+  problem.splits = max(min(min(floor_div(kMostBlocks, max(heads, 1)), floor_div(keys, kLeastKeys)), kMostSplits), 1);
+  problem.parts = site.allocate(DType::F32, dense({std::min(kMostBlocks, heads.max() * kMostSplits), 1,
+                                                   std::min(most_queries, problem.queries().max()),
+                                                   round_up(problem.value_size().max(), 8) + 8}));
+  Variant split{.when = pays, .sample = variants.back().sample};
+  add_candidates(split, std::make_shared<AttentionProblem>(problem), site.machine, keys.max());
+  if (split.candidates.empty()) return;
+  split.candidates.resize(1);
+  site.emit({split}, *problem.parts);
+  for (Variant& variant : variants) variant.when = variant.when & !pays;
+  variants.push_back(render_merge(problem).at(0));
+  variants.back().when = pays;
 }
 
 }  // namespace
 
-void render_attention(Writer& writer, const AttentionProblem& problem) {
-  const DType dtype = problem.inputs[0].dtype;
-  writer.configure(
-      formatted("static constexpr {} scale = {};", computed_type(dtype), literal(problem.op.scale, dtype)));
-  writer.flag("causal", problem.op.causal);
-  writer.size_function("heads", problem.heads());
-  writer.size_function("queries", problem.queries());
-  writer.size_function("keys", problem.keys());
-  writer.size_function("head_size", problem.head_size());
-  writer.size_function("value_size", problem.value_size());
-  const Names coordinates{"batch", "head", "query", "key"};
-  Names operands;
-  for (size_t i = 3; i < problem.inputs.size(); ++i) {
-    operands.push_back(formatted("widen({}.lane[0])", writer.load(problem.inputs[i], coordinates, 1)));
-  }
-  writer.function(formatted("{} bias({})", computed_type(dtype), parameters(coordinates)),
-                  problem.op.bias.empty() ? Names{"return 0;"}
-                                          : render_expr(writer, problem.op.bias, operands, DType::F64));
+AttentionWork work_at(const AttentionProblem& problem, const SymbolValues& at) {
+  const ir::op::Attention& op = problem.op;
+  const int64_t sequences = problem.sequences().evaluate(at);
+  const int64_t share = op.is_packed() ? std::max<int64_t>(sequences, 1) : 1;
+  int64_t keys = problem.keys().evaluate(at) / share;
+  if (op.band.before != ir::Band::kAll && op.band.after != ir::Band::kAll)
+    keys = std::min(keys, std::min(op.band.before, keys) + std::min(op.band.after, keys) + 128);
+  return {sequences * problem.heads().evaluate(at) * problem.value_parts(), problem.queries().evaluate(at) / share,
+          blocks_of(keys, op.block_size > 0 ? kBlocksPerVisible : 1)};
 }
 
 bool attention_can_write(const View& result) {
@@ -63,32 +109,24 @@ bool attention_can_write(const View& result) {
 
 Variants lower_attention(const Site& site) {
   const auto problem = std::make_shared<AttentionProblem>(
-      AttentionProblem{*site.node->as<ir::op::Attention>(), site.inputs, site.finish.result});
-  if (!suits_tiles(*problem)) return only(render_plain(*problem));
+      AttentionProblem{*site.node->as<ir::op::Attention>(), site.inputs, site.finish.result, site.finish.live});
+  if (const int64_t longest = std::max(problem->keys().max(), problem->queries().max()); longest >= kLongestSequence) {
+    fail(ErrorKind::Compile, "attention may have {} tokens, and the limit is {}; narrow the dynamic ranges", longest,
+         kLongestSequence - 1);
+  }
+  const auto plain = [&] { return only(render_plain_attention(*problem)); };
+  if (!suits_tiles(*problem)) return plain();
   for (int i = 0; i < 3; ++i) problem->inputs[i] = tma_operand(site.inputs[i], site);
-  const DType dtype = site.inputs[0].dtype;
-  // The Hopper kernel stores by TMA too. Where that cannot work, Ampere's serves.
-  const bool on_wgmma = site.machine.has_wgmma_for(dtype) && problem->result.dtype == dtype &&
-                        tma_can_describe(problem->result) &&
-                        divisible(problem->value_size(), row_alignment(dtype));
 
   constexpr int64_t kShort = 128;
-  const Size keys = problem->keys();
-  Variants variants = split_range(keys, {kShort}, {product(site.node->shape), keys, problem->head_size()});
-  for (Variant& variant : variants) {
-    const SymbolValues& at = variant.sample;
-    variant.problem =
-        formatted("attention {} {} {}x{}x{} size={},{}{}{}",
-                  on_wgmma ? "wgmma" : to_string(site.machine.arithmetic_for(dtype)), dtype,
-                  (problem->batches() * problem->heads()).evaluate(at), problem->queries().evaluate(at),
-                  keys.evaluate(at), problem->head_size().max(), problem->value_size().max(),
-                  problem->op.causal ? " causal" : "", problem->has_bias() ? " bias" : "");
-    variant.candidates =
-        on_wgmma ? sm90_attention_candidates(problem, at, &variant == &variants.back() ? keys.max() : kShort)
-                 : sm80_attention_candidates(problem, at, site.machine);
-    sort_candidates(variant);
-  }
-  return unless_empty(keys, problem->result, variants, [&] { return only(render_plain(*problem)); });
+  const Size keys = problem->longest_keys();
+  Variants variants = split_range(keys, {kShort},
+                                  {product(site.node->shape), problem->keys(), problem->head_size(), problem->sequences(),
+                                   product(problem->op.longest)});
+  for (Variant& variant : variants)
+    add_candidates(variant, problem, site.machine, &variant == &variants.back() ? keys.max() : kShort);
+  split_keys(*problem, site, variants);
+  return unless_empty(problem->keys(), problem->result, variants, plain);
 }
 
 }  // namespace ingot::codegen

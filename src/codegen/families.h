@@ -5,12 +5,21 @@
 
 namespace ingot::codegen {
 
+using Variants = std::vector<Variant>;
+
+// The result's rows run along a dimension that the run counts.
+struct Live {
+  View count;
+  Size bound;
+};
+
 // A node's epilogue and result. All views have the result's shape.
 struct Finish {
   ir::Expr expr;               // may be empty
   std::optional<DType> value;  // the type of operand 0, which the kernel computes; a pointwise node has none
   std::vector<View> operands;
   View result;
+  std::optional<Live> live;
 
   Finish regrouped(const std::vector<std::vector<int>>& groups) const;
 };
@@ -24,15 +33,19 @@ struct Site {
   std::function<View(const View&, const Layout&)> copy;
   // Registers an error of the run, and returns the code that the kernel reports it by.
   std::function<int(const std::string&)> fault;
+  // For a kernel in two steps: a fresh buffer, and the first step, which writes it.
+  std::function<View(DType, const Layout&)> allocate;
+  std::function<void(Variants, const View&)> emit;
 };
-
-using Variants = std::vector<Variant>;
 
 Variants lower_pointwise(const Finish& finish);
 Variants lower_pad(const Site& site);
 Variants lower_gather(const Site& site);
 Variants lower_pool(const Site& site);
 Variants lower_reduce(const Site& site);
+Variants lower_reduce_sequences(const Site& site);
+Variants lower_check_offsets(const Site& site);
+Variants lower_search(const Site& site);
 Variants lower_scan(const Site& site);
 Variants lower_normalize(const Site& site);
 Variants lower_matmul(const Site& site);

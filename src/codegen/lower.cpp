@@ -7,6 +7,7 @@
 #include <unordered_map>
 
 #include "base/format.h"
+#include "codegen/counted.h"
 #include "codegen/families.h"
 #include "ir/build.h"
 #include "ir/rules.h"
@@ -42,8 +43,8 @@ bool has_contiguous_rows(const Layout& layout) {
 
 class Lowering {
  public:
-  Lowering(const ir::Graph& graph, const Machine& machine)
-      : graph_(graph), order_(ir::topological_order(graph)), program_{machine} {}
+  Lowering(const BoundedGraph& bounded, const Machine& machine)
+      : graph_(bounded.graph), counted_rows_(bounded.rows), order_(ir::topological_order(graph_)), program_{machine} {}
 
   Program run() {
     for (const Value& input : graph_.inputs) {
@@ -132,12 +133,21 @@ class Lowering {
     }
   }
 
+  std::optional<Live> live_of(const Value& node) const {
+    const auto found = counted_rows_.find(node);
+    if (found == counted_rows_.end()) return std::nullopt;
+    const ir::Counted& counted = graph_.counted[found->second];
+    return Live{views_.at(counted.count), counted.bound};
+  }
+
   void emit(Variants variants, const View& result, std::string summary) {
     const Condition has_work = at_least(product(result.layout.shape()), 1);
     for (Variant& variant : variants) {
       variant.when = variant.when & has_work;
       // Strides and offsets may depend on dimensions that the step's own sizes do not.
       for (const Symbol& symbol : graph_.symbols) variant.sample.try_emplace(symbol.name, symbol.max);
+      if (const std::optional<Live> live = live_of(node_))
+        variant.contents.push_back({live->count, [all = live->bound.evaluate(variant.sample)](int64_t) { return all; }});
     }
     program_.steps.push_back({std::move(variants), result, node_->layers, std::move(summary)});
   }
@@ -201,23 +211,28 @@ class Lowering {
 
   Variants lower_kernel(const Value& node, const View& result) {
     if (const auto* pointwise = node->as<op::Pointwise>()) {
-      return lower_pointwise({pointwise->expr, std::nullopt, views_of(node->inputs), result});
+      return lower_pointwise({pointwise->expr, std::nullopt, views_of(node->inputs), result, live_of(node)});
     }
     const Site site{program_.machine,
                     node,
                     views_of(node->inputs),
-                    {node->epilogue.expr, ir::infer(*node).dtype, views_of(node->epilogue.operands), result},
+                    {node->epilogue.expr, ir::infer(*node).dtype, views_of(node->epilogue.operands), result, live_of(node)},
                     [this](const View& view, const Layout& layout) { return copy(view, layout); },
                     [&](const std::string& message) {
                       program_.faults.push_back(
                           formatted("layer '{}': {}", node->layers.empty() ? "" : node->layers[0], message));
                       return static_cast<int>(program_.faults.size());
-                    }};
+                    },
+[this](DType dtype, const Layout& layout) { return allocate(dtype, layout, false); },
+[&](Variants variants, const View& written) { emit(std::move(variants), written, describe(*node)); }};
     if (node->is<op::MatMul>()) return lower_matmul(site);
     if (node->is<op::Convolution>()) return lower_convolution(site);
     if (node->is<op::Attention>()) return lower_attention(site);
     if (node->is<op::Normalize>()) return lower_normalize(site);
     if (node->is<op::Reduce>()) return lower_reduce(site);
+    if (node->is<op::ReduceSequences>()) return lower_reduce_sequences(site);
+    if (node->is<op::CheckOffsets>()) return lower_check_offsets(site);
+    if (node->is<op::Search>()) return lower_search(site);
     if (node->is<op::Scan>()) return lower_scan(site);
     if (node->is<op::Pool>()) return lower_pool(site);
     return node->is<op::Pad>() ? lower_pad(site) : lower_gather(site);
@@ -241,6 +256,7 @@ class Lowering {
   }
 
   const ir::Graph& graph_;
+  const std::unordered_map<Value, size_t>& counted_rows_;
   std::vector<Value> order_;
   Program program_;
   Value node_;  // the one being lowered, whose layers new steps get
@@ -252,6 +268,6 @@ class Lowering {
 
 }  // namespace
 
-Program lower(const ir::Graph& graph, const Machine& machine) { return Lowering(graph, machine).run(); }
+Program lower(const ir::Graph& graph, const Machine& machine) { return Lowering(with_bounds(graph), machine).run(); }
 
 }  // namespace ingot::codegen

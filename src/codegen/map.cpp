@@ -17,7 +17,7 @@ Variants finish_map(Writer& writer, const std::string& name, const std::string& 
                     int lanes, const Names& value) {
   const Size elements = product(finish.result.layout.shape());
   writer.member(formatted("static constexpr int lanes = {};", lanes));
-  writer.size_function("elements", elements);
+  writer.live_function(finish.live, elements);
   writer.function("auto value(Index i)", value);
   render_finish(writer, finish.regrouped({axis_range(0, finish.result.layout.rank())}), {"i"}, lanes);
   return only(writer.finish({name, header, "map", ceil_div(elements, kThreads * lanes), kThreads}));

@@ -22,6 +22,7 @@ struct Product {
   Size batches() const { return finish.result.layout.size(0); }
   Size m() const { return finish.result.layout.size(1); }
   Size n() const { return finish.result.layout.size(2); }
+  std::optional<Live> live() const { return batches() == 1 ? finish.live : std::nullopt; }
 };
 
 // On the tiled kernels. TMA must be able to describe the operands.

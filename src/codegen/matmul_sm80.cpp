@@ -49,6 +49,7 @@ Rendered render(const Machine& machine, const Product& product, const Tiles& til
   writer.address_functions("a", product.a, product.patches ? Names{"image", "h", "w", "c"} : coordinates);
   writer.address_functions("b", product.b, coordinates);
   writer.size_function("m", product.m());
+  writer.live_function(product.live(), product.m());
   writer.size_function("n", product.n());
   writer.size_function("depth", product.b.layout.size(2));
   writer.size_function("taps", taps_of(product));

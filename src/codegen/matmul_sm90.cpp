@@ -114,6 +114,7 @@ Rendered render(const Product& product, const Staging& staging, const MatmulTile
   writer.member(formatted("static constexpr int lanes = {};", lanes));
   writer.size_function("batches", product.batches());
   writer.size_function("m", product.m());
+  writer.live_function(product.live(), product.m());
   writer.size_function("n", product.n());
   writer.size_function("steps", steps_of(product));
   Names columns;

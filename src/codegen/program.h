@@ -14,6 +14,7 @@ constexpr int kMultiprocessors = 132;
 constexpr double kClockHertz = 1.7e9;
 constexpr int kSharedBytes = 227 * 1024;
 constexpr int kPortableSharedBytes = 99 * 1024;  // what every GPU from Ampere on gives a block
+constexpr int64_t kLongestSequence = 1 << 29;  // kernels/attention/sequence.cuh says why
 
 enum class Arithmetic { Tensor, Tf32x3, Ieee };  // as in kernels/fragments_sm80.cuh
 std::string to_string(Arithmetic arithmetic);
@@ -40,12 +41,19 @@ struct Candidate {
   std::function<Rendered()> render;
 };
 
+// Integers that a kernel can be timed on, where noise would not do. `value` takes an element's place in memory.
+struct Content {
+  View view;
+  std::function<int64_t(int64_t)> value;
+};
+
 // How to do a step over one range of sizes.
 struct Variant {
   Condition when;
   SymbolValues sample;                // sizes in that range to judge candidates at
   std::string problem;                // all that decides which candidate is fastest
   std::vector<Candidate> candidates;  // the best estimate first
+  std::vector<Content> contents;
 };
 
 struct Step {

@@ -25,11 +25,34 @@ void render_reducer(Writer& writer, ir::Reduction kind, DType dtype) {
       formatted("using Reducer = {}<{}>;", kNames.at(static_cast<size_t>(kind)), sum_type(dtype)));
 }
 
-void render_input(Writer& writer, const View& input, int lanes, int axis) {
+void render_input(Writer& writer, const View& input, int lanes) {
   writer.member(formatted("static constexpr int lanes = {};", lanes));
   writer.size_function("rows", input.layout.size(0));
   writer.size_function("length", input.layout.size(1));
-  writer.load_function("input", input, {"row", "at"}, lanes, axis);
+  writer.load_function("input", input, {"row", "at"}, lanes);
+}
+
+// `render` adds `length(row)` and `input(row, at)`. No row is longer than those of `input`.
+Variants lower_row_reduction(ir::Reduction kind, const View& input, const Finish& finish, int lanes, bool across,
+                             const std::function<void(Writer&)>& render) {
+  const Size rows = finish.result.layout.size(0), length = input.layout.size(1);
+  const int rows_each = across ? lanes : 1;
+  // Enough threads to fill the GPU, and along a row at least a warp's worth of neighbours.
+  const int64_t wanted =
+      std::max<int64_t>(kResidentThreads * rows_each / std::max<int64_t>(rows.max(), 1), across ? 1 : 32);
+  const int team = power_of_two(std::min(wanted, length.max() * rows_each / lanes / 2), across ? 64 : 1024);
+  const int threads = std::max(team, 256);
+  Writer writer;
+  render_reducer(writer, kind, input.dtype);
+  writer.constant("team", team);
+  writer.flag("across", across);
+  writer.member(formatted("static constexpr int lanes = {};", lanes));
+  writer.size_function("rows", rows);
+  render(writer);
+  render_finish(writer, finish, {"row"}, rows_each);
+  const int state_bytes = kind >= ir::Reduction::ArgMin ? 16 : sum_bytes(input.dtype);
+  return only(writer.finish({to_string(kind), "reduce.cuh", "reduce", ceil_div(rows, threads / team * rows_each), threads,
+                             threads * rows_each * state_bytes}));
 }
 
 }  // namespace
@@ -42,23 +65,25 @@ Variants lower_reduce(const Site& site) {
   const bool across = !input.layout.axes[0].empty() && input.layout.axes[0].back().stride == 1;
   const int lanes = across ? widest_lanes({input.regrouped({{1}, {0}}), finish.result}, rows)
                            : widest_lanes({input}, length);
-  const int rows_each = across ? lanes : 1;
+  return lower_row_reduction(reduce.kind, input, finish, lanes, across, [&](Writer& writer) {
+    writer.function("Index length(Index)", {formatted("return {};", writer.size(length))});
+    writer.load_function("input", input, {"row", "at"}, lanes, across ? 0 : 1);
+  });
+}
 
-  // Enough threads to fill the GPU, and along a row at least a warp's worth of neighbours.
-  const int64_t wanted =
-      std::max<int64_t>(kResidentThreads * rows_each / std::max<int64_t>(rows.max(), 1), across ? 1 : 32);
-  const int team = power_of_two(std::min(wanted, length.max() * rows_each / lanes / 2), across ? 64 : 1024);
-  const int threads = std::max(team, 256);
-  Writer writer;
-  render_reducer(writer, reduce.kind, input.dtype);
-  writer.constant("team", team);
-  writer.flag("across", across);
-  render_input(writer, input, lanes, across ? 0 : 1);
-  render_finish(writer, finish, {"row"}, rows_each);
-  const int state_bytes = reduce.kind >= ir::Reduction::ArgMin ? 16 : sum_bytes(input.dtype);
-  return only(writer.finish({to_string(reduce.kind), "reduce.cuh", "reduce",
-                             ceil_div(rows, threads / team * rows_each), threads,
-                             threads * rows_each * state_bytes}));
+// A row is one column of one sequence.
+Variants lower_reduce_sequences(const Site& site) {
+  const View input = site.inputs[0].regrouped({axis_range(1, site.node->rank()), {0}});
+  const Finish finish = site.finish.regrouped({axis_range(0, site.node->rank())});
+  const Size width = input.layout.size(0);
+  const int lanes = widest_lanes({input.regrouped({{1}, {0}}), finish.result}, width);
+  return lower_row_reduction(site.node->as<ir::op::ReduceSequences>()->kind, input, finish, lanes, true, [&](Writer& writer) {
+    const std::string columns = writer.size(width);
+    writer.function("Index offset(Index i)", {formatted("return {}.lane[0];", writer.load(site.inputs[1], {"i"}, 1))});
+    writer.function("Index length(Index row)", {formatted("return offset(row / {0} + 1) - offset(row / {0});", columns)});
+    writer.load_function("token", input, {"column", "at"}, lanes, 0);
+    writer.function("auto input(Index row, Index at)", {formatted("return token(row % {0}, offset(row / {0}) + at);", columns)});
+  });
 }
 
 Variants lower_scan(const Site& site) {
@@ -68,7 +93,7 @@ Variants lower_scan(const Site& site) {
   const View input = site.inputs[0].regrouped(groups);
   Writer writer;
   render_reducer(writer, scan.kind, input.dtype);
-  render_input(writer, input, 1, 1);
+  render_input(writer, input, 1);
   render_finish(writer, site.finish.regrouped(groups), {"row", "at"}, 1);
   return only(
       writer.finish({"scan", "reduce.cuh", "scan", ceil_div(input.layout.size(0), kThreads / 32), kThreads}));
@@ -104,7 +129,8 @@ Variants lower_normalize(const Site& site) {
     writer.constant("team", team);
     writer.constant("held", held <= 4 ? held : 0);
     writer.flag("quick", is_half(finish.result.dtype) && input.dtype != DType::F64);
-    render_input(writer, input, lanes, 1);
+    render_input(writer, input, lanes);
+    writer.live_function(finish.live, rows);
     render_finish(writer, finish, {"row", "at"}, lanes);
     variant.candidates =
         only(writer.finish({kNames.at(static_cast<size_t>(norm.kind)), "normalize.cuh", "normalize",

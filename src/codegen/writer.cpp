@@ -77,6 +77,14 @@ void Writer::size_function(const std::string& name, const Size& value) {
   function(formatted("Index {}()", name), {formatted("return {};", size(value))});
 }
 
+void Writer::live_function(const std::optional<Live>& live, const Size& extent) {
+  flag("counted", live.has_value());
+  if (!live) return size_function("live", extent);
+  cover(extent);
+  const std::string count = load(live->count.flattened(), {"0"}, 1);
+  function("Index live()", {"wait_for_earlier_kernels();", formatted("return Index({}.lane[0]) * {};", count, size(exact_div(extent, live->bound).value()))});
+}
+
 void Writer::load_function(const std::string& name, const View& view, const Names& coordinates, int lanes,
                            int axis) {
   function(formatted("Vec<{}, {}> {}({})", stored_type(view.dtype), lanes, name, parameters(coordinates)),

@@ -34,6 +34,8 @@ class Writer {
   void member(const std::string& declaration);
   void function(const std::string& signature, const Names& statements);
   void size_function(const std::string& name, const Size& value);
+  // `live()`, and the flag `counted`. `extent` is its value at the bound.
+  void live_function(const std::optional<Live>& live, const Size& extent);
   // `name(coordinates...)` loads `lanes` elements along `axis`, by default the last.
   void load_function(const std::string& name, const View& view, const Names& coordinates, int lanes,
                      int axis = -1);

@@ -62,8 +62,9 @@ void add_kernels(const ir::Graph& graph, const Options& options, plan::Plan& pla
 
 plan::Plan compile(const ir::Graph& source, const Options& options) {
   ir::Graph graph = source;
+  passes::pack_jagged(graph);
   ir::verify(graph);
-  if (options.optimize) passes::optimize(graph, conversion_of(options));
+  if (options.optimize) passes::optimize(graph, conversion_of(options), options.remove_padding);
   plan::Plan plan = describe(graph, options.target);
   if (options.target != "cpu") add_kernels(graph, options, plan);
   return plan;

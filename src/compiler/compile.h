@@ -24,6 +24,7 @@ struct Options {
   Progress progress;
   std::optional<int> shortlist;  // how many candidates of each kernel are timed; if set, on the emulator too
   std::vector<std::string> keep_fp32;  // layers that `precision` leaves alone, with all inside them
+  bool remove_padding = false;
 };
 
 // Plan::weights has the order of Graph::weights, whose values the caller hands to the runtime.

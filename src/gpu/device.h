@@ -91,6 +91,7 @@ struct Bindings {
   SymbolValues symbols;
   std::vector<Address> buffers;  // by index in the plan
   Address error_word = 0;
+  std::map<int, int64_t> lent;  // the bytes of those buffers that are a caller's own tensors
 };
 
 // Evaluates the grid and packs the arguments. `after` is left empty.

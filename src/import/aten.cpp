@@ -23,6 +23,7 @@ Rows all_rows() {
       }
     }
   }
+  for (const Row& row : ingot_rows()) rows.emplace(formatted("ingot.{}.default", row.names), row);
   return rows;
 }
 

@@ -27,5 +27,6 @@ Table shape_rows();
 Table creation_rows();
 Table reduction_rows();
 Table layer_rows();
+Table ingot_rows();  // under "ingot." instead
 
 }  // namespace ingot::importer

@@ -1,6 +1,4 @@
-// Matrix products and attention.
-#include <cmath>
-
+// Matrix products.
 #include "import/composites.h"
 
 namespace ingot::importer {
@@ -16,19 +14,6 @@ Shape joined(Shape first, const Shape& second) {
 
 Value with_batch(const Value& matrices, const Shape& batch) {
   return broadcast_to(matrices, joined(batch, {size_of(matrices, -2), size_of(matrices, -1)}));
-}
-
-// [batch..., rows, columns] as [batch, heads, rows, columns].
-Value with_four_axes(const Value& x) {
-  if (x->rank() >= 4) return flatten(x, 0, -4);
-  return with_four_axes(unsqueeze(x, -3));
-}
-
-// In grouped-query attention, neighbouring query heads share one head of keys and values.
-Value with_heads_of(const Value& q, const Value& x) {
-  if (q->rank() < 3 || x->rank() < 3 || size_of(x, -3) == 1) return x;
-  const auto group = exact_div(size_of(q, -3), size_of(x, -3));
-  return group ? repeat_each(x, -3, *group) : x;
 }
 
 }  // namespace
@@ -58,22 +43,6 @@ Value matrix_product(const Value& a, const Value& b) {
   const Shape batch = common_shape(leading(a, 2), leading(b, 2));
   const Value right = conform(b, b->rank() - 2, a->shape.back());
   return ir::matmul(with_batch(a, batch), transpose(with_batch(right, batch), -1, -2));
-}
-
-Value scaled_attention(const Value& q, const Value& k, const Value& v, const Value& mask, bool causal,
-                       std::optional<double> scale) {
-  const Size &queries = size_of(q, -2), &keys = size_of(k, -2), &width = size_of(q, -1);
-  const Value all_keys = with_heads_of(q, conform(k, k->rank() - 1, width));
-  const Value all_values = with_heads_of(q, conform(v, axis_of(v, -2), keys));
-  const Shape batch = common_shape(leading(q, 2), common_shape(leading(all_keys, 2), leading(all_values, 2)));
-  const auto arranged = [&](const Value& x) { return with_four_axes(with_batch(x, batch)); };
-  if (!scale && !width.is_constant())
-    refuse("the head size {} is dynamic; make it static or give a scale", width);
-  const Value bias = mask ? with_four_axes(broadcast_to(mask, joined(batch, {queries, keys}))) : nullptr;
-  const Value result =
-      ir::attention(arranged(q), arranged(all_keys), arranged(all_values), bias,
-                    scale ? *scale : 1 / std::sqrt(static_cast<double>(width.constant())), causal);
-  return ir::reshape(result, joined(batch, {queries, size_of(v, -1)}));
 }
 
 }  // namespace ingot::importer

@@ -2,6 +2,7 @@
 
 #include <functional>
 #include <memory>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -90,7 +91,8 @@ struct Counted {
 };
 
 // A dimension that differs from one element of the batch to the next. Nodes have it as if they were padded,
-// [batch, length, ...], until passes::pack_jagged makes them [tokens, ...].
+// [batch, length, ...], until passes::pack_jagged makes them [tokens, ...]. Until then they read stand-ins: input
+// nodes of that shape, named as the real ones.
 struct Jagged {
   Symbol length;
   Size tokens;
@@ -98,9 +100,9 @@ struct Jagged {
 };
 
 struct Graph {
-  std::vector<Symbol> symbols;  // those that the inputs' shapes give, and the jagged ones
+  std::vector<Symbol> symbols;  // those that the inputs' shapes give, and the jagged one
   std::vector<Counted> counted;
-  std::vector<Jagged> jagged;
+  std::optional<Jagged> jagged;
   std::vector<Guard> guards;
   std::vector<Value> inputs;    // op::Input nodes, used or not
   std::vector<Weight> weights;  // used or not, so that a whole checkpoint can be set

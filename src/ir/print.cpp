@@ -69,8 +69,6 @@ std::string to_string(const Graph& graph) {
   }
   for (const auto& [symbol, bound, count] : graph.counted)
     text += formatted("dim {} = {}, at most {}\n", symbol.name, names.at(count.get()), bound);
-  for (const auto& [length, tokens, offsets] : graph.jagged)
-    text += formatted("dim {} is jagged by {}, {} in all\n", length.name, names.at(offsets.get()), tokens);
   for (const Output& output : graph.outputs) {
     text += formatted("output '{}' = {}\n", output.name, names.at(output.value.get()));
   }

@@ -1,11 +1,11 @@
 // A mask computed from smaller tensors is computed inside the attention kernel, so that it never takes
-// queries x keys of memory. Its causal part becomes the flag that lets the kernel skip tiles.
+// queries x keys of memory. Its causal or sliding part becomes the band, which lets the kernel skip tiles.
 #include <algorithm>
-#include <limits>
 
-#include "passes/expr_builder.h"
+#include "ir/rules.h"
 #include "passes/passes.h"
 #include "passes/rewrite.h"
+#include "passes/score.h"
 #include "passes/views.h"
 
 namespace ingot::passes {
@@ -14,8 +14,15 @@ using namespace ir;
 
 namespace {
 
-constexpr int kQueryAxis = 2, kKeyAxis = 3;
 constexpr size_t kMostSteps = 32;
+// A fill this low hides keys as minus infinity does, provided that each query sees another.
+constexpr double kLow = -60000;
+
+bool is_index_arithmetic(const Value& x) {
+  if (x->is_view()) return is_index_arithmetic(x->inputs[0]);
+  return x->is<op::Iota>() ||
+         (x->is<op::Pointwise>() && !is_float(x->dtype) && std::all_of(x->inputs.begin(), x->inputs.end(), is_index_arithmetic));
+}
 
 int inline_mask(ExprBuilder& builder, const Value& x, size_t budget) {
   const Shape& real = without_broadcast(x)->shape;
@@ -23,13 +30,12 @@ int inline_mask(ExprBuilder& builder, const Value& x, size_t budget) {
   Value root = x;
   for (; root->is_view(); root = root->inputs[0]) views.push_back(root);
   const auto* pointwise = root->as<op::Pointwise>();
-  if (pointwise == nullptr || real[kQueryAxis] == 1 || real[kKeyAxis] == 1 ||
-      pointwise->expr.steps.size() > budget) {
-    return builder.operand(x);
-  }
+  if (pointwise == nullptr || pointwise->expr.steps.size() > budget) return builder.operand(x);
   // Reading several full-sized operands would cost more than reading their result.
   const auto is_full_sized = [](const Value& input) { return !input->is<op::Broadcast>(); };
-  if (std::count_if(root->inputs.begin(), root->inputs.end(), is_full_sized) > 1) return builder.operand(x);
+  const bool saves = real[kQueryAxis] != 1 && real[kKeyAxis] != 1 &&
+                     std::count_if(root->inputs.begin(), root->inputs.end(), is_full_sized) <= 1;
+  if (!saves && !is_index_arithmetic(root)) return builder.operand(x);
 
   std::vector<int> operands;
   for (Value input : root->inputs) {
@@ -39,60 +45,118 @@ int inline_mask(ExprBuilder& builder, const Value& x, size_t budget) {
   return builder.append(pointwise->expr, operands);
 }
 
-bool is_coordinate(const ExprBuilder& builder, int step, int axis) {
-  const Value operand = builder.operand_at(step);
-  return operand && coordinate_axis(operand) == axis;
+struct Linear {
+  int query = 0, key = 0;  // coefficients
+  Size constant;
+
+  Linear plus(const Linear& other, int sign) const {
+    return {query + sign * other.query, key + sign * other.key, constant + sign * other.constant};
+  }
+};
+
+std::optional<Linear> linear_of(const ExprBuilder& builder, int index) {
+  const Step step = builder.step(index);
+  if (step.dtype != DType::I64 && step.dtype != DType::I32) return std::nullopt;
+  if (step.fn == Fn::Scalar) {
+    const Size& value = std::get<Size>(step.scalar);
+    constexpr int64_t kNeverWraps = 1 << 28;
+    return value.min() > -kNeverWraps && value.max() < kNeverWraps ? std::optional(Linear{0, 0, value}) : std::nullopt;
+  }
+  if (step.fn == Fn::Operand) {
+    const int axis = coordinate_axis(builder.operand_at(index)).value_or(0);
+    return axis >= kQueryAxis ? std::optional(Linear{kKeyAxis - axis, axis - kQueryAxis}) : std::nullopt;
+  }
+  const auto a = linear_of(builder, step.arguments.front()), b = linear_of(builder, step.arguments.back());
+  if (!a || !b) return std::nullopt;
+  if (step.fn == Fn::Add || step.fn == Fn::Sub) return a->plus(*b, step.fn == Fn::Add ? 1 : -1);
+  if (step.fn == Fn::Neg) return Linear{}.plus(*a, -1);
+  return step.fn == Fn::Cast ? a : std::nullopt;
 }
 
-// The condition without its conjunct `key <= query`.
-int without_causal(ExprBuilder& builder, int condition, bool& causal) {
-  const Step step = builder.step(condition);
-  if (step.fn == Fn::And) {
-    return builder.apply(Fn::And, DType::Bool,
-                         {without_causal(builder, step.arguments[0], causal),
-                          without_causal(builder, step.arguments[1], causal)});
+// The condition as linear forms that must all be at most 0. Empty if it is anything else.
+std::vector<Linear> bounds_of(const ExprBuilder& builder, int condition) {
+  Step step = builder.step(condition);
+  if (step.fn == Fn::Not) {
+    step = builder.step(step.arguments[0]);
+    if (step.fn != Fn::Less && step.fn != Fn::LessEqual) return {};
+    step.fn = step.fn == Fn::Less ? Fn::LessEqual : Fn::Less;
+    std::swap(step.arguments[0], step.arguments[1]);
   }
-  if (step.fn != Fn::LessEqual || !is_coordinate(builder, step.arguments[0], kKeyAxis) ||
-      !is_coordinate(builder, step.arguments[1], kQueryAxis)) {
-    return condition;
-  }
-  causal = true;
-  return builder.scalar(Size(1), DType::Bool);
+  if (step.fn != Fn::Less && step.fn != Fn::LessEqual) return {};
+  const Step left = builder.step(step.arguments[0]);
+  const auto a = linear_of(builder, left.fn == Fn::Abs ? left.arguments[0] : step.arguments[0]);
+  const auto b = linear_of(builder, step.arguments[1]);
+  if (!a || !b) return {};
+  const Linear rest = Linear{0, 0, step.fn == Fn::Less ? 1 : 0}.plus(*b, -1);
+  if (left.fn == Fn::Abs) return {rest.plus(*a, 1), rest.plus(*a, -1)};
+  return {rest.plus(*a, 1)};
 }
 
-bool is_scalar(const Step& step, double value) {
-  return step.fn == Fn::Scalar && step.scalar == Scalar(value);
+// Narrows the band to a condition. False, with no change, if a band cannot say it.
+bool narrow(Band& band, const std::vector<Linear>& bounds, const Size& shift) {
+  Band narrowed = band;
+  for (const Linear& bound : bounds) {
+    if (bound.query != -bound.key || std::abs(bound.key) != 1) return false;
+    const Size width = -bound.constant - (band.from_end ? shift * bound.key : 0);
+    if (!width.is_constant() || width.constant() < 0) return false;
+    int64_t& side = bound.key > 0 ? narrowed.after : narrowed.before;
+    side = side == Band::kAll ? width.constant() : std::min(side, width.constant());
+  }
+  band = narrowed;
+  return !bounds.empty();
 }
 
-Value fuse_mask(const Value& node) {
-  Node fused = *node;
-  auto& attention = std::get<op::Attention>(fused.op);
-  ExprBuilder builder;
-  std::vector<int> operands;
-  for (size_t i = 3; i < node->inputs.size(); ++i)
-    operands.push_back(inline_mask(builder, node->inputs[i], kMostSteps));
-  int bias = builder.append(attention.bias, operands);
+// Moves what masks it can into a band with this alignment.
+Score with_band(Score score, bool from_end, const Size& shift) {
+  score.op.band.from_end = from_end;
+  const auto first = score.stages.begin() + static_cast<std::ptrdiff_t>(score.first_final());
+  score.stages.erase(std::remove_if(first, score.stages.end(),
+                                    [&](const Stage& stage) {
+                                      return stage.hides() && narrow(score.op.band, bounds_of(score.builder, stage.step), shift);
+                                    }),
+                     score.stages.end());
+  return score;
+}
 
-  if (Step top = builder.step(bias);
-      top.fn == Fn::Select &&
-      is_scalar(builder.step(top.arguments[2]), -std::numeric_limits<double>::infinity())) {
-    top.arguments[0] = without_causal(builder, top.arguments[0], attention.causal);
-    bias = builder.apply(Fn::Select, top.dtype, top.arguments);
+// `shift` is keys - queries.
+Score with_best_band(const Score& score, const Size& shift) {
+  if (shift == 0) return with_band(score, false, shift);
+  if (!score.op.band.is_open()) return with_band(score, score.op.band.from_end, shift);
+  const Score top = with_band(score, false, shift), bottom = with_band(score, true, shift);
+  return bottom.stages.size() < top.stages.size() ? bottom : top;
+}
+
+// The score with its very low fills as a band, if nothing else masks it and no query is left without keys.
+std::optional<Score> with_low_fills_as_band(Score score, const Size& shift) {
+  double scale = 1;
+  for (auto stage = score.stages.rbegin(); stage != score.stages.rend(); ++stage) {
+    if (stage->kind == Stage::Kind::Scale) {
+      scale *= stage->number;
+    } else if (stage->kind != Stage::Kind::Add && stage->number * scale <= kLow) {
+      *stage = {Stage::Kind::Keep, stage->step, kHidden};
+    }
   }
-  auto [expr, inputs] = builder.finish(bias);
-  attention.bias = is_scalar(builder.step(bias), 0) ? Expr{} : std::move(expr);
-  fused.inputs.resize(3);
-  fused.inputs.insert(fused.inputs.end(), inputs.begin(), inputs.end());
-  return make_node(std::move(fused));
+  score = with_best_band(score, shift);
+  const Band& band = score.op.band;
+  const bool sees_a_key = shift.min() >= 0 || (band.from_end ? band.after : band.before) == Band::kAll;
+  const bool only_scales = std::all_of(score.stages.begin(), score.stages.end(),
+                                       [](const Stage& stage) { return stage.kind == Stage::Kind::Scale; });
+  return sees_a_key && only_scales && score.starts_raw() && !score.layout ? std::optional(score) : std::nullopt;
+}
+
+Value fuse_masks(const Value& node) {
+  Score score(node, [](ExprBuilder& builder, const Value& x) { return inline_mask(builder, x, kMostSteps); });
+  // The keys and queries of a packed sequence differ by a number that only the run knows.
+  if (score.op.is_packed()) return score.op.band.from_end ? score.to_node() : with_band(score, false, 0).to_node();
+  const Shape scores = scores_shape(*node);
+  const Size shift = scores[kKeyAxis] - scores[kQueryAxis];
+  return with_low_fills_as_band(score, shift).value_or(with_best_band(score, shift)).to_node();
 }
 
 }  // namespace
 
 void fuse_attention_masks(Graph& graph) {
-  rewrite(graph, [](const Value& /*old*/, const Value& node) {
-    const auto* attention = node->as<op::Attention>();
-    return attention != nullptr && !attention->bias.empty() ? fuse_mask(node) : node;
-  });
+  rewrite(graph, [](const Value& /*old*/, const Value& node) { return node->is<op::Attention>() ? fuse_masks(node) : node; });
 }
 
 }  // namespace ingot::passes

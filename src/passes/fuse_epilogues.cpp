@@ -11,7 +11,7 @@ namespace {
 
 bool takes_epilogue(const Node& node) {
   return !node.is_leaf() && !node.is_view() && !node.is<op::Pointwise>() && !node.is<op::Concat>() &&
-         !node.is<op::Attention>() && node.epilogue.expr.empty();
+         !node.is<op::Attention>() && !node.is<op::CheckOffsets>() && node.epilogue.expr.empty();
 }
 
 }  // namespace

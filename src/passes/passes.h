@@ -12,9 +12,11 @@ struct Precision {
   std::vector<std::string> keep_fp32;  // layers, with all inside them
 };
 
-void optimize(ir::Graph& graph, const std::optional<Precision>& precision);
+void pack_jagged(ir::Graph& graph);  // not optional, and before all else
+void optimize(ir::Graph& graph, const std::optional<Precision>& precision, bool removes_padding);
 
 void simplify(ir::Graph& graph);
+void recognize_attention(ir::Graph& graph);
 void sink_views(ir::Graph& graph);
 void merge_duplicates(ir::Graph& graph);
 void fold_batch_norm(ir::Graph& graph, const std::optional<Precision>& precision);
@@ -24,6 +26,8 @@ void convert_precision(ir::Graph& graph, const Precision& precision);
 void widen_narrow_convolutions(ir::Graph& graph);
 void fuse_pointwise(ir::Graph& graph);
 void fuse_attention_masks(ir::Graph& graph);
+void remove_padding(ir::Graph& graph);
+void derive_layouts(ir::Graph& graph);
 void fuse_epilogues(ir::Graph& graph);
 
 }  // namespace ingot::passes

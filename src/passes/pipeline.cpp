@@ -4,10 +4,11 @@
 
 namespace ingot::passes {
 
-void optimize(ir::Graph& graph, const std::optional<Precision>& precision) {
+void optimize(ir::Graph& graph, const std::optional<Precision>& precision, bool removes_padding) {
   if (precision) check_kept_layers(graph, *precision);
   const std::vector<std::function<void(ir::Graph&)>> pipeline{
       simplify,
+      recognize_attention,
       sink_views,
       merge_duplicates,
       [&](ir::Graph& g) { fold_batch_norm(g, precision); },
@@ -20,6 +21,12 @@ void optimize(ir::Graph& graph, const std::optional<Precision>& precision) {
       merge_duplicates,
       fuse_pointwise,
       fuse_attention_masks,
+      // Here, where it can be seen which keys each attention hides.
+      [&](ir::Graph& g) {
+        if (!removes_padding) return;
+        for (const auto pass : {remove_padding, simplify, sink_views, merge_duplicates, fuse_pointwise}) pass(g);
+      },
+      derive_layouts,
       merge_duplicates,
       fuse_epilogues,
   };

@@ -16,7 +16,7 @@ void rewrite(Graph& graph, const Rule& rule) {
     for (Value& operand : operands) operand = replacements.at(operand);
     replacements[old] = rule(old, with_operands(old, std::move(operands)));
   }
-  for (Output& output : graph.outputs) output.value = replacements.at(output.value);
+  map_roots(graph, [&](const Value& root) { return replacements.at(root); });
 }
 
 Value with_operands(const Value& node, std::vector<Value> operands) {
@@ -49,7 +49,7 @@ Users::Users(const Graph& graph) {
       if (users.empty() || users.back() != node) users.push_back(node);
     }
   }
-  for (const Output& output : graph.outputs) users_[output.value].push_back(nullptr);
+  for (const Value& root : roots_of(graph)) users_[root].push_back(nullptr);
 }
 
 int Depths::of(const Value& value) {

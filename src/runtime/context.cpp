@@ -52,19 +52,42 @@ const gpu::Executable& Context::graph_for(const SymbolValues& symbols) {
   return graphs_.front().second;
 }
 
-void Context::copy_inputs(const Call& call) {
+void Context::copy_inputs(const Call& call, const gpu::Bindings& bindings) {
   if (poison_) device_.fill(arena_.address, 0xFF, program_.plan.arena_bytes, call.stream);
   for (size_t i = 0; i < call.inputs.size(); ++i) {
     const plan::Port& port = program_.plan.inputs[i];
-    copy_in(program_, call.inputs[i], port, bindings_.buffers[port.buffer], call.stream);
+    if (!bindings.lent.contains(port.buffer)) copy_in(program_, call.inputs[i], port, bindings.buffers[port.buffer], call.stream);
   }
 }
 
-void Context::copy_outputs(const Call& call) {
+void Context::copy_outputs(const Call& call, const gpu::Bindings& bindings) {
   for (size_t i = 0; i < call.outputs.size(); ++i) {
     const plan::Port& port = program_.plan.outputs[i];
-    copy_out(program_, call.outputs[i], port, bindings_.buffers[port.buffer], call.stream);
+    if (!bindings.lent.contains(port.buffer)) copy_out(program_, call.outputs[i], port, bindings.buffers[port.buffer], call.stream);
   }
+}
+
+// A graph saves launches but costs a copy for each tensor, since it bakes in addresses.
+bool Context::is_short(const SymbolValues& symbols) const {
+  constexpr int kMostLaunches = 3;
+  int launches = 0;
+  for (const plan::Launch& launch : program_.plan.run) {
+    if (is_active(launch, symbols) && ++launches > kMostLaunches) return false;
+  }
+  return true;
+}
+
+void Context::launch_directly(const Call& call) {
+  gpu::Bindings bindings = bindings_;
+  bindings.symbols = call.symbols;
+  lend_tensors(program_, call, bindings);
+  copy_inputs(call, bindings);
+  for (const plan::Port& port : program_.plan.outputs) {
+    if (poison_ && bindings.lent.contains(port.buffer))
+      device_.fill(bindings.buffers[port.buffer], 0xFF, bindings.lent.at(port.buffer), call.stream);
+  }
+  for (const gpu::BoundLaunch& launch : program_.bind_run(bindings)) device_.launch(launch, call.stream);
+  copy_outputs(call, bindings);
 }
 
 void Context::run(const Call& call) {
@@ -73,23 +96,24 @@ void Context::run(const Call& call) {
     // A capture admits neither a graph launch nor a wait for an event from outside it.
     if (touches_host)
       fail(ErrorKind::Input, "a call inside a CUDA graph capture needs all its tensors on the GPU");
-    copy_inputs(call);
-    for (const gpu::BoundLaunch& launch : bind(call.symbols)) device_.launch(launch, call.stream);
-    copy_outputs(call);
-    return;
+    return launch_directly(call);
   }
 
   // A call that will wait anyway waits first too, so that it is not blamed for an earlier call's fault.
   if (touches_host || fault_.is_set()) synchronize();
-  const gpu::Executable& graph = graph_for(call.symbols);
+  const gpu::Executable* graph = is_short(call.symbols) ? nullptr : &graph_for(call.symbols);
   if (last_stream_ && (*last_stream_ != call.stream || is_per_thread(call.stream))) {
     device_.wait_on_stream(finished_, call.stream);
   }
   last_stream_ = call.stream;
   try {
-    copy_inputs(call);
-    device_.replay(graph, call.stream);
-    copy_outputs(call);
+    if (graph == nullptr) {
+ launch_directly(call);
+ } else {
+ copy_inputs(call, bindings_);
+    device_.replay(*graph, call.stream);
+    copy_outputs(call, bindings_);
+}
   } catch (const Error&) {
     device_.record(finished_, call.stream);  // what was enqueued still uses the arena
     throw;
@@ -112,9 +136,9 @@ std::vector<Timing> Context::profile(const Call& call) {
     std::array<double, kRepeats> seconds{};
     for (double& each : seconds) {
       // The untimed replay keeps the device busy while the host enqueues the timed one.
-      copy_inputs(call);
+      copy_inputs(call, bindings_);
       device_.replay(graph, call.stream);
-      copy_inputs(call);
+      copy_inputs(call, bindings_);
       each = device_.time(call.stream, [&] { device_.replay(graph, call.stream); });
     }
     std::sort(seconds.begin(), seconds.end());

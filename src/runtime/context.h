@@ -27,8 +27,10 @@ class Context {
  private:
   const gpu::Executable& graph_for(const SymbolValues& symbols);
   std::vector<gpu::BoundLaunch> bind(const SymbolValues& symbols);
-  void copy_inputs(const Call& call);
-  void copy_outputs(const Call& call);
+  bool is_short(const SymbolValues& symbols) const;
+  void launch_directly(const Call& call);
+  void copy_inputs(const Call& call, const gpu::Bindings& bindings);
+  void copy_outputs(const Call& call, const gpu::Bindings& bindings);
 
   const Program& program_;
   gpu::Device& device_;

@@ -63,7 +63,30 @@ void copy_on_device(const Program& program, const TensorView& from, const Tensor
   program.device->launch(launch, stream);
 }
 
+bool overlap(const TensorView& a, const TensorView& b) {
+  if (a.device != b.device || count_elements(a.shape) == 0 || count_elements(b.shape) == 0) return false;
+  const gpu::Extent x = extent_of(a, copy_axes(a, a), false), y = extent_of(b, copy_axes(b, b), false);
+  return x.address < y.address + y.bytes && y.address < x.address + x.bytes;
+}
+
 }  // namespace
+
+void lend_tensors(const Program& program, const Call& call, gpu::Bindings& bindings) {
+  const auto lend = [&](const TensorView& tensor, const plan::Port& port) {
+    const int64_t bytes = checked_bytes(program, tensor, port);
+    if (bytes == 0 || tensor.device != program.device->ordinal() || address_of(tensor) % 16 != 0 || !is_dense(tensor, port.order))
+      return;
+    bindings.buffers[port.buffer] = address_of(tensor);
+    bindings.lent[port.buffer] = bytes;
+  };
+  for (size_t i = 0; i < call.inputs.size(); ++i) lend(call.inputs[i], program.plan.inputs[i]);
+  for (size_t i = 0; i < call.outputs.size(); ++i) {
+    const TensorView& output = call.outputs[i];
+    const auto meets = [&](const TensorView& other) { return &other != &output && overlap(other, output); };
+    if (std::none_of(call.inputs.begin(), call.inputs.end(), meets) && std::none_of(call.outputs.begin(), call.outputs.end(), meets))
+      lend(output, program.plan.outputs[i]);
+  }
+}
 
 void copy_in(const Program& program, const TensorView& tensor, const plan::Port& port, gpu::Address address,
              gpu::Stream stream) {

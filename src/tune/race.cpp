@@ -71,6 +71,19 @@ gpu::Memory Race::random_buffer(DType dtype, int64_t bytes) {
   return memory;
 }
 
+void Race::upload(const codegen::Content& content, const gpu::Bindings& bindings) {
+  const codegen::View& view = content.view;
+  if (view.buffer == codegen::View::kNoBuffer || bindings.buffers[view.buffer] == 0) return;
+  const int64_t width = size_of(view.dtype), start = view.layout.offset.evaluate(bindings.symbols);
+  std::vector<std::byte> bytes(program_.buffers[view.buffer].bytes);
+  for (int64_t i = start; i < std::ssize(bytes) / width; ++i) {
+    const int64_t value = content.value(i - start);
+    std::memcpy(&bytes[i * width], &value, width);
+  }
+  device_.upload(bindings.buffers[view.buffer], bytes.data(), std::ssize(bytes), nullptr);
+  device_.synchronize(nullptr);
+}
+
 // Its first and last elements, where the ragged tiles are.
 std::vector<float> Race::sample_result(const codegen::View& result, const gpu::Bindings& bindings) {
   if (!is_half(result.dtype) && result.dtype != DType::F32) return {};
@@ -102,6 +115,9 @@ std::vector<double> Race::run(const codegen::Step& step, const codegen::Variant&
     memory.push_back(random_buffer(info.dtype, bytes * copies));
     for (int64_t i = 0; i < repeats; ++i)
       bindings[i].buffers[buffer] = memory.back().address + i % copies * bytes;
+  }
+  for (const codegen::Content& content : variant.contents) {
+    for (int64_t i = 0; i < (content.view.is_weight ? repeats : 1); ++i) upload(content, bindings[i]);
   }
   // A kernel may read one part of a concatenation and write another.
   const bool can_clear = std::count(buffers.begin(), buffers.end(), step.result.buffer) == 1;

@@ -16,6 +16,7 @@ class Race {
 
  private:
   gpu::Memory random_buffer(DType dtype, int64_t bytes);
+  void upload(const codegen::Content& content, const gpu::Bindings& bindings);
   std::vector<float> sample_result(const codegen::View& result, const gpu::Bindings& bindings);
 
   gpu::Device& device_;

@@ -20,6 +20,8 @@ using codegen::Variant;
 
 namespace {
 
+constexpr double kLongestTimed = 0.02;  // seconds; a race runs each entrant dozens of times
+
 // Gives each kernel its binary. Equal sources are compiled once.
 void compile_all(const std::vector<plan::Kernel*>& kernels, const codegen::Machine& machine,
                  const std::string& stage, const Options& options) {
@@ -85,6 +87,7 @@ std::map<std::string, std::string> time_candidates(const codegen::Program& progr
   for (const Step& step : program.steps) {
     for (const Variant& variant : step.variants) {
       if (step.result.is_weight || variant.candidates.size() < 2 || !variant.when.holds(variant.sample) ||
+ variant.candidates[0].estimate > kLongestTimed ||
           !winners.try_emplace(variant.problem).second) {
         continue;
       }

@@ -51,6 +51,7 @@ def compile(
     choose: Callable[[list[str]], int] | None,
     shortlist: int | None,
     keep_fp32: Sequence[str],
+    remove_padding: bool,
     poison: bool,
     progress: Callable[[str, int, int], None],
     /,

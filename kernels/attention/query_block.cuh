@@ -1,0 +1,167 @@
+// What the tensor-core attention kernels share: which tiles of keys a block visits, how it masks them, and how
+// its results leave. Each warp owns 16 queries, in the layout of the tensor cores' results.
+#pragma once
+
+#include "attention/sequence.cuh"
+#include "attention/softmax.cuh"
+
+namespace ingot {
+
+template <class Config, int kQueries>
+class QueryBlock : public Sequence<Config, kQueries> {
+  using Base = Sequence<Config, kQueries>;
+  static constexpr u32 kKeys = Config::tile_keys;
+  static constexpr bool kSparse = Config::block_size > 0;
+
+ public:
+  using Base::batch, Base::head, Base::queries, Base::keys, Base::first_query;
+  static constexpr bool may_have_no_tiles =
+      Config::packed || kSparse || Config::split || Config::from_end || Config::before >= 0;
+
+  u32 tiles;             // to visit
+  u32 first_column = 0;  // of the values, which several blocks share where registers cannot hold a row
+
+  template <class Problem>
+  INGOT_DEVICE explicit QueryBlock(const Problem& problem) {
+    u32 task = block_index() / Config::value_parts, part = 0;
+    first_column = block_index() % Config::value_parts * Config::value_size;
+    if constexpr (Config::split) part = task % problem.splits(), task /= problem.splits();
+    this->locate(problem, task);
+    const int begin = this->first_key(first_query), end = this->last_key(first_query + kQueries - 1) + 1;
+    first_tile_ = begin > 0 ? begin / kKeys : 0;
+    tiles = may_have_no_tiles && (end <= 0 || end <= begin) ? 0 : blocks_of<u32>(end, kKeys) - first_tile_;
+    if constexpr (Config::split) {
+      const u32 before = tiles * part / problem.splits();
+      tiles = tiles * (part + 1) / problem.splits() - before;
+      first_tile_ += before;
+    }
+  }
+
+  // Drops the tiles that the layout hides. The whole block calls it, after waiting for earlier kernels.
+  template <class Problem>
+  INGOT_DEVICE void apply_layout(const Problem& problem) {
+    if constexpr (kSparse) {
+      for (u32 i = thread_index(); i < tiles; i += Config::threads) list()[1 + i] = classify(problem, first_tile_ + i);
+      sync_block();
+      if (thread_index() < 32) compact_list();
+      sync_block();
+      tiles = warp_uniform(list()[0]);
+    }
+  }
+
+  INGOT_DEVICE u32 first_key_of(u32 visit) const { return (first_tile_ + (kSparse ? list()[1 + visit] / 4 : visit)) * kKeys; }
+
+  // Applies the score function, and hides the keys past the end, outside the band or in hidden blocks.
+  template <class Problem>
+  INGOT_DEVICE void mask(const Problem& problem, float (&scores)[kKeys / 2], u32 visit, bool is_last) const {
+    const u32 warp_query = first_query + thread_index() / 32 * 16, lane = thread_index() % 32;
+    const u32 last_query = queries - 1, tile_key = first_key_of(visit);
+    const u32 kind = kSparse ? list()[1 + visit] % 4 : kScored;
+    const auto apply = [&](auto at_edge) {
+      INGOT_UNROLL
+      for (u32 chunk = 0; chunk < kKeys; chunk += 16) {
+        // Blocks are multiples of 16, so a warp's 16 x 16 scores lie in one.
+        u32 state = kind;
+        if constexpr (kSparse && at_edge.value) {
+          state = problem.block(batch, head, smaller(warp_query, last_query) / Config::block_size,
+                                smaller(tile_key + chunk, keys - 1) / Config::block_size);
+        }
+        const auto each_score = [&](auto change) {
+          INGOT_UNROLL
+          for (u32 i = 0; i < 8; ++i) {
+            change(scores[chunk / 2 + i], smaller(warp_query + lane / 4 + i / 2 % 2 * 8, last_query),
+                   tile_key + lane % 4 * 2 + (chunk + i / 4 * 8 + i % 2));
+          }
+        };
+        if (Config::has_score && state == kScored) {
+          each_score([&](float& score, u32 query, u32 key) {
+            score = problem.score(score * Config::scale, batch, head, query, at_edge.value ? smaller(key, keys - 1) : key);
+          });
+        } else if (Config::has_score) {
+          each_score([](float& score, u32 /*query*/, u32 /*key*/) { score *= Config::scale; });
+        }
+        if constexpr (at_edge.value) {
+          each_score([&](float& score, u32 query, int key) {
+            if (state == kHidden || key > this->last_key(query) || (Config::before >= 0 && key < this->first_key(query)))
+              score = -infinity();
+          });
+        }
+      }
+    };
+    const int first = static_cast<int>(tile_key);
+    if (kind == kMixed || (is_last && keys % kKeys != 0) ||
+        (Config::after >= 0 && first + int{kKeys} > this->place(smaller(warp_query, last_query)) + Config::after) ||
+        (Config::before >= 0 && first < this->first_key(warp_query + 15))) {
+      apply(Flag<true>{});
+    } else {
+      apply(Flag<false>{});
+    }
+  }
+
+  // Straight from registers. A split writes its part as merge.cuh reads it.
+  template <class Problem>
+  INGOT_DEVICE void write(const Problem& problem, const float (&sums)[Config::value_size / 2],
+                          const RunningSoftmax<Config>& softmax) const {
+    const u32 lane = thread_index() % 32, first_row = first_query + thread_index() / 32 * 16 + lane / 4;
+    const u32 matrix = Config::split ? block_index() / Config::value_parts : batch;
+    float scale[2] = {1, 1};
+    INGOT_UNROLL
+    for (int half = 0; half < 2; ++half) {
+      if constexpr (Config::split) {
+        const Vec<float, 2> statistics{softmax.top[half], softmax.row_total(half)};
+        if (first_row + half * 8 < queries && first_column == 0 && lane % 4 == 0)
+          problem.write(matrix, head, first_row + half * 8, Problem::statistics, statistics);
+      } else {
+        scale[half] = softmax.normalizer(half);
+      }
+    }
+    INGOT_UNROLL
+    for (int i = 0; i < Config::value_size / 2; i += Problem::lanes) {
+      const u32 query = first_row + i / 2 % 2 * 8, column = first_column + i / 4 * 8 + lane % 4 * 2 + i % 2;
+      if (query >= queries || column >= problem.value_size()) continue;
+      problem.write(matrix, head, this->query_start + query, column,
+                    each_lane<Problem::lanes>([&](int j) { return sums[i + j] * scale[i / 2 % 2]; }));
+    }
+  }
+
+ private:
+  static constexpr u32 kMixed = 3;  // a tile whose blocks differ
+
+  // At the end of shared memory: the number of tiles to visit, then 4 * tile + kind for each.
+  static INGOT_DEVICE u16* list() {
+    return reinterpret_cast<u16*>(shared_memory() + Config::shared_bytes - Config::list_bytes);
+  }
+
+  template <class Problem>
+  INGOT_DEVICE u32 classify(const Problem& problem, u32 tile) const {
+    constexpr u32 kSize = Config::block_size;
+    const u32 last_row = (smaller(first_query + kQueries, queries) - 1) / kSize;
+    const u32 last_column = (smaller((tile + 1) * kKeys, keys) - 1) / kSize;
+    u32 some = 0, all = ~0U;
+    for (u32 row = first_query / kSize; row <= last_row; ++row) {
+      for (u32 column = tile * kKeys / kSize; column <= last_column; ++column) {
+        const u32 state = problem.block(batch, head, row, column);
+        some |= state, all &= state;
+      }
+    }
+    return some == all ? some : kMixed;
+  }
+
+  // In place, by one warp.
+  INGOT_DEVICE void compact_list() const {
+    const u32 lane = thread_index();
+    u32 kept = 0;
+    for (u32 i = lane; i - lane < tiles; i += 32) {
+      const u32 kind = i < tiles ? list()[1 + i] : kHidden;
+      const auto [prefix, total] = scan_warp<Sum<u32>>(kind == kHidden ? 0 : 1);
+      sync_warp();
+      if (kind != kHidden) list()[kept + prefix] = 4 * i + kind;
+      kept += total;
+    }
+    if (lane == 0) list()[0] = kept;
+  }
+
+  u32 first_tile_;
+};
+
+}  // namespace ingot

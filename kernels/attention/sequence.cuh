@@ -1,0 +1,63 @@
+// Where some queries lie, and which keys they see. Lengths are below 2^29, so an int holds any sum of them.
+#pragma once
+
+#include "scalar.cuh"
+
+namespace ingot {
+
+// A run of kQueries queries in one head of one sequence.
+template <class Config, int kQueries>
+struct Sequence {
+  u32 batch, head, queries, keys;
+  u32 first_query;                     // within the sequence
+  u32 query_start = 0, key_start = 0;  // the sequence's first rows in packed operands
+
+  template <class Problem, class Task>
+  INGOT_DEVICE void locate(const Problem& problem, Task task) {
+    const u32 heads = problem.heads();
+    if constexpr (Config::packed) {
+      head = task % heads;
+      locate_slot(problem, task / heads);
+    } else {
+      queries = problem.queries(), keys = problem.keys();
+      const u32 runs = blocks_of<u32>(queries, kQueries);
+      // Later queries go first: under a causal mask they take longest.
+      first_query = (runs - 1 - task % runs) * kQueries;
+      head = task / runs % heads;
+      batch = task / runs / heads;
+    }
+  }
+
+  INGOT_DEVICE bool is_idle() const { return Config::packed && first_query >= queries; }
+
+  // The band. Either end may lie outside the keys.
+  INGOT_DEVICE int place(u32 query) const { return static_cast<int>(Config::from_end ? query + keys - queries : query); }
+  INGOT_DEVICE int first_key(u32 query) const { return Config::before < 0 ? 0 : place(query) - Config::before; }
+  INGOT_DEVICE int last_key(u32 query) const {
+    const int last = static_cast<int>(keys) - 1;
+    return Config::after < 0 ? last : smaller(place(query) + Config::after, last);
+  }
+
+ private:
+  // The host does not know the lengths, so it launches slots: span s gets those from start / kQueries + s on,
+  // which is enough for any lengths and leaves at most one idle. The spans are the sequences, after one for the
+  // rows before them and before one for the rows after them. Those two have no keys, and so give zeros.
+  template <class Problem>
+  INGOT_DEVICE void locate_slot(const Problem& problem, u32 slot) {
+    wait_for_earlier_kernels();
+    const u32 sequences = problem.sequences();
+    const u32 span = warp_uniform(
+        count_leading(sequences + 1, [&](u32 i) { return problem.query_offset(i) / kQueries + i + 1 <= slot; }));
+    batch = span - 1;
+    query_start = warp_uniform(span == 0 ? 0 : problem.query_offset(batch));
+    queries = warp_uniform(span > sequences ? problem.live() : problem.query_offset(span)) - query_start;
+    first_query = (slot - span - query_start / kQueries) * kQueries;
+    key_start = warp_uniform(batch < sequences ? problem.key_offset(batch) : 0);
+    keys = warp_uniform(batch < sequences ? problem.key_offset(span) : 0) - key_start;
+  }
+};
+
+// What a layout says of a block.
+constexpr u32 kHidden = 0, kScored = 1, kUnscored = 2;
+
+}  // namespace ingot

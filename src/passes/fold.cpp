@@ -1,0 +1,59 @@
+#include "passes/fold.h"
+
+#include <algorithm>
+#include <cmath>
+
+namespace ingot::passes {
+
+using ir::Fn;
+
+namespace {
+
+Known scalar_of(const ir::Step& step) {
+  const auto* size = std::get_if<Size>(&step.scalar);
+  if (size == nullptr) return std::get<double>(step.scalar);
+  return size->is_constant() ? Known(static_cast<double>(size->constant())) : std::nullopt;
+}
+
+Known compute(const ir::Step& step, double a, double b) {
+  const bool is_bool = step.dtype == DType::Bool;
+  switch (step.fn) {
+    case Fn::Cast:
+      if (is_bool) return a != 0;
+      return a == 0 || std::abs(a) == 1 || std::isinf(a) || step.dtype >= DType::F32 ? Known(a) : std::nullopt;
+    case Fn::Not: return is_bool ? Known(a == 0) : std::nullopt;
+    case Fn::And: return is_bool ? Known(a * b) : std::nullopt;
+    case Fn::Or: return is_bool ? Known(std::max(a, b)) : std::nullopt;
+    case Fn::Neg: return -a;
+    case Fn::Add: return a + b;
+    case Fn::Sub: return a - b;
+    case Fn::Mul: return a * b;
+    case Fn::Equal: return a == b;
+    case Fn::NotEqual: return a != b;
+    case Fn::Less: return a < b;
+    case Fn::LessEqual: return a <= b;
+    default: return std::nullopt;
+  }
+}
+
+}  // namespace
+
+Known fold(const ir::Step& step, const std::vector<Known>& arguments) {
+  Known result;
+  if (step.fn == Fn::Scalar) {
+    result = scalar_of(step);
+  } else if (arguments.empty()) {
+    return std::nullopt;
+  } else if (step.fn == Fn::Select) {
+    if (arguments[0]) result = arguments[*arguments[0] != 0 ? 1 : 2];
+  } else if (arguments.front() && arguments.back()) {
+    result = compute(step, *arguments.front(), *arguments.back());
+  } else if (step.dtype == DType::Bool && (step.fn == Fn::And || step.fn == Fn::Or)) {
+    const double settles = step.fn == Fn::Or ? 1 : 0;
+    if (arguments.front() == settles || arguments.back() == settles) result = settles;
+  }
+  // Every integer type holds these two, so nothing has wrapped.
+  return is_float(step.dtype) || result == 0 || result == 1 ? result : std::nullopt;
+}
+
+}  // namespace ingot::passes

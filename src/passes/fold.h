@@ -1,0 +1,15 @@
+// Enough arithmetic at compile time to see through the ways that models write masks.
+#pragma once
+
+#include <optional>
+
+#include "ir/expr.h"
+
+namespace ingot::passes {
+
+using Known = std::optional<double>;
+
+// The step's value, if what is known of its arguments settles it exactly.
+Known fold(const ir::Step& step, const std::vector<Known>& arguments);
+
+}  // namespace ingot::passes

@@ -1,0 +1,31 @@
+// What a padding mask of zeros and ones makes of the values that are computed from it.
+#pragma once
+
+#include <map>
+#include <tuple>
+
+#include "passes/fold.h"
+#include "passes/token_axes.h"
+
+namespace ingot::passes {
+
+class MaskEffects {
+ public:
+  // `mask` is an input, [batch, length].
+  explicit MaskEffects(ir::Value mask) : mask_(std::move(mask)), padded_{mask_->shape[0], mask_->shape[1]} {}
+
+  // What `x` holds at the tokens where the mask has this value, if that alone decides it. A sum with a very low
+  // number counts as that number.
+  Known at(const ir::Value& x, TokenAxes axes, bool is_real);
+  // Whether the attention's keys are the mask's tokens, and it gives the padded ones no weight.
+  bool hides_padding(const ir::Value& attention);
+  // The attention as it is among real tokens, without the mask.
+  ir::Value among_real_tokens(const ir::Value& attention);
+
+ private:
+  ir::Value mask_;
+  PaddedBatch padded_;
+  std::map<std::tuple<ir::Value, TokenAxes, bool>, Known> known_;
+};
+
+}  // namespace ingot::passes

@@ -1,0 +1,128 @@
+// Attention that is written out (a matmul, pointwise work, a softmax over the keys, a matmul) becomes the
+// primitive, with the pointwise work as its score function.
+#include <algorithm>
+#include <cmath>
+
+#include "ir/rules.h"
+#include "passes/expr_builder.h"
+#include "passes/fold.h"
+#include "passes/passes.h"
+#include "passes/rewrite.h"
+#include "passes/views.h"
+
+namespace ingot::passes {
+
+using namespace ir;
+
+namespace {
+
+Shape matrix_of(const Value& x) { return x->rank() < 2 ? Shape{} : Shape(x->shape.end() - 2, x->shape.end()); }
+
+bool keeps_matrices(const Value& x) {
+  return x->is<op::Reshape>() && matrix_of(x) == matrix_of(x->inputs[0]);
+}
+
+bool only_converts(const Value& x) {
+  const auto* pointwise = x->as<op::Pointwise>();
+  return pointwise != nullptr && x->inputs.size() == 1 &&
+         std::all_of(pointwise->expr.steps.begin(), pointwise->expr.steps.end(),
+                     [](const Step& step) { return step.fn == Fn::Operand || (step.fn == Fn::Cast && is_float(step.dtype)); });
+}
+
+// The nodes from a matmul up to `x`, each the only user of the one before. Empty if there is no such path.
+std::vector<Value> path_from_product(const Value& x, const Users& users) {
+  if (users.of(x).size() != 1 || computed_as(x->dtype) != DType::F32) return {};
+  if (x->is<op::MatMul>()) return {x};
+  std::vector<Value> best;
+  if (!x->is<op::Pointwise>() && !keeps_matrices(x)) return best;
+  for (const Value& input : x->inputs) {
+    if (best.empty() && !input->is_constant) best = path_from_product(input, users);
+  }
+  if (!best.empty()) best.push_back(x);
+  return best;
+}
+
+// `x` without a last multiplication by a number, which goes into `scale`.
+Value without_scale(const Value& x, double& scale) {
+  if (x->is_view()) {
+    const Value source = without_scale(x->inputs[0], scale);
+    return source == x->inputs[0] ? x : apply_view(*x, source);
+  }
+  const auto* pointwise = x->as<op::Pointwise>();
+  if (pointwise == nullptr || pointwise->expr.steps.size() != 3 || x->inputs.size() != 1 || x->inputs[0]->dtype != x->dtype) return x;
+  const std::vector<Step>& steps = pointwise->expr.steps;
+  const Step& last = steps.back();
+  if (last.fn != Fn::Mul && last.fn != Fn::Div) return x;
+  Known factor = fold(steps[last.arguments[1]], {});
+  if (!factor && last.fn == Fn::Mul) factor = fold(steps[last.arguments[0]], {});
+  if (!factor || !std::isnormal(*factor)) return x;
+  scale *= last.fn == Fn::Mul ? *factor : 1 / *factor;
+  return x->inputs[0];
+}
+
+class Recognizer {
+ public:
+  explicit Recognizer(const Graph& graph) : users_(graph) {}
+
+  Value operator()(const Value& old, const Value& node) {
+    const std::vector<Value> path = old->is<op::MatMul>() ? match(old) : std::vector<Value>{};
+    return current_[old] = path.empty() ? node : build(path, node);
+  }
+
+ private:
+  // The way from the first matmul to the softmax.
+  std::vector<Value> match(const Value& second) const {
+    Value weights = second->inputs[0];
+    while (users_.only(weights) && (keeps_matrices(weights) || only_converts(weights))) weights = weights->inputs[0];
+    const auto* softmax = weights->as<op::Normalize>();
+    if (softmax == nullptr || softmax->kind != op::Normalize::Kind::Softmax || !users_.only(weights) ||
+        softmax->axes != std::vector{weights->rank() - 1} || second->inputs[0] == second->inputs[1]) {
+      return {};
+    }
+    std::vector<Value> path = path_from_product(weights->inputs[0], users_);
+    if (path.empty()) return {};
+    // Wider heads have only the plain kernel, which two matmuls would beat.
+    const Value& q = path[0]->inputs[0];
+    return q->dtype == second->dtype && q->shape.back().max() * size_of(q->dtype) <= 1024 ? path : std::vector<Value>{};
+  }
+
+  Value build(const std::vector<Value>& path, const Value& second) const {
+    // Masks broadcast over the heads, so it is best to keep those apart where the model does.
+    const auto four = std::find_if(path.begin(), path.end(), [](const Value& x) { return x->rank() == 4; });
+    const Shape& shape = (four == path.end() ? path[0] : *four)->shape;
+    const Size heads = shape.size() > 3 ? shape.end()[-3] : 1;
+    const Size batch = product({shape.begin(), shape.end() - (shape.size() > 3 ? 3 : 2)});
+    const auto arranged = [&](const Value& x) { return reshaped(x, {batch, heads, x->shape.end()[-2], x->shape.back()}); };
+
+    std::vector<std::string> layers = second->layers;
+    ExprBuilder builder;
+    const Value raw = input("score", DType::F32, arranged(path[0])->shape);
+    int score = builder.operand(raw);
+    for (size_t i = 1; i < path.size(); ++i) {
+      add_layers(layers, path[i]->layers);
+      if (path[i]->is_view()) continue;
+      std::vector<int> operands;
+      for (const Value& x : path[i]->inputs)
+        operands.push_back(x == path[i - 1] ? score : builder.operand(arranged(current_.at(x))));
+      score = builder.append(path[i]->as<op::Pointwise>()->expr, operands);
+    }
+    add_layers(layers, path[0]->layers);
+    const LayerScope scope(layers);
+    auto [expr, operands] = builder.finish(score, raw);
+    op::Attention op{.score = std::move(expr)};
+    std::vector<Value> inputs;
+    for (const Value& x : path[0]->inputs) inputs.push_back(arranged(without_scale(current_.at(x), op.scale)));
+    inputs.push_back(permuted(arranged(second->inputs[1]), {0, 1, 3, 2}));
+    inputs.insert(inputs.end(), operands.begin() + 1, operands.end());
+    return reshaped(attention(std::move(op), std::move(inputs)), second->shape);
+  }
+
+  Users users_;
+  std::unordered_map<Value, Value> current_;
+};
+
+}  // namespace
+
+void recognize_attention(Graph& graph) { rewrite(graph, Recognizer(graph)); }
+
+}  // namespace ingot::passes

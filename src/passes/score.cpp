@@ -1,0 +1,139 @@
+#include "passes/score.h"
+
+#include <algorithm>
+#include <cmath>
+
+#include "ir/build.h"
+#include "ir/rules.h"
+#include "passes/fold.h"
+
+namespace ingot::passes {
+
+using namespace ir;
+using Kind = Stage::Kind;
+
+namespace {
+
+// A step that one condition decides, however it is spelled: (1 - float(mask)) * lowest, or tril(ones) == 0.
+struct Choice {
+  int condition;  // -1 for a constant
+  double then, otherwise;
+};
+
+std::optional<Choice> choice_of(const ExprBuilder& builder, int index) {
+  const Step step = builder.step(index);
+  if (const auto number = fold(step, {})) return Choice{-1, *number, *number};
+  const auto itself = step.dtype == DType::Bool ? std::optional(Choice{index, 1, 0}) : std::nullopt;
+  int condition = -1;
+  std::vector<Known> then, otherwise;
+  for (const int argument : step.arguments) {
+    const std::optional<Choice> part = choice_of(builder, argument);
+    if (!part || (condition >= 0 && part->condition >= 0 && part->condition != condition)) return itself;
+    condition = std::max(condition, part->condition);
+    then.emplace_back(part->then);
+    otherwise.emplace_back(part->otherwise);
+  }
+  const Known a = fold(step, then), b = fold(step, otherwise);
+  return a && b ? Choice{condition, *a, *b} : itself;
+}
+
+}  // namespace
+
+Score::Score(const Value& attention, const Reader& read)
+    : op(*attention->as<op::Attention>()),
+      layout(op.block_size > 0 ? attention->inputs[op.layout_input()] : nullptr),
+      node_(attention),
+      raw_(input("score", computed_as(attention->inputs[0]->dtype), scores_shape(*attention))),
+      core_(builder.operand(raw_)) {
+  std::vector<int> operands{core_};
+  for (size_t i = op.first_score_input(); i < attention->inputs.size(); ++i)
+    operands.push_back(read(builder, attention->inputs[i]));
+  if (!op.score.empty()) core_ = builder.append(op.score, operands);
+  while (peel()) {
+  }
+  std::reverse(stages.begin(), stages.end());
+}
+
+bool Score::depends_on_score(int step) const {
+  const std::vector<Value> operands = builder.finish(step).operands;
+  return std::find(operands.begin(), operands.end(), raw_) != operands.end();
+}
+
+// Keys show where the condition is `shows`.
+void Score::add_mask(Kind kind, int condition, bool shows, double number) {
+  const std::optional<Choice> choice = choice_of(builder, condition);
+  if (choice && choice->then == choice->otherwise && shows == (choice->then != 0)) return;
+  if (choice && choice->then != choice->otherwise) {
+    condition = choice->condition;
+    shows = shows == (choice->then != 0);
+  }
+  if (number == kHidden) kind = Kind::Keep;
+  const Step step = builder.step(condition);
+  if (kind == Kind::Keep && step.fn == (shows ? Fn::And : Fn::Or)) {
+    for (const int part : step.arguments) add_mask(kind, part, shows, number);
+  } else {
+    stages.push_back({kind, shows ? condition : builder.apply(Fn::Not, DType::Bool, {condition}), number});
+  }
+}
+
+// Turns the outermost step of the core into stages, if it is one that passes the score on.
+bool Score::peel() {
+  const Step step = builder.step(core_);
+  const auto follows = [&](int argument) { return depends_on_score(argument); };
+  if (std::count_if(step.arguments.begin(), step.arguments.end(), follows) != 1) return false;
+  const int inner = *std::find_if(step.arguments.begin(), step.arguments.end(), follows);
+  if (computed_as(builder.step(inner).dtype) != raw_->dtype) return false;
+  const bool is_last = inner == step.arguments.back();
+  const int other = is_last && step.arguments.size() > 1 ? step.arguments.end()[-2] : step.arguments.back();
+  const std::optional<Choice> choice = choice_of(builder, other);
+  const Known number = choice && choice->condition < 0 ? Known(choice->then) : std::nullopt;
+
+  if (step.fn == Fn::Select && number) {
+    add_mask(Kind::Keep, step.arguments[0], !is_last, *number);
+  } else if (step.fn == Fn::Add && choice && (choice->then == 0) != (choice->otherwise == 0)) {
+    add_mask(Kind::Lower, choice->condition, choice->then == 0, choice->then + choice->otherwise);
+  } else if (step.fn == Fn::Add) {
+    if (number != 0) stages.push_back({Kind::Add, other});
+  } else if ((step.fn == Fn::Mul || (step.fn == Fn::Div && !is_last)) && number > 0 && std::isfinite(*number)) {
+    stages.push_back({Kind::Scale, -1, step.fn == Fn::Mul ? *number : 1 / *number});
+  } else if (step.fn != Fn::Cast) {
+    return false;
+  }
+  core_ = inner;
+  return true;
+}
+
+size_t Score::first_final() const {
+  const auto undoes = [](const Stage& stage) { return stage.kind == Kind::Keep && !stage.hides(); };
+  return stages.rend() - std::find_if(stages.rbegin(), stages.rend(), undoes);
+}
+
+Value Score::to_node() {
+  const DType dtype = raw_->dtype;
+  op::Attention result = op;
+  int score = core_;
+  for (const Stage& stage : stages) {
+    const int number = builder.scalar(stage.number, dtype);
+    if (stage.kind == Kind::Keep) {
+      score = builder.apply(Fn::Select, dtype, {stage.step, score, number});
+    } else if (stage.kind == Kind::Lower) {
+      score = builder.apply(Fn::Add, dtype, {score, builder.apply(Fn::Select, dtype, {stage.step, builder.scalar(0.0, dtype), number})});
+    } else if (stage.kind == Kind::Add) {
+      score = builder.apply(Fn::Add, dtype, {score, stage.step});
+    } else if (builder.operand_at(score) == raw_) {
+      result.scale *= stage.number;
+    } else {
+      score = builder.apply(Fn::Mul, dtype, {score, number});
+    }
+  }
+  auto [expr, operands] = builder.finish(score, raw_);
+  result.score = builder.operand_at(score) == raw_ ? Expr{} : std::move(expr);
+  Node node = *node_;
+  node.inputs.resize(op.layout_input());
+  if (layout) node.inputs.push_back(layout);
+  node.inputs.insert(node.inputs.end(), operands.begin() + 1, operands.end());
+  node.op = std::move(result);
+  return make_node(std::move(node));
+}
+
+}  // namespace ingot::passes

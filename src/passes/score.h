@@ -1,0 +1,54 @@
+// Attention's score function, taken apart into the masks, biases and scales that follow one another.
+#pragma once
+
+#include <limits>
+#include <optional>
+
+#include "passes/expr_builder.h"
+
+namespace ingot::passes {
+
+constexpr int kQueryAxis = 2, kKeyAxis = 3;
+constexpr double kHidden = -std::numeric_limits<double>::infinity();
+
+struct Stage {
+  enum class Kind {
+    Keep,   // the score where `step` is true, and else `number`
+    Lower,  // the same, but `number` is added
+    Add,    // `step`
+    Scale,  // by `number`, which is positive
+  };
+  Kind kind;
+  int step = -1;
+  double number = 0;
+
+  bool hides() const { return kind == Kind::Keep && number == kHidden; }
+};
+
+class Score {
+ public:
+  // `read` gives the step for one of the attention's operands.
+  using Reader = std::function<int(ExprBuilder&, const ir::Value&)>;
+  Score(const ir::Value& attention, const Reader& read);
+
+  // Stages before this one may be undone: a finite fill after a mask shows the hidden keys again.
+  size_t first_final() const;
+  bool starts_raw() const { return builder.operand_at(core_) == raw_; }
+  // The attention, with `op`, `layout` and the stages as they now are.
+  ir::Value to_node();
+
+  ExprBuilder builder;
+  std::vector<Stage> stages;  // in the order in which they apply
+  ir::op::Attention op;
+  ir::Value layout;
+
+ private:
+  bool peel();
+  void add_mask(Stage::Kind kind, int condition, bool shows, double number);
+  bool depends_on_score(int step) const;
+
+  ir::Value node_, raw_;
+  int core_;  // what the first stage starts from
+};
+
+}  // namespace ingot::passes

@@ -88,6 +88,7 @@ void bind_condition(nb::module_& module) {
       .def("__and__", [](const Condition& a, const Condition& b) { return a & b; })
       .def("__or__", [](const Condition& a, const Condition& b) { return a | b; });
   module.def("at_least", &at_least);
+  module.def("largest", [](const Size& size) { return size.max(); });
   module.def("minimum", [](const Size& a, const Size& b) { return min(a, b); });
   module.def("maximum", [](const Size& a, const Size& b) { return max(a, b); });
 }

@@ -1,6 +1,7 @@
 """Ingot compiles neural networks ahead of time into fused GPU kernels, and runs them."""
 
-from . import _core
+from . import _core, layouts, packed
+from ._attention import attention
 from ._compile import compile, load
 from ._errors import CompileError, DeviceError, Error, FileError, InputError, InternalError, WeightError
 from ._graph import Graph
@@ -20,6 +21,9 @@ __all__ = [
     "Model",
     "Tensor",
     "WeightError",
+    "attention",
     "compile",
+    "layouts",
     "load",
+    "packed",
 ]

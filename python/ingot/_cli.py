@@ -30,6 +30,7 @@ _AS_FLAGS = {
     r"axes in dynamic_shapes": "axes in torch.export's dynamic_shapes",
     r"pass (it|them|the path) to set_weights": r"pass \1 with --weights",
     r"\bkeep_fp32 (names|exempts)": r"--keep-fp32 \1",
+    r"\bremove_padding (found|leaves)": r"--remove-padding \1",
     r"give precision 'fp16' or 'bf16'": "give --precision fp16 or bf16",
 }
 
@@ -126,6 +127,7 @@ def _compile(options: argparse.Namespace) -> None:
         precision=options.precision,
         device=options.device,
         keep_fp32=options.keep_fp32,
+        remove_padding=options.remove_padding,
     )
     model.save(output, weights=not options.no_weights)
     size = _reports.bytes_text(os.path.getsize(output))
@@ -216,6 +218,7 @@ def _parser() -> argparse.ArgumentParser:
     compiling.add_argument(
         "--keep-fp32", action="append", default=[], metavar="LAYER", help="keeps a layer in fp32"
     )
+    compiling.add_argument("--remove-padding", action="store_true", help="runs an encoder on its real tokens only")
     compiling.add_argument("--device", help="the GPU to tune on, as cuda:N")
     compiling.add_argument("--no-weights", action="store_true", help="leave the weights out of the file")
     repeated(

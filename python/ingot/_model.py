@@ -87,7 +87,8 @@ class Model:
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         """Takes and returns what the source module does, with tensors of the kind that it is given."""
-        return self._signature.unflatten(self._execute(self._signature.flatten(args, kwargs), None, None))
+        inputs, nested = self._signature.flatten(args, kwargs)
+        return self._signature.unflatten(self._execute(inputs, None, None), nested)
 
     @overload
     def run(
@@ -134,7 +135,7 @@ class Model:
 
     def _profile(self, /, *args: Any, **kwargs: Any) -> list[tuple[str, float]]:
         """Each launch's summary, and the microseconds that it adds to a run."""
-        inputs = self._signature.flatten(args, kwargs)
+        inputs, _ = self._signature.flatten(args, kwargs)
         stream = _tensors.library_of(inputs).current_stream()
         return self._engine.begin_call([_tensors.lend(tensor, stream) for tensor in inputs]).profile(stream)
 

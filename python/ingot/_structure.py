@@ -3,6 +3,7 @@
 A structure is stored as a JSON tree, whose nodes are:
 
     {"port": 0}                                         a tensor
+    {"port": 0, "offsets": 1, "axis": 1}                a jagged nested tensor; its offsets are an input
     {"constant": "'mean'"}                              any other leaf, by its repr
     {"items": [...], "keys": [...], "class": "m:C"}     a container; a sequence has no keys
 """
@@ -15,9 +16,10 @@ import dataclasses
 import functools
 import json
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
+from . import _nested
 from ._errors import CompileError, FileError, InputError
 
 Tree = dict[str, Any]
@@ -74,6 +76,13 @@ def describe(value: Any, path: str, names: dict[int, str]) -> Tree:
     return {**tree, "keys": list(fields), "items": items}
 
 
+def mark_jagged(trees: Iterable[Tree], port: int, offsets: int, axis: int) -> None:
+    for tree in trees:
+        if tree.get("port") == port:
+            tree.update(offsets=offsets, axis=axis)
+        mark_jagged(tree.get("items", ()), port, offsets, axis)
+
+
 def to_metadata(
     positional: Sequence[str], arguments: Mapping[str, Tree], defaults: Mapping[str, str], result: Tree
 ) -> dict[str, str]:
@@ -103,12 +112,14 @@ def _imported_class(name: str) -> Any:
     return found if isinstance(found, type) else None
 
 
-def _rebuild(tree: Tree, tensors: Sequence[Any]) -> Any:
+def _rebuild(tree: Tree, tensors: Sequence[Any], nested: Any) -> Any:
+    if "offsets" in tree:
+        return _nested.nested_like(nested, tensors[tree["port"]], tree["axis"])
     if "port" in tree:
         return tensors[tree["port"]]
     if "constant" in tree:
         return _constant(tree["constant"])
-    items = [_rebuild(item, tensors) for item in tree["items"]]
+    items = [_rebuild(item, tensors, nested) for item in tree["items"]]
     if "keys" not in tree:
         return tuple(items) if tree["tuple"] else items
     kind = _imported_class(tree["class"])
@@ -128,7 +139,22 @@ def _check_constant(path: str, value: Any, compiled: str) -> None:
         raise InputError(f"argument '{path}' is {shown}, but the model was compiled for {compiled}")
 
 
+def _collect_nested(tree: Tree, value: Any, path: str, tensors: list[Any]) -> None:
+    """Leaves the nested tensor itself in the place of its offsets."""
+    if not _nested.is_nested(value) or _nested.jagged_axis(path, value) != tree["axis"]:
+        raise InputError(
+            f"argument '{path}' must be a nested tensor that is jagged on axis {tree['axis']}, as it was when "
+            "the model was compiled; Model.run takes values and offsets"
+        )
+    if (other := tensors[tree["offsets"]]) is not None and not _nested.same_sequences(other, value):
+        raise InputError(f"argument '{path}' has other offsets than the nested tensor before it")
+    tensors[tree["port"]], tensors[tree["offsets"]] = _nested.values_of(path, value), value
+
+
 def _collect(tree: Tree, value: Any, path: str, tensors: list[Any]) -> None:
+    if "offsets" in tree:
+        _collect_nested(tree, value, path, tensors)
+        return
     if "port" in tree:
         tensors[tree["port"]] = value
         return
@@ -149,8 +175,8 @@ def _collect(tree: Tree, value: Any, path: str, tensors: list[Any]) -> None:
         _collect(child, item, f"{path}[{key!r}]", tensors)
 
 
-def _has_ports(tree: Tree) -> bool:
-    return "port" in tree or any(_has_ports(item) for item in tree.get("items", ()))
+def _has(key: str, tree: Tree) -> bool:
+    return key in tree or any(_has(key, item) for item in tree.get("items", ()))
 
 
 class Signature:
@@ -172,15 +198,16 @@ class Signature:
                 self._defaults, self._result = stored["defaults"], stored["result"]
             except (ValueError, KeyError, TypeError) as error:
                 raise FileError(f"the model's Python signature is damaged: {error!r}") from error
+        self._is_jagged = any(_has("offsets", tree) for tree in self._arguments.values())
         leading = [self._arguments.get(name) for name in self._positional[: self._count]]
         self._is_flat = len(self._arguments) == self._count and leading == [
             {"port": i} for i in range(self._count)
         ]
 
-    def flatten(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
-        """The tensors of a call, in the order of the model's inputs."""
+    def flatten(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[list[Any], Any]:
+        """The tensors of a call, in the order of the model's inputs, and one of its nested tensors or None."""
         if self._is_flat and not kwargs and len(args) == self._count:
-            return list(args)
+            return list(args), None
         given = dict(zip(self._positional, args, strict=False))
         if len(args) > len(given):
             raise InputError(
@@ -195,7 +222,7 @@ class Signature:
         for name, tree in self._arguments.items():
             if name in given:
                 _collect(tree, given.pop(name), name, tensors)
-            elif _has_ports(tree):
+            elif _has("port", tree):
                 raise InputError(
                     f"input '{name}' is missing; the model was compiled for {list(self._arguments)}"
                 )
@@ -210,8 +237,10 @@ class Signature:
                     f"the model has no argument '{name}'; it was compiled for {list(self._arguments)}"
                 )
             _check_constant(name, value, self._defaults[name])
-        return tensors
+        if not self._is_jagged:
+            return tensors, None
+        return [*tensors[:-1], tensors[-1].offsets()], tensors[-1]
 
-    def unflatten(self, outputs: Sequence[Any]) -> Any:
+    def unflatten(self, outputs: Sequence[Any], nested: Any) -> Any:
         """The model's outputs in the structure that its source returned."""
-        return _rebuild(self._result, outputs)
+        return _rebuild(self._result, outputs, nested)

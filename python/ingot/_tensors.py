@@ -53,6 +53,12 @@ def _is_on_gpu(tensor: Any) -> bool:
     return locate is not None and locate()[0] in (_DLPACK_CUDA, _DLPACK_CUDA_MANAGED)
 
 
+def gpu_of(tensor: Any) -> str | None:
+    if is_torch(tensor):
+        return f"cuda:{tensor.get_device()}" if tensor.is_cuda else None
+    return f"cuda:{tensor.__dlpack_device__()[1]}" if _is_on_gpu(tensor) else None
+
+
 def lend(tensor: Any, stream: int) -> Any:
     """The tensor as the core takes it, ready for work on `stream`."""
     if isinstance(tensor, (np.ndarray, np.generic)):

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch.export import ExportedProgram
 
-from . import _structure
+from . import _operators, _structure  # noqa: F401 (a .pt2 file may hold Ingot's operators)
 from ._core.graph import Graph
 from ._errors import CompileError, FileError
 from ._torch_branches import branch_guards
@@ -44,7 +44,9 @@ def trace(source: Any, args: Any, kwargs: Any, dynamic_shapes: Any, dims: Mappin
     if isinstance(source, torch.nn.Module):
         if not isinstance(args, (tuple, list, type(None))) or not isinstance(kwargs, (Mapping, type(None))):
             raise CompileError("args must be a tuple of example inputs, such as (x,), and kwargs a dict")
-        export = Export(source, tuple(args or ()), dict(kwargs or {}), dynamic_shapes)
+        export = Export(source, tuple(args or ()), dict(kwargs or {}), dynamic_shapes, dims or {})
+        if export.jagged:  # its Dim has the bound now
+            dims = {name: bounds for name, bounds in (dims or {}).items() if name != export.jagged.name}
         given = export.program
     elif isinstance(source, (ExportedProgram, str, os.PathLike)):
         if dynamic_shapes is not None:

@@ -29,7 +29,8 @@ from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from torch.utils import _pytree as pytree
 from torch.utils._sympy.functions import IntTrueDiv, ToFloat
 
-from ._errors import CompileError
+from ._errors import CompileError, Error
+from ._torch_jagged import pad_examples
 from ._torch_sizes import python_text
 
 _SYMBOLIC = (torch.SymBool, torch.SymInt, torch.SymFloat)
@@ -137,6 +138,8 @@ def explained(action: str) -> Iterator[None]:
     """Whatever PyTorch or the user's own code raises becomes a CompileError."""
     try:
         yield
+    except Error as error:
+        raise CompileError(f"cannot {action}: {error}") from error
     except Exception as error:
         raise CompileError(f"cannot {action}: {_reason(error)}") from error
 
@@ -182,6 +185,14 @@ def stored_order(tensor: torch.Tensor) -> list[int]:
     return [0, 2, 3, 1] if strides[1] == 1 < strides[3] <= strides[2] else [0, 1, 2, 3]
 
 
+def _collected(leaves: Sequence[Any], dims: Sequence[Mapping[int, Any]]) -> Any:
+    dynamic_shapes = torch.export.ShapesCollection()  # type: ignore[no-untyped-call]
+    for leaf, axes in zip(leaves, dims, strict=True):
+        if isinstance(leaf, torch.Tensor):
+            dynamic_shapes[leaf] = axes
+    return dynamic_shapes
+
+
 def _tidy(program: ExportedProgram) -> None:
     graph, aten = program.graph, torch.ops.aten
     # These assertions are PyTorch's guards, deferred so that it does not refuse the model over them.
@@ -202,7 +213,7 @@ class Export:
     """A module's program, the conditions that its branches need, and the `Dim`s of each flat input."""
 
     def __init__(
-        self, module: torch.nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], dynamic_shapes: Any
+        self, module: torch.nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], dynamic_shapes: Any, bounds: Mapping[str, Any]
     ) -> None:
         self._module = module
         with explained(f"call {type(module).__name__}.forward with these example arguments"):
@@ -217,11 +228,15 @@ class Export:
             specs = {id(tensor): axes for tensor, axes in _axis_specs(bound, dynamic_shapes)}
             self._leaves, self._structure = pytree.tree_flatten((args, kwargs))
             self.dims = [specs.get(id(leaf), {}) for leaf in self._leaves]
+            self.jagged = pad_examples(self._leaves, self.dims, bounds)
             for i, (leaf, dims) in enumerate(zip(self._leaves, self.dims, strict=True)):
                 if isinstance(leaf, torch.Tensor):
                     shape = [_example_size(size, dims.get(axis)) for axis, size in enumerate(leaf.shape)]
                     self._leaves[i] = _stand_in(leaf, shape)
         action = f"trace {type(module).__name__} with torch.export"
+        if self.jagged:
+            action += ", which sees nested tensors as padded ones, without values() or offsets()"
+            dynamic_shapes = _collected(self._leaves, self.dims)
         with explained(action), torch.no_grad(), mended_lstm(), recorded_branches() as branches:
             self.program = torch.export.export(
                 module,
@@ -235,13 +250,14 @@ class Export:
 
     def specialized(self, shapes: Mapping[int, Sequence[Any]]) -> Export:
         """Traces again. `shapes` has each flat tensor input's; the axes that are ints in it become static."""
-        leaves = list(self._leaves)
-        dynamic_shapes = torch.export.ShapesCollection()  # type: ignore[no-untyped-call]
+        leaves, dims = list(self._leaves), list(self.dims)
         for i, shape in shapes.items():
             fixed = {axis: size for axis, size in enumerate(shape) if isinstance(size, int)}
             leaves[i] = _stand_in(
                 leaves[i], [fixed.get(axis, size) for axis, size in enumerate(leaves[i].shape)]
             )
-            dynamic_shapes[leaves[i]] = {axis: dim for axis, dim in self.dims[i].items() if axis not in fixed}
+            dims[i] = {axis: dim for axis, dim in dims[i].items() if axis not in fixed}
         args, kwargs = pytree.tree_unflatten(leaves, self._structure)
-        return Export(self._module, args, kwargs, dynamic_shapes)
+        export = Export(self._module, args, kwargs, _collected(leaves, dims), {})
+        export.jagged = self.jagged
+        return export

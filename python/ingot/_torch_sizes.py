@@ -149,6 +149,10 @@ class Sizes:
         self._known.update(dict.fromkeys(sources, result))
         return result
 
+    def declare_total(self, name: str, batch: int | core.Size, length: str) -> core.Size:
+        """The number of tokens in a batch whose dimension `length` is jagged."""
+        return self._declare(name, 0, core.largest(batch) * self.ranges[length][1])
+
     def check_all_bounds_used(self) -> None:
         if unknown := [name for name in self._bounds if name not in self._declared]:
             have = f"its dynamic dimensions are {list(self._declared)}"

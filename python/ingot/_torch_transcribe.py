@@ -20,6 +20,7 @@ from ._core import graph as core
 from ._errors import CompileError, Error
 from ._tensors import lend
 from ._torch_export import Export, stored_order
+from ._torch_jagged import Jagged
 from ._torch_lower import FLOAT_ARITHMETIC, IGNORED, aten, is_size, layer_of, source_of
 from ._torch_sizes import Sizes, UnsupportedSizeError, python_text
 from ._torch_views import as_view
@@ -49,6 +50,12 @@ def _with_ports(arguments: Sequence[Any], spec: Any, role: str) -> Any:
         ) from error
 
 
+def _swapped(shape: Sequence[Any], axis: int) -> list[Any]:
+    sizes = list(shape)
+    sizes[1], sizes[axis] = sizes[axis], sizes[1]
+    return sizes
+
+
 def _parameters(program: ExportedProgram, signature: inspect.Signature | None, count: int) -> list[str]:
     """The names of the parameters that may come by position, at least `count` of them."""
     if signature is None:
@@ -71,6 +78,7 @@ class Transcriber:
         self.values: dict[str, Any] = {}  # by node name
         self.input_shapes: dict[int, Sequence[int | core.Size]] = {}  # by flat position
         self.nodes = {node.name: node for node in program.graph.nodes}
+        self.jagged: tuple[core.Size, int] | None = None  # the dimension, and the port of its offsets
 
     def add_inputs(self, export: Export | None) -> tuple[list[str], dict[str, _structure.Tree]]:
         specs = self.program.graph_signature.input_specs
@@ -80,36 +88,68 @@ class Transcriber:
         named = {**dict(zip(positional, args, strict=False)), **kwargs}
         names: dict[int, str] = {}
         trees = {name: _structure.describe(value, name, names) for name, value in named.items()}
+        jagged = export.jagged if export else None
+        packed: dict[int, tuple[int, core.Value]] = {}  # by flat position: the port, and the values
         for i, (path, leaf) in enumerate(pytree.tree_leaves_with_path(named)):
-            if isinstance(leaf, _structure.Port):
-                # How guards refer to it: by parameter, among *args, or by flat position.
-                keys = pytree.keystr(path)
-                sources = [keys, re.sub(r"^\['args_(\d+)'\]", r"['args'][\1]", keys), f"['flat_args'][{i}]"]
-                self._add_input(flat[i].name, names[leaf.index], sources, export.dims[i] if export else {})
-                self.input_shapes[i] = self.values[flat[i].name].shape
+            if not isinstance(leaf, _structure.Port):
+                continue
+            # How guards refer to it: by parameter, among *args, or by flat position.
+            keys = pytree.keystr(path)
+            sources = [keys, re.sub(r"^\['args_(\d+)'\]", r"['args'][\1]", keys), f"['flat_args'][{i}]"]
+            node, name = self.nodes[flat[i].name], names[leaf.index]
+            shape = self._declare_shape(node, name, sources, export.dims[i] if export else {})
+            if jagged and i in jagged.axes:
+                batch, _, *rest = _swapped(shape, jagged.axes[i])
+                total = self.sizes.declare_total(f"{jagged.name}_total", batch, jagged.name)
+                packed[i] = leaf.index, self._add_input(name, node.meta["val"].dtype, [total, *rest], [])
+            else:
+                example = node.meta["val"]
+                value = self._add_input(name, example.dtype, shape, stored_order(example))
+                self.values[node.name] = self._conform(value, example, node)
+                shape = list(self.values[node.name].shape)
+            self.input_shapes[i] = shape
+        if jagged:
+            self._add_offsets(jagged, packed, [self.nodes.get(argument.name) for argument in flat], names, trees)
         self.sizes.check_all_bounds_used()
         return positional, trees
 
-    def _add_input(self, node: str, name: str, sources: list[str], dims: Mapping[int, Any]) -> None:
-        example = self.nodes[node].meta["val"]
+    def _declare_shape(self, node: Node, name: str, sources: list[str], dims: Mapping[int, Any]) -> list[Any]:
         identifier = re.sub(r"\W", "_", name, flags=re.ASCII)
-        shape = [
+        return [
             self.sizes.declare_axis(
                 size,
                 dims.get(axis),
                 f"{identifier}_{axis}",
                 [f"L{source}.size()[{axis}]" for source in sources],
             )
-            for axis, size in enumerate(example.shape)
+            for axis, size in enumerate(node.meta["val"].shape)
         ]
-        order = stored_order(example)
+
+    def _add_input(self, name: str, dtype: torch.dtype, shape: list[Any], order: list[int]) -> core.Value:
         try:
-            value = core.add_input(
-                self.graph, name, _type_name(example.dtype), shape, [] if order == sorted(order) else order
-            )
+            return core.add_input(self.graph, name, _type_name(dtype), shape, [] if order == sorted(order) else order)
         except CompileError as error:
             raise CompileError(f"input '{name}': {error}") from None
-        self.values[node] = self._conform(value, example, self.nodes[node])
+
+    def _add_offsets(
+        self,
+        jagged: Jagged,
+        packed: Mapping[int, tuple[int, core.Value]],
+        nodes: Sequence[Any],
+        names: Mapping[int, str],
+        trees: Mapping[str, _structure.Tree],
+    ) -> None:
+        """Adds the last input, and gives the program padded stand-ins for the packed ones."""
+        first = min(packed)
+        batch, length, *_ = _swapped(self.input_shapes[first], jagged.axes[first])
+        offsets = self._add_input(f"{names[packed[first][0]]}.offsets", jagged.offsets_type, [batch + 1], [])
+        self.jagged = length, len(names)
+        for i, (port, values) in packed.items():
+            padded = core.add_jagged(self.graph, values, offsets, length)
+            value = self._aten(aten.transpose.int, nodes[i], [padded, 1, jagged.axes[i]], {})
+            self.values[nodes[i].name] = self._conform(value, nodes[i].meta["val"], nodes[i])
+            self.input_shapes[i] = self.values[nodes[i].name].shape
+            _structure.mark_jagged(trees.values(), port, len(names), jagged.axes[i])
 
     def add_weights(self, *, with_values: bool) -> None:
         state, constants = self.program.state_dict, self.program.constants
@@ -241,5 +281,10 @@ class Transcriber:
         if not tensors:
             raise CompileError("the model returns no tensor, so there is nothing to compile")
         for i, argument in enumerate(tensors):
-            self.graph.output(names.get(i) or "output", self.values[argument.name])
+            value = self.values[argument.name]
+            if self.jagged and self.jagged[0] in value.shape[1:]:
+                axis = value.shape.index(self.jagged[0], 1)
+                value = self._aten(aten.transpose.int, self.nodes[argument.name], [value, 1, axis], {})
+                _structure.mark_jagged([tree], i, self.jagged[1], axis)
+            self.graph.output(names.get(i) or "output", value)
         return tree

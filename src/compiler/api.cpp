@@ -61,7 +61,7 @@ std::shared_ptr<runtime::Engine> make_engine(const ir::Graph& graph, Request req
 
 Model compile(const Graph& graph, const CompileOptions& options) {
   return Model(compiler::make_engine(
-      graph.ir(), {{.target = options.target, .precision = options.precision, .keep_fp32 = options.keep_fp32},
+      graph.ir(), {{.target = options.target, .precision = options.precision, .keep_fp32 = options.keep_fp32, .remove_padding = options.remove_padding},
                    options.device}));
 }
 

@@ -1,0 +1,211 @@
+"""Runs one of Ingot's operators by itself, as a model that is compiled on first use."""
+
+from __future__ import annotations
+
+import collections
+import dataclasses
+import sys
+import threading
+import weakref
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+
+from ._compile import compile_with
+from ._core import graph as core
+from ._errors import CompileError, InputError
+from ._model import Model
+from ._strided import Window, placement, window_of
+from ._tensors import gpu_of, is_torch
+
+_OFFSETS = ("offsets", "kv_offsets")
+_TENSORS = ("q", "k", "v", "mask", "bias", "layout", "values", "padded", *_OFFSETS)
+_LENGTHS = ("max_length", "length", "tokens")
+
+_EXACT_SHAPES = 3  # after so many, the sizes that have varied become dynamic
+_MOST_CALLS = 4096
+_MOST_MODELS, _MOST_BYTES, _ALWAYS_KEPT = 64, 4 << 30, 4
+
+_Place = tuple[str, str, int]  # of a size: an argument, a field of its Window, and an axis
+
+
+@dataclasses.dataclass(frozen=True)
+class _Dim:
+    name: str
+    most: int
+
+
+@dataclasses.dataclass
+class _Entry:
+    model: Model
+    checked: weakref.WeakValueDictionary[int, Any]  # the tensors of offsets that passed
+    is_captured: bool = False  # a CUDA graph may hold its kernels, so it is never dropped
+
+
+@dataclasses.dataclass(frozen=True)
+class _Call:
+    """How to serve arguments that are placed in one way."""
+
+    key: Any  # of the model
+    windows: dict[str, Window]
+    carriers: list[Any]  # empty tensors whose shapes tell the model its sizes
+
+
+_lock = threading.Lock()
+_history: dict[Any, list[dict[_Place, int]]] = {}
+_calls: dict[Any, _Call] = {}
+_models: collections.OrderedDict[Any, _Entry] = collections.OrderedDict()
+
+
+def is_traced() -> bool:
+    torch = sys.modules.get("torch")
+    return torch is not None and bool(torch.compiler.is_compiling())
+
+
+def call(name: str, arguments: dict[str, Any], device: Any) -> Any:
+    """`arguments` are those of the operator's schema in _operators.py."""
+    for key in _TENSORS:
+        value = arguments.get(key)
+        if isinstance(value, (list, tuple)):
+            arguments[key] = np.array(value)
+        elif value is not None and not hasattr(value, "shape"):
+            raise InputError(f"{key} is a {type(value).__name__}; pass a tensor")
+    torch = sys.modules.get("torch")
+    # As an operator of PyTorch's it refuses a backward pass, where it would otherwise be left out in silence.
+    learns = any(getattr(value, "requires_grad", False) for value in arguments.values())
+    if torch is None or not (is_traced() or (learns and torch.is_grad_enabled())):
+        return run(name, arguments, device)
+
+    from ._operators import call_operator
+
+    return call_operator(name, arguments, None if device is None else str(device))
+
+
+def run(name: str, arguments: Mapping[str, Any], device: Any) -> Any:
+    tensors = {key: value for key, value in arguments.items() if key in _TENSORS and value is not None}
+    first = next(iter(tensors.values()))
+    device = device or gpu_of(first)
+    seen = (
+        name,
+        device,
+        *((value.dtype, placement(value)) if key in tensors else value for key, value in arguments.items()),
+    )
+    with _lock:
+        found = _calls.get(seen)
+        if found is None or found.key not in _models:
+            if len(_calls) == _MOST_CALLS:
+                _calls.clear()
+            found = _calls[seen] = _prepare(name, arguments, tensors, device)
+        _models.move_to_end(found.key)
+        entry = _models[found.key]
+    inputs = [window.enclosing(tensors[key]) for key, window in found.windows.items()]
+    inputs += [first.new_empty(shape) if is_torch(first) else _empty(entry, first, shape) for shape in found.carriers]
+    (result,) = entry.model.run(inputs)
+    if is_torch(result) and result.is_cuda:
+        _after_launch(entry, [tensors[key] for key in _OFFSETS if key in tensors])
+    return result
+
+
+def _empty(entry: _Entry, like: Any, shape: list[int]) -> Any:
+    return entry.model._engine.empty(_type_name(like), shape, True) if gpu_of(like) else np.empty(shape, _type_name(like))
+
+
+def _after_launch(entry: _Entry, offsets: list[Any]) -> None:
+    if sys.modules["torch"].cuda.is_current_stream_capturing():
+        entry.is_captured = True
+    elif any(id(tensor) not in entry.checked for tensor in offsets):
+        # The caller has no model to ask about faults. All layers share a batch's offsets, so this is rare.
+        entry.model.synchronize()
+        entry.checked.update({id(tensor): tensor for tensor in offsets})
+
+
+def _type_name(tensor: Any) -> str:
+    return str(tensor.dtype).removeprefix("torch.")
+
+
+def _prepare(name: str, arguments: Mapping[str, Any], tensors: Mapping[str, Any], device: Any) -> _Call:
+    windows = {key: window_of(tensor) for key, tensor in tensors.items()}
+    sizes: dict[_Place, int] = {(key, "", 0): arguments[key] for key in _LENGTHS if arguments.get(key) is not None}
+    for key, window in windows.items():
+        for field in ("shape", "whole", "starts"):
+            sizes.update({(key, field, axis): size for axis, size in enumerate(getattr(window, field))})
+    # Kernels are made for their heads and row widths, and a size of 1 may broadcast.
+    heads = -2 if "offsets" in tensors else -3
+    fixed = {
+        (key, field, axis): size
+        for (key, field, axis), size in sizes.items()
+        if size < 2
+        or (key in ("q", "k", "v") and axis - len(windows[key].shape) in (heads, -1))
+        or (key in ("values", "padded") and axis > (key == "padded"))
+    }
+    options = {key: value for key, value in arguments.items() if key not in tensors and (key, "", 0) not in sizes}
+    kinds = [(key, _type_name(tensors[key]), window.order) for key, window in windows.items()]
+    family = (name, device, *options.items(), *kinds, *fixed.items(), *sizes)
+    history = _history.get(family, [])
+    shapes = _generalized(sizes, history)
+    key = (family, *shapes.values())
+    if key not in _models:
+        _add(key, compile_with(_graph(name, options, kinds, shapes), device=device))
+    if len(history) < _EXACT_SHAPES and sizes not in history:
+        _history[family] = [*history, sizes]
+    values = {dim: sizes[place] for place, dim in shapes.items()}
+    return _Call(key, windows, [[0, values[dim]] for dim in _carried(shapes)])
+
+
+def _generalized(sizes: dict[_Place, int], history: list[dict[_Place, int]]) -> dict[_Place, int | _Dim]:
+    """Sizes that have always been equal share a dimension, which reaches to the next power of two."""
+    if len(history) < _EXACT_SHAPES or sizes in history:
+        return dict(sizes)
+    dims: dict[tuple[int, ...], _Dim] = {}
+    shapes: dict[_Place, int | _Dim] = {}
+    for place, size in sizes.items():
+        seen = (size, *(earlier[place] for earlier in history))
+        label = "_".join(map(str, place)) if place[1] else place[0]
+        own = _Dim(label, max(1 << (size - 1).bit_length(), 16))
+        shapes[place] = size if len(set(seen)) == 1 else dims.setdefault(seen, own)
+    return shapes
+
+
+def _carried(shapes: Mapping[_Place, int | _Dim]) -> list[_Dim]:
+    """The dimensions that no input has."""
+    given = {size for (_, field, _), size in shapes.items() if field == "whole"}
+    return [size for size in dict.fromkeys(shapes.values()) if isinstance(size, _Dim) and size not in given]
+
+
+def _graph(
+    name: str,
+    options: Mapping[str, Any],
+    kinds: list[tuple[str, str, tuple[int, ...]]],
+    shapes: Mapping[_Place, int | _Dim],
+) -> core.Graph:
+    graph = core.Graph()
+    dims = {dim: graph.dim(dim.name, 2, dim.most) for dim in dict.fromkeys(shapes.values()) if isinstance(dim, _Dim)}
+    size: Callable[[_Place], Any] = lambda place: dims.get(shapes[place], shapes[place])  # type: ignore[arg-type]  # noqa: E731
+    arguments = {**options, **{place[0]: size(place) for place in shapes if not place[1]}}
+    try:
+        for key, dtype, order in kinds:
+            shape, whole, starts = (
+                [size((key, field, axis)) for axis in range(len(order))] for field in ("shape", "whole", "starts")
+            )
+            x = core.add_input(graph, key, dtype, whole, order if list(order) != sorted(order) else [])
+            for axis in range(len(order)):
+                if shapes[key, "whole", axis] not in (1, shapes[key, "shape", axis]):
+                    cut = {"self": x, "dim": axis, "start": starts[axis], "length": shape[axis]}
+                    x = core.add_aten(graph, "aten.narrow.default", cut, name)
+            arguments[key] = core.add_aten(graph, "aten.expand.default", {"self": x, "size": shape}, name)
+        for dim in _carried(shapes):
+            graph.input(dim.name, kinds[0][1], [0, dims[dim]])
+        graph.output("output", core.add_aten(graph, f"ingot.{name}.default", arguments, name))
+    except CompileError as error:
+        raise InputError(str(error).replace(f"layer '{name}'", name, 1)) from None
+    return graph
+
+
+def _add(key: Any, model: Model) -> None:
+    _models[key] = _Entry(model, weakref.WeakValueDictionary())
+    loose = [each for each, entry in _models.items() if not entry.is_captured]
+    while len(loose) > _ALWAYS_KEPT and (
+        len(loose) > _MOST_MODELS or sum(_models[each].model.memory.arena for each in loose) > _MOST_BYTES
+    ):
+        del _models[loose.pop(0)]

@@ -61,15 +61,24 @@ class Measurement:
         self.inputs = [self.make(workload.inputs) for _ in range(ROTATING_INPUTS)]
         # The last inputs, so that a result which stayed from the first would not pass.
         checked = self.inputs[-1]
-        self.exact = tree_leaves(wide(*[x.float() if x.is_floating_point() else x for x in checked]))
+        self.exact = self.compared(wide(*[x.float() if x.is_floating_point() else x for x in checked]))
         torch.backends.cudnn.benchmark = True
         with locked(lock):  # cuDNN times its algorithms here, and the peer reuses its choices
-            self.eager_errors = relative_errors(self.module(*checked), self.exact)
+            self.eager_errors = self.errors(self.module(*checked))
         self.result["eager_error"] = max(self.eager_errors)
 
     def make(self, inputs: Callable[[], Inputs]) -> Inputs:
         with self.device:
             return tuple(x.to(self.dtype) if x.is_floating_point() else x for x in inputs())
+
+    def compared(self, result: Any) -> list[torch.Tensor]:
+        if not self.workload.remove_padding:
+            return tree_leaves(result)
+        real = self.inputs[-1][1].bool()
+        return [x[real] if x.shape[:2] == real.shape else x for x in tree_leaves(result)]
+
+    def errors(self, result: Any) -> list[float]:
+        return relative_errors(self.compared(result), self.exact)
 
     def wall_seconds(self, run: Run) -> float:
         self.synchronize()
@@ -135,6 +144,7 @@ class Measurement:
             dynamic_shapes=self.workload.dynamic_shapes,
             target=target,
             device=str(self.device),
+            remove_padding=self.workload.remove_padding,
         )
         ours = self.result.setdefault(side, {})
         ours["compile_s"] = time.perf_counter() - start
@@ -170,12 +180,12 @@ class Measurement:
         self.time_interleaved(runs, rounds)
 
         for side, each in models.items():
-            errors = relative_errors(each(*self.inputs[-1]), self.exact)
+            errors = self.errors(each(*self.inputs[-1]))
             pairs = zip(errors, self.eager_errors, strict=True)
             accurate = all(error <= 1.5 * eager + 1e-4 for error, eager in pairs)
             self.result[side].update(error=max(errors), accurate=accurate)
         if "peer" in runs:
-            self.result["peer"]["error"] = max(relative_errors(peer_outputs, self.exact))
+            self.result["peer"]["error"] = max(self.errors(peer_outputs))
         if self.workload.new_shape:
             other = self.make(self.workload.new_shape)
             ours["new_shape"] = list(other[0].shape)

@@ -22,6 +22,7 @@ class Workload:
     # Ingot compiles these for a range of shapes, and the peer for the timed one alone.
     dynamic_shapes: Any = None
     new_shape: Callable[[], Inputs] | None = None
+    remove_padding: bool = False  # the second input is then the mask, and only real tokens are compared
 
 
 def resnet50() -> nn.Module:
@@ -66,11 +67,11 @@ def tokens(batch: int, length: int) -> Callable[[], Inputs]:
     return lambda: (torch.randint(0, 30000, (batch, length)),)
 
 
-def padded_tokens(batch: int, length: int) -> Callable[[], Inputs]:
-    """With a mask, for lengths spread evenly up to the whole."""
+def padded_tokens(batch: int, length: int, shortest: int) -> Callable[[], Inputs]:
+    """With a mask, for lengths spread evenly from the shortest to the whole."""
 
     def make() -> Inputs:
-        lengths = (torch.randperm(batch)[:, None] + 1) * length // batch
+        lengths = shortest + torch.randperm(batch)[:, None] * (length - shortest) // (batch - 1)
         return *tokens(batch, length)(), (torch.arange(length) < lengths).long()
 
     return make
@@ -91,8 +92,11 @@ WORKLOADS = {
     "bert-padded:64": Workload(
         "BERT-base, 64 x 384, padded, dynamic",
         bert,
-        padded_tokens(64, 384),
+        padded_tokens(64, 384, 6),
         dynamic_shapes=(_TEXT_AXES, _TEXT_AXES),
-        new_shape=padded_tokens(23, 200),
+        new_shape=padded_tokens(23, 200, 8),
+    ),
+    "bert-packed:64": Workload(
+        "BERT-base, 64 x 16 to 512, padding removed", bert, padded_tokens(64, 512, 16), remove_padding=True
     ),
 }

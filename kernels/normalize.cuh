@@ -86,7 +86,9 @@ INGOT_DEVICE void normalize(const Problem& problem) {
   const Number share = 1 / static_cast<Number>(problem.length());
   let_later_kernels_start();
   wait_for_earlier_kernels();
-  if (Config::counted && static_cast<Index>(block_index()) * (Config::threads / Config::team) >= problem.live()) return;
+  if (Config::counted &&
+      static_cast<Index>(block_index()) * (Config::threads / Config::team) >= problem.live())
+    return;
   const RowShare<Config, Problem> mine(problem, row);
   const auto write = [&](auto function) {
     if (row == wanted) mine.write(function);

@@ -5,8 +5,8 @@
 
 namespace ingot {
 
-// One block. `problem.fault(previous, offset)` gives the code of what is wrong with a step, or 0. After a fault
-// all sequences are empty.
+// One block. `problem.fault(previous, offset)` gives the code of what is wrong with a step, or 0. After a
+// fault all sequences are empty.
 template <class Config, class Problem>
 INGOT_DEVICE void check_offsets(const Problem& problem) {
   using Index = typename Problem::Index;

@@ -65,7 +65,8 @@ INGOT_DEVICE void scan(const Problem& problem) {
   State carry = Reducer::identity();
   for (Index at = lane; at - lane < problem.length(); at += 32) {
     const bool inside = at < problem.length();
-    const auto [prefix, total] = scan_warp<Reducer>(inside ? static_cast<State>(widen(problem.input(row, at).lane[0])) : Reducer::identity());
+    const auto [prefix, total] = scan_warp<Reducer>(
+        inside ? static_cast<State>(widen(problem.input(row, at).lane[0])) : Reducer::identity());
     if (inside) finish(problem, splat<1>(Reducer::combine(carry, prefix)), problem.fetch(row, at), row, at);
     carry = Reducer::combine(carry, total);
   }

@@ -1,5 +1,6 @@
-// With few queries, several blocks share the keys of one head, and a second kernel merges what they leave: for
-// each query its sums, and in the columns from Problem::statistics on its greatest score and total weight.
+// With few queries, several blocks share the keys of one head, and a second kernel merges what they leave:
+// for each query its sums, and in the columns from Problem::statistics on its greatest score and total
+// weight.
 #pragma once
 
 #include "map.cuh"

@@ -40,9 +40,11 @@ INGOT_DEVICE void plain_attention(const Problem& problem) {
     if (state != kHidden) {
       Number dot = 0;
       for (Index i = 0; i < problem.head_size(); ++i) {
-        dot += widen(problem.q(batch, head, row, i).lane[0]) * widen(problem.k(batch, head, sequence.key_start + key, i).lane[0]);
+        dot += widen(problem.q(batch, head, row, i).lane[0]) *
+               widen(problem.k(batch, head, sequence.key_start + key, i).lane[0]);
       }
-      score = state == kScored ? problem.score(dot * Config::scale, batch, head, query, key) : dot * Config::scale;
+      score = state == kScored ? problem.score(dot * Config::scale, batch, head, query, key)
+                               : dot * Config::scale;
     }
     const Number new_top = maximum(top, combine_threads<Max<Number>, 32>(score));
     const Number origin = new_top == hidden ? 0 : new_top;
@@ -56,7 +58,8 @@ INGOT_DEVICE void plain_attention(const Problem& problem) {
       if (column + 32 * j >= problem.value_size()) continue;
       Number sum = 0;
       for (int i = 0; i < smaller(32, end - first); ++i) {
-        sum += weights[i] * widen(problem.v(batch, head, sequence.key_start + first + i, column + 32 * j).lane[0]);
+        sum += weights[i] *
+               widen(problem.v(batch, head, sequence.key_start + first + i, column + 32 * j).lane[0]);
       }
       sums[j] = sums[j] * decay + sum;
     }

@@ -1,5 +1,5 @@
-// What the tensor-core attention kernels share: which tiles of keys a block visits, how it masks them, and how
-// its results leave. Each warp owns 16 queries, in the layout of the tensor cores' results.
+// What the tensor-core attention kernels share: which tiles of keys a block visits, how it masks them, and
+// how its results leave. Each warp owns 16 queries, in the layout of the tensor cores' results.
 #pragma once
 
 #include "attention/sequence.cuh"
@@ -41,7 +41,8 @@ class QueryBlock : public Sequence<Config, kQueries> {
   template <class Problem>
   INGOT_DEVICE void apply_layout(const Problem& problem) {
     if constexpr (kSparse) {
-      for (u32 i = thread_index(); i < tiles; i += Config::threads) list()[1 + i] = classify(problem, first_tile_ + i);
+      for (u32 i = thread_index(); i < tiles; i += Config::threads)
+        list()[1 + i] = classify(problem, first_tile_ + i);
       sync_block();
       if (thread_index() < 32) compact_list();
       sync_block();
@@ -49,7 +50,9 @@ class QueryBlock : public Sequence<Config, kQueries> {
     }
   }
 
-  INGOT_DEVICE u32 first_key_of(u32 visit) const { return (first_tile_ + (kSparse ? list()[1 + visit] / 4 : visit)) * kKeys; }
+  INGOT_DEVICE u32 first_key_of(u32 visit) const {
+    return (first_tile_ + (kSparse ? list()[1 + visit] / 4 : visit)) * kKeys;
+  }
 
   // Applies the score function, and hides the keys past the end, outside the band or in hidden blocks.
   template <class Problem>
@@ -75,14 +78,16 @@ class QueryBlock : public Sequence<Config, kQueries> {
         };
         if (Config::has_score && state == kScored) {
           each_score([&](float& score, u32 query, u32 key) {
-            score = problem.score(score * Config::scale, batch, head, query, at_edge.value ? smaller(key, keys - 1) : key);
+            score = problem.score(score * Config::scale, batch, head, query,
+                                  at_edge.value ? smaller(key, keys - 1) : key);
           });
         } else if (Config::has_score) {
           each_score([](float& score, u32 /*query*/, u32 /*key*/) { score *= Config::scale; });
         }
         if constexpr (at_edge.value) {
           each_score([&](float& score, u32 query, int key) {
-            if (state == kHidden || key > this->last_key(query) || (Config::before >= 0 && key < this->first_key(query)))
+            if (state == kHidden || key > this->last_key(query) ||
+                (Config::before >= 0 && key < this->first_key(query)))
               score = -infinity();
           });
         }
@@ -90,7 +95,8 @@ class QueryBlock : public Sequence<Config, kQueries> {
     };
     const int first = static_cast<int>(tile_key);
     if (kind == kMixed || (is_last && keys % kKeys != 0) ||
-        (Config::after >= 0 && first + int{kKeys} > this->place(smaller(warp_query, last_query)) + Config::after) ||
+        (Config::after >= 0 &&
+         first + int{kKeys} > this->place(smaller(warp_query, last_query)) + Config::after) ||
         (Config::before >= 0 && first < this->first_key(warp_query + 15))) {
       apply(Flag<true>{});
     } else {

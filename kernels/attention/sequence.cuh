@@ -31,8 +31,12 @@ struct Sequence {
   INGOT_DEVICE bool is_idle() const { return Config::packed && first_query >= queries; }
 
   // The band. Either end may lie outside the keys.
-  INGOT_DEVICE int place(u32 query) const { return static_cast<int>(Config::from_end ? query + keys - queries : query); }
-  INGOT_DEVICE int first_key(u32 query) const { return Config::before < 0 ? 0 : place(query) - Config::before; }
+  INGOT_DEVICE int place(u32 query) const {
+    return static_cast<int>(Config::from_end ? query + keys - queries : query);
+  }
+  INGOT_DEVICE int first_key(u32 query) const {
+    return Config::before < 0 ? 0 : place(query) - Config::before;
+  }
   INGOT_DEVICE int last_key(u32 query) const {
     const int last = static_cast<int>(keys) - 1;
     return Config::after < 0 ? last : smaller(place(query) + Config::after, last);
@@ -40,14 +44,14 @@ struct Sequence {
 
  private:
   // The host does not know the lengths, so it launches slots: span s gets those from start / kQueries + s on,
-  // which is enough for any lengths and leaves at most one idle. The spans are the sequences, after one for the
-  // rows before them and before one for the rows after them. Those two have no keys, and so give zeros.
+  // which is enough for any lengths and leaves at most one idle. The spans are the sequences, after one for
+  // the rows before them and before one for the rows after them. Those two have no keys, and so give zeros.
   template <class Problem>
   INGOT_DEVICE void locate_slot(const Problem& problem, u32 slot) {
     wait_for_earlier_kernels();
     const u32 sequences = problem.sequences();
-    const u32 span = warp_uniform(
-        count_leading(sequences + 1, [&](u32 i) { return problem.query_offset(i) / kQueries + i + 1 <= slot; }));
+    const u32 span = warp_uniform(count_leading(
+        sequences + 1, [&](u32 i) { return problem.query_offset(i) / kQueries + i + 1 <= slot; }));
     batch = span - 1;
     query_start = warp_uniform(span == 0 ? 0 : problem.query_offset(batch));
     queries = warp_uniform(span > sequences ? problem.live() : problem.query_offset(span)) - query_start;

@@ -100,7 +100,8 @@ INGOT_DEVICE void attention(const Problem& problem) {
   using Queries = PaddedTile<Config, kQueries, Config::head_size>;
   using Keys = PaddedTile<Config, kKeys, Config::head_size>;
   using Values = PaddedTile<Config, kKeys, Config::value_size>;
-  static_assert(Queries::bytes + 2 * (Keys::bytes + Values::bytes) <= Config::shared_bytes - Config::list_bytes);
+  static_assert(Queries::bytes + 2 * (Keys::bytes + Values::bytes) <=
+                Config::shared_bytes - Config::list_bytes);
   QueryBlock<Config, kQueries> block(problem);
   if (block.is_idle()) return;
   const u32 first_row = thread_index() / 32 * 16;
@@ -120,8 +121,8 @@ INGOT_DEVICE void attention(const Problem& problem) {
   wait_for_earlier_kernels();
   block.apply_layout(problem);
   if (!block.may_have_no_tiles || block.tiles > 0) {
-    Queries::load(0, Index{block.query_start + block.first_query}, Index{block.query_start + block.queries}, problem.head_size(),
-                  [&](Index row, Index column) {
+    Queries::load(0, Index{block.query_start + block.first_query}, Index{block.query_start + block.queries},
+                  problem.head_size(), [&](Index row, Index column) {
                     return problem.q() + problem.q_offset(block.batch, block.head, row, column);
                   });
     load_tile(0);

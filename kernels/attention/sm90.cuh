@@ -107,10 +107,10 @@ class AttentionBlock {
       INGOT_UNROLL
       for (int i = 0; i < Config::groups * Layout::key_panels; ++i) {
         const int group = i / Layout::key_panels, panel = i % Layout::key_panels;
-        tma_load(
-            group_memory(group) + panel * Layout::query_panel_bytes, problem_.q,
-            problem_.q_at(panel * kPanelWidth, block_.query_start + block_.first_query + group * 64, block_.batch, block_.head),
-            landed);
+        tma_load(group_memory(group) + panel * Layout::query_panel_bytes, problem_.q,
+                 problem_.q_at(panel * kPanelWidth, block_.query_start + block_.first_query + group * 64,
+                               block_.batch, block_.head),
+                 landed);
       }
       if constexpr (Config::block_size == 0) fill_ring();
     }
@@ -133,12 +133,12 @@ class AttentionBlock {
     u32 to = stage_memory(stage);
     INGOT_UNROLL
     for (int panel = 0; panel < Layout::key_panels; ++panel, to += Layout::key_panel_bytes) {
-      tma_load(to, problem_.k, problem_.k_at(panel * kPanelWidth, row, block_.batch, block_.head),
-               full);
+      tma_load(to, problem_.k, problem_.k_at(panel * kPanelWidth, row, block_.batch, block_.head), full);
     }
     INGOT_UNROLL
     for (int panel = 0; panel < Layout::value_panels; ++panel, to += Layout::key_panel_bytes) {
-      tma_load(to, problem_.v, problem_.v_at(block_.first_column + panel * kPanelWidth, row, block_.batch, block_.head),
+      tma_load(to, problem_.v,
+               problem_.v_at(block_.first_column + panel * kPanelWidth, row, block_.batch, block_.head),
                full);
     }
   }
@@ -152,14 +152,15 @@ class AttentionBlock {
     sync_warp();
   }
 
-  // A sequence's last tile runs on into rows that are not its own. Their weights are zero, but zero times a NaN
-  // is not.
+  // A sequence's last tile runs on into rows that are not its own. Their weights are zero, but zero times a
+  // NaN is not.
   INGOT_DEVICE void clear_foreign_values(u32 stage) const {
     constexpr u32 kChunks = kRowBytes / 16;
     const u32 own = block_.keys - block_.first_key_of(block_.tiles - 1);
     if (own >= kKeys) return;
-    auto* chunks = reinterpret_cast<Vec<u32, 4>*>(shared_memory() + Layout::ring + stage * Layout::stage_bytes +
-                                                  Layout::key_panels * Layout::key_panel_bytes);
+    auto* chunks =
+        reinterpret_cast<Vec<u32, 4>*>(shared_memory() + Layout::ring + stage * Layout::stage_bytes +
+                                       Layout::key_panels * Layout::key_panel_bytes);
     for (u32 i = own * kChunks + thread_index(); i < kKeys * kChunks; i += Config::threads) {
       INGOT_UNROLL
       for (int panel = 0; panel < Layout::value_panels; ++panel) chunks[panel * kKeys * kChunks + i] = {};
@@ -200,13 +201,15 @@ class AttentionBlock {
       sync_group<Config::groups>(warp_);
       // TMA would not stop at the end of a packed sequence.
       if constexpr (Config::packed) {
-        if (block_.first_query + warp_ * 16 + 16 > block_.queries) return block_.write(problem_, sums, softmax);
+        if (block_.first_query + warp_ * 16 + 16 > block_.queries)
+          return block_.write(problem_, sums, softmax);
       }
       store_strip(sums, softmax);
     }
   }
 
-  INGOT_DEVICE void store_strip(const float (&sums)[Config::value_size / 2], const RunningSoftmax<Config>& softmax) const {
+  INGOT_DEVICE void store_strip(const float (&sums)[Config::value_size / 2],
+                                const RunningSoftmax<Config>& softmax) const {
     const float scale[2] = {softmax.normalizer(0), softmax.normalizer(1)};
     const u32 strip = group_memory(warp_ / 4) + warp_ % 4 * 16 * kRowBytes;
     INGOT_UNROLL
@@ -227,7 +230,8 @@ class AttentionBlock {
     for (int panel = 0; panel < Layout::value_panels; ++panel) {
       tma_store(
           problem_.out,
-          problem_.out_at(block_.first_column + panel * kPanelWidth, block_.query_start + block_.first_query + warp_ * 16, block_.batch, block_.head),
+          problem_.out_at(block_.first_column + panel * kPanelWidth,
+                          block_.query_start + block_.first_query + warp_ * 16, block_.batch, block_.head),
           strip + panel * Layout::query_panel_bytes);
     }
     tma_wait_stores<0>();

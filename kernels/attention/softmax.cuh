@@ -13,7 +13,8 @@ struct RunningSoftmax {
 
   // Turns scores into weights, and brings the sums so far to the same scale.
   INGOT_DEVICE void update(float (&scores)[Config::tile_keys / 2], float (&sums)[Config::value_size / 2]) {
-    // A score function scales scores itself, and may leave them so low that scaling before subtracting overflows.
+    // A score function scales scores itself, and may leave them so low that scaling before subtracting
+    // overflows.
     constexpr float kScale = Config::has_score ? kLog2E : Config::scale * kLog2E;
     INGOT_UNROLL
     for (int row = 0; row < 2; ++row) {

@@ -103,7 +103,7 @@ std::shared_ptr<Engine> compile(const Graph& graph, const std::string& target, c
                                 const std::string& device, const std::map<std::string, std::string>& metadata,
                                 bool optimize, const std::optional<compiler::Chooser>& choose,
                                 std::optional<int> shortlist, const std::vector<std::string>& keep_fp32,
- bool remove_padding, bool poison, const nb::callable& progress) {
+                                bool remove_padding, bool poison, const nb::callable& progress) {
   // Python runs signal handlers in the callback, so Ctrl-C stops a compile there.
   const auto report = [&](const std::string& stage, int done, int total) {
     const nb::gil_scoped_acquire acquire;

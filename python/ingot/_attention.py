@@ -66,26 +66,28 @@ def attention(
     block_size: int | None = None,
     device: Any = None,
 ) -> Any:
-    """softmax(softcap(scale * q k') + bias) v over the keys that each query sees. One that sees none gives 0.
+    """softmax(softcap(scale * q k') + bias) v over the keys that each query sees, or 0 if it sees none.
 
     By itself it compiles on first use. Inside a model that is being compiled it is one more operator.
 
     Args:
-        q, k, v: [batch, heads, length, size]; with `offsets`, [tokens, heads, size]; or jagged nested tensors.
+        q, k, v: [batch, heads, length, size]; with `offsets`, [tokens, heads, size]; or nested tensors.
             k and v may have fewer heads, and v another size.
         causal: True aligns the first query with the first key, and "bottom_right" the last with the last.
         mask, bias: Booleans (true is visible) and floats that broadcast to [batch, heads, queries, keys].
         scale: By default 1 / sqrt(size).
         softcap: Scores become softcap * tanh(score / softcap).
         window: How many keys a query sees (before, after) its own place. An int is both; None is all.
-        offsets, kv_offsets: Where each sequence starts, and then the last one's end. Keys default to `offsets`.
+        offsets, kv_offsets: Where each sequence starts, then the last one's end. Keys default to `offsets`.
         max_length: An upper bound on the sequences' lengths.
         layout: Booleans, [query blocks, key blocks] or with heads first; or a FlexAttention `BlockMask`.
         block_size: Of the layout; a multiple of 16.
         device: "cuda:N", "cpu" or "emulator". By default q's GPU, or else as for `compile`.
     """
     if _nested.is_nested(q) or _nested.is_nested(k) or _nested.is_nested(v):
-        return _on_nested(q, k, v, {key: value for key, value in locals().items() if key not in ("q", "k", "v")})
+        return _on_nested(
+            q, k, v, {key: value for key, value in locals().items() if key not in ("q", "k", "v")}
+        )
     if offsets is None and (kv_offsets is not None or max_length is not None):
         raise InputError("kv_offsets and max_length describe packed sequences; give offsets too")
     for name, x in zip("qkv", (q, k, v), strict=True):
@@ -95,7 +97,9 @@ def attention(
     band = _band(causal, window)
     if hasattr(layout, "mask_mod"):
         if offsets is not None or block_size is not None:
-            raise InputError("a BlockMask has its own lengths and block size; leave out offsets and block_size")
+            raise InputError(
+                "a BlockMask has its own lengths and block size; leave out offsets and block_size"
+            )
 
         from ._block_mask import translate
 

@@ -90,8 +90,12 @@ class _Blocks:
         height, width = min(self.height, self.queries), min(self.width, self.keys)
         for blocks in self.partial.nonzero().split(max(_AT_ONCE // (height * width), 1)):
             batch, head, row, column = blocks.T
-            query = (row[:, None] * self.height + torch.arange(height, device=self.device)).clamp(max=self.queries - 1)
-            key = (column[:, None] * self.width + torch.arange(width, device=self.device)).clamp(max=self.keys - 1)
+            query = (row[:, None] * self.height + torch.arange(height, device=self.device)).clamp(
+                max=self.queries - 1
+            )
+            key = (column[:, None] * self.width + torch.arange(width, device=self.device)).clamp(
+                max=self.keys - 1
+            )
             each = torch.vmap(torch.vmap(self.function, (None, None, None, 0)), (None, None, 0, None))
             if len(blocks):
                 yield torch.vmap(each)(batch, head, query, key).bool(), key[:, None, :] - query[:, :, None]
@@ -121,8 +125,8 @@ class _Blocks:
         if math.prod(shape) > _MOST_ELEMENTS:
             raise InputError(
                 f"the BlockMask's mask_mod is neither causal nor a window inside its blocks, so it would be "
-                f"stored as a mask of {shape}, and the limit is {_MOST_ELEMENTS} elements; describe documents "
-                "with offsets, padding with a mask of [batch, 1, 1, keys], or use a layout of smaller blocks"
+                f"stored as a mask of {shape}, and the limit is {_MOST_ELEMENTS} elements; describe "
+                "documents with offsets, padding with a mask of [batch, 1, 1, keys], or use smaller blocks"
             )
         rows = torch.arange(self.queries, device=self.device)[:, None] // self.height
         columns = torch.arange(self.keys, device=self.device) // self.width
@@ -141,7 +145,10 @@ def _translate(blocks: _Blocks, band: Band) -> Translation:
         for from_end in (False, True) if band == Band() else (band.from_end,):
             shift = blocks.keys - blocks.queries if from_end else 0
             if low <= shift <= high:
-                before, after = OPEN if low == -blocks.queries else shift - low, OPEN if high == blocks.keys else high - shift
+                before, after = (
+                    OPEN if low == -blocks.queries else shift - low,
+                    OPEN if high == blocks.keys else high - shift,
+                )
                 return Translation(layout, size, band._replace(from_end=from_end).within(before, after), None)
     return Translation(layout, size, band, blocks.mask())
 
@@ -156,7 +163,11 @@ def translate(source: Any, q: Any, k: Any, band: Band) -> Translation:
     tables = [source.kv_num_blocks, source.kv_indices, source.full_kv_num_blocks, source.full_kv_indices]
     if is_fake(source.kv_indices):
         raise InputError("a BlockMask cannot be a model's input; make it an attribute, or pass a layout")
-    if len(q.shape) != 4 or source.kv_num_blocks.dim() != 3 or (q.shape[2], k.shape[-2]) != source.seq_lengths:
+    if (
+        len(q.shape) != 4
+        or source.kv_num_blocks.dim() != 3
+        or (q.shape[2], k.shape[-2]) != source.seq_lengths
+    ):
         raise InputError(
             f"the BlockMask is {list(source.shape)}, but q and k are {list(q.shape)} and {list(k.shape)}; "
             "make it for their lengths, with axes for the batch and heads"

@@ -218,7 +218,9 @@ def _parser() -> argparse.ArgumentParser:
     compiling.add_argument(
         "--keep-fp32", action="append", default=[], metavar="LAYER", help="keeps a layer in fp32"
     )
-    compiling.add_argument("--remove-padding", action="store_true", help="runs an encoder on its real tokens only")
+    compiling.add_argument(
+        "--remove-padding", action="store_true", help="runs an encoder on its real tokens only"
+    )
     compiling.add_argument("--device", help="the GPU to tune on, as cuda:N")
     compiling.add_argument("--no-weights", action="store_true", help="leave the weights out of the file")
     repeated(

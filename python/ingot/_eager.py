@@ -7,7 +7,7 @@ import dataclasses
 import sys
 import threading
 import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -100,7 +100,9 @@ def run(name: str, arguments: Mapping[str, Any], device: Any) -> Any:
         _models.move_to_end(found.key)
         entry = _models[found.key]
     inputs = [window.enclosing(tensors[key]) for key, window in found.windows.items()]
-    inputs += [first.new_empty(shape) if is_torch(first) else _empty(entry, first, shape) for shape in found.carriers]
+    inputs += [
+        first.new_empty(shape) if is_torch(first) else _empty(entry, first, shape) for shape in found.carriers
+    ]
     (result,) = entry.model.run(inputs)
     if is_torch(result) and result.is_cuda:
         _after_launch(entry, [tensors[key] for key in _OFFSETS if key in tensors])
@@ -108,7 +110,11 @@ def run(name: str, arguments: Mapping[str, Any], device: Any) -> Any:
 
 
 def _empty(entry: _Entry, like: Any, shape: list[int]) -> Any:
-    return entry.model._engine.empty(_type_name(like), shape, True) if gpu_of(like) else np.empty(shape, _type_name(like))
+    return (
+        entry.model._engine.empty(_type_name(like), shape, True)
+        if gpu_of(like)
+        else np.empty(shape, _type_name(like))
+    )
 
 
 def _after_launch(entry: _Entry, offsets: list[Any]) -> None:
@@ -126,7 +132,9 @@ def _type_name(tensor: Any) -> str:
 
 def _prepare(name: str, arguments: Mapping[str, Any], tensors: Mapping[str, Any], device: Any) -> _Call:
     windows = {key: window_of(tensor) for key, tensor in tensors.items()}
-    sizes: dict[_Place, int] = {(key, "", 0): arguments[key] for key in _LENGTHS if arguments.get(key) is not None}
+    sizes: dict[_Place, int] = {
+        (key, "", 0): arguments[key] for key in _LENGTHS if arguments.get(key) is not None
+    }
     for key, window in windows.items():
         for field in ("shape", "whole", "starts"):
             sizes.update({(key, field, axis): size for axis, size in enumerate(getattr(window, field))})
@@ -139,7 +147,9 @@ def _prepare(name: str, arguments: Mapping[str, Any], tensors: Mapping[str, Any]
         or (key in ("q", "k", "v") and axis - len(windows[key].shape) in (heads, -1))
         or (key in ("values", "padded") and axis > (key == "padded"))
     }
-    options = {key: value for key, value in arguments.items() if key not in tensors and (key, "", 0) not in sizes}
+    options = {
+        key: value for key, value in arguments.items() if key not in tensors and (key, "", 0) not in sizes
+    }
     kinds = [(key, _type_name(tensors[key]), window.order) for key, window in windows.items()]
     family = (name, device, *options.items(), *kinds, *fixed.items(), *sizes)
     history = _history.get(family, [])
@@ -180,13 +190,18 @@ def _graph(
     shapes: Mapping[_Place, int | _Dim],
 ) -> core.Graph:
     graph = core.Graph()
-    dims = {dim: graph.dim(dim.name, 2, dim.most) for dim in dict.fromkeys(shapes.values()) if isinstance(dim, _Dim)}
-    size: Callable[[_Place], Any] = lambda place: dims.get(shapes[place], shapes[place])  # type: ignore[arg-type]  # noqa: E731
-    arguments = {**options, **{place[0]: size(place) for place in shapes if not place[1]}}
+    dims = {
+        dim: graph.dim(dim.name, 2, dim.most)
+        for dim in dict.fromkeys(shapes.values())
+        if isinstance(dim, _Dim)
+    }
+    sizes = {place: dims[size] if isinstance(size, _Dim) else size for place, size in shapes.items()}
+    arguments = {**options, **{place[0]: sizes[place] for place in shapes if not place[1]}}
     try:
         for key, dtype, order in kinds:
             shape, whole, starts = (
-                [size((key, field, axis)) for axis in range(len(order))] for field in ("shape", "whole", "starts")
+                [sizes[key, field, axis] for axis in range(len(order))]
+                for field in ("shape", "whole", "starts")
             )
             x = core.add_input(graph, key, dtype, whole, order if list(order) != sorted(order) else [])
             for axis in range(len(order)):

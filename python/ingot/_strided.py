@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from typing import Any, NamedTuple
 
@@ -49,7 +50,7 @@ def window_of(tensor: Any) -> Window:
         return copied
 
     whole, starts = list(own), list(zeros)
-    for outer, axis in zip(stored, stored[1:], strict=False):
+    for outer, axis in itertools.pairwise(stored):
         whole[axis], rest = divmod(strides[outer], strides[axis])
         if rest or whole[axis] < shape[axis]:
             return copied

@@ -143,8 +143,8 @@ def _collect_nested(tree: Tree, value: Any, path: str, tensors: list[Any]) -> No
     """Leaves the nested tensor itself in the place of its offsets."""
     if not _nested.is_nested(value) or _nested.jagged_axis(path, value) != tree["axis"]:
         raise InputError(
-            f"argument '{path}' must be a nested tensor that is jagged on axis {tree['axis']}, as it was when "
-            "the model was compiled; Model.run takes values and offsets"
+            f"argument '{path}' must be a nested tensor that is jagged on axis {tree['axis']}, as it was "
+            "when the model was compiled; Model.run takes values and offsets"
         )
     if (other := tensors[tree["offsets"]]) is not None and not _nested.same_sequences(other, value):
         raise InputError(f"argument '{path}' has other offsets than the nested tensor before it")
@@ -205,7 +205,7 @@ class Signature:
         ]
 
     def flatten(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[list[Any], Any]:
-        """The tensors of a call, in the order of the model's inputs, and one of its nested tensors or None."""
+        """The tensors of a call, in the order of the model's inputs, and any nested tensor among them."""
         if self._is_flat and not kwargs and len(args) == self._count:
             return list(args), None
         given = dict(zip(self._positional, args, strict=False))

@@ -213,7 +213,12 @@ class Export:
     """A module's program, the conditions that its branches need, and the `Dim`s of each flat input."""
 
     def __init__(
-        self, module: torch.nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], dynamic_shapes: Any, bounds: Mapping[str, Any]
+        self,
+        module: torch.nn.Module,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        dynamic_shapes: Any,
+        bounds: Mapping[str, Any],
     ) -> None:
         self._module = module
         with explained(f"call {type(module).__name__}.forward with these example arguments"):

@@ -1,4 +1,4 @@
-"""Jagged nested tensors among a module's examples. It is traced on padded ones, and a pass packs the graph."""
+"""Nested tensors among a module's examples. It is traced on padded ones, and a pass packs the graph."""
 
 from __future__ import annotations
 
@@ -31,8 +31,8 @@ def pad_examples(leaves: list[Any], specs: list[dict[int, Any]], dims: Mapping[s
     first = leaves[min(axes)]
     if not all(_nested.same_sequences(first, leaves[i]) for i in axes):
         raise CompileError(
-            "the nested tensors have different offsets, and a model has one jagged dimension; take values and "
-            "offsets as separate inputs, and pass them to ingot.attention"
+            "the nested tensors have different offsets, and a model has one jagged dimension; take values "
+            "and offsets as separate inputs, and pass them to ingot.attention"
         )
     given = next((dim for i, axis in axes.items() if isinstance(dim := specs[i].get(axis), Dim)), None)
     name = given.__name__ if given else "jagged"

@@ -109,7 +109,9 @@ class Transcriber:
                 shape = list(self.values[node.name].shape)
             self.input_shapes[i] = shape
         if jagged:
-            self._add_offsets(jagged, packed, [self.nodes.get(argument.name) for argument in flat], names, trees)
+            self._add_offsets(
+                jagged, packed, [self.nodes.get(argument.name) for argument in flat], names, trees
+            )
         self.sizes.check_all_bounds_used()
         return positional, trees
 
@@ -127,7 +129,9 @@ class Transcriber:
 
     def _add_input(self, name: str, dtype: torch.dtype, shape: list[Any], order: list[int]) -> core.Value:
         try:
-            return core.add_input(self.graph, name, _type_name(dtype), shape, [] if order == sorted(order) else order)
+            return core.add_input(
+                self.graph, name, _type_name(dtype), shape, [] if order == sorted(order) else order
+            )
         except CompileError as error:
             raise CompileError(f"input '{name}': {error}") from None
 

@@ -38,7 +38,8 @@ std::vector<Content> contents_at(const AttentionProblem& problem, const SymbolVa
   if (problem.op.block_size > 0) {
     contents.push_back({problem.inputs[problem.op.layout_input()], [](int64_t i) {
                           constexpr uint64_t kGoldenRatio = 0x9e3779b97f4a7c15;
-                          return int64_t{static_cast<uint64_t>(i) * kGoldenRatio < UINT64_MAX / kBlocksPerVisible};
+                          return int64_t{static_cast<uint64_t>(i) * kGoldenRatio <
+                                         UINT64_MAX / kBlocksPerVisible};
                         }});
   }
   return contents;
@@ -51,10 +52,10 @@ void add_candidates(Variant& variant, const Shared& problem, const Machine& mach
   const bool on_wgmma = runs_on_wgmma(*problem, machine);
   const AttentionWork work = work_at(*problem, at);
   variant.problem = formatted("attention {} {} {}x{}x{} size={},{} band={},{} blocks={} score={}{}",
-                              on_wgmma ? "wgmma" : to_string(machine.arithmetic_for(dtype)), dtype, work.heads,
-                              work.queries, work.keys, problem->head_size().max(), problem->value_size().max(),
-                              op.band.before, op.band.after, op.block_size, op.score.steps.size(),
-                              op.is_packed() ? " packed" : "");
+                              on_wgmma ? "wgmma" : to_string(machine.arithmetic_for(dtype)), dtype,
+                              work.heads, work.queries, work.keys, problem->head_size().max(),
+                              problem->value_size().max(), op.band.before, op.band.after, op.block_size,
+                              op.score.steps.size(), op.is_packed() ? " packed" : "");
   variant.contents = contents_at(*problem, at);
   variant.candidates = on_wgmma ? sm90_attention_candidates(problem, at, most_keys)
                                 : sm80_attention_candidates(problem, at, machine);
@@ -73,9 +74,12 @@ void split_keys(AttentionProblem problem, const Site& site, Variants& variants) 
                          at_least(keys, 4 * kLeastKeys);
   // A band from the top left leaves few queries few keys.
   const bool sees_few = problem.op.band.after != ir::Band::kAll && !problem.op.band.from_end;
-  if (pays.never() || problem.queries() == keys || sees_few || problem.op.is_packed() || problem.result.is_weight) return;
+  if (pays.never() || problem.queries() == keys || sees_few || problem.op.is_packed() ||
+      problem.result.is_weight)
+    return;
 
-  problem.splits = max(min(min(floor_div(kMostBlocks, max(heads, 1)), floor_div(keys, kLeastKeys)), kMostSplits), 1);
+  problem.splits =
+      max(min(min(floor_div(kMostBlocks, max(heads, 1)), floor_div(keys, kLeastKeys)), kMostSplits), 1);
   problem.parts = site.allocate(DType::F32, dense({std::min(kMostBlocks, heads.max() * kMostSplits), 1,
                                                    std::min(most_queries, problem.queries().max()),
                                                    round_up(problem.value_size().max(), 8) + 8}));
@@ -98,8 +102,8 @@ AttentionWork work_at(const AttentionProblem& problem, const SymbolValues& at) {
   int64_t keys = problem.keys().evaluate(at) / share;
   if (op.band.before != ir::Band::kAll && op.band.after != ir::Band::kAll)
     keys = std::min(keys, std::min(op.band.before, keys) + std::min(op.band.after, keys) + 128);
-  return {sequences * problem.heads().evaluate(at) * problem.value_parts(), problem.queries().evaluate(at) / share,
-          blocks_of(keys, op.block_size > 0 ? kBlocksPerVisible : 1)};
+  return {sequences * problem.heads().evaluate(at) * problem.value_parts(),
+          problem.queries().evaluate(at) / share, blocks_of(keys, op.block_size > 0 ? kBlocksPerVisible : 1)};
 }
 
 bool attention_can_write(const View& result) {
@@ -108,11 +112,12 @@ bool attention_can_write(const View& result) {
 }
 
 Variants lower_attention(const Site& site) {
-  const auto problem = std::make_shared<AttentionProblem>(
-      AttentionProblem{*site.node->as<ir::op::Attention>(), site.inputs, site.finish.result, site.finish.live});
-  if (const int64_t longest = std::max(problem->keys().max(), problem->queries().max()); longest >= kLongestSequence) {
-    fail(ErrorKind::Compile, "attention may have {} tokens, and the limit is {}; narrow the dynamic ranges", longest,
-         kLongestSequence - 1);
+  const auto problem = std::make_shared<AttentionProblem>(AttentionProblem{
+      *site.node->as<ir::op::Attention>(), site.inputs, site.finish.result, site.finish.live});
+  if (const int64_t longest = std::max(problem->keys().max(), problem->queries().max());
+      longest >= kLongestSequence) {
+    fail(ErrorKind::Compile, "attention may have {} tokens, and the limit is {}; narrow the dynamic ranges",
+         longest, kLongestSequence - 1);
   }
   const auto plain = [&] { return only(render_plain_attention(*problem)); };
   if (!suits_tiles(*problem)) return plain();
@@ -121,8 +126,8 @@ Variants lower_attention(const Site& site) {
   constexpr int64_t kShort = 128;
   const Size keys = problem->longest_keys();
   Variants variants = split_range(keys, {kShort},
-                                  {product(site.node->shape), problem->keys(), problem->head_size(), problem->sequences(),
-                                   product(problem->op.longest)});
+                                  {product(site.node->shape), problem->keys(), problem->head_size(),
+                                   problem->sequences(), product(problem->op.longest)});
   for (Variant& variant : variants)
     add_candidates(variant, problem, site.machine, &variant == &variants.back() ? keys.max() : kShort);
   split_keys(*problem, site, variants);

@@ -29,7 +29,8 @@ struct AttentionProblem {
   // A block holds at most 256 columns of the result, in steps of 16.
   int value_parts() const { return static_cast<int>(blocks_of(value_size().max(), 256)); }
   int part_width() const {
-    return static_cast<int>(round_up(blocks_of(value_size().max(), value_parts()), value_parts() > 1 ? 64 : 16).constant());
+    return static_cast<int>(
+        round_up(blocks_of(value_size().max(), value_parts()), value_parts() > 1 ? 64 : 16).constant());
   }
   // How many runs of this many queries kernels/attention/sequence.cuh tells apart.
   Size runs(int queries_each) const;

@@ -7,7 +7,8 @@
 namespace ingot::codegen {
 namespace {
 
-void render_element_function(Writer& writer, const std::string& name, const View& view, const Names& coordinates) {
+void render_element_function(Writer& writer, const std::string& name, const View& view,
+                             const Names& coordinates) {
   writer.function(formatted("u32 {}({})", name, parameters(coordinates)),
                   {formatted("return {}.lane[0];", writer.load(view, coordinates, 1))});
 }
@@ -18,7 +19,8 @@ void render_common(Writer& writer, const AttentionProblem& problem) {
   const std::string number = computed_type(dtype);
   writer.configure(formatted("static constexpr {} scale = {};", number, literal(op.scale, dtype)));
   writer.configure(formatted("static constexpr int before = {}, after = {}, block_size = {};",
-                             std::min(op.band.before, kLongestSequence), std::min(op.band.after, kLongestSequence),
+                             std::min(op.band.before, kLongestSequence),
+                             std::min(op.band.after, kLongestSequence),
                              std::min(op.block_size, kLongestSequence)));
   writer.flag("from_end", op.band.from_end);
   writer.flag("packed", op.is_packed());
@@ -35,19 +37,22 @@ void render_common(Writer& writer, const AttentionProblem& problem) {
     writer.size_function("keys", problem.keys());
   }
   if (op.block_size > 0)
-    render_element_function(writer, "block", problem.inputs[op.layout_input()], {"batch", "head", "row", "column"});
+    render_element_function(writer, "block", problem.inputs[op.layout_input()],
+                            {"batch", "head", "row", "column"});
 
   const Names coordinates{"batch", "head", "query", "key"};
   Names operands{"scaled"};
   for (size_t i = op.first_score_input(); i < problem.inputs.size(); ++i)
     operands.push_back(formatted("widen({}.lane[0])", writer.load(problem.inputs[i], coordinates, 1)));
-  writer.function(formatted("{0} score({0} scaled, {1})", number, parameters(coordinates)),
-                  op.score.empty() ? Names{"return scaled;"} : render_expr(writer, op.score, operands, dtype));
+  writer.function(
+      formatted("{0} score({0} scaled, {1})", number, parameters(coordinates)),
+      op.score.empty() ? Names{"return scaled;"} : render_expr(writer, op.score, operands, dtype));
 }
 
 void render_split(Writer& writer, const AttentionProblem& problem) {
   writer.size_function("splits", problem.splits);
-  writer.member(formatted("static constexpr Index statistics = {};", round_up(problem.value_size().max(), 8)));
+  writer.member(
+      formatted("static constexpr Index statistics = {};", round_up(problem.value_size().max(), 8)));
 }
 
 }  // namespace
@@ -65,9 +70,11 @@ int AttentionProblem::list_bytes(int tile_keys) const {
 }
 
 void render_query_block(Writer& writer, const AttentionProblem& problem, int tile_keys, bool writes) {
-  writer.configure(formatted(
-      "static constexpr int tile_keys = {}, head_size = {}, value_size = {}, value_parts = {}, list_bytes = {};",
-      tile_keys, padded(problem.head_size()), problem.part_width(), problem.value_parts(), problem.list_bytes(tile_keys)));
+  writer.configure(
+      formatted("static constexpr int tile_keys = {}, head_size = {}, value_size = {}, value_parts = {}, "
+                "list_bytes = {};",
+                tile_keys, padded(problem.head_size()), problem.part_width(), problem.value_parts(),
+                problem.list_bytes(tile_keys)));
   writer.flag("has_score", problem.has_score());
   writer.flag("split", problem.parts.has_value());
   render_common(writer, problem);

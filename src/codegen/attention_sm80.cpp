@@ -22,8 +22,8 @@ Rendered render(const AttentionProblem& problem, const Machine& machine, const T
   render_query_block(writer, problem, tiles.keys, true);
   const Names coordinates{"batch", "head", "row", "column"};
   for (int i = 0; i < 3; ++i) writer.address_functions({"qkv"[i]}, problem.inputs[i], coordinates);
-  return writer.finish({"attention_" + tiles.name(), "attention/sm80.cuh", "attention", problem.blocks(tiles.queries),
-                        tiles.queries * 2, shared_bytes(problem, tiles)});
+  return writer.finish({"attention_" + tiles.name(), "attention/sm80.cuh", "attention",
+                        problem.blocks(tiles.queries), tiles.queries * 2, shared_bytes(problem, tiles)});
 }
 
 // In clocks of the busiest multiprocessor. Each warp reads every key and value from shared memory.

@@ -26,8 +26,9 @@ Rendered render(const AttentionProblem& problem, const Tiles& tiles) {
   render_tensor_map(writer, "v", problem.inputs[2], 64, tiles.keys);
   if (!problem.parts) render_tensor_map(writer, "out", problem.result, 64, 16, true);
   render_query_block(writer, problem, tiles.keys, problem.parts || problem.op.is_packed());
-  return writer.finish({"attention_" + name_of(tiles), "attention/sm90.cuh", "attention", problem.blocks(tiles.groups * 64),
-                        tiles.groups * 128, tiles.shared_bytes, 1, tiles.resident});
+  return writer.finish({"attention_" + name_of(tiles), "attention/sm90.cuh", "attention",
+                        problem.blocks(tiles.groups * 64), tiles.groups * 128, tiles.shared_bytes, 1,
+                        tiles.resident});
 }
 
 // Gives the ring what kernels/attention/sm90.cuh leaves. False if registers or shared memory do not suffice.
@@ -37,7 +38,8 @@ bool fit(const AttentionProblem& problem, int64_t most_keys, Tiles& tiles) {
   const int registers = tiles.keys * 3 / 4 + value_size / 2 + (keeps_more ? 44 : 36);
   if (registers > std::min(255, 512 / (tiles.groups * tiles.resident) / 8 * 8)) return false;
   const int key_panels = (padded(problem.head_size()) + 63) / 64, value_panels = (value_size + 63) / 64;
-  const int fixed = tiles.groups * std::max(key_panels, value_panels) * 64 * 128 + 128 + problem.list_bytes(tiles.keys);
+  const int fixed =
+      tiles.groups * std::max(key_panels, value_panels) * 64 * 128 + 128 + problem.list_bytes(tiles.keys);
   const int stage = (key_panels + value_panels) * tiles.keys * 128;
   const int useful = static_cast<int>(std::clamp<int64_t>(blocks_of(most_keys, tiles.keys), 1, 4));
   tiles.stages = std::min(((kSharedBytes + 1024) / tiles.resident - 1024 - fixed) / stage, useful);
@@ -48,7 +50,8 @@ bool fit(const AttentionProblem& problem, int64_t most_keys, Tiles& tiles) {
 // A tile is visited if any block of the layout that it touches is visible. This is how many it touches.
 double overhang(const AttentionProblem& problem, int64_t tile) {
   const int64_t block = problem.op.block_size;
-  return block == 0 ? 1 : static_cast<double>(tile + block - std::gcd(tile, block)) / static_cast<double>(block);
+  return block == 0 ? 1
+                    : static_cast<double>(tile + block - std::gcd(tile, block)) / static_cast<double>(block);
 }
 
 // In clocks of the busiest multiprocessor, with constants from the tuner's timings on an H100.
@@ -56,16 +59,17 @@ double estimate_seconds(const AttentionProblem& problem, const SymbolValues& at,
   const AttentionWork work = work_at(problem, at);
   const int64_t blocks = work.heads * blocks_of(work.queries, int64_t{tiles.groups} * 64);
   const auto rounds = static_cast<double>(blocks_of(blocks, kMultiprocessors));
-  const auto keys =
-      static_cast<double>(blocks_of(work.keys, tiles.keys) * (tiles.keys + 4));
+  const auto keys = static_cast<double>(blocks_of(work.keys, tiles.keys) * (tiles.keys + 4));
   const double each_key =
       (problem.has_score() ? 4.5 : 3) + (padded(problem.head_size()) + problem.part_width()) / 32.0;
   // A block's start and end leave the multiprocessor idle, unless another block is there.
   const double ends = std::min<double>(rounds, tiles.resident) > 1 ? 1700 - 150 * tiles.resident : 4500;
   const ir::Band& band = problem.op.band;
   const double visited = (band.before == ir::Band::kAll) != (band.after == ir::Band::kAll) ? 0.7 : 1;
-  return rounds * (ends + tiles.groups * keys * each_key * visited * overhang(problem, tiles.groups * 64) *
-                              overhang(problem, tiles.keys)) / kClockHertz;
+  return rounds *
+         (ends + tiles.groups * keys * each_key * visited * overhang(problem, tiles.groups * 64) *
+                     overhang(problem, tiles.keys)) /
+         kClockHertz;
 }
 
 }  // namespace

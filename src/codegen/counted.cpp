@@ -10,7 +10,8 @@ namespace {
 
 Size rows_of(const ir::Node& node) {
   if (node.is<ir::op::Attention>()) return node.shape[2];
-  const auto first = std::find_if(node.shape.begin(), node.shape.end(), [](const Size& size) { return size != 1; });
+  const auto first =
+      std::find_if(node.shape.begin(), node.shape.end(), [](const Size& size) { return size != 1; });
   return first == node.shape.end() ? 1 : *first;
 }
 
@@ -33,7 +34,8 @@ BoundedGraph with_bounds(const ir::Graph& graph) {
       if (rows_of(*old) == Size(graph.counted[i].symbol)) bounded.rows[value] = i;
     }
     // It would report the indices past the count, which hold anything.
-    if (old->is<ir::op::Gather>() && old->inputs[1]->shape != value->inputs[1]->shape && !bounded.rows.contains(value))
+    if (old->is<ir::op::Gather>() && old->inputs[1]->shape != value->inputs[1]->shape &&
+        !bounded.rows.contains(value))
       fail(ErrorKind::Internal, "a gather of {} has counted indices behind its first axis", old->shape);
   }
   ir::map_roots(bounded.graph, [&](const ir::Value& root) { return replacements.at(root); });

@@ -44,7 +44,10 @@ bool has_contiguous_rows(const Layout& layout) {
 class Lowering {
  public:
   Lowering(const BoundedGraph& bounded, const Machine& machine)
-      : graph_(bounded.graph), counted_rows_(bounded.rows), order_(ir::topological_order(graph_)), program_{machine} {}
+      : graph_(bounded.graph),
+        counted_rows_(bounded.rows),
+        order_(ir::topological_order(graph_)),
+        program_{machine} {}
 
   Program run() {
     for (const Value& input : graph_.inputs) {
@@ -147,7 +150,8 @@ class Lowering {
       // Strides and offsets may depend on dimensions that the step's own sizes do not.
       for (const Symbol& symbol : graph_.symbols) variant.sample.try_emplace(symbol.name, symbol.max);
       if (const std::optional<Live> live = live_of(node_))
-        variant.contents.push_back({live->count, [all = live->bound.evaluate(variant.sample)](int64_t) { return all; }});
+        variant.contents.push_back(
+            {live->count, [all = live->bound.evaluate(variant.sample)](int64_t) { return all; }});
     }
     program_.steps.push_back({std::move(variants), result, node_->layers, std::move(summary)});
   }
@@ -213,18 +217,20 @@ class Lowering {
     if (const auto* pointwise = node->as<op::Pointwise>()) {
       return lower_pointwise({pointwise->expr, std::nullopt, views_of(node->inputs), result, live_of(node)});
     }
-    const Site site{program_.machine,
-                    node,
-                    views_of(node->inputs),
-                    {node->epilogue.expr, ir::infer(*node).dtype, views_of(node->epilogue.operands), result, live_of(node)},
-                    [this](const View& view, const Layout& layout) { return copy(view, layout); },
-                    [&](const std::string& message) {
-                      program_.faults.push_back(
-                          formatted("layer '{}': {}", node->layers.empty() ? "" : node->layers[0], message));
-                      return static_cast<int>(program_.faults.size());
-                    },
-[this](DType dtype, const Layout& layout) { return allocate(dtype, layout, false); },
-[&](Variants variants, const View& written) { emit(std::move(variants), written, describe(*node)); }};
+    const Site site{
+        program_.machine,
+        node,
+        views_of(node->inputs),
+        {node->epilogue.expr, ir::infer(*node).dtype, views_of(node->epilogue.operands), result,
+         live_of(node)},
+        [this](const View& view, const Layout& layout) { return copy(view, layout); },
+        [&](const std::string& message) {
+          program_.faults.push_back(
+              formatted("layer '{}': {}", node->layers.empty() ? "" : node->layers[0], message));
+          return static_cast<int>(program_.faults.size());
+        },
+        [this](DType dtype, const Layout& layout) { return allocate(dtype, layout, false); },
+        [&](Variants variants, const View& written) { emit(std::move(variants), written, describe(*node)); }};
     if (node->is<op::MatMul>()) return lower_matmul(site);
     if (node->is<op::Convolution>()) return lower_convolution(site);
     if (node->is<op::Attention>()) return lower_attention(site);
@@ -268,6 +274,8 @@ class Lowering {
 
 }  // namespace
 
-Program lower(const ir::Graph& graph, const Machine& machine) { return Lowering(with_bounds(graph), machine).run(); }
+Program lower(const ir::Graph& graph, const Machine& machine) {
+  return Lowering(with_bounds(graph), machine).run();
+}
 
 }  // namespace ingot::codegen

@@ -14,7 +14,7 @@ constexpr int kMultiprocessors = 132;
 constexpr double kClockHertz = 1.7e9;
 constexpr int kSharedBytes = 227 * 1024;
 constexpr int kPortableSharedBytes = 99 * 1024;  // what every GPU from Ampere on gives a block
-constexpr int64_t kLongestSequence = 1 << 29;  // kernels/attention/sequence.cuh says why
+constexpr int64_t kLongestSequence = 1 << 29;    // kernels/attention/sequence.cuh says why
 
 enum class Arithmetic { Tensor, Tf32x3, Ieee };  // as in kernels/fragments_sm80.cuh
 std::string to_string(Arithmetic arithmetic);
@@ -41,7 +41,8 @@ struct Candidate {
   std::function<Rendered()> render;
 };
 
-// Integers that a kernel can be timed on, where noise would not do. `value` takes an element's place in memory.
+// Integers that a kernel can be timed on, where noise would not do. `value` takes an element's place in
+// memory.
 struct Content {
   View view;
   std::function<int64_t(int64_t)> value;

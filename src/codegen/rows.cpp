@@ -33,8 +33,8 @@ void render_input(Writer& writer, const View& input, int lanes) {
 }
 
 // `render` adds `length(row)` and `input(row, at)`. No row is longer than those of `input`.
-Variants lower_row_reduction(ir::Reduction kind, const View& input, const Finish& finish, int lanes, bool across,
-                             const std::function<void(Writer&)>& render) {
+Variants lower_row_reduction(ir::Reduction kind, const View& input, const Finish& finish, int lanes,
+                             bool across, const std::function<void(Writer&)>& render) {
   const Size rows = finish.result.layout.size(0), length = input.layout.size(1);
   const int rows_each = across ? lanes : 1;
   // Enough threads to fill the GPU, and along a row at least a warp's worth of neighbours.
@@ -51,8 +51,9 @@ Variants lower_row_reduction(ir::Reduction kind, const View& input, const Finish
   render(writer);
   render_finish(writer, finish, {"row"}, rows_each);
   const int state_bytes = kind >= ir::Reduction::ArgMin ? 16 : sum_bytes(input.dtype);
-  return only(writer.finish({to_string(kind), "reduce.cuh", "reduce", ceil_div(rows, threads / team * rows_each), threads,
-                             threads * rows_each * state_bytes}));
+  return only(
+      writer.finish({to_string(kind), "reduce.cuh", "reduce", ceil_div(rows, threads / team * rows_each),
+                     threads, threads * rows_each * state_bytes}));
 }
 
 }  // namespace
@@ -77,13 +78,17 @@ Variants lower_reduce_sequences(const Site& site) {
   const Finish finish = site.finish.regrouped({axis_range(0, site.node->rank())});
   const Size width = input.layout.size(0);
   const int lanes = widest_lanes({input.regrouped({{1}, {0}}), finish.result}, width);
-  return lower_row_reduction(site.node->as<ir::op::ReduceSequences>()->kind, input, finish, lanes, true, [&](Writer& writer) {
-    const std::string columns = writer.size(width);
-    writer.function("Index offset(Index i)", {formatted("return {}.lane[0];", writer.load(site.inputs[1], {"i"}, 1))});
-    writer.function("Index length(Index row)", {formatted("return offset(row / {0} + 1) - offset(row / {0});", columns)});
-    writer.load_function("token", input, {"column", "at"}, lanes, 0);
-    writer.function("auto input(Index row, Index at)", {formatted("return token(row % {0}, offset(row / {0}) + at);", columns)});
-  });
+  return lower_row_reduction(
+      site.node->as<ir::op::ReduceSequences>()->kind, input, finish, lanes, true, [&](Writer& writer) {
+        const std::string columns = writer.size(width);
+        writer.function("Index offset(Index i)",
+                        {formatted("return {}.lane[0];", writer.load(site.inputs[1], {"i"}, 1))});
+        writer.function("Index length(Index row)",
+                        {formatted("return offset(row / {0} + 1) - offset(row / {0});", columns)});
+        writer.load_function("token", input, {"column", "at"}, lanes, 0);
+        writer.function("auto input(Index row, Index at)",
+                        {formatted("return token(row % {0}, offset(row / {0}) + at);", columns)});
+      });
 }
 
 Variants lower_scan(const Site& site) {

@@ -82,7 +82,9 @@ void Writer::live_function(const std::optional<Live>& live, const Size& extent) 
   if (!live) return size_function("live", extent);
   cover(extent);
   const std::string count = load(live->count.flattened(), {"0"}, 1);
-  function("Index live()", {"wait_for_earlier_kernels();", formatted("return Index({}.lane[0]) * {};", count, size(exact_div(extent, live->bound).value()))});
+  function("Index live()",
+           {"wait_for_earlier_kernels();", formatted("return Index({}.lane[0]) * {};", count,
+                                                     size(exact_div(extent, live->bound).value()))});
 }
 
 void Writer::load_function(const std::string& name, const View& view, const Names& coordinates, int lanes,

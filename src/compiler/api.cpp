@@ -60,9 +60,11 @@ std::shared_ptr<runtime::Engine> make_engine(const ir::Graph& graph, Request req
 }  // namespace compiler
 
 Model compile(const Graph& graph, const CompileOptions& options) {
-  return Model(compiler::make_engine(
-      graph.ir(), {{.target = options.target, .precision = options.precision, .keep_fp32 = options.keep_fp32, .remove_padding = options.remove_padding},
-                   options.device}));
+  return Model(compiler::make_engine(graph.ir(), {{.target = options.target,
+                                                   .precision = options.precision,
+                                                   .keep_fp32 = options.keep_fp32,
+                                                   .remove_padding = options.remove_padding},
+                                                  options.device}));
 }
 
 }  // namespace ingot

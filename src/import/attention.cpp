@@ -25,15 +25,18 @@ Value with_heads_of(const Value& q, const Value& x) {
   if (q->rank() < 3 || x->rank() < 3 || size_of(x, -3) == 1 || size_of(q, -3) == 1) return x;
   const auto group = exact_div(size_of(q, -3), size_of(x, -3));
   if (!group && size_of(q, -3).is_constant() && size_of(x, -3).is_constant()) {
-    refuse("{} heads of queries cannot share {} heads of keys and values; the first must be a multiple of the second",
-           size_of(q, -3), size_of(x, -3));
+    refuse(
+        "{} heads of queries cannot share {} heads of keys and values; the first must be a multiple of the "
+        "second",
+        size_of(q, -3), size_of(x, -3));
   }
   return group ? repeat_each(x, -3, *group) : x;
 }
 
 Value fitted(const char* what, const Value& x, const Shape& shape) {
   bool fits = x->rank() <= std::ssize(shape);
-  for (int i = 1; fits && i <= x->rank(); ++i) fits = size_of(x, -i) == 1 || !equal(size_of(x, -i), shape.end()[-i]).never();
+  for (int i = 1; fits && i <= x->rank(); ++i)
+    fits = size_of(x, -i) == 1 || !equal(size_of(x, -i), shape.end()[-i]).never();
   if (!fits) refuse("{} has the shape {}, which does not broadcast to {}", what, x->shape, shape);
   return with_four_axes(broadcast_to(x, shape));
 }
@@ -53,15 +56,18 @@ ir::Expr score_function(const AttentionOptions& options, const Shape& scores, st
     score = expr.apply(Fn::Mul, dtype, {expr.apply(Fn::Tanh, dtype, {ratio}), expr.scalar(*cap, dtype)});
   }
   if (const Value& bias = options.bias) {
-    if (!is_float(bias->dtype)) refuse("the bias is {}; give floats, or pass booleans as the mask", bias->dtype);
+    if (!is_float(bias->dtype))
+      refuse("the bias is {}; give floats, or pass booleans as the mask", bias->dtype);
     int added = operand(fitted("the bias", bias, scores));
     if (ir::computed_as(bias->dtype) != dtype) added = expr.apply(Fn::Cast, dtype, {added});
     score = expr.apply(Fn::Add, dtype, {score, added});
   }
   if (const Value& mask = options.mask) {
-    if (mask->dtype != DType::Bool) refuse("the mask is {}; give booleans, or pass floats as the bias", mask->dtype);
+    if (mask->dtype != DType::Bool)
+      refuse("the mask is {}; give booleans, or pass floats as the bias", mask->dtype);
     const int visible = operand(fitted("the mask", mask, scores));
-    expr.apply(Fn::Select, dtype, {visible, score, expr.scalar(-std::numeric_limits<double>::infinity(), dtype)});
+    expr.apply(Fn::Select, dtype,
+               {visible, score, expr.scalar(-std::numeric_limits<double>::infinity(), dtype)});
   }
   return expr.steps.size() > 1 ? expr : ir::Expr{};
 }
@@ -73,7 +79,9 @@ Value layout_for(const AttentionOptions& options, const Shape& scores) {
   Shape blocks = scores;
   for (auto length = blocks.end() - 2; length != blocks.end(); ++length) *length = ceil_div(*length, size);
   const Value& layout = options.layout;
-  if (layout->rank() < 2 || (at_least(size_of(layout, -2), blocks.end()[-2]) & at_least(size_of(layout, -1), blocks.back())).never()) {
+  if (layout->rank() < 2 ||
+      (at_least(size_of(layout, -2), blocks.end()[-2]) & at_least(size_of(layout, -1), blocks.back()))
+          .never()) {
     refuse("the layout has the shape {}, but {} queries and {} keys make {} x {} blocks of {}", layout->shape,
            scores.end()[-2], scores.back(), blocks.end()[-2], blocks.back(), size);
   }
@@ -82,7 +90,8 @@ Value layout_for(const AttentionOptions& options, const Shape& scores) {
 }
 
 // `inputs` holds q, k and v with four axes, and any offsets.
-Value attend(ir::op::Attention op, std::vector<Value> inputs, const Shape& scores, const AttentionOptions& options) {
+Value attend(ir::op::Attention op, std::vector<Value> inputs, const Shape& scores,
+             const AttentionOptions& options) {
   const Size width = size_of(inputs[0], -1);
   if (!options.scale && !width.is_constant())
     refuse("the head size {} is dynamic; make it static or give a scale", width);
@@ -107,7 +116,7 @@ void check_operands(const Value& q, const Value& k, const Value& v, int token_ax
 
 }  // namespace
 
-Value scaled_attention(const Value& q, const Value& k, const Value& v, const AttentionOptions& options) {
+Value dense_attention(const Value& q, const Value& k, const Value& v, const AttentionOptions& options) {
   check_operands(q, k, v, -2);
   const Size &queries = size_of(q, -2), &keys = size_of(k, -2);
   const Value all_keys = with_heads_of(q, conform(k, k->rank() - 1, size_of(q, -1)));
@@ -116,7 +125,8 @@ Value scaled_attention(const Value& q, const Value& k, const Value& v, const Att
   const auto arranged = [&](const Value& x) {
     return with_four_axes(broadcast_to(x, joined(batch, {size_of(x, -2), size_of(x, -1)})));
   };
-  const Value result = attend({}, {arranged(q), arranged(all_keys), arranged(all_values)}, joined(batch, {queries, keys}), options);
+  const Value result = attend({}, {arranged(q), arranged(all_keys), arranged(all_values)},
+                              joined(batch, {queries, keys}), options);
   return ir::reshape(result, joined(batch, {queries, size_of(v, -1)}));
 }
 
@@ -124,22 +134,26 @@ Value scaled_attention(const Value& q, const Value& k, const Value& v, const Val
                        std::optional<double> scale) {
   AttentionOptions options{.band = {.after = causal ? 0 : ir::Band::kAll}, .scale = scale};
   if (mask) (is_float(mask->dtype) ? options.bias : options.mask) = mask;
-  return scaled_attention(q, k, v, options);
+  return dense_attention(q, k, v, options);
 }
 
-Value packed_attention(const Value& q, const Value& k, const Value& v, const Packing& packing, const AttentionOptions& options) {
+Value packed_attention(const Value& q, const Value& k, const Value& v, const Packing& packing,
+                       const AttentionOptions& options) {
   if (q->rank() != 3 || k->rank() != 3 || v->rank() != 3) {
-    refuse("with offsets, q, k and v must be [tokens, heads, size], but they are {}, {} and {}", q->shape, k->shape, v->shape);
+    refuse("with offsets, q, k and v must be [tokens, heads, size], but they are {}, {} and {}", q->shape,
+           k->shape, v->shape);
   }
   check_operands(q, k, v, 0);
   if (!packing.key_offsets && equal(q->shape[0], k->shape[0]).never())
     refuse("q has {} tokens and k has {}; give kv_offsets for the keys", q->shape[0], k->shape[0]);
   const Value keys = packing.key_offsets ? k : conform(k, 0, q->shape[0]);
-  Shape longest = packing.longest ? Shape{*packing.longest, *packing.longest} : Shape{q->shape[0], keys->shape[0]};
+  Shape longest =
+      packing.longest ? Shape{*packing.longest, *packing.longest} : Shape{q->shape[0], keys->shape[0]};
   // Their tensors index places within a sequence, so their shapes bound the lengths too.
   for (const Value& x : {options.mask, options.bias}) {
     for (int side = 0; x && side < 2; ++side) {
-      if (x->rank() >= 2 - side && size_of(x, side - 2) != 1) longest[side] = min(longest[side], size_of(x, side - 2));
+      if (x->rank() >= 2 - side && size_of(x, side - 2) != 1)
+        longest[side] = min(longest[side], size_of(x, side - 2));
     }
   }
   for (int side = 0; options.layout && options.layout->rank() >= 2 && side < 2; ++side)
@@ -147,23 +161,27 @@ Value packed_attention(const Value& q, const Value& k, const Value& v, const Pac
   AttentionOptions cut = options;
   for (Value* x : {&cut.mask, &cut.bias}) {
     for (int side = 0; *x && side < 2; ++side) {
-      if ((*x)->rank() >= 2 - side && size_of(*x, side - 2) != 1) *x = ir::slice(*x, side - 2, 0, longest[side]);
+      if ((*x)->rank() >= 2 - side && size_of(*x, side - 2) != 1)
+        *x = ir::slice(*x, side - 2, 0, longest[side]);
     }
   }
 
   const Value query_offsets = checked_offsets(packing.offsets, q->shape[0], longest[0]);
-  const Value key_offsets = checked_offsets(packing.key_offsets ? packing.key_offsets : packing.offsets, keys->shape[0], longest[1]);
+  const Value key_offsets = checked_offsets(packing.key_offsets ? packing.key_offsets : packing.offsets,
+                                            keys->shape[0], longest[1]);
   if (equal(query_offsets->shape[0], key_offsets->shape[0]).never())
-    refuse("there are {} offsets and {} kv_offsets; they must be as many", query_offsets->shape[0], key_offsets->shape[0]);
+    refuse("there are {} offsets and {} kv_offsets; they must be as many", query_offsets->shape[0],
+           key_offsets->shape[0]);
   const Value queries = unsqueeze(transpose(q, 0, 1), 0);
   const auto arranged = [&](const Value& x) {
     const Value heads = with_heads_of(queries, unsqueeze(transpose(x, 0, 1), 0));
     return broadcast_to(heads, {1, q->shape[1], keys->shape[0], x->shape[2]});
   };
-  const Value result = attend({.longest = longest},
-                              {queries, arranged(conform(keys, 2, q->shape[2])), arranged(conform(v, 0, keys->shape[0])),
-                               query_offsets, conform(key_offsets, query_offsets->shape)},
-                              {query_offsets->shape[0] - 1, q->shape[1], longest[0], longest[1]}, cut);
+  const Value result =
+      attend({.longest = longest},
+             {queries, arranged(conform(keys, 2, q->shape[2])), arranged(conform(v, 0, keys->shape[0])),
+              query_offsets, conform(key_offsets, query_offsets->shape)},
+             {query_offsets->shape[0] - 1, q->shape[1], longest[0], longest[1]}, cut);
   return transpose(squeeze(result, {0}), 0, 1);
 }
 

@@ -104,18 +104,20 @@ struct AttentionOptions {
   ir::Band band;
   Value mask, bias;  // booleans and floats that broadcast to [batch..., queries, keys]
   std::optional<double> scale, softcap;
-  Value layout;  // booleans that broadcast to [batch..., blocks of queries, blocks of keys], or have more blocks
+  Value layout;  // booleans that broadcast to [batch..., blocks of queries, blocks of keys], or have more
+                 // blocks
   int64_t block_size = 0;
 };
 struct Packing {
   Value offsets, key_offsets;  // the second may be null
   std::optional<Size> longest;
 };
-Value scaled_attention(const Value& q, const Value& k, const Value& v, const AttentionOptions& options);
+Value dense_attention(const Value& q, const Value& k, const Value& v, const AttentionOptions& options);
 Value scaled_attention(const Value& q, const Value& k, const Value& v, const Value& mask, bool causal,
                        std::optional<double> scale);
 // Operands are [tokens, heads, size]. For the options, the batch is the sequences.
-Value packed_attention(const Value& q, const Value& k, const Value& v, const Packing& packing, const AttentionOptions& options);
+Value packed_attention(const Value& q, const Value& k, const Value& v, const Packing& packing,
+                       const AttentionOptions& options);
 
 // packed.cpp: rows outside all sequences are zero in a packed result.
 Value checked_offsets(const Value& offsets, const Size& rows, const Size& longest);

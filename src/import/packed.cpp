@@ -20,9 +20,11 @@ Value never_empty(const Value& x, int axis) {
 }  // namespace
 
 Value checked_offsets(const Value& offsets, const Size& rows, const Size& longest) {
-  if (offsets->rank() != 1 || offsets->shape[0].max() < 1 || (offsets->dtype != DType::I32 && offsets->dtype != DType::I64)) {
-    refuse("offsets are {}{}; give a vector of int32 or int64, with one more element than there are sequences", offsets->dtype,
-           offsets->shape);
+  if (offsets->rank() != 1 || offsets->shape[0].max() < 1 ||
+      (offsets->dtype != DType::I32 && offsets->dtype != DType::I64)) {
+    refuse(
+        "offsets are {}{}; give a vector of int32 or int64, with one more element than there are sequences",
+        offsets->dtype, offsets->shape);
   }
   require(at_least(offsets->shape[0], 1), formatted("{} >= 1", offsets->shape[0]));
   return ir::check_offsets(offsets, rows, longest);
@@ -33,7 +35,8 @@ Value to_padded(const Value& values, const Value& offsets, const Size& length, d
   const Size sequences = checked->shape[0] - 1;
   const Term row = Term(unsqueeze(ir::slice(checked, 0, 0, sequences), 1)) + ir::iota(length);
   const Value is_real = build(is_less(row, unsqueeze(ir::slice(checked, 0, 1, sequences), 1)));
-  return where_rows(is_real, ir::gather(never_empty(values, 0), {build(where(is_real, row, 0))}, false), padding);
+  return where_rows(is_real, ir::gather(never_empty(values, 0), {build(where(is_real, row, 0))}, false),
+                    padding);
 }
 
 Value from_padded(const Value& padded, const Value& offsets, const Size& tokens) {

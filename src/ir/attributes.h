@@ -53,7 +53,8 @@ void for_each_attribute(Primitive& op, const Visit& visit) {
   }
 }
 
-// Sizes appear in a node's shape, in its attributes and in its expressions' scalars. The node is const or not.
+// Sizes appear in a node's shape, in its attributes and in its expressions' scalars. The node is const or
+// not.
 template <class AnyNode, class Visit>
 void for_each_size(AnyNode& node, const Visit& visit) {
   const auto in_attribute = [&]<class T>(const char* /*name*/, T& value) {

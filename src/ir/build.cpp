@@ -177,7 +177,9 @@ Value reduce_sequences(Reduction kind, const Value& x, const Value& offsets) {
   return make(op::ReduceSequences{kind}, {x, offsets});
 }
 
-Value attention(op::Attention op, std::vector<Value> inputs) { return make(std::move(op), std::move(inputs)); }
+Value attention(op::Attention op, std::vector<Value> inputs) {
+  return make(std::move(op), std::move(inputs));
+}
 
 std::vector<int> inverse(const std::vector<int>& order) {
   std::vector<int> result(order.size());

@@ -118,7 +118,7 @@ std::vector<Value> topological_order(const Graph& graph) {
   std::unordered_set<const Node*> seen;
   std::vector<Value> order;
   for (const Value& root : roots_of(graph)) {
- stack.push_back({root, false});
+    stack.push_back({root, false});
     while (!stack.empty()) {
       const Visit visit = std::move(stack.back());
       stack.pop_back();

@@ -82,8 +82,8 @@ struct Output {
 };
 
 // A dimension that the run itself works out, such as the number of real tokens. The host never learns it:
-// memory is laid out for `bound`, and kernels read `count` to skip the rest. So nothing may be computed across
-// such an axis, except by the primitives that take offsets, and no output has one.
+// memory is laid out for `bound`, and kernels read `count` to skip the rest. So nothing may be computed
+// across such an axis, except by the primitives that take offsets, and no output has one.
 struct Counted {
   Symbol symbol;
   Size bound;
@@ -91,8 +91,8 @@ struct Counted {
 };
 
 // A dimension that differs from one element of the batch to the next. Nodes have it as if they were padded,
-// [batch, length, ...], until passes::pack_jagged makes them [tokens, ...]. Until then they read stand-ins: input
-// nodes of that shape, named as the real ones.
+// [batch, length, ...], until passes::pack_jagged makes them [tokens, ...]. Until then they read stand-ins:
+// input nodes of that shape, named as the real ones.
 struct Jagged {
   Symbol length;
   Size tokens;
@@ -101,12 +101,12 @@ struct Jagged {
 
 struct Graph {
   std::vector<Symbol> symbols;  // those that the inputs' shapes give, and the jagged one
-  std::vector<Counted> counted;
-  std::optional<Jagged> jagged;
   std::vector<Guard> guards;
   std::vector<Value> inputs;    // op::Input nodes, used or not
   std::vector<Weight> weights;  // used or not, so that a whole checkpoint can be set
   std::vector<Output> outputs;
+  std::vector<Counted> counted;
+  std::optional<Jagged> jagged;
 };
 
 // What must be computed: the counts, then the outputs.

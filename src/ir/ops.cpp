@@ -3,9 +3,11 @@
 namespace ingot::ir {
 
 std::string name_of(const Op& op) {
-  constexpr std::array kNames{"input", "weight",    "iota",   "pointwise",   "reshape", "permute",
-                              "slice", "broadcast", "pad",    "concat",      "gather",  "reduce",
-                              "scan",  "normalize", "matmul", "convolution", "pool", "search", "check_offsets", "reduce_sequences", "attention"};
+  constexpr std::array kNames{"input",       "weight", "iota",      "pointwise",     "reshape",
+                              "permute",     "slice",  "broadcast", "pad",           "concat",
+                              "gather",      "reduce", "scan",      "normalize",     "matmul",
+                              "convolution", "pool",   "search",    "check_offsets", "reduce_sequences",
+                              "attention"};
   static_assert(kNames.size() == std::variant_size_v<Op>);
   return kNames.at(op.index());
 }

@@ -166,11 +166,13 @@ struct ReduceSequences {
 // softmax(score(scale * q k')) v. A query that sees no key, or whose scores are all minus infinity, gives
 // zeros. The inputs are, in this order:
 //
-//   q, k, v   of one float type: [batch, heads, queries, d], [batch, heads, keys, d], [batch, heads, keys, dv]
-//   offsets   if packed, those of the queries and those of the keys. The batch is then 1, and each sequence
+//   q, k, v   of one float type: [batch, heads, queries, d], [batch, heads, keys, d], [batch, heads, keys,
+//   dv] offsets   if packed, those of the queries and those of the keys. The batch is then 1, and each
+//   sequence
 //             attends to itself. Below, batch counts sequences, and queries and keys count within one, up to
 //             `longest`
-//   layout    if `block_size` is not 0: [batch, heads, blocks of queries, blocks of keys], Bool or U8. A block of
+//   layout    if `block_size` is not 0: [batch, heads, blocks of queries, blocks of keys], Bool or U8. A
+//   block of
 //             0 is hidden, and in a block of 2 `score` is left out
 //   the rest  [batch, heads, queries, keys] each: the operands of `score` after the score itself
 struct Attention {
@@ -190,7 +192,8 @@ struct Attention {
 
 using Op = std::variant<op::Input, op::Weight, op::Iota, op::Pointwise, op::Reshape, op::Permute, op::Slice,
                         op::Broadcast, op::Pad, op::Concat, op::Gather, op::Reduce, op::Scan, op::Normalize,
-                        op::MatMul, op::Convolution, op::Pool, op::Search, op::CheckOffsets, op::ReduceSequences, op::Attention>;
+                        op::MatMul, op::Convolution, op::Pool, op::Search, op::CheckOffsets,
+                        op::ReduceSequences, op::Attention>;
 
 std::string name_of(const Op& op);  // "matmul"; stored files use these names
 std::string to_string(Reduction kind);

@@ -29,7 +29,7 @@ std::string print_primitive(const Node& node, const Names& names) {
   const Overloaded print{
       [](const std::string& text) { return "'" + text + "'"; },
       [&](const Expr& score) { return to_string(score, score_operands); },
- [](const Shape& shape) { return shape.empty() ? "" : ingot::to_string(shape); },
+      [](const Shape& shape) { return shape.empty() ? "" : ingot::to_string(shape); },
       [](const std::vector<int>& axes) { return axes.empty() ? "" : ingot::to_string(axes); },
       [](const std::array<int64_t, 2>& pair) { return formatted("[{}, {}]", pair[0], pair[1]); },
       [](op::Normalize::Kind kind) { return to_string(kind); },

@@ -322,8 +322,10 @@ struct Rules {
 
   Type operator()(const op::CheckOffsets& op) const {
     const Node& x = only_input();
-    if (x.rank() != 1 || is_float(x.dtype) || x.dtype == DType::Bool) illegal("expected a vector of integers");
-    if (op.rows.max() > INT32_MAX) illegal("there may be {} tokens; the limit is {}", op.rows.max(), INT32_MAX);
+    if (x.rank() != 1 || is_float(x.dtype) || x.dtype == DType::Bool)
+      illegal("expected a vector of integers");
+    if (op.rows.max() > INT32_MAX)
+      illegal("there may be {} tokens; the limit is {}", op.rows.max(), INT32_MAX);
     return {DType::I32, x.shape};
   }
 

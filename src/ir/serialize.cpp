@@ -52,7 +52,8 @@ class Writer {
  public:
   Json graph(const Graph& graph) {
     Json json{{"version", kVersion}};
-    for (const char* list : {"symbols", "counted", "guards", "weights", "nodes", "outputs"}) json[list] = Json::array();
+    for (const char* list : {"symbols", "counted", "guards", "weights", "nodes", "outputs"})
+      json[list] = Json::array();
     for (const Symbol& symbol : graph.symbols) {
       json["symbols"].push_back({{"name", symbol.name}, {"min", symbol.min}, {"max", symbol.max}});
     }
@@ -72,7 +73,11 @@ class Writer {
     }
     json["inputs"] = ids(graph.inputs);
     for (const auto& [symbol, bound, count] : graph.counted) {
-      json["counted"].push_back({{"name", symbol.name}, {"min", symbol.min}, {"max", symbol.max}, {"bound", write(bound)}, {"node", ids_.at(count.get())}});
+      json["counted"].push_back({{"name", symbol.name},
+                                 {"min", symbol.min},
+                                 {"max", symbol.max},
+                                 {"bound", write(bound)},
+                                 {"node", ids_.at(count.get())}});
     }
     for (const Output& output : graph.outputs) {
       json["outputs"].push_back({{"name", output.name}, {"node", ids_.at(output.value.get())}});
@@ -173,9 +178,7 @@ class Reader {
     for (const Json& element : json) values.push_back(get<T>(element));
   }
 
-  void read(const Json& json, Size& size) const {
-    size = parse_size(json.get<std::string>(), symbols_);
-  }
+  void read(const Json& json, Size& size) const { size = parse_size(json.get<std::string>(), symbols_); }
   void read(const Json& json, Value& value) const { value = nodes_.at(json.get<size_t>()); }
   void read(const Json& json, Expr& expr) const { read(json, expr.steps); }
   static void read(const Json& json, DType& dtype) { dtype = parse_dtype(json.get<std::string>()); }
@@ -216,8 +219,8 @@ class Reader {
   }
 
   Graph graph_;
- std::vector<Symbol> symbols_;  // the counted ones too
- std::vector<Value> nodes_;
+  std::vector<Symbol> symbols_;  // the counted ones too
+  std::vector<Value> nodes_;
 };
 
 }  // namespace

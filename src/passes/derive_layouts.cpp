@@ -30,13 +30,15 @@ bool only_adds_unit_axes(const Node& reshape) {
 Value at_largest(const Value& x) {
   if (x->is_constant) return x;
   const auto* cut = x->as<op::Slice>();
-  const bool is_corner = cut != nullptr ? cut->start.is_constant() && cut->step == 1
-                                        : x->is<op::Permute>() || (x->is<op::Reshape>() && only_adds_unit_axes(*x));
+  const bool is_corner = cut != nullptr
+                             ? cut->start.is_constant() && cut->step == 1
+                             : x->is<op::Permute>() || (x->is<op::Reshape>() && only_adds_unit_axes(*x));
   const Value source = is_corner ? at_largest(x->inputs[0]) : nullptr;
   if (!source) return nullptr;
   Node view = *x;
   for (Size& size : view.shape) size = size.max();
-  if (cut != nullptr && !at_most(cut->start + view.shape[cut->axis], source->shape[cut->axis]).always()) return nullptr;
+  if (cut != nullptr && !at_most(cut->start + view.shape[cut->axis], source->shape[cut->axis]).always())
+    return nullptr;
   const bool fits = !x->is<op::Reshape>() || product(view.shape) == product(source->shape);
   return fits ? apply_view(view, source) : nullptr;
 }
@@ -54,9 +56,12 @@ Value constant_of(const ExprBuilder& builder, int step) {
 // 1 for each block in which any (Max) or every (Min) element is true.
 Value over_blocks(Reduction kind, const Value& x) {
   const Shape blocks = layout_shape(x->shape, kBlock);
-  const Value whole = pad(cast(x, DType::U8), Shape(4, 0), {0, 0, blocks[2] * kBlock - x->shape[2], blocks[3] * kBlock - x->shape[3]},
+  const Value whole = pad(cast(x, DType::U8), Shape(4, 0),
+                          {0, 0, blocks[2] * kBlock - x->shape[2], blocks[3] * kBlock - x->shape[3]},
                           kind == Reduction::Min ? 1 : 0);
-  return reshape(reduce(kind, reshape(whole, {blocks[0], blocks[1], blocks[2], kBlock, blocks[3], kBlock}), {3, 5}), blocks);
+  return reshape(
+      reduce(kind, reshape(whole, {blocks[0], blocks[1], blocks[2], kBlock, blocks[3], kBlock}), {3, 5}),
+      blocks);
 }
 
 Value with_layout(const Value& node) {
@@ -68,9 +73,13 @@ Value with_layout(const Value& node) {
   for (size_t i = score.first_final(); i < score.stages.size(); ++i) {
     const Stage& stage = score.stages[i];
     const bool adds = stage.kind == Stage::Kind::Add;
-    if ((!adds && !stage.hides()) || std::min(largest[0].max(), largest[1].max()) < (adds ? kLeastForBias : kLeastForMask)) continue;
+    if ((!adds && !stage.hides()) ||
+        std::min(largest[0].max(), largest[1].max()) < (adds ? kLeastForBias : kLeastForMask))
+      continue;
     const Value x = constant_of(score.builder, stage.step);
-    if (!x || Shape(x->shape.begin() + kQueryAxis, x->shape.end()) != largest || product(x->shape).max() > kMostElements) continue;
+    if (!x || Shape(x->shape.begin() + kQueryAxis, x->shape.end()) != largest ||
+        product(x->shape).max() > kMostElements)
+      continue;
     const Value shows = adds ? apply(Fn::NotEqual, {x, full({}, kHidden, x->dtype)}) : x;
     const Value keeps = adds ? apply(Fn::Equal, {x, full({}, 0.0, x->dtype)}) : x;
     visible = visible ? apply(Fn::And, {visible, shows}) : shows;
@@ -79,7 +88,8 @@ Value with_layout(const Value& node) {
   }
   if (!visible) return node;
   Value layout = over_blocks(Reduction::Max, visible);
-  if (used == score.stages.size() && score.starts_raw()) layout = apply(Fn::Add, {layout, over_blocks(Reduction::Min, untouched)});
+  if (used == score.stages.size() && score.starts_raw())
+    layout = apply(Fn::Add, {layout, over_blocks(Reduction::Min, untouched)});
   const Shape blocks = layout_shape(scores, kBlock);
   for (int axis = 0; axis < 4; ++axis) {
     if (layout->shape[axis] != 1) layout = slice(layout, axis, 0, blocks[axis]);
@@ -94,7 +104,8 @@ Value with_layout(const Value& node) {
 void derive_layouts(Graph& graph) {
   rewrite(graph, [](const Value& /*old*/, const Value& node) {
     const auto* attention = node->as<op::Attention>();
-    return attention != nullptr && attention->block_size == 0 && !attention->score.empty() ? with_layout(node) : node;
+    return attention != nullptr && attention->block_size == 0 && !attention->score.empty() ? with_layout(node)
+                                                                                           : node;
   });
 }
 

@@ -20,7 +20,8 @@ Known compute(const ir::Step& step, double a, double b) {
   switch (step.fn) {
     case Fn::Cast:
       if (is_bool) return a != 0;
-      return a == 0 || std::abs(a) == 1 || std::isinf(a) || step.dtype >= DType::F32 ? Known(a) : std::nullopt;
+      return a == 0 || std::abs(a) == 1 || std::isinf(a) || step.dtype >= DType::F32 ? Known(a)
+                                                                                     : std::nullopt;
     case Fn::Not: return is_bool ? Known(a == 0) : std::nullopt;
     case Fn::And: return is_bool ? Known(a * b) : std::nullopt;
     case Fn::Or: return is_bool ? Known(std::max(a, b)) : std::nullopt;

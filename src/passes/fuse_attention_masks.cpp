@@ -20,8 +20,8 @@ constexpr double kLow = -60000;
 
 bool is_index_arithmetic(const Value& x) {
   if (x->is_view()) return is_index_arithmetic(x->inputs[0]);
-  return x->is<op::Iota>() ||
-         (x->is<op::Pointwise>() && !is_float(x->dtype) && std::all_of(x->inputs.begin(), x->inputs.end(), is_index_arithmetic));
+  return x->is<op::Iota>() || (x->is<op::Pointwise>() && !is_float(x->dtype) &&
+                               std::all_of(x->inputs.begin(), x->inputs.end(), is_index_arithmetic));
 }
 
 int inline_mask(ExprBuilder& builder, const Value& x, size_t budget) {
@@ -60,7 +60,8 @@ std::optional<Linear> linear_of(const ExprBuilder& builder, int index) {
   if (step.fn == Fn::Scalar) {
     const Size& value = std::get<Size>(step.scalar);
     constexpr int64_t kNeverWraps = 1 << 28;
-    return value.min() > -kNeverWraps && value.max() < kNeverWraps ? std::optional(Linear{0, 0, value}) : std::nullopt;
+    return value.min() > -kNeverWraps && value.max() < kNeverWraps ? std::optional(Linear{0, 0, value})
+                                                                   : std::nullopt;
   }
   if (step.fn == Fn::Operand) {
     const int axis = coordinate_axis(builder.operand_at(index)).value_or(0);
@@ -112,7 +113,9 @@ Score with_band(Score score, bool from_end, const Size& shift) {
   const auto first = score.stages.begin() + static_cast<std::ptrdiff_t>(score.first_final());
   score.stages.erase(std::remove_if(first, score.stages.end(),
                                     [&](const Stage& stage) {
-                                      return stage.hides() && narrow(score.op.band, bounds_of(score.builder, stage.step), shift);
+                                      return stage.hides() &&
+                                             narrow(score.op.band, bounds_of(score.builder, stage.step),
+                                                    shift);
                                     }),
                      score.stages.end());
   return score;
@@ -141,13 +144,15 @@ std::optional<Score> with_low_fills_as_band(Score score, const Size& shift) {
   const bool sees_a_key = shift.min() >= 0 || (band.from_end ? band.after : band.before) == Band::kAll;
   const bool only_scales = std::all_of(score.stages.begin(), score.stages.end(),
                                        [](const Stage& stage) { return stage.kind == Stage::Kind::Scale; });
-  return sees_a_key && only_scales && score.starts_raw() && !score.layout ? std::optional(score) : std::nullopt;
+  return sees_a_key && only_scales && score.starts_raw() && !score.layout ? std::optional(score)
+                                                                          : std::nullopt;
 }
 
 Value fuse_masks(const Value& node) {
   Score score(node, [](ExprBuilder& builder, const Value& x) { return inline_mask(builder, x, kMostSteps); });
   // The keys and queries of a packed sequence differ by a number that only the run knows.
-  if (score.op.is_packed()) return score.op.band.from_end ? score.to_node() : with_band(score, false, 0).to_node();
+  if (score.op.is_packed())
+    return score.op.band.from_end ? score.to_node() : with_band(score, false, 0).to_node();
   const Shape scores = scores_shape(*node);
   const Size shift = scores[kKeyAxis] - scores[kQueryAxis];
   return with_low_fills_as_band(score, shift).value_or(with_best_band(score, shift)).to_node();
@@ -156,7 +161,9 @@ Value fuse_masks(const Value& node) {
 }  // namespace
 
 void fuse_attention_masks(Graph& graph) {
-  rewrite(graph, [](const Value& /*old*/, const Value& node) { return node->is<op::Attention>() ? fuse_masks(node) : node; });
+  rewrite(graph, [](const Value& /*old*/, const Value& node) {
+    return node->is<op::Attention>() ? fuse_masks(node) : node;
+  });
 }
 
 }  // namespace ingot::passes

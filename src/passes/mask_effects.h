@@ -14,8 +14,8 @@ class MaskEffects {
   // `mask` is an input, [batch, length].
   explicit MaskEffects(ir::Value mask) : mask_(std::move(mask)), padded_{mask_->shape[0], mask_->shape[1]} {}
 
-  // What `x` holds at the tokens where the mask has this value, if that alone decides it. A sum with a very low
-  // number counts as that number.
+  // What `x` holds at the tokens where the mask has this value, if that alone decides it. A sum with a very
+  // low number counts as that number.
   Known at(const ir::Value& x, TokenAxes axes, bool is_real);
   // Whether the attention's keys are the mask's tokens, and it gives the padded ones no weight.
   bool hides_padding(const ir::Value& attention);

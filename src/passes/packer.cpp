@@ -58,7 +58,8 @@ Value Packer::gather_tokens(const Value& x, TokenAxes axes) const {
   const Value data = permuted(x, order);
   std::vector<Value> indices{tokens_.sequence, tokens_.place};
   if (axes.batch == axes.length) {
-    indices = {apply(Fn::Add, {apply(Fn::Mul, {indices[0], full({}, padded_.length, DType::I64)}), indices[1]})};
+    indices = {
+        apply(Fn::Add, {apply(Fn::Mul, {indices[0], full({}, padded_.length, DType::I64)}), indices[1]})};
   } else if (axes.batch < 0) {
     indices = {tokens_.place};
   } else if (x->shape[axes.length] == 1) {

@@ -14,8 +14,8 @@ struct Tokens {
   ir::Value sequence, place;  // I64, [count]: where each lies in the padded batch
 };
 
-// A value of the old graph has up to two forms in the new one. Packed, it has its rank, with the tokens on the
-// length's axis and 1 for the batch. Whole, it has its shape.
+// A value of the old graph has up to two forms in the new one. Packed, it has its rank, with the tokens on
+// the length's axis and 1 for the batch. Whole, it has its shape.
 class Packer {
  public:
   Packer(PaddedBatch padded, Tokens tokens) : padded_(std::move(padded)), tokens_(std::move(tokens)) {}

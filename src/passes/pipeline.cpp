@@ -24,7 +24,8 @@ void optimize(ir::Graph& graph, const std::optional<Precision>& precision, bool 
       // Here, where it can be seen which keys each attention hides.
       [&](ir::Graph& g) {
         if (!removes_padding) return;
-        for (const auto pass : {remove_padding, simplify, sink_views, merge_duplicates, fuse_pointwise}) pass(g);
+        for (const auto pass : {remove_padding, simplify, sink_views, merge_duplicates, fuse_pointwise})
+          pass(g);
       },
       derive_layouts,
       merge_duplicates,

@@ -16,7 +16,9 @@ using namespace ir;
 
 namespace {
 
-Shape matrix_of(const Value& x) { return x->rank() < 2 ? Shape{} : Shape(x->shape.end() - 2, x->shape.end()); }
+Shape matrix_of(const Value& x) {
+  return x->rank() < 2 ? Shape{} : Shape(x->shape.end() - 2, x->shape.end());
+}
 
 bool keeps_matrices(const Value& x) {
   return x->is<op::Reshape>() && matrix_of(x) == matrix_of(x->inputs[0]);
@@ -25,8 +27,9 @@ bool keeps_matrices(const Value& x) {
 bool only_converts(const Value& x) {
   const auto* pointwise = x->as<op::Pointwise>();
   return pointwise != nullptr && x->inputs.size() == 1 &&
-         std::all_of(pointwise->expr.steps.begin(), pointwise->expr.steps.end(),
-                     [](const Step& step) { return step.fn == Fn::Operand || (step.fn == Fn::Cast && is_float(step.dtype)); });
+         std::all_of(pointwise->expr.steps.begin(), pointwise->expr.steps.end(), [](const Step& step) {
+           return step.fn == Fn::Operand || (step.fn == Fn::Cast && is_float(step.dtype));
+         });
 }
 
 // The nodes from a matmul up to `x`, each the only user of the one before. Empty if there is no such path.
@@ -49,7 +52,9 @@ Value without_scale(const Value& x, double& scale) {
     return source == x->inputs[0] ? x : apply_view(*x, source);
   }
   const auto* pointwise = x->as<op::Pointwise>();
-  if (pointwise == nullptr || pointwise->expr.steps.size() != 3 || x->inputs.size() != 1 || x->inputs[0]->dtype != x->dtype) return x;
+  if (pointwise == nullptr || pointwise->expr.steps.size() != 3 || x->inputs.size() != 1 ||
+      x->inputs[0]->dtype != x->dtype)
+    return x;
   const std::vector<Step>& steps = pointwise->expr.steps;
   const Step& last = steps.back();
   if (last.fn != Fn::Mul && last.fn != Fn::Div) return x;
@@ -73,7 +78,8 @@ class Recognizer {
   // The way from the first matmul to the softmax.
   std::vector<Value> match(const Value& second) const {
     Value weights = second->inputs[0];
-    while (users_.only(weights) && (keeps_matrices(weights) || only_converts(weights))) weights = weights->inputs[0];
+    while (users_.only(weights) && (keeps_matrices(weights) || only_converts(weights)))
+      weights = weights->inputs[0];
     const auto* softmax = weights->as<op::Normalize>();
     if (softmax == nullptr || softmax->kind != op::Normalize::Kind::Softmax || !users_.only(weights) ||
         softmax->axes != std::vector{weights->rank() - 1} || second->inputs[0] == second->inputs[1]) {
@@ -83,7 +89,9 @@ class Recognizer {
     if (path.empty()) return {};
     // Wider heads have only the plain kernel, which two matmuls would beat.
     const Value& q = path[0]->inputs[0];
-    return q->dtype == second->dtype && q->shape.back().max() * size_of(q->dtype) <= 1024 ? path : std::vector<Value>{};
+    return q->dtype == second->dtype && q->shape.back().max() * size_of(q->dtype) <= 1024
+               ? path
+               : std::vector<Value>{};
   }
 
   Value build(const std::vector<Value>& path, const Value& second) const {
@@ -92,7 +100,9 @@ class Recognizer {
     const Shape& shape = (four == path.end() ? path[0] : *four)->shape;
     const Size heads = shape.size() > 3 ? shape.end()[-3] : 1;
     const Size batch = product({shape.begin(), shape.end() - (shape.size() > 3 ? 3 : 2)});
-    const auto arranged = [&](const Value& x) { return reshaped(x, {batch, heads, x->shape.end()[-2], x->shape.back()}); };
+    const auto arranged = [&](const Value& x) {
+      return reshaped(x, {batch, heads, x->shape.end()[-2], x->shape.back()});
+    };
 
     std::vector<std::string> layers = second->layers;
     ExprBuilder builder;
@@ -111,7 +121,8 @@ class Recognizer {
     auto [expr, operands] = builder.finish(score, raw);
     op::Attention op{.score = std::move(expr)};
     std::vector<Value> inputs;
-    for (const Value& x : path[0]->inputs) inputs.push_back(arranged(without_scale(current_.at(x), op.scale)));
+    for (const Value& x : path[0]->inputs)
+      inputs.push_back(arranged(without_scale(current_.at(x), op.scale)));
     inputs.push_back(permuted(arranged(second->inputs[1]), {0, 1, 3, 2}));
     inputs.insert(inputs.end(), operands.begin() + 1, operands.end());
     return reshaped(attention(std::move(op), std::move(inputs)), second->shape);

@@ -39,11 +39,13 @@ Value find_mask(const Graph& graph, const std::set<Value>& attentions) {
   for (const Value& input : graph.inputs) {
     if (input->rank() != 2 || input->shape[1].max() < 2) continue;
     MaskEffects effects(input);
-    if (std::any_of(attentions.begin(), attentions.end(), [&](const Value& node) { return effects.hides_padding(node); }))
+    if (std::any_of(attentions.begin(), attentions.end(),
+                    [&](const Value& node) { return effects.hides_padding(node); }))
       return input;
   }
   fail(ErrorKind::Compile,
-       "remove_padding found no self-attention that an input of [batch, length] masks with zeros; give the model "
+       "remove_padding found no self-attention that an input of [batch, length] masks with zeros; give the "
+       "model "
        "its attention_mask among the examples, or leave the option out");
 }
 
@@ -59,16 +61,22 @@ Numbering number_tokens(Graph& graph, const Value& mask) {
   const Value is_real = cast(mask, DType::Bool), ones = cast(is_real, DType::I64);
   const Value lengths = reshape(reduce(Reduction::Sum, ones, {1}), {batch});
   const Value offsets = pad(scan(Reduction::Sum, lengths, 0), {1}, {0}, 0);
-  const Value so_far = apply(Fn::Add, {scan(Reduction::Sum, ones, 1), reshape(slice(offsets, 0, 0, batch), {batch, 1})});
+  const Value so_far =
+      apply(Fn::Add, {scan(Reduction::Sum, ones, 1), reshape(slice(offsets, 0, 0, batch), {batch, 1})});
   // At least one, so that padded positions have a row to read and discard.
-  const Value count = apply(Fn::Min, {apply(Fn::Max, {slice(offsets, 0, batch, 1), integer(1)}), integer(all)});
+  const Value count =
+      apply(Fn::Min, {apply(Fn::Max, {slice(offsets, 0, batch, 1), integer(1)}), integer(all)});
 
   Symbol symbol{"real_tokens", std::min<int64_t>(all.min(), 1), all.max()};
-  while (std::any_of(graph.symbols.begin(), graph.symbols.end(), [&](const Symbol& x) { return x.name == symbol.name; }))
+  while (std::any_of(graph.symbols.begin(), graph.symbols.end(),
+                     [&](const Symbol& x) { return x.name == symbol.name; }))
     symbol.name += '_';
   graph.counted.push_back({symbol, all, cast(count, DType::I32)});
-  const Value flat = apply(Fn::Min, {search(reshape(so_far, {all}), iota(symbol)), integer(all - 1)});
-  return {is_real, so_far, {symbol, cast(offsets, DType::I32), apply(Fn::Div, {flat, integer(length)}), apply(Fn::Fmod, {flat, integer(length)})}};
+  const Value flat = apply(Fn::Min, {search(reshape(so_far, {all}), iota(Size(symbol))), integer(all - 1)});
+  return {is_real,
+          so_far,
+          {Size(symbol), cast(offsets, DType::I32), apply(Fn::Div, {flat, integer(length)}),
+           apply(Fn::Fmod, {flat, integer(length)})}};
 }
 
 class PaddingRemover final : public Packer {
@@ -93,9 +101,10 @@ class PaddingRemover final : public Packer {
 
  private:
   [[noreturn]] static void refuse_mixing(const Node& node) {
-    refuse("remove_padding leaves zeros at padded positions, and this {} of {} would mix them with real tokens; "
-           "multiply by the mask before it, or leave the option out",
-           name_of(node.op), node.inputs[0]->shape);
+    refuse(
+        "remove_padding leaves zeros at padded positions, and this {} of {} would mix them with real tokens; "
+        "multiply by the mask before it, or leave the option out",
+        name_of(node.op), node.inputs[0]->shape);
   }
 
   std::optional<TokenAxes> follow_attention(const Value& node) {
@@ -114,11 +123,13 @@ class PaddingRemover final : public Packer {
     const auto is_partial = [](const auto& axes) { return axes.has_value(); };
     if (std::none_of(inputs.begin(), inputs.end(), is_partial)) return std::nullopt;
     if (const auto axes = padded_.result_axes(*node, inputs))
-      return effects_.at(node, *axes, false) ? std::nullopt : axes;  // the model masks it, so the whole is right
+      return effects_.at(node, *axes, false) ? std::nullopt
+                                             : axes;  // the model masks it, so the whole is right
     // Picking a token, as poolers do, is right if that one is real.
     const auto* cut = node->as<op::Slice>();
     const bool picks = cut != nullptr ? cut->axis == inputs[0].value().length && node->shape[cut->axis] == 1
-                                      : node->is<op::Gather>() && std::none_of(inputs.begin() + 1, inputs.end(), is_partial) &&
+                                      : node->is<op::Gather>() &&
+                                            std::none_of(inputs.begin() + 1, inputs.end(), is_partial) &&
                                             !divisible(product(node->inputs[1]->shape), padded_.length);
     if (!picks) refuse_mixing(*node);
     return std::nullopt;
@@ -130,7 +141,8 @@ class PaddingRemover final : public Packer {
       // A mask may have holes, which keep the order of the tokens but not their distances.
       const Value unmasked = effects_.among_real_tokens(x);
       const Band& band = unmasked->as<op::Attention>()->band;
-      if (unmasked->inputs.size() == 3 && band.before <= 0 && band.after <= 0) return pack_attention(unmasked, padded_.length);
+      if (unmasked->inputs.size() == 3 && band.before <= 0 && band.after <= 0)
+        return pack_attention(unmasked, padded_.length);
     }
     return gather_tokens(over_whole_inputs(x), axes);
   }
@@ -146,7 +158,8 @@ class PaddingRemover final : public Packer {
     const Value rows = gather(reshaped(permuted(packed(x, axes), order), rest), {index}, false);
     Shape each = index->shape;
     each.resize(rows->rank(), 1);
-    const Value zeroed = apply(Fn::Select, {reshaped(numbering_.is_real, each), rows, full({}, Size(0), x->dtype)});
+    const Value zeroed =
+        apply(Fn::Select, {reshaped(numbering_.is_real, each), rows, full({}, Size(0), x->dtype)});
     return permuted(reshaped(zeroed, arranged), inverse(order));
   }
 

@@ -86,16 +86,18 @@ bool Score::peel() {
   const bool is_last = inner == step.arguments.back();
   const int other = is_last && step.arguments.size() > 1 ? step.arguments.end()[-2] : step.arguments.back();
   const std::optional<Choice> choice = choice_of(builder, other);
-  const Known number = choice && choice->condition < 0 ? Known(choice->then) : std::nullopt;
+  const bool is_number = choice && choice->condition < 0;
+  const double number = is_number ? choice->then : 0;
 
-  if (step.fn == Fn::Select && number) {
-    add_mask(Kind::Keep, step.arguments[0], !is_last, *number);
+  if (step.fn == Fn::Select && is_number) {
+    add_mask(Kind::Keep, step.arguments[0], !is_last, number);
   } else if (step.fn == Fn::Add && choice && (choice->then == 0) != (choice->otherwise == 0)) {
     add_mask(Kind::Lower, choice->condition, choice->then == 0, choice->then + choice->otherwise);
   } else if (step.fn == Fn::Add) {
-    if (number != 0) stages.push_back({Kind::Add, other});
-  } else if ((step.fn == Fn::Mul || (step.fn == Fn::Div && !is_last)) && number > 0 && std::isfinite(*number)) {
-    stages.push_back({Kind::Scale, -1, step.fn == Fn::Mul ? *number : 1 / *number});
+    if (!is_number || number != 0) stages.push_back({Kind::Add, other});
+  } else if ((step.fn == Fn::Mul || (step.fn == Fn::Div && !is_last)) && number > 0 &&
+             std::isfinite(number)) {
+    stages.push_back({Kind::Scale, -1, step.fn == Fn::Mul ? number : 1 / number});
   } else if (step.fn != Fn::Cast) {
     return false;
   }
@@ -117,7 +119,9 @@ Value Score::to_node() {
     if (stage.kind == Kind::Keep) {
       score = builder.apply(Fn::Select, dtype, {stage.step, score, number});
     } else if (stage.kind == Kind::Lower) {
-      score = builder.apply(Fn::Add, dtype, {score, builder.apply(Fn::Select, dtype, {stage.step, builder.scalar(0.0, dtype), number})});
+      score = builder.apply(
+          Fn::Add, dtype,
+          {score, builder.apply(Fn::Select, dtype, {stage.step, builder.scalar(0.0, dtype), number})});
     } else if (stage.kind == Kind::Add) {
       score = builder.apply(Fn::Add, dtype, {score, stage.step});
     } else if (builder.operand_at(score) == raw_) {

@@ -21,12 +21,16 @@ int find_axis(const Shape& shape, const Size& before, const Size& size) {
 std::optional<TokenAxes> before_reshape(const PaddedBatch& padded, const Node& node, TokenAxes axes) {
   const Shape& from = node.inputs[0]->shape;
   const Size before_batch = axes.batch < 0 ? 0 : elements_before(node.shape, axes.batch);
-  const Size before_length = axes.batch == axes.length ? before_batch * padded.batch : elements_before(node.shape, axes.length);
+  const Size before_length =
+      axes.batch == axes.length ? before_batch * padded.batch : elements_before(node.shape, axes.length);
   const int length = find_axis(from, before_length, padded.length);
   if (axes.batch < 0) return length >= 0 ? std::optional(TokenAxes{-1, length}) : std::nullopt;
-  if (const int batch = find_axis(from, before_batch, padded.batch); batch >= 0 && length >= 0) return TokenAxes{batch, length};
+  if (const int batch = find_axis(from, before_batch, padded.batch); batch >= 0 && length >= 0)
+    return TokenAxes{batch, length};
   const int merged = find_axis(from, before_batch, padded.batch * padded.length);
-  return merged >= 0 && before_length == before_batch * padded.batch ? std::optional(TokenAxes{merged, merged}) : std::nullopt;
+  return merged >= 0 && before_length == before_batch * padded.batch
+             ? std::optional(TokenAxes{merged, merged})
+             : std::nullopt;
 }
 
 // Empty for a primitive that does not simply work along some axes.
@@ -60,13 +64,16 @@ std::optional<InputAxes> PaddedBatch::input_axes(const Node& node, TokenAxes axe
     const int rows = node.rank() - 2;
     if (std::max(axes.batch, axes.length) < rows) return inputs;
     inputs[1].reset();
-    return axes.length == rows && (axes.batch < 0 || axes.batch == rows) ? std::optional(inputs) : std::nullopt;
+    return axes.length == rows && (axes.batch < 0 || axes.batch == rows) ? std::optional(inputs)
+                                                                         : std::nullopt;
   }
   if (node.is<op::Gather>()) {
     // Kernels skip only the last rows, and a gather must skip the indices that are no token's.
-    const bool leads = elements_before(node.shape, axes.length) == (axes.batch < 0 || axes.batch >= axes.length ? 1 : batch);
+    const bool leads =
+        elements_before(node.shape, axes.length) == (axes.batch < 0 || axes.batch >= axes.length ? 1 : batch);
     inputs[0].reset();
-    return leads && std::max(axes.batch, axes.length) < node.inputs[1]->rank() ? std::optional(inputs) : std::nullopt;
+    return leads && std::max(axes.batch, axes.length) < node.inputs[1]->rank() ? std::optional(inputs)
+                                                                               : std::nullopt;
   }
   const auto worked = worked_axes(node);
   const auto holds_tokens = [&](int axis) { return axis == axes.batch || axis == axes.length; };
@@ -77,7 +84,8 @@ std::optional<InputAxes> PaddedBatch::input_axes(const Node& node, TokenAxes axe
 std::optional<TokenAxes> PaddedBatch::result_axes(const Node& node, const InputAxes& known) const {
   for (int a = -1; a < node.rank(); ++a) {
     for (int b = 0; b < node.rank(); ++b) {
-      const bool has_sizes = a == b ? node.shape[b] == batch * length : node.shape[b] == length && (a < 0 || node.shape[a] == batch);
+      const bool has_sizes = a == b ? node.shape[b] == batch * length
+                                    : node.shape[b] == length && (a < 0 || node.shape[a] == batch);
       const auto inputs = has_sizes && (a < 0) == (batch == 1) ? input_axes(node, {a, b}) : std::nullopt;
       const auto agree = [](const auto& given, const auto& needed) { return !given || given == needed; };
       if (inputs && std::equal(known.begin(), known.end(), inputs->begin(), agree)) return TokenAxes{a, b};

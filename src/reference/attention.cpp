@@ -9,7 +9,7 @@ namespace {
 // Some queries of one head of one sequence, against all its keys.
 struct Task {
   int64_t batch, head, first_query, rows;
-  int64_t queries, keys;                              // of the sequence
+  int64_t queries, keys;                           // of the sequence
   int64_t matrix, query_start = 0, key_start = 0;  // where that lies in the operands
 };
 
@@ -19,7 +19,8 @@ std::vector<Task> tasks_of(const ir::op::Attention& op, const Call& call) {
   std::vector<Task> tasks;
   const auto add = [&](Task task) {
     for (; task.head < heads; ++task.head, ++task.matrix) {
-      for (task.first_query = 0; task.first_query < task.queries && task.keys > 0; task.first_query += kRows) {
+      for (task.first_query = 0; task.first_query < task.queries && task.keys > 0;
+           task.first_query += kRows) {
         task.rows = std::min(kRows, task.queries - task.first_query);
         tasks.push_back(task);
       }
@@ -28,7 +29,11 @@ std::vector<Task> tasks_of(const ir::op::Attention& op, const Call& call) {
   if (op.is_packed()) {
     const std::vector<int64_t> q = integers_of(call.inputs[3]), k = integers_of(call.inputs[4]);
     for (int64_t i = 0; i + 1 < std::ssize(q); ++i) {
-      add({.batch = i, .queries = q[i + 1] - q[i], .keys = k[i + 1] - k[i], .query_start = q[i], .key_start = k[i]});
+      add({.batch = i,
+           .queries = q[i + 1] - q[i],
+           .keys = k[i + 1] - k[i],
+           .query_start = q[i],
+           .key_start = k[i]});
     }
   } else {
     for (int64_t i = 0; i < call.shape[0]; ++i)
@@ -48,15 +53,18 @@ void rescore(const ir::op::Attention& op, const Call& call, const Task& task, co
   if (!op.score.empty()) {
     std::vector<Tensor> operands{scores};
     for (size_t i = op.first_score_input(); i < call.inputs.size(); ++i)
-      operands.push_back(matrix_of(call.inputs[i], task).sliced(0, task.first_query, task.rows).sliced(1, 0, task.keys));
+      operands.push_back(
+          matrix_of(call.inputs[i], task).sliced(0, task.first_query, task.rows).sliced(1, 0, task.keys));
     changed = Tensor::allocate(scores.dtype, scores.shape);
     Expression(op.score, operands, call.symbols).evaluate(0, scores.elements(), Elements(changed), 0);
   }
   for (int64_t row = 0; row < task.rows; ++row) {
-    const int64_t query = task.first_query + row, place = query + (op.band.from_end ? task.keys - task.queries : 0);
+    const int64_t query = task.first_query + row,
+                  place = query + (op.band.from_end ? task.keys - task.queries : 0);
     std::vector<int64_t> blocks;
     if (op.block_size > 0)
-      blocks = integers_of(matrix_of(call.inputs[op.layout_input()], task).sliced(0, query / op.block_size, 1));
+      blocks =
+          integers_of(matrix_of(call.inputs[op.layout_input()], task).sliced(0, query / op.block_size, 1));
     for (int64_t key = 0, at = row * task.keys; key < task.keys; ++key, ++at) {
       const int64_t block = blocks.empty() ? 1 : blocks[key / op.block_size];
       const bool hidden = block == 0 || (op.band.before != ir::Band::kAll && place - key > op.band.before) ||
@@ -79,7 +87,8 @@ Tensor attention(const ir::op::Attention& op, const Call& call) {
     const Tensor scores = Tensor::allocate(result.dtype, {task.rows, keys});
     const std::span<T> all(scores.data<T>(), task.rows * keys);
     multiply_transposed(rows_of<const T>(q, task.matrix, first_row, task.rows),
-                        rows_of<const T>(k, task.matrix, task.key_start, keys), {all.data(), task.rows, keys, keys});
+                        rows_of<const T>(k, task.matrix, task.key_start, keys),
+                        {all.data(), task.rows, keys, keys});
     for (T& score : all) score *= static_cast<T>(op.scale);
     if (!op.score.empty() || !op.band.is_open() || op.block_size > 0) rescore<T>(op, call, task, scores);
     for (int64_t at = 0; at < task.rows; ++at) {
@@ -89,7 +98,8 @@ Tensor attention(const ir::op::Attention& op, const Call& call) {
     Matrix<const T> values = rows_of<const T>(v, task.matrix, 0, v.shape[2]);
     values.data += task.key_start;
     values.columns = keys;
-    multiply_transposed({all.data(), task.rows, keys, keys}, values, rows_of<T>(result, task.matrix, first_row, task.rows));
+    multiply_transposed({all.data(), task.rows, keys, keys}, values,
+                        rows_of<T>(result, task.matrix, first_row, task.rows));
   });
   return result;
 }

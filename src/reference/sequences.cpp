@@ -26,7 +26,8 @@ Tensor evaluate(const ir::op::CheckOffsets& op, const Call& call) {
     const int64_t length = i == 0 ? 0 : offsets[i] - offsets[i - 1];
     if (length < 0) call.refuse(formatted("the offsets decrease, from {} to {}", offsets[i - 1], offsets[i]));
     if (length > longest) {
-      call.refuse(formatted("the offsets give sequence {} a length of {}, above the stated maximum of {}", i - 1, length, longest));
+      call.refuse(formatted("the offsets give sequence {} a length of {}, above the stated maximum of {}",
+                            i - 1, length, longest));
     }
   }
   return dense(call.inputs[0], DType::I32);
@@ -35,23 +36,26 @@ Tensor evaluate(const ir::op::CheckOffsets& op, const Call& call) {
 Tensor evaluate(const ir::op::ReduceSequences& op, const Call& call) {
   using ir::Reduction;
   Tensor result = call.allocate();
- if (result.elements() == 0) return result;
+  if (result.elements() == 0) return result;
   const std::vector<int64_t> offsets = integers_of(call.inputs[1]);
   const int64_t width = result.elements() / call.shape[0];
   const Elements rows(call.inputs[0]);
-  const double identity = op.kind < Reduction::Min ? 0 : scalar::kLowest<double> * (op.kind == Reduction::Max ? 1 : -1);
+  const double identity =
+      op.kind < Reduction::Min ? 0 : scalar::kLowest<double> * (op.kind == Reduction::Max ? 1 : -1);
   with_lane(result.dtype, [&]<class T>(T) {
     parallel_for(call.shape[0], [&](int64_t sequence) {
       std::vector<T> row(width);
       std::vector<double> states(width, identity);
       for (int64_t at = offsets[sequence]; at < offsets[sequence + 1]; ++at) {
         rows.read(at * width, width, row.data());
-        std::transform(states.begin(), states.end(), row.begin(), states.begin(), [&](double state, double x) {
-          if (op.kind < Reduction::Min) return state + x;
-          return op.kind == Reduction::Max ? scalar::max(state, x) : scalar::min(state, x);
-        });
+        std::transform(states.begin(), states.end(), row.begin(), states.begin(),
+                       [&](double state, double x) {
+                         if (op.kind < Reduction::Min) return state + x;
+                         return op.kind == Reduction::Max ? scalar::max(state, x) : scalar::min(state, x);
+                       });
       }
-      const auto count = static_cast<double>(op.kind == Reduction::Mean ? offsets[sequence + 1] - offsets[sequence] : 1);
+      const auto count =
+          static_cast<double>(op.kind == Reduction::Mean ? offsets[sequence + 1] - offsets[sequence] : 1);
       std::transform(states.begin(), states.end(), result.data<T>() + sequence * width,
                      [&](double state) { return static_cast<T>(state / count); });
     });

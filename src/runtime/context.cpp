@@ -56,14 +56,16 @@ void Context::copy_inputs(const Call& call, const gpu::Bindings& bindings) {
   if (poison_) device_.fill(arena_.address, 0xFF, program_.plan.arena_bytes, call.stream);
   for (size_t i = 0; i < call.inputs.size(); ++i) {
     const plan::Port& port = program_.plan.inputs[i];
-    if (!bindings.lent.contains(port.buffer)) copy_in(program_, call.inputs[i], port, bindings.buffers[port.buffer], call.stream);
+    if (!bindings.lent.contains(port.buffer))
+      copy_in(program_, call.inputs[i], port, bindings.buffers[port.buffer], call.stream);
   }
 }
 
 void Context::copy_outputs(const Call& call, const gpu::Bindings& bindings) {
   for (size_t i = 0; i < call.outputs.size(); ++i) {
     const plan::Port& port = program_.plan.outputs[i];
-    if (!bindings.lent.contains(port.buffer)) copy_out(program_, call.outputs[i], port, bindings.buffers[port.buffer], call.stream);
+    if (!bindings.lent.contains(port.buffer))
+      copy_out(program_, call.outputs[i], port, bindings.buffers[port.buffer], call.stream);
   }
 }
 
@@ -108,12 +110,12 @@ void Context::run(const Call& call) {
   last_stream_ = call.stream;
   try {
     if (graph == nullptr) {
- launch_directly(call);
- } else {
- copy_inputs(call, bindings_);
-    device_.replay(*graph, call.stream);
-    copy_outputs(call, bindings_);
-}
+      launch_directly(call);
+    } else {
+      copy_inputs(call, bindings_);
+      device_.replay(*graph, call.stream);
+      copy_outputs(call, bindings_);
+    }
   } catch (const Error&) {
     device_.record(finished_, call.stream);  // what was enqueued still uses the arena
     throw;

@@ -47,7 +47,8 @@ gpu::BoundLaunch Program::bind(const plan::Launch& launch, const gpu::Bindings& 
   const auto allow = [&](int buffer, bool writable) {
     const plan::Buffer& place = plan.buffers[buffer];
     const int64_t bytes = bindings.lent.contains(buffer) ? bindings.lent.at(buffer) : place.bytes;
-    bound.extents.push_back({bindings.buffers[buffer], bytes, writable, place.storage != plan::Storage::Arena});
+    bound.extents.push_back(
+        {bindings.buffers[buffer], bytes, writable, place.storage != plan::Storage::Arena});
   };
   for (const int buffer : launch.writes) allow(buffer, true);
   for (const int buffer : launch.reads) allow(buffer, false);

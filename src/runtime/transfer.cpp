@@ -74,7 +74,8 @@ bool overlap(const TensorView& a, const TensorView& b) {
 void lend_tensors(const Program& program, const Call& call, gpu::Bindings& bindings) {
   const auto lend = [&](const TensorView& tensor, const plan::Port& port) {
     const int64_t bytes = checked_bytes(program, tensor, port);
-    if (bytes == 0 || tensor.device != program.device->ordinal() || address_of(tensor) % 16 != 0 || !is_dense(tensor, port.order))
+    if (bytes == 0 || tensor.device != program.device->ordinal() || address_of(tensor) % 16 != 0 ||
+        !is_dense(tensor, port.order))
       return;
     bindings.buffers[port.buffer] = address_of(tensor);
     bindings.lent[port.buffer] = bytes;
@@ -83,7 +84,8 @@ void lend_tensors(const Program& program, const Call& call, gpu::Bindings& bindi
   for (size_t i = 0; i < call.outputs.size(); ++i) {
     const TensorView& output = call.outputs[i];
     const auto meets = [&](const TensorView& other) { return &other != &output && overlap(other, output); };
-    if (std::none_of(call.inputs.begin(), call.inputs.end(), meets) && std::none_of(call.outputs.begin(), call.outputs.end(), meets))
+    if (std::none_of(call.inputs.begin(), call.inputs.end(), meets) &&
+        std::none_of(call.outputs.begin(), call.outputs.end(), meets))
       lend(output, program.plan.outputs[i]);
   }
 }

@@ -7,8 +7,8 @@
 
 namespace ingot::runtime {
 
-// Binds the tensors that kernels can use where they are: dense, aligned and on the device. An output must also
-// share no memory with another tensor.
+// Binds the tensors that kernels can use where they are: dense, aligned and on the device. An output must
+// also share no memory with another tensor.
 void lend_tensors(const Program& program, const Call& call, gpu::Bindings& bindings);
 
 void copy_in(const Program& program, const TensorView& tensor, const plan::Port& port, gpu::Address address,

@@ -87,8 +87,7 @@ std::map<std::string, std::string> time_candidates(const codegen::Program& progr
   for (const Step& step : program.steps) {
     for (const Variant& variant : step.variants) {
       if (step.result.is_weight || variant.candidates.size() < 2 || !variant.when.holds(variant.sample) ||
- variant.candidates[0].estimate > kLongestTimed ||
-          !winners.try_emplace(variant.problem).second) {
+          variant.candidates[0].estimate > kLongestTimed || !winners.try_emplace(variant.problem).second) {
         continue;
       }
       const size_t count = shortlist_of(variant, options.shortlist);

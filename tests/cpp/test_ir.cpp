@@ -7,6 +7,7 @@
 
 #include "ingot/error.h"
 #include "ir/build.h"
+#include "ir/rules.h"
 
 namespace ingot::ir {
 namespace {
@@ -153,7 +154,13 @@ Graph with_every_primitive() {
   Value y = with_relu_epilogue(convolution(permute(x, {0, 2, 3, 1}), weight(filter), window, 1));
   y = pad(pool(Reduction::Sum, y, {1, 2}, {}), {0, 0, batch, 0}, {0, 0, 0, 0},
           -std::numeric_limits<double>::infinity());
-  y = attention(y, y, y, apply(Fn::Less, {iota(y->shape[2]), full({}, side, DType::I64)}), 0.1, true);
+  const Value offsets = check_offsets(search(iota(side), iota(batch + 1)), batch, side);
+  y = reduce_sequences(Reduction::Mean, y, offsets);
+  const Shape scores{y->shape[0], y->shape[1], y->shape[2], y->shape[2]};
+  Expr score;
+  score.apply(Fn::Tanh, DType::F32, {score.operand(0, DType::F32)});
+  y = attention({.scale = 0.1, .band = {3, 0, true}, .block_size = 16, .score = score},
+                {y, y, y, full(layout_shape(scores, 16), Size(1), DType::Bool)});
   y = normalize(op::Normalize::Kind::Rms, scan(Reduction::Product, matmul(y, y), 1), {2, 3}, 1e-12);
   y = concat({y, slice(y, 0, batch - 1, batch, -1)}, 0);
   y = gather(reshape(y, {product(y->shape)}), {reduce(Reduction::ArgMin, y, {1})}, true);

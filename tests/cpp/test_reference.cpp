@@ -107,10 +107,16 @@ TEST_F(Reference, IntegersNeverTrap) {
   EXPECT_THAT(run<int64_t>(given(Floats{-kInfinity, std::nanf(""), -2.9F})), ElementsAre(kLowest, 0, -2));
 }
 
-TEST_F(Reference, AttentionTakesABiasExpressionAndGivesZerosForHiddenRows) {
+TEST_F(Reference, AttentionTakesAScoreFunctionAndGivesZerosForHiddenRows) {
   const Value zeros = given(Floats(3), {1, 1, 3, 1}), v = given(Floats{10, 20, 60}, {1, 1, 3, 1});
   const Value mask = apply(Fn::Less, {full({}, Size(0), DType::I64), iota(3)});  // hides the first key
-  EXPECT_THAT(run(attention(zeros, zeros, v, mask, 1, true)), ElementsAre(0, 20, 40));
+  Expr score;
+  const int raw = score.operand(0, DType::F32);
+  score.apply(Fn::Select, DType::F32,
+              {score.operand(1, DType::Bool), raw, score.scalar(double{-kInfinity}, DType::F32)});
+  const Value operand = broadcast(reshape(mask, {1, 1, 1, 3}), {1, 1, 3, 3});
+  EXPECT_THAT(run(attention({.band = {.after = 0}, .score = score}, {zeros, zeros, v, operand})),
+              ElementsAre(0, 20, 40));
 }
 
 TEST_F(Reference, SizesThatTheRulesLetThroughAreCheckedWhenKnown) {

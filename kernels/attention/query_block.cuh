@@ -58,17 +58,15 @@ class QueryBlock : public Sequence<Config, kQueries> {
   template <class Problem>
   INGOT_DEVICE void mask(const Problem& problem, float (&scores)[kKeys / 2], u32 visit, bool is_last) const {
     const u32 warp_query = first_query + thread_index() / 32 * 16, lane = thread_index() % 32;
-    const u32 last_query = queries - 1, tile_key = first_key_of(visit);
+    const u32 last_query = queries - 1, final_key = keys - 1, tile_key = first_key_of(visit);
     const u32 kind = kSparse ? list()[1 + visit] % 4 : kScored;
     const auto apply = [&](auto at_edge) {
       INGOT_UNROLL
       for (u32 chunk = 0; chunk < kKeys; chunk += 16) {
         // Blocks are multiples of 16, so a warp's 16 x 16 scores lie in one.
         u32 state = kind;
-        if constexpr (kSparse && at_edge.value) {
-          state = problem.block(batch, head, smaller(warp_query, last_query) / Config::block_size,
-                                smaller(tile_key + chunk, keys - 1) / Config::block_size);
-        }
+        if constexpr (at_edge.value)
+          state = state_at(problem, smaller(warp_query, last_query), smaller(tile_key + chunk, final_key));
         const auto each_score = [&](auto change) {
           INGOT_UNROLL
           for (u32 i = 0; i < 8; ++i) {
@@ -79,7 +77,7 @@ class QueryBlock : public Sequence<Config, kQueries> {
         if (Config::has_score && state == kScored) {
           each_score([&](float& score, u32 query, u32 key) {
             score = problem.score(score * Config::scale, batch, head, query,
-                                  at_edge.value ? smaller(key, keys - 1) : key);
+                                  at_edge.value ? smaller(key, final_key) : key);
           });
         } else if (Config::has_score) {
           each_score([](float& score, u32 /*query*/, u32 /*key*/) { score *= Config::scale; });
@@ -136,6 +134,13 @@ class QueryBlock : public Sequence<Config, kQueries> {
   // At the end of shared memory: the number of tiles to visit, then 4 * tile + kind for each.
   static INGOT_DEVICE u16* list() {
     return reinterpret_cast<u16*>(shared_memory() + Config::shared_bytes - Config::list_bytes);
+  }
+
+  template <class Problem>
+  INGOT_DEVICE u32 state_at(const Problem& problem, u32 query, u32 key) const {
+    if constexpr (kSparse)
+      return problem.block(batch, head, query / Config::block_size, key / Config::block_size);
+    return kScored;
   }
 
   template <class Problem>

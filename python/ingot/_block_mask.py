@@ -88,7 +88,7 @@ class _Blocks:
     def _partial_blocks(self) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
         """A few at a time: what is visible, and key - query. The last row and column repeat past the end."""
         height, width = min(self.height, self.queries), min(self.width, self.keys)
-        for blocks in self.partial.nonzero().split(max(_AT_ONCE // (height * width), 1)):
+        for blocks in torch.split(self.partial.nonzero(), max(_AT_ONCE // (height * width), 1)):
             batch, head, row, column = blocks.T
             query = (row[:, None] * self.height + torch.arange(height, device=self.device)).clamp(
                 max=self.queries - 1
@@ -109,8 +109,8 @@ class _Blocks:
         ]
         hidden = [row[:0]]
         for visible, distance in self._partial_blocks():
-            shown.append(distance[visible].unique())
-            hidden.append(distance[~visible].unique())
+            shown.append(torch.unique(distance[visible]))
+            hidden.append(torch.unique(distance[~visible]))
         every, gaps = torch.cat(shown), torch.cat(hidden)
         if not len(gaps):
             return -self.queries, self.keys
@@ -130,7 +130,10 @@ class _Blocks:
             )
         rows = torch.arange(self.queries, device=self.device)[:, None] // self.height
         columns = torch.arange(self.keys, device=self.device) // self.width
-        return create_mask(self.function, *shape, self.device).bool() | self.full[:, :, rows, columns]
+        return (
+            create_mask(self.function, batch, heads, self.queries, self.keys, self.device).bool()
+            | self.full[:, :, rows, columns]
+        )
 
 
 def _translate(blocks: _Blocks, band: Band) -> Translation:

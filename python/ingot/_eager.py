@@ -154,13 +154,13 @@ def _prepare(name: str, arguments: Mapping[str, Any], tensors: Mapping[str, Any]
     family = (name, device, *options.items(), *kinds, *fixed.items(), *sizes)
     history = _history.get(family, [])
     shapes = _generalized(sizes, history)
-    key = (family, *shapes.values())
-    if key not in _models:
-        _add(key, compile_with(_graph(name, options, kinds, shapes), device=device))
+    model_key = (family, *shapes.values())
+    if model_key not in _models:
+        _add(model_key, compile_with(_graph(name, options, kinds, shapes), device=device))
     if len(history) < _EXACT_SHAPES and sizes not in history:
         _history[family] = [*history, sizes]
     values = {dim: sizes[place] for place, dim in shapes.items()}
-    return _Call(key, windows, [[0, values[dim]] for dim in _carried(shapes)])
+    return _Call(model_key, windows, [[0, values[dim]] for dim in _carried(shapes)])
 
 
 def _generalized(sizes: dict[_Place, int], history: list[dict[_Place, int]]) -> dict[_Place, int | _Dim]:

@@ -26,8 +26,9 @@ Tensor evaluate(const ir::op::CheckOffsets& op, const Call& call) {
     const int64_t length = i == 0 ? 0 : offsets[i] - offsets[i - 1];
     if (length < 0) call.refuse(formatted("the offsets decrease, from {} to {}", offsets[i - 1], offsets[i]));
     if (length > longest) {
-      call.refuse(formatted("the offsets give sequence {} a length of {}, above the stated maximum of {}",
-                            i - 1, length, longest));
+      call.refuse(
+          formatted("the offsets give sequence {} a length of {}, above the stated maximum length of {}",
+                    i - 1, length, longest));
     }
   }
   return dense(call.inputs[0], DType::I32);

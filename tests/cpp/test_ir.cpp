@@ -176,7 +176,7 @@ TEST(Graph, StoredTextReadsBackTheSame) {
   EXPECT_EQ(to_string(read), text);
   EXPECT_FALSE(read.weights.at(0).swappable);
   for (const char* part : {"guard side % 8 == 0", "then max(_, 0)  # block, block.inner", "value=-inf", "nan",
-                           "bias=select(%", "epsilon=1e-12", "step=-1", "pad_after=[0, 1]"}) {
+                           "score=tanh(_)", "epsilon=1e-12", "step=-1", "pad_after=[0, 1]"}) {
     EXPECT_THAT(text, HasSubstr(part));
   }
 }

@@ -63,7 +63,7 @@ def test_a_softmax_in_fp32_is_recognized(backend):
             F.softmax(q @ k.mT * 0.2, -1, dtype=torch.promote_types(q.dtype, torch.float32)).to(q.dtype) @ v
         )
 
-    assert "softmax" not in Case(function, qkv(2, 2, 70, 90, 32)).check(backend).graph_text
+    assert "= normalize" not in Case(function, qkv(2, 2, 70, 90, 32)).check(backend).graph_text
 
 
 @pytest.mark.parametrize(

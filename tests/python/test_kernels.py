@@ -296,7 +296,7 @@ def test_attention_on_stacked_and_grouped_heads(either):
     assert len(Case(function, [randn(2, 37, 128)]).check(either).kernels) == 1
 
 
-@pytest.mark.parametrize(("dtype", "sizes"), [(torch.float32, (20, 300)), (torch.float16, (300, 13))])
+@pytest.mark.parametrize(("dtype", "sizes"), [(torch.float32, (260, 300)), (torch.float16, (520, 13))])
 def test_plain_attention(either, dtype, sizes):
     attention(2, 2, 35, 67, *sizes, dtype=dtype, is_causal=True).check(either, uses="plain_attention")
 

@@ -62,7 +62,7 @@ def source_of(node: Node) -> str:
     return f"{Path(outside[-1][0]).name}:{outside[-1][1]}" if outside else ""
 
 
-def _is_known(node: Node) -> bool:
+def is_known(node: Node) -> bool:
     if node.op != "call_function" or is_size(node) or node.target in IGNORED:
         return True
     if isinstance(node.meta.get("val"), (torch.SymFloat, float)):
@@ -99,7 +99,7 @@ def _mutates_visibly(program: ExportedProgram) -> bool:
 def _refuse_missing(program: ExportedProgram) -> None:
     places: dict[str, list[str]] = {}
     for node in program.graph.nodes:
-        if not _is_known(node):
+        if not is_known(node):
             place = ", ".join(filter(None, [f"layer '{layer_of(node)}'", source_of(node)]))
             places.setdefault(str(node.target).removesuffix(".default"), []).append(place)
     if places:
@@ -109,7 +109,8 @@ def _refuse_missing(program: ExportedProgram) -> None:
         ]
         raise CompileError(
             f"cannot import {len(places)} operator{'s' if len(places) > 1 else ''}:{''.join(lines)}\n"
-            "rewrite these layers with other operators, or compile the submodules around them"
+            "rewrite these layers with other operators, or compile the submodules around them; "
+            'torch.compile(backend="ingot") would leave them to PyTorch'
         )
 
 
@@ -123,22 +124,27 @@ def _refuse_state(program: ExportedProgram) -> None:
         )
 
 
+def decompositions() -> Any:
+    """PyTorch's decompositions of the operators that the importer lacks."""
+    table: Any = torch.export.default_decompositions()
+    for overload in list(table):
+        if core.supports_aten(str(overload)) or _KEPT_WHOLE.match(str(overload)):
+            table.pop(overload)
+    return table
+
+
 def lower(program: ExportedProgram) -> tuple[ExportedProgram, list[str]]:
     """The program in known operators, and the conditions on sizes that its decompositions need."""
     branches: list[Branch] = []
     # Decomposing traces the whole program again, so it is left out where it is not needed.
-    if not all(map(_is_known, program.graph.nodes)) or _mutates_visibly(program):
-        table: Any = torch.export.default_decompositions()
-        for overload in list(table):
-            if core.supports_aten(str(overload)) or _KEPT_WHOLE.match(str(overload)):
-                table.pop(overload)
+    if not all(map(is_known, program.graph.nodes)) or _mutates_visibly(program):
         with (
             explained("decompose the model's operators"),
             torch.no_grad(),
             mended_lstm(),
             recorded_branches() as branches,
         ):
-            program = program.run_decompositions(table)
+            program = program.run_decompositions(decompositions())
     _refuse_state(program)
     _refuse_missing(program)
     # Decompositions test for sizes of 0 and 1 only to save work.

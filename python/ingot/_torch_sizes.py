@@ -10,7 +10,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
-from torch.export import Dim, ExportedProgram
+from torch.export import Dim
 from torch.utils._sympy.printers import PythonPrinter
 
 from ._core import graph as core
@@ -93,9 +93,9 @@ def _evaluate(node: ast.expr, known: Mapping[str, core.Size]) -> Any:
 class Sizes:
     """The graph's dimensions, and what each of PyTorch's symbols is in terms of them."""
 
-    def __init__(self, graph: core.Graph, program: ExportedProgram, dims: Mapping[str, Any] | None) -> None:
+    def __init__(self, graph: core.Graph, ranges: Mapping[Any, Any], dims: Mapping[str, Any] | None) -> None:
         self._graph = graph
-        self._traced_ranges = program.range_constraints
+        self._traced_ranges = ranges
         self._bounds = dict(dims or {})
         self._declared: dict[str, core.Size] = {}
         self._known: dict[str, core.Size] = {}  # by text: "s77", "L['x'].size()[0]", "dim.batch"

@@ -6,7 +6,7 @@ import contextlib
 import inspect
 import operator
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -68,16 +68,100 @@ def _parameters(program: ExportedProgram, signature: inspect.Signature | None, c
     return names + [f"args_{i}" for i in range(count - len(names))]
 
 
-class Transcriber:
-    """Call its `add_` methods in their order here."""
+class OperatorTranscriber:
+    """Transcribes ATen nodes, once `values` holds the tensors that they start from."""
+
+    def __init__(
+        self, nodes: Iterable[Node], ranges: Mapping[Any, Any], dims: Mapping[str, Any] | None
+    ) -> None:
+        self.graph = core.Graph()
+        self.sizes = Sizes(self.graph, ranges, dims)
+        self.nodes = {node.name: node for node in nodes}
+        self.values: dict[str, Any] = {}  # by node name
+
+    def add_operators(self, *, keep_assertions: bool) -> None:
+        for node in self.nodes.values():
+            if node.op != "call_function" or is_size(node) or node.target in IGNORED:
+                continue
+            if node.target is aten._assert_scalar.default:
+                if keep_assertions and isinstance(node.args[0], Node):
+                    condition = node.args[0].meta["val"]
+                    self.sizes.guard(
+                        str(condition) if isinstance(condition, bool) else python_text(condition.node.expr)
+                    )
+                continue
+            try:
+                self.values[node.name] = self._call(node)
+            except CompileError as error:
+                reason = str(error).removeprefix(f"layer '{layer_of(node)}': ")
+                place = ", ".join(filter(None, [f"layer '{layer_of(node)}'", source_of(node)]))
+                name = str(node.args[0].target if node.target is operator.getitem else node.target)
+                raise CompileError(
+                    f"cannot import {name.removesuffix('.default')} ({place}): {reason}"
+                ) from None
+
+    def _call(self, node: Node) -> Any:
+        expected = node.meta["val"]
+        if node.target is operator.getitem:
+            results, index = self._argument(node.args)
+            if results[index] is None and node.users:
+                raise CompileError(f"its result {index} is not supported; use only the first")
+            return results[index] and self._conform(results[index], expected, node)
+        if node.target in FLOAT_ARITHMETIC:
+            operands = [
+                self._aten(aten.scalar_tensor.default, node, [x], {}) for x in self._argument(node.args)
+            ]
+            return self._aten(FLOAT_ARITHMETIC[node.target], node, operands, {})
+        kwargs = {name: self._argument(value) for name, value in node.kwargs.items()}
+        result = self._aten(node.target, node, self._argument(node.args), kwargs)
+        return self._conform(result, expected, node) if isinstance(expected, torch.Tensor) else result
+
+    def _aten(self, target: Any, node: Node, args: list[Any], kwargs: Mapping[str, Any]) -> Any:
+        arguments = {
+            parameter.name: args[i] if i < len(args) else kwargs.get(parameter.name, parameter.default_value)
+            for i, parameter in enumerate(target._schema.arguments)
+        }
+        if "dtype" in arguments and "device" in arguments:
+            # A factory's default type is a setting of the process, so it is read off the result.
+            result = node.meta["val"]
+            arguments["dtype"] = self._argument(
+                result.dtype if isinstance(result, torch.Tensor) else torch.float32
+            )
+        return core.add_aten(self.graph, str(target), arguments, layer_of(node))
+
+    def _argument(self, value: Any) -> Any:
+        if isinstance(value, Node):
+            return self._argument(value.meta["val"]) if is_size(value) else self.values[value.name]
+        if isinstance(value, (list, tuple)):
+            return [self._argument(item) for item in value]
+        if isinstance(value, torch.SymInt):
+            return self.sizes.size(value)
+        if isinstance(value, torch.dtype):
+            return core.DType(_type_name(value))
+        return None if isinstance(value, (torch.device, torch.layout, torch.memory_format)) else value
+
+    def _conform(self, value: core.Value, expected: torch.Tensor, node: Node) -> core.Value:
+        """The traced code saw PyTorch's sizes, so the graph is right only where they are Ingot's too."""
+        if value.dtype != _type_name(expected.dtype) or len(value.shape) != expected.dim():
+            raise CompileError(
+                f"PyTorch gives {expected.dtype}{list(expected.shape)}, but Ingot would give {value}"
+            )
+        shape = list(value.shape)
+        for axis, size in enumerate(expected.shape):
+            self.sizes.learn(size, shape[axis])
+            # A size that cannot be transcribed is refused where the program reads it.
+            with contextlib.suppress(UnsupportedSizeError):
+                shape[axis] = self.sizes.size(size)
+        return core.conform(self.graph, value, shape, layer_of(node))
+
+
+class Transcriber(OperatorTranscriber):
+    """Transcribes a whole program. Add its inputs, weights, operators and outputs, in that order."""
 
     def __init__(self, program: ExportedProgram, dims: Mapping[str, Any] | None) -> None:
+        super().__init__(program.graph.nodes, program.range_constraints, dims)
         self.program = program
-        self.graph = core.Graph()
-        self.sizes = Sizes(self.graph, program, dims)
-        self.values: dict[str, Any] = {}  # by node name
         self.input_shapes: dict[int, Sequence[int | core.Size]] = {}  # by flat position
-        self.nodes = {node.name: node for node in program.graph.nodes}
         self.jagged: tuple[core.Size, int] | None = None  # the dimension, and the port of its offsets
 
     def add_inputs(self, export: Export | None) -> tuple[list[str], dict[str, _structure.Tree]]:
@@ -201,81 +285,6 @@ class Transcriber:
             return core.add_weight(self.graph, names, dtype, tensor.shape, swappable, value)
         except (Error, RuntimeError) as error:
             raise CompileError(f"weight '{names[0]}': {error}") from None
-
-    def add_operators(self, *, keep_assertions: bool) -> None:
-        for node in self.program.graph.nodes:
-            if node.op != "call_function" or is_size(node) or node.target in IGNORED:
-                continue
-            if node.target is aten._assert_scalar.default:
-                if keep_assertions and isinstance(node.args[0], Node):
-                    condition = node.args[0].meta["val"]
-                    self.sizes.guard(
-                        str(condition) if isinstance(condition, bool) else python_text(condition.node.expr)
-                    )
-                continue
-            try:
-                self.values[node.name] = self._call(node)
-            except CompileError as error:
-                reason = str(error).removeprefix(f"layer '{layer_of(node)}': ")
-                place = ", ".join(filter(None, [f"layer '{layer_of(node)}'", source_of(node)]))
-                name = str(node.args[0].target if node.target is operator.getitem else node.target)
-                raise CompileError(
-                    f"cannot import {name.removesuffix('.default')} ({place}): {reason}"
-                ) from None
-
-    def _call(self, node: Node) -> Any:
-        expected = node.meta["val"]
-        if node.target is operator.getitem:
-            results, index = self._argument(node.args)
-            if results[index] is None and node.users:
-                raise CompileError(f"its result {index} is not supported; use only the first")
-            return results[index] and self._conform(results[index], expected, node)
-        if node.target in FLOAT_ARITHMETIC:
-            operands = [
-                self._aten(aten.scalar_tensor.default, node, [x], {}) for x in self._argument(node.args)
-            ]
-            return self._aten(FLOAT_ARITHMETIC[node.target], node, operands, {})
-        kwargs = {name: self._argument(value) for name, value in node.kwargs.items()}
-        result = self._aten(node.target, node, self._argument(node.args), kwargs)
-        return self._conform(result, expected, node) if isinstance(expected, torch.Tensor) else result
-
-    def _aten(self, target: Any, node: Node, args: list[Any], kwargs: Mapping[str, Any]) -> Any:
-        arguments = {
-            parameter.name: args[i] if i < len(args) else kwargs.get(parameter.name, parameter.default_value)
-            for i, parameter in enumerate(target._schema.arguments)
-        }
-        if "dtype" in arguments and "device" in arguments:
-            # A factory's default type is a setting of the process, so it is read off the result.
-            result = node.meta["val"]
-            arguments["dtype"] = self._argument(
-                result.dtype if isinstance(result, torch.Tensor) else torch.float32
-            )
-        return core.add_aten(self.graph, str(target), arguments, layer_of(node))
-
-    def _argument(self, value: Any) -> Any:
-        if isinstance(value, Node):
-            return self._argument(value.meta["val"]) if is_size(value) else self.values[value.name]
-        if isinstance(value, (list, tuple)):
-            return [self._argument(item) for item in value]
-        if isinstance(value, torch.SymInt):
-            return self.sizes.size(value)
-        if isinstance(value, torch.dtype):
-            return core.DType(_type_name(value))
-        return None if isinstance(value, (torch.device, torch.layout, torch.memory_format)) else value
-
-    def _conform(self, value: core.Value, expected: torch.Tensor, node: Node) -> core.Value:
-        """The traced code saw PyTorch's sizes, so the graph is right only where they are Ingot's too."""
-        if value.dtype != _type_name(expected.dtype) or len(value.shape) != expected.dim():
-            raise CompileError(
-                f"PyTorch gives {expected.dtype}{list(expected.shape)}, but Ingot would give {value}"
-            )
-        shape = list(value.shape)
-        for axis, size in enumerate(expected.shape):
-            self.sizes.learn(size, shape[axis])
-            # A size that cannot be transcribed is refused where the program reads it.
-            with contextlib.suppress(UnsupportedSizeError):
-                shape[axis] = self.sizes.size(size)
-        return core.conform(self.graph, value, shape, layer_of(node))
 
     def add_outputs(self) -> _structure.Tree:
         flat = [spec.arg for spec in self.program.graph_signature.output_specs]

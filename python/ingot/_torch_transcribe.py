@@ -79,6 +79,25 @@ class OperatorTranscriber:
         self.nodes = {node.name: node for node in nodes}
         self.values: dict[str, Any] = {}  # by node name
 
+    def _add_input(self, name: str, dtype: torch.dtype, shape: list[Any], order: list[int]) -> core.Value:
+        try:
+            return core.add_input(
+                self.graph, name, _type_name(dtype), shape, [] if order == sorted(order) else order
+            )
+        except CompileError as error:
+            raise CompileError(f"input '{name}': {error}") from None
+
+    def _add_weight(
+        self, names: list[str], tensor: torch.Tensor, swappable: bool, with_value: bool
+    ) -> core.Value:
+        try:
+            core.DType(dtype := _type_name(tensor.dtype))
+            copied = with_value and not tensor.is_meta
+            value = lend(tensor.detach().cpu(), 0) if copied else None
+            return core.add_weight(self.graph, names, dtype, tensor.shape, swappable, value)
+        except (Error, RuntimeError) as error:
+            raise CompileError(f"weight '{names[0]}': {error}") from None
+
     def add_operators(self, *, keep_assertions: bool) -> None:
         for node in self.nodes.values():
             if node.op != "call_function" or is_size(node) or node.target in IGNORED:
@@ -211,14 +230,6 @@ class Transcriber(OperatorTranscriber):
             for axis, size in enumerate(node.meta["val"].shape)
         ]
 
-    def _add_input(self, name: str, dtype: torch.dtype, shape: list[Any], order: list[int]) -> core.Value:
-        try:
-            return core.add_input(
-                self.graph, name, _type_name(dtype), shape, [] if order == sorted(order) else order
-            )
-        except CompileError as error:
-            raise CompileError(f"input '{name}': {error}") from None
-
     def _add_offsets(
         self,
         jagged: Jagged,
@@ -274,17 +285,6 @@ class Transcriber(OperatorTranscriber):
                     value = self._add_weight([str(spec.target)], constant, constant.is_meta, with_values)
                 weights[spec.target] = value
             self.values[spec.arg.name] = weights[spec.target]
-
-    def _add_weight(
-        self, names: list[str], tensor: torch.Tensor, swappable: bool, with_value: bool
-    ) -> core.Value:
-        try:
-            core.DType(dtype := _type_name(tensor.dtype))
-            copied = with_value and not tensor.is_meta
-            value = lend(tensor.detach().cpu(), 0) if copied else None
-            return core.add_weight(self.graph, names, dtype, tensor.shape, swappable, value)
-        except (Error, RuntimeError) as error:
-            raise CompileError(f"weight '{names[0]}': {error}") from None
 
     def add_outputs(self) -> _structure.Tree:
         flat = [spec.arg for spec in self.program.graph_signature.output_specs]

@@ -114,7 +114,7 @@ class OperatorTranscriber:
             except CompileError as error:
                 reason = str(error).removeprefix(f"layer '{layer_of(node)}': ")
                 place = ", ".join(filter(None, [f"layer '{layer_of(node)}'", source_of(node)]))
-                name = str(node.args[0].target if node.target is operator.getitem else node.target)
+                name = str(node.all_input_nodes[0].target if node.target is operator.getitem else node.target)
                 raise CompileError(
                     f"cannot import {name.removesuffix('.default')} ({place}): {reason}"
                 ) from None

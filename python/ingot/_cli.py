@@ -8,7 +8,6 @@ import re
 import statistics
 import sys
 import time
-import zipfile
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
@@ -17,9 +16,9 @@ import numpy as np
 
 from . import _core, _reports
 from ._compile import compile, load
-from ._errors import DeviceError, Error, FileError, InputError
-from ._model import Model, Port, path_text
-from ._tensors import Tensor
+from ._errors import DeviceError, Error, InputError
+from ._model import Model, path_text
+from ._tensor_files import as_declared, read_inputs, to_numpy, write_outputs
 
 # The library's messages name Python's arguments. These patterns give the flags instead.
 _AS_FLAGS = {
@@ -63,40 +62,6 @@ def _load(options: argparse.Namespace) -> Model:
     return model
 
 
-def _as_declared(array: Any, port: Port | None) -> Any:
-    """NumPy has no bfloat16, so files hold such tensors as other floats."""
-    if port and port.dtype == "bfloat16" and array.dtype.kind == "f":
-        return Tensor(_core.convert_floats(array, port.dtype), port.dtype, array.shape)
-    return array
-
-
-def _read_inputs(model: Model, named_paths: list[tuple[str, str]]) -> dict[str, Any]:
-    ports = {port.name: port for port in model.inputs}
-    inputs = {}
-    for name, path in named_paths:
-        try:
-            with open(path, "rb") as file:
-                inputs[name] = _as_declared(np.lib.format.read_array(file), ports.get(name))
-        except (OSError, ValueError, EOFError) as error:
-            raise FileError(f"cannot read input '{name}' from '{path}', as a .npy file: {error}") from error
-    return inputs
-
-
-def _to_numpy(tensor: Any) -> Any:
-    is_bfloat16 = isinstance(tensor, Tensor) and tensor.dtype == "bfloat16"
-    return np.from_dlpack(_core.convert_floats(tensor, "float32") if is_bfloat16 else tensor)
-
-
-def _write_outputs(path: str, outputs: dict[str, Any]) -> None:
-    try:
-        with zipfile.ZipFile(path, "w") as archive:  # np.savez reserves some names for its own options
-            for name, array in outputs.items():
-                with archive.open(f"{name}.npy", "w", force_zip64=True) as file:
-                    np.save(file, array)
-    except OSError as error:
-        raise FileError(f"cannot write '{path}': {error.strerror}") from error
-
-
 def _made_up_inputs(model: Model, sizes: dict[str, int]) -> dict[str, Any]:
     """Normal floats, true booleans, and zeros for integers, since 0 indexes any table."""
     for name, size in sizes.items():
@@ -113,7 +78,7 @@ def _made_up_inputs(model: Model, sizes: dict[str, int]) -> dict[str, Any]:
             values = np.asarray(random.standard_normal(shape), port.dtype.replace("bfloat16", "float32"))
         else:
             values = np.full(shape, port.dtype == "bool", port.dtype)
-        inputs[port.name] = _as_declared(values, port)
+        inputs[port.name] = as_declared(values, port)
     return inputs
 
 
@@ -136,9 +101,10 @@ def _compile(options: argparse.Namespace) -> None:
 
 def _run(options: argparse.Namespace) -> None:
     model = _load(options)
-    outputs = {name: _to_numpy(out) for name, out in model.run(_read_inputs(model, options.input)).items()}
+    results = model.run(read_inputs(options.input, model.inputs))
+    outputs = {name: to_numpy(result) for name, result in results.items()}
     if options.output:
-        _write_outputs(options.output, outputs)
+        write_outputs(options.output, outputs, model.outputs)
     for name, array in outputs.items():
         print(f"{name}: {array.dtype} {list(array.shape)}")
         if not options.output:
@@ -150,7 +116,7 @@ def _bench(options: argparse.Namespace) -> None:
     if options.input and options.dim:
         raise InputError("the files of --input decide the dimensions; leave out --dim")
     if options.input:
-        on_host = _read_inputs(model, options.input)
+        on_host = read_inputs(options.input, model.inputs)
     else:
         on_host = _made_up_inputs(model, {name: int(size) for name, size in options.dim})
     inputs = {name: model._engine.to_device(tensor) for name, tensor in on_host.items()}
@@ -236,8 +202,17 @@ def _parser() -> argparse.ArgumentParser:
         each.add_argument("model", help="a .ingot file")
         each.add_argument("--device", help="cuda:N, cpu or emulator; by default one that fits the file")
         each.add_argument("--weights", help="a .safetensors file that replaces some or all weights")
-        repeated(each, "-i", "--input", pattern=r"([^=]+)=(.+)", form="NAME=FILE.npy", help="gives an input")
-    running.add_argument("-o", "--output", help="a .npz file for the outputs, which are otherwise printed")
+        repeated(
+            each,
+            "-i",
+            "--input",
+            pattern=r"(?:([^=]+)=)?(.+)",
+            form="[NAME=]FILE",
+            help="gives inputs, from a .npy, .npz or .safetensors file",
+        )
+    running.add_argument(
+        "-o", "--output", help="a .npy, .npz or .safetensors file; by default the outputs are printed"
+    )
     timing.add_argument("--runs", type=_positive, default=20, help="how many calls to time (default: 20)")
     repeated(
         timing,

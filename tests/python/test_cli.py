@@ -4,6 +4,7 @@ import sys
 import numpy as np
 import pytest
 import safetensors.numpy
+import safetensors.torch
 import torch
 from numpy.testing import assert_allclose, assert_array_equal
 
@@ -49,13 +50,61 @@ def test_run_prints_and_takes_other_weights(cli):
     assert_array_equal(np.load("out.npz")["y"], affine(rows(2), affine_weights(1)))
 
 
-def test_bfloat16_is_float32_in_files(cli):
+def test_bfloat16_in_files(cli):
     graph = ingot.Graph()
     graph.output("y", graph.mul(graph.input("x", "bfloat16", [2]), 2))
     ingot.compile(graph, target="cpu").save("m.ingot")
     np.save("x.npy", [1.5, 1.001])
     assert "[3. 2.]" in cli("run m.ingot -i x=x.npy")
     assert "latency" in cli("bench m.ingot --runs 1")
+    safetensors.torch.save_file({"x": (x := torch.randn(2).bfloat16())}, "x.safetensors")
+    cli("run m.ingot -i x.safetensors -o y.safetensors")
+    torch.testing.assert_close(safetensors.torch.load_file("y.safetensors"), {"y": x * 2}, atol=0, rtol=0)
+    cli("run m.ingot -i x.safetensors -o y.npy")
+    assert_array_equal(np.load("y.npy"), x.float() * 2, strict=True)
+
+
+@pytest.fixture
+def difference(cli):
+    graph = ingot.Graph()
+    a, b = (graph.input(name, "int64", [2]) for name in "ab")
+    graph.output("file", graph.sub(a, b))
+    graph.output("less", graph.less(a, b))
+    ingot.compile(graph, target="cpu").save("m.ingot")
+    np.save("one.npy", [1, 1])
+    np.savez("both.npz", a=[5, 0], b=[2, 3])
+    safetensors.numpy.save_file({"a": np.array([9, 2]), "b": np.array([4, 4])}, "both.safetensors")
+
+
+@pytest.mark.parametrize(
+    ("inputs", "expected"),
+    [
+        ("-i both.npz", [3, -3]),
+        ("-i both.safetensors", [5, -2]),
+        ("-i both.npz -i b=one.npy", [4, -1]),
+        ("-i a=both.safetensors -i b=both.npz", [7, -1]),
+    ],
+)
+def test_tensor_files(cli, difference, inputs, expected):
+    for path, load in [("out.npz", np.load), ("out.safetensors", safetensors.numpy.load_file)]:
+        cli(f"run m.ingot {inputs} -o {path}")
+        assert {name: x.tolist() for name, x in load(path).items()} == {
+            "file": expected,
+            "less": [False, True],
+        }
+    assert "b [2]" in cli(f"bench m.ingot {inputs} --runs 1")
+
+
+def test_tensor_files_that_do_not_fit(cli, difference, tmp_path):
+    assert "pass --input NAME=one.npy" in cli("run m.ingot -i one.npy", 1)
+    assert "no tensor 'c'; it has ['a', 'b']" in cli("run m.ingot -i c=both.npz", 1)
+    assert "outputs are ['file', 'less']" in cli("run m.ingot -i both.npz -o out.npy", 1)
+    np.savez("objects.npz", a=np.array([{}]))
+    assert "cannot read inputs from 'objects.npz'" in cli("run m.ingot -i objects.npz", 1)
+    for name in ("both.npz", "both.safetensors"):
+        assert f"cannot write 'none/{name}'" in cli(f"run m.ingot -i {name} -o none/{name}", 1)
+        (tmp_path / name).write_bytes((tmp_path / name).read_bytes()[:-9])
+        assert f"cannot read inputs from '{name}'" in cli(f"run m.ingot -i {name}", 1)
 
 
 def test_bench(cli, backend):

@@ -50,24 +50,36 @@ INGOT_DEVICE void reduce(const Problem& problem) {
   finish(problem, results, problem.fetch(row), row);
 }
 
-// A running reduction along each row, by one warp.
+// A running reduction along each row, by a team that is one warp or the whole block. In each turn a thread
+// takes `held` neighbouring elements.
 template <class Config, class Problem>
 INGOT_DEVICE void scan(const Problem& problem) {
   using Index = typename Problem::Index;
   using Reducer = typename Config::Reducer;
   using State = typename Reducer::State;
-  const u32 lane = thread_index() % 32;
-  const Index row = static_cast<Index>(block_index()) * (Config::threads / 32) + thread_index() / 32;
+  const Index row =
+      static_cast<Index>(block_index()) * (Config::threads / Config::team) + thread_index() / Config::team;
+  const u32 member = thread_index() % Config::team;
   let_later_kernels_start();
   wait_for_earlier_kernels();
   if (row >= problem.rows()) return;
 
   State carry = Reducer::identity();
-  for (Index at = lane; at - lane < problem.length(); at += 32) {
-    const bool inside = at < problem.length();
-    const auto [prefix, total] = scan_warp<Reducer>(
-        inside ? static_cast<State>(widen(problem.input(row, at).lane[0])) : Reducer::identity());
-    if (inside) finish(problem, splat<1>(Reducer::combine(carry, prefix)), problem.fetch(row, at), row, at);
+  for (Index turn = 0; turn < problem.length(); turn += Config::team * Config::held) {
+    const Index first = turn + member * Config::held;
+    State own = Reducer::identity();
+    const auto prefixes = each_lane<Config::held>([&](Index i) {
+      if (first + i < problem.length())
+        own = Reducer::combine(own, static_cast<State>(widen(problem.input(row, first + i).lane[0])));
+      return own;
+    });
+    const auto [before, total] = scan_threads<Reducer, Config::team>(own);
+    INGOT_UNROLL
+    for (int i = 0; i < Config::held; ++i) {
+      const Index at = first + i;
+      const State value = Reducer::combine(Reducer::combine(carry, before), prefixes.lane[i]);
+      if (at < problem.length()) finish(problem, splat<1>(value), problem.fetch(row, at), row, at);
+    }
     carry = Reducer::combine(carry, total);
   }
 }

@@ -68,18 +68,29 @@ using ArgMin = Position<Min<T>>;
 
 template <class State>
 struct Scanned {
-  State prefix, total;  // the prefix includes the lane's own value
+  State before, total;  // `before` leaves the thread's own value out
 };
 
-// The whole warp calls it.
-template <class Reducer>
-INGOT_DEVICE Scanned<typename Reducer::State> scan_warp(typename Reducer::State value) {
-  Scanned<typename Reducer::State> scanned{value, value};
+// Over each run of kThreads threads: a warp, which calls it as a whole, or the block. That needs one State of
+// shared memory for each warp.
+template <class Reducer, int kThreads = 32>
+INGOT_DEVICE Scanned<typename Reducer::State> scan_threads(typename Reducer::State value) {
+  Scanned<typename Reducer::State> scanned{Reducer::identity(), value};
   INGOT_UNROLL
   for (int mask = 1; mask < 32; mask *= 2) {
     const auto other = shuffle_xor(scanned.total, mask);
-    if ((thread_index() & mask) != 0) scanned.prefix = Reducer::combine(other, scanned.prefix);
+    if ((thread_index() & mask) != 0) scanned.before = Reducer::combine(other, scanned.before);
     scanned.total = Reducer::combine(other, scanned.total);
+  }
+  if constexpr (kThreads > 32) {
+    auto* totals = reinterpret_cast<typename Reducer::State*>(shared_memory());
+    const u32 warp = thread_index() / 32, lane = thread_index() % 32;
+    if (lane == 0) totals[warp] = scanned.total;
+    sync_block();
+    const auto other = lane < kThreads / 32 ? totals[lane] : Reducer::identity();
+    const auto earlier = scan_threads<Reducer>(lane < warp ? other : Reducer::identity()).total;
+    scanned = {Reducer::combine(earlier, scanned.before), scan_threads<Reducer>(other).total};
+    sync_block();
   }
   return scanned;
 }

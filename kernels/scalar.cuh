@@ -101,6 +101,17 @@ INGOT_DEVICE auto each_lane(Function function) {
   return result;
 }
 
+template <class T, int kLanes>
+INGOT_DEVICE auto widen_lanes(const Vec<T, kLanes>& values) {
+  return each_lane<kLanes>([&](int i) { return widen(values.lane[i]); });
+}
+
+template <class Number, class T, int kLanes>
+INGOT_DEVICE void add_scaled(Vec<Number, kLanes>& sum, const Vec<T, kLanes>& values, Number scale) {
+  INGOT_UNROLL
+  for (int i = 0; i < kLanes; ++i) sum.lane[i] += widen(values.lane[i]) * scale;
+}
+
 template <class T>
 INGOT_DEVICE T maximum(T a, T b) {
   return a > b || a != a ? a : b;

@@ -164,9 +164,9 @@ class QueryBlock : public Sequence<Config, kQueries> {
     u32 kept = 0;
     for (u32 i = lane; i - lane < tiles; i += 32) {
       const u32 kind = i < tiles ? list()[1 + i] : kHidden;
-      const auto [prefix, total] = scan_warp<Sum<u32>>(kind == kHidden ? 0 : 1);
+      const auto [before, total] = scan_threads<Sum<u32>>(kind == kHidden ? 0 : 1);
       sync_warp();
-      if (kind != kHidden) list()[kept + prefix] = 4 * i + kind;
+      if (kind != kHidden) list()[1 + kept + before] = 4 * i + kind;
       kept += total;
     }
     if (lane == 0) list()[0] = kept;

@@ -84,6 +84,7 @@ Value conform(Graph& graph, const Value& x, const Shape& shape, const std::strin
 void bind_condition(nb::module_& module) {
   nb::class_<Condition>(module, "Condition")
       .def_prop_ro("always", &Condition::always)
+      .def_ro("margin", &Condition::margin)
       .def("__invert__", [](const Condition& a) { return !a; })
       .def("__and__", [](const Condition& a, const Condition& b) { return a & b; })
       .def("__or__", [](const Condition& a, const Condition& b) { return a | b; });
@@ -101,6 +102,7 @@ void bind_import(nb::module_& module) {
     new (self) TypeArgument{parse_dtype(name)};
   });
   module.def("supports_aten", &importer::supports_aten);
+  module.def("aten_names", &importer::aten_names);
   module.def("add_aten", &add_aten);
   module.def("add_input", &add_input);
   module.def("add_jagged", &add_jagged);

@@ -86,6 +86,12 @@ nb::object lend(const TensorView& tensor, std::shared_ptr<void> owner) {
 }
 
 void bind_tensor(nb::module_& core) {
+  // A view of the first `shape` elements along each axis.
+  core.def("corner", [](const nb::ndarray<>& whole, const std::vector<size_t>& shape) {
+    return nb::ndarray<nb::array_api>(whole.data(), shape.size(), shape.data(), nb::cast(whole),
+                                      whole.stride_ptr(), whole.dtype(), whole.device_type(),
+                                      whole.device_id());
+  });
   core.def("convert_floats", [](nb::handle tensor, const std::string& dtype) {
     const HostTensor from = to_host_tensor(tensor);
     const DType to = parse_dtype(dtype);

@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import dataclasses
+import json
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, overload
+
+import numpy as np
 
 from . import _core, _tensors
 from ._errors import FileError, InputError, WeightError
@@ -14,7 +17,10 @@ from ._structure import Signature
 
 @dataclasses.dataclass(frozen=True)
 class Port:
-    """An input or output. A dynamic size is an expression over `Model.dims`, such as "77*batch"."""
+    """An input or output. A dynamic size is an expression over `Model.dims`, such as "77*batch".
+
+    One that depends on the data is given by its bound, as in "<=1000".
+    """
 
     name: str
     dtype: str
@@ -81,8 +87,11 @@ class Model:
     def __init__(self, engine: _core.Engine) -> None:
         self._engine = engine
         self._input_names = [name for name, _, _ in engine.inputs]
-        self._output_names = [name for name, _, _ in engine.outputs]
-        self._output_types = [dtype for _, dtype, _ in engine.outputs]
+        # Outputs whose size depends on the data, with those axes. Their shapes are the engine's last outputs.
+        self._counted: dict[int, list[int]] = dict(json.loads(engine.metadata.get("counted_outputs", "[]")))
+        self._outputs = engine.outputs[: len(engine.outputs) - len(self._counted)]
+        self._output_names = [name for name, _, _ in self._outputs]
+        self._output_types = [dtype for _, dtype, _ in self._outputs]
         self._signature = Signature(engine.metadata, self._input_names, self._output_names)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
@@ -124,11 +133,16 @@ class Model:
         call = engine.begin_call([lend(tensor, stream) for tensor in inputs])
         outputs = out or [None] * len(self._output_types)
         allocated = False
-        for i, shape in enumerate(call.output_shapes):
+        shapes = call.output_shapes
+        for i in range(len(outputs)):
             if outputs[i] is None:
-                outputs[i] = library.empty(engine, self._output_types[i], shape, stream)
+                outputs[i] = library.empty(engine, self._output_types[i], shapes[i], stream)
                 allocated = True
-        call.run([lend(tensor, stream) for tensor in outputs], stream)
+        # On the host, so the call waits for them.
+        found = [np.empty(shape, np.int64) for shape in shapes[len(outputs) :]]
+        call.run([lend(tensor, stream) for tensor in outputs] + found, stream)
+        for i, shape in zip(self._counted, found, strict=True):
+            outputs[i] = _tensors.corner(outputs[i], shape.tolist())
         if allocated and library.needs_synchronize:
             engine.synchronize()
         return outputs
@@ -171,7 +185,14 @@ class Model:
 
     @property
     def outputs(self) -> list[Port]:
-        return [Port(*port) for port in self._engine.outputs]
+        return [
+            Port(
+                name,
+                dtype,
+                tuple(f"<={n}" if axis in self._counted.get(i, ()) else n for axis, n in enumerate(shape)),
+            )
+            for i, (name, dtype, shape) in enumerate(self._outputs)
+        ]
 
     @property
     def dims(self) -> dict[str, tuple[int, int]]:

@@ -74,6 +74,13 @@ def lend(tensor: Any, stream: int) -> Any:
     return tensor
 
 
+def corner(tensor: Any, shape: Sequence[int]) -> Any:
+    """A view of the first `shape` elements along each axis."""
+    if isinstance(tensor, np.ndarray) or is_torch(tensor):
+        return tensor[tuple(map(slice, shape))]
+    return Tensor(_core.corner(lend(tensor, 0), shape), str(tensor.dtype), shape)
+
+
 def stream_handle(stream: Any) -> int:
     if isinstance(stream, int) and stream >= 0:
         return stream

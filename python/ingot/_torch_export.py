@@ -32,6 +32,7 @@ from torch.utils._sympy.functions import IntTrueDiv, ToFloat
 from ._errors import CompileError, Error
 from ._torch_jagged import pad_examples
 from ._torch_sizes import python_text
+from ._torch_vision import whole_detection_operators
 
 _SYMBOLIC = (torch.SymBool, torch.SymInt, torch.SymFloat)
 # The files between a model's line and an error in tracing it: PyTorch but for its layers, and this one.
@@ -126,7 +127,7 @@ def _reason(error: Exception) -> str:
         frame = next((each for each in reversed(frames) if not _TRACER.search(each.filename)), frames[-1])
         return (
             f"a branch or a size depends on a tensor's data ({Path(frame.filename).name}:{frame.lineno}, in "
-            f"{frame.name}); use torch.where for a branch; for one_hot, pass num_classes; for "
+            f"{frame.name}); use torch.where or torch.cond for a branch; for one_hot, pass num_classes; for "
             "nn.Transformer and its parts with a mask, pass is_causal, src_is_causal or tgt_is_causal"
         )
     remedy = "\nset use_cache=False in the model's configuration" if "cache_utils" in str(error) else ""
@@ -194,7 +195,14 @@ def _collected(leaves: Sequence[Any], dims: Sequence[Mapping[int, Any]]) -> Any:
 
 
 def _tidy(program: ExportedProgram) -> None:
-    graph, aten = program.graph, torch.ops.aten
+    for module in program.graph_module.modules():  # the branches of torch.cond too
+        if isinstance(module, torch.fx.GraphModule):
+            _tidy_graph(module.graph)
+            module.recompile()
+
+
+def _tidy_graph(graph: torch.fx.Graph) -> None:
+    aten = torch.ops.aten
     # These assertions are PyTorch's guards, deferred so that it does not refuse the model over them.
     # Those that the module's own code made were recorded as branches.
     for node in graph.find_nodes(op="call_function", target=aten._assert_scalar.default):
@@ -206,7 +214,6 @@ def _tidy(program: ExportedProgram) -> None:
     for node in graph.find_nodes(op="call_function", target=aten.dropout.default):
         if not node.args[2]:
             node.target, node.args = aten.alias.default, node.args[:1]
-    program.graph_module.recompile()
 
 
 class Export:
@@ -242,7 +249,13 @@ class Export:
         if self.jagged:
             action += ", which sees nested tensors as padded ones, without values() or offsets()"
             dynamic_shapes = _collected(self._leaves, self.dims)
-        with explained(action), torch.no_grad(), mended_lstm(), recorded_branches() as branches:
+        with (
+            explained(action),
+            torch.no_grad(),
+            mended_lstm(),
+            whole_detection_operators(),
+            recorded_branches() as branches,
+        ):
             self.program = torch.export.export(
                 module,
                 *pytree.tree_unflatten(self._leaves, self._structure),

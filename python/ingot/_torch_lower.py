@@ -12,6 +12,7 @@ from torch.export import ExportedProgram
 from torch.export.graph_signature import OutputKind
 from torch.fx import Node
 
+from . import custom
 from ._core import graph as core
 from ._errors import CompileError
 from ._torch_export import Branch, conditions_of, explained, mended_lstm, recorded_branches
@@ -35,8 +36,6 @@ IGNORED = {
     aten.sym_constrain_range.default,
     aten.sym_constrain_range_for_size.default,
 }
-# Their decompositions would only fail later, under a name that the user never wrote.
-_KEPT_WHOLE = re.compile(r"aten\.(conv3d|conv_transpose|argsort|upsample_|_upsample_)")
 # They may return their input, though their schemas do not say so.
 _SILENT_ALIASES = re.compile(r"aten\.(\w*dropout|type_as|_unsafe_view|dequantize|positive|sum_to_size)\.")
 
@@ -62,7 +61,21 @@ def source_of(node: Node) -> str:
     return f"{Path(outside[-1][0]).name}:{outside[-1][1]}" if outside else ""
 
 
+def custom_name(target: Any) -> str | None:
+    """The operator's name, if the user has bound a rule to it."""
+    name = getattr(getattr(target, "_schema", None), "name", "")
+    return name if custom._is_bound(name) else None
+
+
+def _all_nodes(program: ExportedProgram) -> list[Node]:
+    """Those in the branches of torch.cond too."""
+    modules = [each for each in program.graph_module.modules() if isinstance(each, torch.fx.GraphModule)]
+    return [node for module in modules for node in module.graph.nodes]
+
+
 def is_known(node: Node) -> bool:
+    if node.target is torch.ops.higher_order.cond or custom_name(node.target):
+        return True
     if node.op != "call_function" or is_size(node) or node.target in IGNORED:
         return True
     if isinstance(node.meta.get("val"), (torch.SymFloat, float)):
@@ -74,9 +87,10 @@ def is_known(node: Node) -> bool:
 
 def _mutates_visibly(program: ExportedProgram) -> bool:
     """Whether anything could tell an in-place operator from one that makes a new tensor."""
-    position = {node: i for i, node in enumerate(program.graph.nodes)}
+    nodes = _all_nodes(program)
+    position = {node: i for i, node in enumerate(nodes)}
     sharing: dict[Node, list[Node]] = {}  # the nodes so far that may share memory with this one
-    for node in program.graph.nodes:
+    for node in nodes:
         schema = getattr(node.target, "_schema", None)
         aliases = node.target is operator.getitem or (
             schema is not None
@@ -98,7 +112,7 @@ def _mutates_visibly(program: ExportedProgram) -> bool:
 
 def _refuse_missing(program: ExportedProgram) -> None:
     places: dict[str, list[str]] = {}
-    for node in program.graph.nodes:
+    for node in _all_nodes(program):
         if not is_known(node):
             place = ", ".join(filter(None, [f"layer '{layer_of(node)}'", source_of(node)]))
             places.setdefault(str(node.target).removesuffix(".default"), []).append(place)
@@ -109,7 +123,7 @@ def _refuse_missing(program: ExportedProgram) -> None:
         ]
         raise CompileError(
             f"cannot import {len(places)} operator{'s' if len(places) > 1 else ''}:{''.join(lines)}\n"
-            "rewrite these layers with other operators, or compile the submodules around them; "
+            "rewrite these layers with other operators, or bind device code to them with ingot.custom; "
             'torch.compile(backend="ingot") would leave them to PyTorch'
         )
 
@@ -128,7 +142,7 @@ def decompositions() -> Any:
     """PyTorch's decompositions of the operators that the importer lacks."""
     table: Any = torch.export.default_decompositions()
     for overload in list(table):
-        if core.supports_aten(str(overload)) or _KEPT_WHOLE.match(str(overload)):
+        if custom_name(overload) or core.supports_aten(str(overload)):
             table.pop(overload)
     return table
 
@@ -137,7 +151,7 @@ def lower(program: ExportedProgram) -> tuple[ExportedProgram, list[str]]:
     """The program in known operators, and the conditions on sizes that its decompositions need."""
     branches: list[Branch] = []
     # Decomposing traces the whole program again, so it is left out where it is not needed.
-    if not all(map(is_known, program.graph.nodes)) or _mutates_visibly(program):
+    if not all(map(is_known, _all_nodes(program))) or _mutates_visibly(program):
         with (
             explained("decompose the model's operators"),
             torch.no_grad(),

@@ -184,6 +184,11 @@ class Sizes:
     def _parse(self, text: str) -> Any:
         return _evaluate(ast.parse(text, mode="eval").body, self._known)
 
+    def truth(self, condition: bool | torch.SymBool) -> core.Size:
+        """1 where the condition holds, else 0."""
+        text = str(condition) if isinstance(condition, bool) else python_text(condition.node.expr)
+        return core.minimum(core.maximum(self._parse(text).margin + 1, 0), 1)
+
     def always_holds(self, text: str) -> bool:
         try:
             return bool(self._parse(text).always)

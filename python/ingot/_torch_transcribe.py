@@ -15,13 +15,13 @@ from torch.export.graph_signature import ConstantArgument, InputKind, TensorArgu
 from torch.fx import Node
 from torch.utils import _pytree as pytree
 
-from . import _structure
+from . import _structure, custom
 from ._core import graph as core
 from ._errors import CompileError, Error
 from ._tensors import lend
 from ._torch_export import Export, stored_order
 from ._torch_jagged import Jagged
-from ._torch_lower import FLOAT_ARITHMETIC, IGNORED, aten, is_size, layer_of, source_of
+from ._torch_lower import FLOAT_ARITHMETIC, IGNORED, aten, custom_name, is_size, layer_of, source_of
 from ._torch_sizes import Sizes, UnsupportedSizeError, python_text
 from ._torch_views import as_view
 
@@ -78,6 +78,7 @@ class OperatorTranscriber:
         self.sizes = Sizes(self.graph, ranges, dims)
         self.nodes = {node.name: node for node in nodes}
         self.values: dict[str, Any] = {}  # by node name
+        self._keeps_assertions = False
 
     def _add_input(self, name: str, dtype: torch.dtype, shape: list[Any], order: list[int]) -> core.Value:
         try:
@@ -99,11 +100,15 @@ class OperatorTranscriber:
             raise CompileError(f"weight '{names[0]}': {error}") from None
 
     def add_operators(self, *, keep_assertions: bool) -> None:
-        for node in self.nodes.values():
+        self._keeps_assertions = keep_assertions
+        self._add_nodes(self.nodes.values())
+
+    def _add_nodes(self, nodes: Iterable[Node]) -> None:
+        for node in nodes:
             if node.op != "call_function" or is_size(node) or node.target in IGNORED:
                 continue
             if node.target is aten._assert_scalar.default:
-                if keep_assertions and isinstance(node.args[0], Node):
+                if self._keeps_assertions and isinstance(node.args[0], Node):
                     condition = node.args[0].meta["val"]
                     self.sizes.guard(
                         str(condition) if isinstance(condition, bool) else python_text(condition.node.expr)
@@ -126,6 +131,8 @@ class OperatorTranscriber:
             if results[index] is None and node.users:
                 raise CompileError(f"its result {index} is not supported; use only the first")
             return results[index] and self._conform(results[index], expected, node)
+        if node.target is torch.ops.higher_order.cond:
+            return self._either(node, *node.args)
         if node.target in FLOAT_ARITHMETIC:
             operands = [
                 self._aten(aten.scalar_tensor.default, node, [x], {}) for x in self._argument(node.args)
@@ -133,13 +140,46 @@ class OperatorTranscriber:
             return self._aten(FLOAT_ARITHMETIC[node.target], node, operands, {})
         kwargs = {name: self._argument(value) for name, value in node.kwargs.items()}
         result = self._aten(node.target, node, self._argument(node.args), kwargs)
+        count = 1 if isinstance(expected, torch.Tensor) else len(expected or ())
+        if custom_name(node.target) and count != (len(result) if isinstance(result, list) else 1):
+            raise CompileError(f"it has {count} results, but its rule gives another number")
         return self._conform(result, expected, node) if isinstance(expected, torch.Tensor) else result
+
+    def _either(self, node: Node, condition: Any, then: Any, otherwise: Any, operands: Any) -> Any:
+        outer, given = self.values, self._argument(operands)
+
+        def branch(attribute: Any) -> Any:
+            module = attribute.graph.owning_module.get_submodule(attribute.target)
+            names = [each.name for each in module.graph.find_nodes(op="placeholder")]
+            self.values = dict(zip(names, given, strict=True))
+            self._add_nodes(module.graph.nodes)
+            results = self._argument(module.graph.output_node().args[0])
+            self.values = outer
+            return results
+
+        if isinstance(condition, Node) and not is_size(condition):
+            taken = self._argument(condition)
+        else:
+            truth = self.sizes.truth(condition.meta["val"] if isinstance(condition, Node) else condition)
+            taken = core.add_aten(self.graph, "aten.scalar_tensor.default", {"s": truth}, layer_of(node))
+        arguments = {
+            "condition": taken,
+            "then": branch(then),
+            "otherwise": branch(otherwise),
+            "outer": [each for each in given if isinstance(each, core.Value)],
+        }
+        return core.add_aten(self.graph, "ingot.either.default", arguments, layer_of(node))
 
     def _aten(self, target: Any, node: Node, args: list[Any], kwargs: Mapping[str, Any]) -> Any:
         arguments = {
             parameter.name: args[i] if i < len(args) else kwargs.get(parameter.name, parameter.default_value)
             for i, parameter in enumerate(target._schema.arguments)
         }
+        if name := custom_name(target):
+            by_name = {
+                each.name: arguments.pop(each.name) for each in target._schema.arguments if each.kwarg_only
+            }
+            return custom._apply(self.graph, name, list(arguments.values()), by_name, layer_of(node))
         if "dtype" in arguments and "device" in arguments:
             # A factory's default type is a setting of the process, so it is read off the result.
             result = node.meta["val"]

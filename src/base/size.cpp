@@ -8,6 +8,7 @@
 
 #include "base/condition.h"
 #include "base/format.h"
+#include "base/size_parts.h"
 
 namespace ingot {
 namespace {
@@ -345,6 +346,20 @@ Size substitute(const Size& size, const Symbol& symbol, const Size& value) {
     sum = sum + term;
   }
   return sum;
+}
+
+std::optional<SizeParts> parts_of(const Size& size) {
+  using Kind = SizeParts::Kind;
+  if (size.is_constant()) return std::nullopt;
+  const auto [monomial, coefficient] = *SizeAlgebra::expand(size).begin();
+  const Size first = SizeAlgebra::make(Polynomial{{monomial, coefficient}});
+  if (first != size) return SizeParts{Kind::Sum, first, size - first};
+  const Atom& atom = *monomial.front();
+  const Size factor = SizeAlgebra::make(atom);
+  if (factor != size) return SizeParts{Kind::Product, factor, exact_div(size, factor).value()};
+  if (atom.kind == Atom::Kind::Symbol) return std::nullopt;
+  if (atom.kind == Atom::Kind::Quotient) return SizeParts{Kind::Quotient, atom.a, atom.b};
+  return SizeParts{atom.kind == Atom::Kind::Min ? Kind::Min : Kind::Max, atom.a, atom.b};
 }
 
 Size product(const Shape& shape) {

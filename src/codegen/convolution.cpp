@@ -125,6 +125,7 @@ Variants lower_convolution(const Site& site) {
   const Shape input = site.inputs[0].layout.shape(), filter = site.inputs[1].layout.shape();
   const Patches patches{convolution.window, {filter[1].constant(), filter[2].constant()}, site.node->shape};
   const Finish finish = site.finish.regrouped({{}, {0, 1, 2}, {3}});
+  if (Variants depthwise = lower_depthwise(site); !depthwise.empty()) return depthwise;
   const auto plain = [&] { return lower_plain(site, finish, patches); };
   const Size pixels = input[1] * input[2], k = filter[1] * filter[2] * filter[3].constant();
   if (convolution.groups > 1 || pixels == 0 || !suits_tiles(finish, k) || !im2col_can_describe(patches))

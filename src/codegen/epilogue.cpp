@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "codegen/headers.h"
+
 namespace ingot::codegen {
 
 using ir::Fn;
@@ -57,6 +59,13 @@ std::string render_function(const ir::Step& step, const Names& x, bool quick) {
   const std::string type = computed_type(step.dtype);
   const bool is_integer = !is_float(step.dtype) && step.dtype != DType::Bool;
   if (step.fn == Fn::Cast) return formatted("widen(convert<{}>({}))", stored_type(step.dtype), x[0]);
+  if (step.fn == Fn::Custom) {
+    Names parameters;
+    for (size_t i = 0; i < x.size(); ++i) parameters.push_back(formatted("const auto x{}", i));
+    // The line break keeps a comment in the code from hiding what follows it.
+    return formatted("convert<{}>([]({}) {{ return (  {}{}\n); }}({}))", type, join(parameters, ", "),
+                     kUsersCode, step.code, join(x, ", "));
+  }
   if (step.fn == Fn::Select) return formatted("{} ? {} : {}", x[0], x[1], x[2]);
   if (step.fn == Fn::Not) return (is_integer ? "~" : "!") + x[0];
   if (step.fn >= Fn::Floor && step.fn <= Fn::Trunc && !is_float(step.dtype)) return x[0];

@@ -1,6 +1,7 @@
 #include "codegen/families.h"
 
 #include <algorithm>
+#include <bit>
 #include <cmath>
 
 namespace ingot::codegen {
@@ -27,6 +28,16 @@ Finish Finish::regrouped(const std::vector<std::vector<int>>& groups) const {
   for (View& operand : finish.operands) operand = operand.regrouped(groups);
   finish.result = result.regrouped(groups);
   return finish;
+}
+
+std::vector<std::vector<int>> rows_and_length(int rank, const std::vector<int>& axes) {
+  std::vector<int> others = axis_range(0, rank);
+  std::erase_if(others, [&](int axis) { return std::find(axes.begin(), axes.end(), axis) != axes.end(); });
+  return {others, axes};
+}
+
+int power_of_two(int64_t least, int most) {
+  return static_cast<int>(std::bit_ceil(static_cast<uint64_t>(std::clamp<int64_t>(least, 1, most))));
 }
 
 Variants only(Rendered rendered) {

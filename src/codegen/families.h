@@ -41,6 +41,13 @@ struct Site {
 Variants lower_pointwise(const Finish& finish);
 Variants lower_pad(const Site& site);
 Variants lower_gather(const Site& site);
+Variants lower_blend(const Site& site);
+Variants lower_scatter(const Site& site);
+Variants lower_sort(const Site& site);
+Variants lower_suppress(const Site& site);
+Variants lower_roi_align(const Site& site);
+Variants lower_check(const Site& site);
+Variants lower_custom(const Site& site);
 Variants lower_pool(const Site& site);
 Variants lower_reduce(const Site& site);
 Variants lower_reduce_sequences(const Site& site);
@@ -52,8 +59,17 @@ Variants lower_matmul(const Site& site);
 Variants lower_convolution(const Site& site);
 Variants lower_attention(const Site& site);
 
+// Empty if the convolution is not depthwise, or its window is too wide.
+Variants lower_depthwise(const Site& site);
+
 // Whether attention's fast kernel could write its result there.
 bool attention_can_write(const View& result);
+
+// The groups that make a tensor [rows, length], where the length runs along `axes`.
+std::vector<std::vector<int>> rows_and_length(int rank, const std::vector<int>& axes);
+int power_of_two(int64_t least, int most);
+// A divisor for rendered code. Where it would be 0, the kernel is never launched.
+inline Size divisor(const Size& size) { return size == 0 ? 1 : size; }
 
 // For a step that has nothing to tune.
 Variants only(Rendered rendered);

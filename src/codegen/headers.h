@@ -5,6 +5,9 @@
 
 namespace ingot::codegen {
 
+// In a source, it stands before a custom operator's code.
+constexpr const char* kUsersCode = "// custom operator\n";
+
 // The files under kernels/, by path. The build embeds them.
 const std::map<std::string, std::string>& kernel_headers();
 // It changes whenever one of them does, and so outdates what was cached.

@@ -24,6 +24,8 @@ std::string describe(const ir::Node& node) {
   std::vector<std::string> parts, shapes;
   if (const auto* reduce = node.as<op::Reduce>()) {
     parts.push_back(to_string(reduce->kind));
+  } else if (const auto* custom = node.as<op::Custom>()) {
+    parts.push_back(custom->name);
   } else if (pointwise == nullptr) {
     parts.push_back(ir::name_of(node.op));
   }
@@ -31,7 +33,7 @@ std::string describe(const ir::Node& node) {
     if (!step.arguments.empty()) parts.push_back(to_string(step.fn));
   }
   const bool has_two = node.is<op::MatMul>() || node.is<op::Convolution>() || node.is<op::Attention>();
-  const Shape& first = pointwise != nullptr ? node.shape : node.inputs[0]->shape;
+  const Shape& first = pointwise != nullptr || node.inputs.empty() ? node.shape : node.inputs[0]->shape;
   return formatted("{}, {}{}", parts.empty() ? "fill" : join(parts, " + "), first,
                    has_two ? " x " + to_string(node.inputs[1]->shape) : "");
 }
@@ -98,6 +100,7 @@ class Lowering {
   View place_of(const Value& node) {
     const auto found = places_.find(node);
     if (found != places_.end() && has_contiguous_rows(found->second.layout) &&
+        (!node->is<op::Custom>() || found->second.layout == dense(node->shape)) &&
         (!node->is<op::Attention>() || attention_can_write(found->second))) {
       return found->second;
     }
@@ -229,7 +232,7 @@ class Lowering {
               formatted("layer '{}': {}", node->layers.empty() ? "" : node->layers[0], message));
           return static_cast<int>(program_.faults.size());
         },
-        [this](DType dtype, const Layout& layout) { return allocate(dtype, layout, false); },
+        [&](DType dtype, const Layout& layout) { return allocate(dtype, layout, node->is_constant); },
         [&](Variants variants, const View& written) { emit(std::move(variants), written, describe(*node)); }};
     if (node->is<op::MatMul>()) return lower_matmul(site);
     if (node->is<op::Convolution>()) return lower_convolution(site);
@@ -240,6 +243,13 @@ class Lowering {
     if (node->is<op::CheckOffsets>()) return lower_check_offsets(site);
     if (node->is<op::Search>()) return lower_search(site);
     if (node->is<op::Scan>()) return lower_scan(site);
+    if (node->is<op::Blend>()) return lower_blend(site);
+    if (node->is<op::Scatter>()) return lower_scatter(site);
+    if (node->is<op::Sort>()) return lower_sort(site);
+    if (node->is<op::Suppress>()) return lower_suppress(site);
+    if (node->is<op::RoiAlign>()) return lower_roi_align(site);
+    if (node->is<op::Check>()) return lower_check(site);
+    if (node->is<op::Custom>()) return lower_custom(site);
     if (node->is<op::Pool>()) return lower_pool(site);
     return node->is<op::Pad>() ? lower_pad(site) : lower_gather(site);
   }

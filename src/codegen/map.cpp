@@ -5,8 +5,6 @@ namespace {
 
 constexpr int kThreads = 256;
 
-Size divisor(const Size& size) { return size == 0 ? 1 : size; }  // such a kernel is never launched
-
 }  // namespace
 
 int map_lanes(const Finish& finish, const Size& unit) {
@@ -108,6 +106,17 @@ Variants lower_gather(const Site& site) {
   statements.push_back(formatted("const auto values = {};", writer.load(data, coordinates, lanes)));
   statements.emplace_back("return each_lane<lanes>([&](int j) { return widen(values.lane[j]); });");
   return finish_map(writer, "gather", "map.cuh", site.finish, lanes, statements);
+}
+
+Variants lower_check(const Site& site) {
+  Writer writer;
+  const std::string error_word = writer.error_word();
+  const std::string fault = writer.integer(site.fault(site.node->as<ir::op::Check>()->message));
+  return finish_map(
+      writer, "check", "map.cuh", site.finish, 1,
+      {formatted("const auto holds = {};", writer.load(site.inputs[0].flattened(), {"i"}, 1)),
+       formatted("if (!holds.lane[0]) store_global({}, static_cast<u32>({}));", error_word, fault),
+       "return holds;"});
 }
 
 Variants lower_pool(const Site& site) {

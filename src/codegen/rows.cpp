@@ -1,6 +1,5 @@
 // Kernels that work along some axes, with the tensor seen as [rows, length]: reductions, scans and norms.
 #include <algorithm>
-#include <bit>
 
 #include "codegen/epilogue.h"
 
@@ -8,16 +7,6 @@ namespace ingot::codegen {
 namespace {
 
 constexpr int64_t kResidentThreads = int64_t{kMultiprocessors} * 1024;
-
-std::vector<std::vector<int>> rows_and_length(int rank, const std::vector<int>& axes) {
-  std::vector<int> others = axis_range(0, rank);
-  std::erase_if(others, [&](int axis) { return std::find(axes.begin(), axes.end(), axis) != axes.end(); });
-  return {others, axes};
-}
-
-int power_of_two(int64_t least, int most) {
-  return static_cast<int>(std::bit_ceil(static_cast<uint64_t>(std::clamp<int64_t>(least, 1, most))));
-}
 
 void render_reducer(Writer& writer, ir::Reduction kind, DType dtype) {
   static const Names kNames{"Sum", "Mean", "Product", "Min", "Max", "ArgMin", "ArgMax"};
@@ -92,16 +81,21 @@ Variants lower_reduce_sequences(const Site& site) {
 }
 
 Variants lower_scan(const Site& site) {
-  constexpr int kThreads = 128;
   const auto& scan = *site.node->as<ir::op::Scan>();
   const auto groups = rows_and_length(site.node->rank(), {scan.axis});
   const View input = site.inputs[0].regrouped(groups);
   Writer writer;
   render_reducer(writer, scan.kind, input.dtype);
+  // A few long rows get a block each, whose threads take several elements in a turn.
+  const Size rows = input.layout.size(0), length = input.layout.size(1);
+  const bool is_long = length.max() > 1024 && rows.max() * 32 < kResidentThreads / 4;
+  const int team = is_long ? power_of_two(length.max() / 8, 1024) : 32, threads = std::max(team, 128);
+  writer.constant("team", team);
+  writer.constant("held", is_long ? 4 : 1);
   render_input(writer, input, 1);
   render_finish(writer, site.finish.regrouped(groups), {"row", "at"}, 1);
-  return only(
-      writer.finish({"scan", "reduce.cuh", "scan", ceil_div(input.layout.size(0), kThreads / 32), kThreads}));
+  return only(writer.finish(
+      {"scan", "reduce.cuh", "scan", ceil_div(rows, threads / team), threads, is_long ? team / 32 * 8 : 0}));
 }
 
 Variants lower_normalize(const Site& site) {

@@ -1,5 +1,6 @@
 // Renders the two structs that a kernel body is instantiated with (see kernels/epilogue.cuh), and collects
-// the arguments that the rendered text refers to. No text of the user's goes into a source.
+// the arguments that the rendered text refers to. Of the user's text, only the code of custom
+// operators goes into a source.
 #pragma once
 
 #include "base/format.h"
@@ -49,6 +50,7 @@ class Writer {
   std::string size(const Size& value);
   std::string integer(const Size& value);  // an i64 that is an argument even if it is constant
   std::string error_word();
+  std::string pointer(const View& view, bool is_written);
   std::string load(const View& view, const Names& coordinates, int lanes, int axis = -1);
   std::string digit(const std::string& coordinate, const Axis& axis, size_t mode);
 
@@ -61,7 +63,6 @@ class Writer {
   };
   std::string add_field(const std::string& type, char prefix, plan::Argument argument);
   std::string offset(const Layout& layout, const Names& coordinates);
-  std::string pointer(const View& view, bool is_written);
   std::string address(const View& view, const Names& coordinates, bool is_written);
   void cover(const Size& extent);
 

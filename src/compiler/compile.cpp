@@ -1,7 +1,11 @@
 #include "compiler/compile.h"
 
+#include <algorithm>
+
 #include "base/cache.h"
 #include "base/format.h"
+#include "import/bound_counted.h"
+#include "ir/rules.h"
 #include "passes/passes.h"
 #include "tune/cache.h"
 #include "tune/nvrtc.h"
@@ -46,6 +50,29 @@ plan::Plan describe(const ir::Graph& graph, const std::string& target) {
   return plan;
 }
 
+// [[output, [axes...]], ...]
+std::string as_json(const std::vector<importer::CountedOutput>& counted) {
+  std::vector<std::string> entries;
+  entries.reserve(counted.size());
+  for (const auto& [output, axes] : counted) entries.push_back(formatted("[{}, {}]", output, axes));
+  return formatted("[{}]", join(entries, ", "));
+}
+
+void refuse_device_code(const ir::Graph& graph) {
+  for (const ir::Value& node : ir::topological_order(graph)) {
+    const auto* pointwise = node->as<ir::op::Pointwise>();
+    const auto is_custom = [](const ir::Step& step) { return step.fn == ir::Fn::Custom; };
+    if (node->is<ir::op::Custom>() ||
+        (pointwise != nullptr &&
+         std::any_of(pointwise->expr.steps.begin(), pointwise->expr.steps.end(), is_custom))) {
+      const ir::LayerScope scope(node->layers);
+      ir::refuse(
+          "a custom operator is device code, which the target 'cpu' cannot run; pass a GPU target, with "
+          "device='emulator' where there is no GPU");
+    }
+  }
+}
+
 void add_kernels(const ir::Graph& graph, const Options& options, plan::Plan& plan) {
   const codegen::Program program = codegen::lower(graph, machine_of(options));
   for (size_t i = 0; i < plan.inputs.size(); ++i) plan.inputs[i].buffer = program.inputs[i];
@@ -62,10 +89,13 @@ void add_kernels(const ir::Graph& graph, const Options& options, plan::Plan& pla
 
 plan::Plan compile(const ir::Graph& source, const Options& options) {
   ir::Graph graph = source;
+  if (options.target == "cpu") refuse_device_code(graph);
+  const std::vector<importer::CountedOutput> counted = importer::bound_counted(graph);
   passes::pack_jagged(graph);
   ir::verify(graph);
   if (options.optimize) passes::optimize(graph, conversion_of(options), options.remove_padding);
   plan::Plan plan = describe(graph, options.target);
+  if (!counted.empty()) plan.metadata["counted_outputs"] = as_json(counted);
   if (options.target != "cpu") add_kernels(graph, options, plan);
   return plan;
 }

@@ -29,6 +29,17 @@ Term sign(const Term& x) {
   return as_type(is_less(0, x), x.dtype()) - as_type(is_less(x, 0), x.dtype());
 }
 
+Term shifted(const Term& x, const Term& bits, bool left) {
+  const DType dtype = (x + bits).dtype();
+  if (is_float(dtype) || dtype == DType::Bool) refuse("a shift needs integers, not {}", dtype);
+  const Term wide = as_type(as_type(x, dtype), DType::I64), count = as_type(bits, DType::I64);
+  const Term stays = call(Fn::And, {is_at_most(0, count), is_less(count, left ? 8 * size_of(dtype) : 63)});
+  const Term factor = call(Fn::Pow, {2, count});
+  return as_type(left ? where(stays, wide * factor, 0)
+                      : where(stays, call(Fn::FloorDiv, {wide, factor}), where(is_less(wide, 0), -1, 0)),
+                 dtype);
+}
+
 // A general power is many times slower than these.
 Term power(const Term& x, double exponent) {
   if (exponent == 1) return x;

@@ -12,18 +12,21 @@ using Rows = std::map<std::string, Row, std::less<>>;
 
 Rows all_rows() {
   Rows rows;
-  for (const Table& table :
-       {pointwise_rows(), shape_rows(), creation_rows(), reduction_rows(), layer_rows()}) {
+  const auto add = [&](const std::string& space, const Table& table) {
     for (const Row& row : table) {
       std::istringstream names{std::string(row.names)};
       for (std::string name; names >> name;) {
         if (name.find('.') == std::string::npos) name += ".default";
-        if (!rows.emplace("aten." + name, row).second)
-          fail(ErrorKind::Internal, "aten.{} has two rows", name);
+        if (!rows.emplace(space + name, row).second)
+          fail(ErrorKind::Internal, "{}{} has two rows", space, name);
       }
     }
-  }
-  for (const Row& row : ingot_rows()) rows.emplace(formatted("ingot.{}.default", row.names), row);
+  };
+  for (const auto table :
+       {pointwise_rows, shape_rows, creation_rows, reduction_rows, layer_rows, indexing_rows, sampling_rows})
+    add("aten.", table());
+  add("torchvision.", torchvision_rows());
+  add("ingot.", ingot_rows());
   return rows;
 }
 
@@ -35,10 +38,14 @@ std::string out_of_place(std::string_view name) {
   return end == std::string::npos || name.starts_with("aten.__") ? result : result.erase(end, 1);
 }
 
-const Row* find_row(std::string_view name) {
+const Rows& rows() {
   static const Rows rows = all_rows();
-  const auto found = rows.find(out_of_place(name));
-  return found == rows.end() ? nullptr : &found->second;
+  return rows;
+}
+
+const Row* find_row(std::string_view name) {
+  const auto found = rows().find(out_of_place(name));
+  return found == rows().end() ? nullptr : &found->second;
 }
 
 }  // namespace
@@ -50,6 +57,12 @@ Argument as_result(const std::vector<Value>& values) {
 }
 
 bool supports_aten(std::string_view name) { return find_row(name) != nullptr; }
+
+std::vector<std::string> aten_names() {
+  std::vector<std::string> names;
+  for (const auto& [name, row] : rows()) names.push_back(name);
+  return names;
+}
 
 Argument import_aten(ir::Graph& graph, const Operation& operation) {
   const Scope scope(graph, operation.layer);

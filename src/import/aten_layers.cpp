@@ -36,7 +36,6 @@ Integers per_side(const Argument& argument, size_t sides, const Integers& fallba
 }
 
 Value convolve(Op op) {
-  if (op["transposed"].flag()) refuse("transposed convolution is not supported yet");
   const Value filter = weight(op);
   const size_t sides = filter->shape.size() - 2;
   const Argument& padding = op["padding"];
@@ -47,16 +46,30 @@ Value convolve(Op op) {
     sliding.pad_before[i] = total / 2;
     sliding.pad_after[i] = total - total / 2;
   }
+  if (op["transposed"].flag() || op.name.find("transpose") != std::string::npos) {
+    const Integers added = per_side(op["output_padding"], sides);
+    for (size_t i = 0; i < sides; ++i) sliding.pad_after[i] -= added[i];
+    return transposed_convolution(op.x(), filter, bias(op), sliding, op["groups"].integer());
+  }
   return convolution(op.x(), filter, bias(op), sliding, op["groups"].integer());
 }
 
-size_t pooled_sides(Op op) { return op.name.find("1d") == std::string::npos ? 2 : 1; }
+// The size and the sliding of a pooling whose name has its number of sides, as in "max_pool2d".
+std::pair<Integers, Sliding> pooling_window(Op op) {
+  const size_t sides = op.name.at(op.name.find_first_of("123")) - '0';
+  const Integers size = per_side(op["kernel_size"], sides), padding = per_side(op["padding"], sides);
+  return {size,
+          {per_side(op["stride"], sides, size), per_side(op["dilation"], sides, {1}), padding, padding}};
+}
+
+std::vector<Value> peaks_and_positions(Op op) {
+  const auto [size, sliding] = pooling_window(op);
+  return {max_pool(op.x(), size, sliding, op["ceil_mode"].flag()),
+          max_pool_positions(op.x(), size, sliding, op["ceil_mode"].flag())};
+}
 
 Value pool(Op op, Reduction kind) {
-  const size_t sides = pooled_sides(op);
-  const Integers size = per_side(op["kernel_size"], sides), padding = per_side(op["padding"], sides);
-  const Sliding sliding{per_side(op["stride"], sides, size), per_side(op["dilation"], sides, {1}), padding,
-                        padding};
+  const auto [size, sliding] = pooling_window(op);
   if (kind == Reduction::Max) return max_pool(op.x(), size, sliding, op["ceil_mode"].flag());
   const Argument& divisor = op["divisor_override"];
   return average_pool(op.x(), size, sliding, op["ceil_mode"].flag(), op["count_include_pad"].flag(),
@@ -98,15 +111,25 @@ Table layer_rows() {
       {"matmul mm bmm mv dot", [](Op op) { return matrix_product(op.x(), op[1].tensor()); }},
       {"addmm baddbmm addmv", [](Op op) { return add_product(op); }},
       {"outer", [](Op op) { return Term(unsqueeze(op.x(), 1)) * op[1].term(); }},
+      {"_cdist_forward",
+       [](Op op) {
+         const Value differences = build(Term(unsqueeze(op.x(), -2)) - unsqueeze(op[1].tensor(), -3),
+                                         ir::computed_as(op.x()->dtype));
+         return ir::cast(vector_norm(differences, op["p"].number(), {-1}, false), op.x()->dtype);
+       }},
       {"scaled_dot_product_attention", [](Op op) { return scaled_dot_product_attention(op); }},
 
-      {"conv1d conv1d.padding conv2d conv2d.padding convolution", [](Op op) { return convolve(op); }},
-      {"max_pool1d max_pool2d", [](Op op) { return pool(op, Reduction::Max); }},
-      {"max_pool2d_with_indices", [](Op op) { return only_first(pool(op, Reduction::Max)); }},
-      {"avg_pool1d avg_pool2d", [](Op op) { return pool(op, Reduction::Mean); }},
-      {"adaptive_avg_pool1d adaptive_avg_pool2d _adaptive_avg_pool2d",
+      {"conv1d conv1d.padding conv2d conv2d.padding conv3d conv3d.padding convolution "
+       "conv_transpose1d conv_transpose2d.input conv_transpose3d.input",
+       [](Op op) { return convolve(op); }},
+      {"max_pool1d max_pool2d max_pool3d", [](Op op) { return pool(op, Reduction::Max); }},
+      {"max_pool1d_with_indices max_pool2d_with_indices max_pool3d_with_indices",
+       [](Op op) { return peaks_and_positions(op); }},
+      {"avg_pool1d avg_pool2d avg_pool3d", [](Op op) { return pool(op, Reduction::Mean); }},
+      {"adaptive_avg_pool1d adaptive_avg_pool2d _adaptive_avg_pool2d adaptive_avg_pool3d "
+       "_adaptive_avg_pool3d",
        [](Op op) { return adaptive_pool(Reduction::Mean, op.x(), op[1].sizes()); }},
-      {"adaptive_max_pool1d adaptive_max_pool2d",
+      {"adaptive_max_pool1d adaptive_max_pool2d adaptive_max_pool3d",
        [](Op op) { return only_first(adaptive_pool(Reduction::Max, op.x(), op[1].sizes())); }},
 
       {"layer_norm", [](Op op) { return layer_norm(op, NormKind::Standard, epsilon(op)); }},

@@ -116,9 +116,18 @@ Table pointwise_rows() {
        }},
       {"log2", [](Op op) { return call(Fn::Log, {a(op)}) * std::numbers::log2e; }},
       {"log10", [](Op op) { return call(Fn::Log, {a(op)}) * std::numbers::log10e; }},
-      {"tan", [](Op op) { return call(Fn::Sin, {a(op)}) / call(Fn::Cos, {a(op)}); }},
-      {"sinh", [](Op op) { return (call(Fn::Expm1, {a(op)}) - call(Fn::Expm1, {-to_float(a(op))})) * 0.5; }},
-      {"cosh", [](Op op) { return (call(Fn::Exp, {a(op)}) + call(Fn::Exp, {-to_float(a(op))})) * 0.5; }},
+      {"tan", kUnary<Fn::Tan>},
+      {"asin arcsin", kUnary<Fn::Asin>},
+      {"acos arccos", kUnary<Fn::Acos>},
+      {"atan arctan", kUnary<Fn::Atan>},
+      {"sinh", kUnary<Fn::Sinh>},
+      {"cosh", kUnary<Fn::Cosh>},
+      {"asinh arcsinh", kUnary<Fn::Asinh>},
+      {"acosh arccosh", kUnary<Fn::Acosh>},
+      {"atanh arctanh", kUnary<Fn::Atanh>},
+      {"erfc", kUnary<Fn::Erfc>},
+      {"lgamma", kUnary<Fn::Lgamma>},
+      {"atan2 arctan2", kBinary<Fn::Atan2>},
 
       {"add.Tensor add.Scalar", [](Op op) { return add_scaled(Fn::Add, a(op), b(op), op["alpha"]); }},
       {"sub.Tensor sub.Scalar", [](Op op) { return add_scaled(Fn::Sub, a(op), b(op), op["alpha"]); }},
@@ -151,6 +160,12 @@ Table pointwise_rows() {
       {"bitwise_and.Tensor bitwise_and.Scalar __and__.Tensor __and__.Scalar", kBinary<Fn::And>},
       {"bitwise_or.Tensor bitwise_or.Scalar __or__.Tensor __or__.Scalar", kBinary<Fn::Or>},
       {"bitwise_xor.Tensor bitwise_xor.Scalar __xor__.Tensor __xor__.Scalar", kBinary<Fn::Xor>},
+      {"bitwise_left_shift.Tensor bitwise_left_shift.Tensor_Scalar bitwise_left_shift.Scalar_Tensor "
+       "__lshift__.Tensor __lshift__.Scalar",
+       [](Op op) { return shifted(a(op), b(op), true); }},
+      {"bitwise_right_shift.Tensor bitwise_right_shift.Tensor_Scalar bitwise_right_shift.Scalar_Tensor "
+       "__rshift__.Tensor __rshift__.Scalar",
+       [](Op op) { return shifted(a(op), b(op), false); }},
       {"logical_not", [](Op op) { return call(Fn::Not, {as_type(a(op), DType::Bool)}); }},
       {"logical_and", kLogical<Fn::And>},
       {"logical_or", kLogical<Fn::Or>},
@@ -190,6 +205,11 @@ Table pointwise_rows() {
       {"native_dropout",
        [](Op op) {
          return std::vector<Value>{dropout(op), nullptr};
+       }},
+      {"_assert_async _assert_async.msg",
+       [](Op op) {
+         const std::string message = op[1].is_none() ? "an assertion of the model fails" : op[1].text();
+         return Scope::graph().checks.emplace_back(ir::checked(ir::cast(op.x(), DType::Bool), message));
        }},
       {"to.dtype to.device to.dtype_layout _to_copy",
        [](Op op) { return ir::cast(op.x(), op["dtype"].dtype_or(op.x()->dtype)); }},

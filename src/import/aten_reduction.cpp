@@ -50,6 +50,18 @@ Value log_sum_exp(Op op) {
   return keep(op) ? result : squeeze(result, axes(op));
 }
 
+// The values, and where each last was.
+template <Reduction kind>
+constexpr auto kRunningExtreme = [](Op op) {
+  const Value& x = op.x();
+  if (x->rank() == 0) return std::vector{x, ir::full({}, Size(0), DType::I64)};
+  const int axis = op["dim"].axis();
+  const Value extremes = running(kind, x, axis);
+  const Term is_latest = call(Fn::Or, {is_equal(x, extremes), is_unequal(x, x)});
+  return std::vector{ir::cast(extremes, x->dtype),
+                     running(Reduction::Max, build(where(is_latest, positions(x, axis), 0)), axis)};
+};
+
 template <NormKind kind>
 constexpr auto kSoftmax = [](Op op) {
   const Value x = op["half_to_float"].flag() ? ir::cast(op.x(), DType::F32) : typed_input(op);
@@ -91,6 +103,8 @@ Table reduction_rows() {
       {"logsumexp", [](Op op) { return log_sum_exp(op); }},
       {"cumsum", kScan<Reduction::Sum>},
       {"cumprod", kScan<Reduction::Product>},
+      {"cummin", kRunningExtreme<Reduction::Min>},
+      {"cummax", kRunningExtreme<Reduction::Max>},
       {"softmax.int _softmax", kSoftmax<NormKind::Softmax>},
       {"log_softmax.int _log_softmax", kSoftmax<NormKind::LogSoftmax>},
   };

@@ -1,6 +1,5 @@
-// Views, copies and indexing.
+// Views and copies.
 #include <algorithm>
-#include <cmath>
 
 #include "import/aten_table.h"
 
@@ -65,31 +64,6 @@ Value diff(Op op) {
   return x;
 }
 
-// floor(size * factor)
-Size scaled(const Size& size, double factor) {
-  if (size.is_constant()) return static_cast<int64_t>(static_cast<double>(size.constant()) * factor);
-  constexpr int64_t kDenominator = 1024;
-  const double numerator = factor * kDenominator;
-  if (numerator != std::floor(numerator))
-    refuse("cannot scale the dynamic size {} by {}; give a size", size, factor);
-  return floor_div(size * static_cast<int64_t>(numerator), kDenominator);
-}
-
-// The overloads named "vec" have either sizes or factors; the others have sizes, then an optional factor for
-// each.
-Value upsample_nearest(Op op) {
-  const Shape sizes = op["output_size"].sizes();
-  const Argument::List factors = op["scale_factors"].list();
-  Value x = move_axis(op.x(), 1, -1);
-  for (int side = 0; side < op.x()->rank() - 2; ++side) {
-    const Argument& factor = factors.empty() ? op[2 + side] : factors.at(side);
-    const Size size = sizes.empty() ? scaled(x->shape[1 + side], factor.number()) : sizes.at(side);
-    x = resize_nearest(x, 1 + side, size, factor.optional_number(),
-                       op.name.find("exact") != std::string::npos, op.x()->rank() == 4);
-  }
-  return move_axis(x, -1, 1);
-}
-
 }  // namespace
 
 Table shape_rows() {
@@ -132,6 +106,10 @@ Table shape_rows() {
          return repeat_each(op.x(), dim(op), op[1].size());
        }},
       {"pad constant_pad_nd", [](Op op) { return pad_with_mode(op); }},
+      {"reflection_pad1d reflection_pad2d reflection_pad3d",
+       [](Op op) { return padded(op.x(), op[1].sizes(), Border::Reflect); }},
+      {"replication_pad1d replication_pad2d replication_pad3d",
+       [](Op op) { return padded(op.x(), op[1].sizes(), Border::Replicate); }},
       {"slice_scatter",
        [](Op op) {
          return replace_slice(op.x(), op["src"].tensor(), dim(op), op["start"].optional_size(),
@@ -142,15 +120,6 @@ Table shape_rows() {
 
       {"tril", [](Op op) { return triangle(op.x(), op["diagonal"].size(), false); }},
       {"triu", [](Op op) { return triangle(op.x(), op["diagonal"].size(), true); }},
-      {"embedding", [](Op op) { return ir::gather(op.x(), {op["indices"].tensor()}, false); }},
-      {"index.Tensor _unsafe_index.Tensor", [](Op op) { return index(op.x(), op["indices"].tensors()); }},
-      {"index_select", [](Op op) { return index_select(op.x(), dim(op), op["index"].tensor()); }},
-      {"one_hot", [](Op op) { return one_hot(op.x(), op["num_classes"].size()); }},
-      {"gather", [](Op op) { return gather_elements(op.x(), dim(op), op["index"].tensor()); }},
-      {"upsample_nearest1d upsample_nearest1d.vec upsample_nearest2d upsample_nearest2d.vec "
-       "_upsample_nearest_exact1d _upsample_nearest_exact1d.vec _upsample_nearest_exact2d "
-       "_upsample_nearest_exact2d.vec",
-       [](Op op) { return upsample_nearest(op); }},
   };
 }
 

@@ -27,6 +27,14 @@ Table shape_rows();
 Table creation_rows();
 Table reduction_rows();
 Table layer_rows();
-Table ingot_rows();  // under "ingot." instead
+Table indexing_rows();
+Table sampling_rows();
+// These two are in namespaces of their own.
+Table torchvision_rows();
+Table ingot_rows();
+
+// aten_sampling.cpp, for Ingot's forms of those operators
+Value kept_boxes(Op op);
+Value align_rois_on_levels(Op op);
 
 }  // namespace ingot::importer

@@ -23,6 +23,8 @@ Term elu(const Term& x, double alpha, double scale, double input_scale);
 Term softplus(const Term& x, double beta, double threshold);
 Term sign(const Term& x);
 Term power(const Term& x, double exponent);  // of a float
+Term shifted(const Term& x, const Term& bits,
+             bool left);  // arithmetic; from the type's width on, all bits leave
 
 // shapes.cpp
 int axis_of(const Value& x, int64_t axis);
@@ -75,6 +77,59 @@ Value one_hot(const Value& classes, const Size& count);
 Value resize_nearest(const Value& x, int axis, const Size& size, std::optional<double> scale, bool centred,
                      bool copies_same_size);
 
+// `size` elements every `step` along the axis. Each window becomes a new last axis.
+Value unfold(const Value& x, int axis, int64_t size, int64_t step, int64_t dilation = 1);
+Value diagonal(const Value& x, int64_t offset, int first, int second);  // it becomes the last axis
+
+// scatter.cpp: updates to one place apply in their order, so with Assign the last stays.
+using ir::Merge;
+// Where the first `count` elements are in a stable sort. NaN is the greatest.
+Value sorted_positions(const Value& x, int axis, bool descending, const Size& count);
+Value scatter_elements(const Value& x, int axis, const Value& indices, const Value& updates, Merge merge,
+                       bool wrap_negative);
+// x, with the elements that `index` would take replaced. The updates broadcast to those.
+Value index_put(const Value& x, const std::vector<Value>& indices, const Value& updates, Merge merge);
+
+// selections.cpp: results whose size depends on the data. It is a new dimension of the graph, which
+// `bound_counted` later replaces by its bound.
+Value nonzero(const Value& x);  // I64 [found, x's rank], in row-major order
+// Every result of a conditional at once. Both sides are computed, but faults on the side that is not taken
+// stay silent. `outer` holds what the two sides read from outside themselves.
+std::vector<Value> either(const Value& condition, std::vector<Value> then, std::vector<Value> otherwise,
+                          const std::vector<Value>& outer);
+
+// resample.cpp
+struct Filter {
+  enum class Kind { Nearest, Linear, Cubic };
+  Kind kind = Kind::Linear;
+  double sharpness = -0.75;       // of the cubic
+  bool excludes_outside = false;  // taps outside are dropped and the others rescaled; else the edge repeats
+};
+struct Resampled {
+  int axis = 0;
+  Value centres;  // a vector of floats: where each result lies in the source, whose pixel i is at i
+  // For antialiasing, how much wider the filter is, from 1 up to `most_stretch`.
+  std::optional<Term> stretch;
+  double most_stretch = 1;
+};
+Value resample(const Value& x, const std::vector<Resampled>& axes, const Filter& filter);  // not Nearest
+enum class Outside { Zeros, Border, Reflection };
+// [batch, channels, sides...] at a grid [batch, sides..., coordinates from the last side backwards].
+Value grid_sample(const Value& x, const Value& grid, Filter::Kind kind, Outside outside, bool align_corners);
+
+// detection.cpp: a box is (x1, y1, x2, y2).
+struct Suppression {
+  Value order, kept;  // [batch, n]: the boxes by falling score, and whether each of those stays
+};
+// Boxes are [batch, n, 4] and the rest [batch, n]. Boxes of different `classes`, if given, never suppress
+// each other. Those that are not `eligible`, if given, neither stay nor suppress.
+Suppression suppress(const Value& boxes, const Value& scores, const Value& classes, const Value& eligible,
+                     double threshold);
+// Features are [batch, channels, h, w], one for each scale; boxes are [n, 4], and the rest [n]. `levels` is
+// null for a single scale. Gives [n, channels, size...].
+Value roi_align(const std::vector<Value>& features, const ir::op::RoiAlign& options, const Value& boxes,
+                const Value& images, const Value& levels);
+
 // reductions.cpp
 Axes all_axes(const Value& x);
 // Sums and products of integers are I64.
@@ -125,13 +180,19 @@ Value to_padded(const Value& values, const Value& offsets, const Size& length, d
 Value from_padded(const Value& padded, const Value& offsets, const Size& tokens);
 Value pool_sequences(Reduction kind, const Value& values, const Value& offsets);
 
-// windows.cpp: x is [batch, channels, sides...] with one or two sides; the batch may be absent.
+// windows.cpp: x is [batch, channels, sides...] with one to three sides; the batch may be absent.
 // Each vector has an entry for each side.
 struct Sliding {
   Integers stride, dilation, pad_before, pad_after;
 };
 Value convolution(const Value& x, const Value& weight, const Value& bias, const Sliding& sliding,
                   int64_t groups);
+// The weight is [in, out/groups, sides...]. The padding is cut from the result; where negative, it adds
+// zeros.
+Value transposed_convolution(const Value& x, const Value& weight, const Value& bias, const Sliding& sliding,
+                             int64_t groups);
+// Where each maximum lies among its channel's pixels, counted in row-major order.
+Value max_pool_positions(const Value& x, const Integers& size, const Sliding& sliding, bool ceil_mode);
 Value max_pool(const Value& x, const Integers& size, const Sliding& sliding, bool ceil_mode);
 Value average_pool(const Value& x, const Integers& size, const Sliding& sliding, bool ceil_mode,
                    bool count_padding, std::optional<int64_t> divisor = {});

@@ -97,12 +97,13 @@ Value padded(Value x, const Shape& amounts, double value) {
 Value padded(Value x, const Shape& amounts, Border border) {
   for (size_t i = 0; i < static_cast<size_t>(padded_axes(x, amounts)); ++i) {
     const int axis = x->rank() - 1 - static_cast<int>(i);
-    const Size &before = amounts[2 * i], &after = amounts[2 * i + 1];
-    require(at_least(before, 0) & at_least(after, 0), formatted("padding {} and {} >= 0", before, after));
+    Size before = amounts[2 * i], after = amounts[2 * i + 1];
+    // A circle closes after the cropping, but a mirror also shows what is cropped.
+    if (border == Border::Circular) x = crop(x, axis, before, after);
     std::vector<Value> parts{x};
-    if (before != 0) parts.insert(parts.begin(), border_of(x, axis, before, border, true));
-    if (after != 0) parts.push_back(border_of(x, axis, after, border, false));
-    x = ir::concat(parts, axis);
+    if (before.max() > 0) parts.insert(parts.begin(), border_of(x, axis, max(before, 0), border, true));
+    if (after.max() > 0) parts.push_back(border_of(x, axis, max(after, 0), border, false));
+    x = crop(ir::concat(parts, axis), axis, before, after);
   }
   return x;
 }

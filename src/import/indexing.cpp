@@ -1,7 +1,7 @@
 // Composites that make indices or read by them.
-#include <cmath>
+#include "import/indexing.h"
 
-#include "import/composites.h"
+#include <cmath>
 
 namespace ingot::importer {
 
@@ -28,31 +28,79 @@ Value triangle(const Value& x, const Size& diagonal, bool upper) {
   return build(where(upper ? is_at_most(edge, column) : is_at_most(column, edge), x, Term::boolean(false)));
 }
 
-Value index(const Value& x, const std::vector<Value>& indices) {
-  if (indices.size() > x->shape.size()) refuse("{} indices are too many for {}", indices.size(), x->shape);
-  Axes order, others;
-  std::vector<Value> given;
-  Shape shape;
-  for (int axis = 0; axis < x->rank(); ++axis) {
-    const Value each = axis < std::ssize(indices) ? indices[axis] : nullptr;
-    (each ? order : others).push_back(axis);
-    if (!each) continue;
-    if (each->dtype == DType::Bool || each->dtype == DType::U8) {
-      refuse("indexing by a mask gives a size that depends on the data; use where or masked_fill instead");
+Value checked_indices(const Value& indices, const Size& size, bool wrap_negative) {
+  return ir::gather(ir::iota(size), {indices}, wrap_negative);
+}
+
+Value never_empty(const Value& x, int axis) {
+  Shape after(x->rank(), 0);
+  after[axis] = 1;
+  return x->shape[axis].min() > 0 ? x : ir::pad(x, Shape(x->rank(), 0), after, 0);
+}
+
+Indexing indexing_of(const Value& x, const std::vector<Value>& indices) {
+  std::vector<Value> by_axis;
+  for (const Value& each : indices) {
+    if (!each || !is_mask(each)) {
+      by_axis.push_back(each);
+      continue;
     }
-    given.push_back(each);
-    shape = common_shape(shape, each->shape);
+    if (each->rank() == 0) refuse("a mask of no dimensions cannot index; give it one, or use where");
+    const Value found = nonzero(each);
+    for (const int axis : all_axes(each)) {
+      if (by_axis.size() < x->shape.size()) require_equal(each->shape[axis], x->shape[by_axis.size()]);
+      by_axis.push_back(select(found, 1, axis));
+    }
   }
-  if (given.empty()) return x;
-  for (Value& each : given) each = broadcast_to(each, shape);
-  const int first = order.front();
-  const bool adjacent = order.back() - first + 1 == std::ssize(order);
-  order.insert(order.end(), others.begin(), others.end());
-  Value result = ir::gather(ir::permute(x, order), given, true);
+  if (by_axis.size() > x->shape.size()) refuse("{} indices are too many for {}", by_axis.size(), x->shape);
+  by_axis.resize(x->rank());
+  Indexing indexing;
+  Axes others;
+  for (const int axis : all_axes(x)) {
+    (by_axis[axis] ? indexing.order : others).push_back(axis);
+    if (!by_axis[axis]) continue;
+    indexing.indices.push_back(by_axis[axis]);
+    indexing.shape = common_shape(indexing.shape, by_axis[axis]->shape);
+  }
+  for (Value& each : indexing.indices) each = broadcast_to(each, indexing.shape);
   // Adjacent indices leave their axes in their own place; others put them first.
-  for (int i = 0; adjacent && i < first; ++i)
-    result = move_axis(result, static_cast<int>(shape.size()) + i, i);
+  Axes& order = indexing.order;
+  if (!order.empty() && order.back() - order.front() + 1 == std::ssize(order)) indexing.place = order.front();
+  order.insert(order.end(), others.begin(), others.end());
+  return indexing;
+}
+
+Value index(const Value& x, const std::vector<Value>& indices) {
+  const Indexing indexing = indexing_of(x, indices);
+  if (indexing.indices.empty()) return x;
+  Value result = ir::gather(ir::permute(x, indexing.order), indexing.indices, true);
+  for (int i = 0; i < indexing.place; ++i)
+    result = move_axis(result, static_cast<int>(indexing.shape.size()) + i, i);
   return result;
+}
+
+Value unfold(const Value& x, int axis, int64_t size, int64_t step, int64_t dilation) {
+  if (size < 0 || step < 1) refuse("cannot take windows of {} every {}", size, step);
+  axis = axis_of(x, axis);
+  const Size last_start = x->shape[axis] - (size - 1) * dilation - 1, count = floor_div(last_start, step) + 1;
+  require(at_least(last_start, 0), formatted("{} >= 0 for the window to fit", last_start));
+  if (step == size && dilation == 1)
+    return move_axis(unflatten(narrow(x, axis, 0, count * size), axis, {count, size}), axis + 1, -1);
+  const Value at =
+      build(Term(unsqueeze(ir::iota(count), 1)) * Size(step) + Term(ir::iota(size)) * Size(dilation));
+  return move_axis(move_axis(ir::gather(move_axis(x, axis, 0), {at}, false), 1, -1), 0, axis);
+}
+
+Value diagonal(const Value& x, int64_t offset, int first, int second) {
+  if (axis_of(x, first) == axis_of(x, second)) refuse("a diagonal needs two axes, not {} twice", first);
+  const int64_t row = std::max<int64_t>(-offset, 0), column = std::max<int64_t>(offset, 0);
+  const Size length = max(min(size_of(x, first) - row, size_of(x, second) - column), 0);
+  Axes order = all_axes(x);
+  std::erase_if(order, [&](int axis) { return axis == axis_of(x, first) || axis == axis_of(x, second); });
+  order.insert(order.begin(), {first, second});
+  const Term at = ir::iota(length);
+  return move_axis(
+      ir::gather(ir::permute(x, order), {build(at + Size(row)), build(at + Size(column))}, false), 0, -1);
 }
 
 Value index_select(const Value& x, int axis, const Value& indices) {
@@ -71,8 +119,7 @@ Value gather_elements(Value x, int axis, const Value& indices) {
 
 Value one_hot(const Value& classes, const Size& count) {
   if (count == -1) refuse("the number of classes depends on the data; pass num_classes");
-  // The gather changes no value, but reports a class that is out of range.
-  const Value checked = ir::gather(ir::iota(count), {classes}, false);
+  const Value checked = checked_indices(classes, count, false);
   Shape column = classes->shape;
   column.emplace_back(1);
   return build(is_equal(ir::reshape(checked, column), ir::iota(count)), DType::I64);

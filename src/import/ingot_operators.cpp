@@ -1,4 +1,5 @@
-// Ingot's own operators, which python/ingot/_operators.py declares to PyTorch.
+// Ingot's own operators: those that it declares to PyTorch, and those that its front ends use.
+#include <algorithm>
 #include <map>
 
 #include "import/aten_table.h"
@@ -30,6 +31,33 @@ Value pool(Op op) {
   return pool_sequences(kind->second, op["values"].tensor(), op["offsets"].tensor());
 }
 
+Value custom_pointwise(Op op) {
+  std::vector<Value> operands = op["inputs"].tensors();
+  if (operands.empty()) refuse("a pointwise operator needs at least one tensor");
+  Shape shape;
+  for (const Value& operand : operands) shape = common_shape(shape, operand->shape);
+  ir::Expr expr;
+  std::vector<int> arguments;
+  for (Value& operand : operands) {
+    arguments.push_back(expr.operand(static_cast<int>(arguments.size()), operand->dtype));
+    operand = broadcast_to(operand, shape);
+  }
+  expr.steps[expr.apply(Fn::Custom, op["dtype"].dtype_or(operands[0]->dtype), arguments)].code =
+      op["code"].text();
+  return ir::pointwise(std::move(expr), std::move(operands));
+}
+
+Value custom_kernel(Op op) {
+  const auto count = [&](const char* name) {
+    return static_cast<int>(std::clamp<int64_t>(op[name].integer(), -1, INT32_MAX));
+  };
+  return ir::make_node({.op = ir::op::Custom{op["name"].text(), op["code"].text(), op["blocks"].size(),
+                                             count("threads"), count("shared_bytes")},
+                        .inputs = op["inputs"].tensors(),
+                        .dtype = op["dtype"].dtype_or(DType::F32),
+                        .shape = op["shape"].sizes()});
+}
+
 }  // namespace
 
 Table ingot_rows() {
@@ -43,6 +71,14 @@ Table ingot_rows() {
       {"from_padded",
        [](Op op) { return from_padded(op["padded"].tensor(), op["offsets"].tensor(), op["tokens"].size()); }},
       {"pool", [](Op op) { return pool(op); }},
+      {"batched_nms", [](Op op) { return kept_boxes(op); }},
+      {"multilevel_roi_align", [](Op op) { return align_rois_on_levels(op); }},
+      {"either",
+       [](Op op) {
+         return either(op.x(), op["then"].tensors(), op["otherwise"].tensors(), op["outer"].tensors());
+       }},
+      {"custom_pointwise", [](Op op) { return custom_pointwise(op); }},
+      {"custom_kernel", [](Op op) { return custom_kernel(op); }},
   };
 }
 

@@ -1,5 +1,5 @@
 // Packed tensors: conversions to and from padded ones, and pooling.
-#include "import/composites.h"
+#include "import/indexing.h"
 
 namespace ingot::importer {
 namespace {
@@ -8,13 +8,6 @@ Value where_rows(const Value& condition, const Value& rows, double otherwise) {
   Shape shape = condition->shape;
   shape.resize(rows->rank(), 1);
   return build(where(ir::reshape(condition, shape), rows, as_type(otherwise, rows->dtype)));
-}
-
-// With a row to read where there may be none.
-Value never_empty(const Value& x, int axis) {
-  Shape after(x->rank(), 0);
-  after[axis] = 1;
-  return x->shape[axis].min() > 0 ? x : ir::pad(x, Shape(x->rank(), 0), after, 0);
 }
 
 }  // namespace

@@ -17,6 +17,7 @@ std::vector<std::string> as_layers(const std::string& layer) {
 Scope::Scope(ir::Graph& graph, const std::string& layer)
     : layer_(as_layers(layer)), outer_(std::exchange(current_graph, &graph)) {}
 Scope::~Scope() { current_graph = outer_; }
+ir::Graph& Scope::graph() { return *current_graph; }
 
 void add_guard(ir::Graph& graph, const Guard& guard) {
   if (guard.condition.always()) return;

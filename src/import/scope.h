@@ -17,6 +17,8 @@ class Scope {
   Scope(const Scope&) = delete;
   Scope& operator=(const Scope&) = delete;
 
+  static ir::Graph& graph();
+
  private:
   ir::LayerScope layer_;
   ir::Graph* outer_;

@@ -26,6 +26,25 @@ void for_each_attribute(Primitive& op, const Visit& visit) {
     visit("value", op.value);
   } else if constexpr (std::is_same_v<T, op::Gather>) {
     visit("wrap_negative", op.wrap_negative);
+  } else if constexpr (std::is_same_v<T, op::Blend>) {
+    visit("tap_axes", op.tap_axes);
+  } else if constexpr (std::is_same_v<T, op::Sort>) {
+    visit("descending", op.descending);
+    visit("count", op.count);
+  } else if constexpr (std::is_same_v<T, op::Suppress>) {
+    visit("threshold", op.threshold);
+  } else if constexpr (std::is_same_v<T, op::RoiAlign>) {
+    visit("size", op.size);
+    visit("scales", op.scales);
+    visit("samples", op.samples);
+    visit("aligned", op.aligned);
+  } else if constexpr (std::is_same_v<T, op::Check>) {
+    visit("message", op.message);
+  } else if constexpr (std::is_same_v<T, op::Custom>) {
+    visit("code", op.code);
+    visit("blocks", op.blocks);
+    visit("threads", op.threads);
+    visit("shared_bytes", op.shared_bytes);
   } else if constexpr (std::is_same_v<T, op::Normalize>) {
     visit("epsilon", op.epsilon);
   } else if constexpr (std::is_same_v<T, op::Convolution>) {

@@ -145,6 +145,21 @@ Value gather(const Value& data, std::vector<Value> indices, bool wrap_negative) 
   return make(op::Gather{wrap_negative}, std::move(indices));
 }
 
+Value blend(const Value& data, const Value& weights, std::vector<Value> indices, int tap_axes) {
+  indices.insert(indices.begin(), weights);
+  broadcast_together(indices);
+  indices.insert(indices.begin(), data);
+  return make(op::Blend{tap_axes}, std::move(indices));
+}
+
+Value scatter(Merge kind, const Value& data, const Value& updates, const Value& rows, const Value& order) {
+  return make(op::Scatter{kind}, {data, updates, rows, order});
+}
+
+Value sort(const Value& x, int axis, bool descending, const Size& count) {
+  return make(op::Sort{resolve_axis(axis, x->rank()), descending, count}, {x});
+}
+
 Value reduce(Reduction kind, const Value& x, std::vector<int> axes) {
   return make(op::Reduce{kind, resolve_axes(std::move(axes), x->rank())}, {x});
 }
@@ -179,6 +194,16 @@ Value reduce_sequences(Reduction kind, const Value& x, const Value& offsets) {
 
 Value attention(op::Attention op, std::vector<Value> inputs) {
   return make(std::move(op), std::move(inputs));
+}
+
+Value suppress(const Value& boxes, const Value& classes, double threshold) {
+  return make(op::Suppress{threshold}, {boxes, classes});
+}
+
+Value roi_align(op::RoiAlign op, std::vector<Value> inputs) { return make(std::move(op), std::move(inputs)); }
+
+Value checked(const Value& condition, std::string message) {
+  return make(op::Check{std::move(message)}, {condition});
 }
 
 std::vector<int> inverse(const std::vector<int>& order) {

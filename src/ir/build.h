@@ -25,6 +25,9 @@ Value broadcast(const Value& x, Shape shape);  // adds leading axes as needed
 Value pad(const Value& x, Shape before, Shape after, double value = 0);
 Value concat(std::vector<Value> parts, int axis);
 Value gather(const Value& data, std::vector<Value> indices, bool wrap_negative);  // broadcasts the indices
+Value blend(const Value& data, const Value& weights, std::vector<Value> indices, int tap_axes);  // likewise
+Value scatter(Merge kind, const Value& data, const Value& updates, const Value& rows, const Value& order);
+Value sort(const Value& x, int axis, bool descending, const Size& count);
 Value reduce(Reduction kind, const Value& x, std::vector<int> axes);
 Value scan(Reduction kind, const Value& x, int axis);
 Value normalize(op::Normalize::Kind kind, const Value& x, std::vector<int> axes, double epsilon = 0);
@@ -35,6 +38,9 @@ Value search(const Value& sorted, const Value& values);
 Value check_offsets(const Value& offsets, const Size& rows, const Size& longest);
 Value reduce_sequences(Reduction kind, const Value& x, const Value& offsets);
 Value attention(op::Attention op, std::vector<Value> inputs);
+Value suppress(const Value& boxes, const Value& classes, double threshold);
+Value roi_align(op::RoiAlign op, std::vector<Value> inputs);
+Value checked(const Value& condition, std::string message);
 
 std::vector<int> inverse(const std::vector<int>& order);
 

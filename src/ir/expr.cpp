@@ -17,10 +17,12 @@ constexpr auto kFns = std::to_array<FnInfo>(
     {{"operand", 0},   {"scalar", 0}, {"cast", 1},       {"neg", 1},       {"abs", 1},       {"not", 1},
      {"floor", 1},     {"ceil", 1},   {"round", 1},      {"trunc", 1},     {"exp", 1},       {"expm1", 1},
      {"log", 1},       {"log1p", 1},  {"sqrt", 1},       {"rsqrt", 1},     {"sin", 1},       {"cos", 1},
-     {"tanh", 1},      {"erf", 1},    {"sigmoid", 1},    {"gelu", 1},      {"add", 2},       {"sub", 2},
+     {"tanh", 1},      {"erf", 1},    {"sigmoid", 1},    {"tan", 1},       {"asin", 1},      {"acos", 1},
+     {"atan", 1},      {"sinh", 1},   {"cosh", 1},       {"asinh", 1},     {"acosh", 1},     {"atanh", 1},
+     {"erfc", 1},      {"lgamma", 1}, {"atan2", 2},      {"gelu", 1},      {"add", 2},       {"sub", 2},
      {"mul", 2},       {"min", 2},    {"max", 2},        {"pow", 2},       {"and", 2},       {"or", 2},
      {"xor", 2},       {"div", 2},    {"fmod", 2},       {"floor_div", 2}, {"remainder", 2}, {"equal", 2},
-     {"not_equal", 2}, {"less", 2},   {"less_equal", 2}, {"select", 3}});
+     {"not_equal", 2}, {"less", 2},   {"less_equal", 2}, {"custom", -1},   {"select", 3}});
 static_assert(kFns.size() == static_cast<size_t>(Fn::Select) + 1);
 
 std::string print(const Step& step, const std::vector<std::string>& earlier,

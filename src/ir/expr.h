@@ -17,17 +17,19 @@ enum class Fn {
   Operand, Scalar,  // leaves
   Cast,
   Neg, Abs, Not, Floor, Ceil, Round, Trunc,  // Not, And, Or and Xor are bitwise on integers
-  Exp, Expm1, Log, Log1p, Sqrt, Rsqrt, Sin, Cos, Tanh, Erf, Sigmoid, Gelu,  // floats only
+  Exp, Expm1, Log, Log1p, Sqrt, Rsqrt, Sin, Cos, Tanh, Erf, Sigmoid,  // floats only, up to Gelu
+  Tan, Asin, Acos, Atan, Sinh, Cosh, Asinh, Acosh, Atanh, Erfc, Lgamma, Atan2, Gelu,
   Add, Sub, Mul, Min, Max, Pow, And, Or, Xor,
   Div, Fmod,            // round towards zero on integers; Fmod takes the dividend's sign
   FloorDiv, Remainder,  // Remainder takes the divisor's sign
   Equal, NotEqual, Less, LessEqual,
+  Custom,  // the user's device code, on any number of arguments
   Select,  // condition, then, else
 };
 // clang-format on
 
 std::string to_string(Fn fn);  // snake_case
-int arity(Fn fn);
+int arity(Fn fn);              // -1 for any
 
 // Floating-point scalars keep their full value whatever the step's type. Integers and booleans are Sizes.
 using Scalar = std::variant<double, Size>;
@@ -41,6 +43,7 @@ struct Step {
   std::vector<int> arguments;  // earlier steps
   int operand = 0;             // for Fn::Operand
   Scalar scalar = 0.0;         // for Fn::Scalar
+  std::string code;            // for Fn::Custom: a C++ expression in x0, x1, ...
   bool operator==(const Step&) const = default;
 };
 

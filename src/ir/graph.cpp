@@ -100,12 +100,14 @@ const std::vector<std::string>& LayerScope::current() { return current_layers; }
 std::vector<Value> roots_of(const Graph& graph) {
   std::vector<Value> roots;
   for (const Counted& counted : graph.counted) roots.push_back(counted.count);
+  roots.insert(roots.end(), graph.checks.begin(), graph.checks.end());
   for (const Output& output : graph.outputs) roots.push_back(output.value);
   return roots;
 }
 
 void map_roots(Graph& graph, const std::function<Value(const Value&)>& map) {
   for (Counted& counted : graph.counted) counted.count = map(counted.count);
+  for (Value& check : graph.checks) check = map(check);
   for (Output& output : graph.outputs) output.value = map(output.value);
 }
 

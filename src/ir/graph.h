@@ -29,7 +29,7 @@ struct Node {
   // and Concat. With an epilogue it is the type of the epilogue's value.
   DType dtype = DType::F32;
   Shape shape;
-  Epilogue epilogue;                // only on Pad, Gather and the primitives after it in Op
+  Epilogue epilogue;
   std::vector<std::string> layers;  // the user's layers that it came from, the main one first
 
   // Set by make_node: no input and no dynamic size reaches it, so it can be computed when weights are set.
@@ -48,6 +48,9 @@ struct Node {
     return is<op::Reshape>() || is<op::Permute>() || is<op::Slice>() || is<op::Broadcast>();
   }
   bool is_leaf() const { return is<op::Input>() || is<op::Weight>() || is<op::Iota>(); }
+  bool takes_epilogue() const {
+    return !is_leaf() && !is_view() && !is<op::Pointwise>() && !is<op::Concat>() && !is<op::Custom>();
+  }
   std::vector<Value> operands() const;  // the inputs, then the epilogue's
 };
 
@@ -81,9 +84,10 @@ struct Output {
   Value value;
 };
 
-// A dimension that the run itself works out, such as the number of real tokens. The host never learns it:
-// memory is laid out for `bound`, and kernels read `count` to skip the rest. So nothing may be computed
-// across such an axis, except by the primitives that take offsets, and no output has one.
+// A dimension that the run itself works out, such as the number of real tokens. Memory is laid out for
+// `bound`, and kernels read `count` to skip the rest. So nothing may be computed across such an axis, except
+// by the primitives that take offsets, and no output has one. Importers are free of both limits, since
+// importer::bound_counted removes their dimensions before any pass runs.
 struct Counted {
   Symbol symbol;
   Size bound;
@@ -106,10 +110,11 @@ struct Graph {
   std::vector<Weight> weights;  // used or not, so that a whole checkpoint can be set
   std::vector<Output> outputs;
   std::vector<Counted> counted;
+  std::vector<Value> checks;  // computed for their faults alone
   std::optional<Jagged> jagged;
 };
 
-// What must be computed: the counts, then the outputs.
+// What must be computed: the counts, the checks, then the outputs.
 std::vector<Value> roots_of(const Graph& graph);
 // Replaces each of those.
 void map_roots(Graph& graph, const std::function<Value(const Value&)>& map);

@@ -3,17 +3,23 @@
 namespace ingot::ir {
 
 std::string name_of(const Op& op) {
-  constexpr std::array kNames{"input",       "weight", "iota",      "pointwise",     "reshape",
-                              "permute",     "slice",  "broadcast", "pad",           "concat",
-                              "gather",      "reduce", "scan",      "normalize",     "matmul",
-                              "convolution", "pool",   "search",    "check_offsets", "reduce_sequences",
-                              "attention"};
+  constexpr std::array kNames{
+      "input",       "weight",    "iota",   "pointwise",     "reshape",          "permute",
+      "slice",       "broadcast", "pad",    "concat",        "gather",           "blend",
+      "scatter",     "sort",      "reduce", "scan",          "normalize",        "matmul",
+      "convolution", "pool",      "search", "check_offsets", "reduce_sequences", "attention",
+      "suppress",    "roi_align", "check",  "custom"};
   static_assert(kNames.size() == std::variant_size_v<Op>);
   return kNames.at(op.index());
 }
 
 std::string to_string(Reduction kind) {
   constexpr std::array kNames{"sum", "mean", "product", "min", "max", "argmin", "argmax"};
+  return kNames.at(static_cast<size_t>(kind));
+}
+
+std::string to_string(Merge kind) {
+  constexpr std::array kNames{"assign", "sum", "product", "min", "max"};
   return kNames.at(static_cast<size_t>(kind));
 }
 

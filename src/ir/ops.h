@@ -12,6 +12,8 @@ namespace ingot::ir {
 
 enum class Reduction { Sum, Mean, Product, Min, Max, ArgMin, ArgMax };  // Arg* give I64, the first on a tie
 
+enum class Merge { Assign, Sum, Product, Min, Max };
+
 // A sliding window over height and width.
 struct Window {
   std::array<int64_t, 2> stride{1, 1}, dilation{1, 1}, pad_before{0, 0}, pad_after{0, 0};
@@ -99,6 +101,29 @@ struct Gather {
   bool operator==(const Gather&) const = default;
 };
 
+// A weighted sum of gathered floats. Inputs: data [d0, ..., dn-1, rest...], then weights and n integer
+// indices of one shape [I..., T...], where T has `tap_axes` axes. Result: [I..., rest...], summed over T. A
+// tap with an index out of range is left out.
+struct Blend {
+  int tap_axes = 1;
+  bool operator==(const Blend&) const = default;
+};
+
+// Inputs: data [batch, rows, width], updates [batch, n, width], and two I64 [batch, n]: the rows in ascending
+// order, and which update goes to each of those. Updates to one row are merged into it in that order.
+struct Scatter {
+  Merge kind = Merge::Assign;
+  bool operator==(const Scatter&) const = default;
+};
+
+// The I64 positions of the first `count` elements in a stable sort along the axis. NaN is the greatest.
+struct Sort {
+  int axis = 0;
+  bool descending = false;
+  Size count;
+  bool operator==(const Sort&) const = default;
+};
+
 // `axes` ascend and stay in the result with size 1. Mean needs floats. Over several axes, Arg* count in
 // row-major order. Min and Max propagate NaN.
 struct Reduce {
@@ -107,7 +132,7 @@ struct Reduce {
   bool operator==(const Reduce&) const = default;
 };
 
-// Inclusive running Sum or Product.
+// Inclusive running Sum, Product, Min or Max.
 struct Scan {
   Reduction kind = Reduction::Sum;
   int axis = 0;
@@ -188,15 +213,50 @@ struct Attention {
   bool operator==(const Attention&) const = default;
 };
 
+// Inputs: float boxes [batch, n, 4] as (x1, y1, x2, y2), and I64 classes [batch, n]. Result: Bool [batch, n].
+// A box stays if its class is not negative, and no earlier one of its class that stays overlaps it by more
+// than `threshold` of their union.
+struct Suppress {
+  double threshold = 0.5;
+  bool operator==(const Suppress&) const = default;
+};
+
+// Inputs: float boxes [n, 4], I64 images [n], I64 levels [n], then features [batch, h, w, c] for each scale.
+// Result: [n, size..., c], the mean of bilinear samples in each bin, as torchvision places them. A bin has
+// `samples` of them along each side; for 0, one for each pixel that it spans. Images and levels are trusted.
+struct RoiAlign {
+  std::array<int64_t, 2> size{1, 1};
+  std::vector<double> scales;
+  int64_t samples = 0;
+  bool aligned = false;
+  bool operator==(const RoiAlign&) const = default;
+};
+
+// Passes on a Bool. A false element is an error of the run with this message.
+struct Check {
+  std::string message;
+  bool operator==(const Check&) const = default;
+};
+
+// The user's kernel. It reads dense inputs, and writes a dense result of the node's type and shape.
+struct Custom {
+  std::string name, code;
+  Size blocks;
+  int threads = 256, shared_bytes = 0;
+  bool operator==(const Custom&) const = default;
+};
+
 }  // namespace op
 
-using Op = std::variant<op::Input, op::Weight, op::Iota, op::Pointwise, op::Reshape, op::Permute, op::Slice,
-                        op::Broadcast, op::Pad, op::Concat, op::Gather, op::Reduce, op::Scan, op::Normalize,
-                        op::MatMul, op::Convolution, op::Pool, op::Search, op::CheckOffsets,
-                        op::ReduceSequences, op::Attention>;
+using Op =
+    std::variant<op::Input, op::Weight, op::Iota, op::Pointwise, op::Reshape, op::Permute, op::Slice,
+                 op::Broadcast, op::Pad, op::Concat, op::Gather, op::Blend, op::Scatter, op::Sort, op::Reduce,
+                 op::Scan, op::Normalize, op::MatMul, op::Convolution, op::Pool, op::Search, op::CheckOffsets,
+                 op::ReduceSequences, op::Attention, op::Suppress, op::RoiAlign, op::Check, op::Custom>;
 
 std::string name_of(const Op& op);  // "matmul"; stored files use these names
 std::string to_string(Reduction kind);
+std::string to_string(Merge kind);
 std::string to_string(op::Normalize::Kind kind);
 
 }  // namespace ingot::ir

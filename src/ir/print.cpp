@@ -1,4 +1,5 @@
 // A graph as text for people: a line for each node.
+#include <algorithm>
 #include <unordered_map>
 
 #include "base/format.h"
@@ -32,6 +33,12 @@ std::string print_primitive(const Node& node, const Names& names) {
       [](const Shape& shape) { return shape.empty() ? "" : ingot::to_string(shape); },
       [](const std::vector<int>& axes) { return axes.empty() ? "" : ingot::to_string(axes); },
       [](const std::array<int64_t, 2>& pair) { return formatted("[{}, {}]", pair[0], pair[1]); },
+      [](const std::vector<double>& values) {
+        std::vector<std::string> texts(values.size());
+        std::transform(values.begin(), values.end(), texts.begin(),
+                       [](double x) { return formatted("{}", x); });
+        return formatted("[{}]", join(texts, ", "));
+      },
       [](op::Normalize::Kind kind) { return to_string(kind); },
       [](const auto& value) { return formatted("{}", value); }};
   const auto add = [&](const char* name, const auto& value) {

@@ -10,65 +10,6 @@
 namespace ingot::ir {
 namespace {
 
-bool mixes(DType a, DType b) { return computed_as(a) == computed_as(b); }
-
-bool accepts(Fn fn, DType dtype) {
-  if (fn >= Fn::Exp && fn <= Fn::Gelu) return is_float(dtype);
-  if (fn == Fn::Not || fn == Fn::And || fn == Fn::Or || fn == Fn::Xor) return !is_float(dtype);
-  return true;
-}
-
-void check_leaf(const Step& step, const std::vector<DType>& operands) {
-  if (step.fn == Fn::Scalar) {
-    if (std::holds_alternative<double>(step.scalar) && !is_float(step.dtype)) {
-      refuse("the floating-point scalar {} cannot have type {}", std::get<double>(step.scalar), step.dtype);
-    }
-  } else if (step.operand < 0 || step.operand >= std::ssize(operands)) {
-    refuse("an expression reads operand {} of {}", step.operand, operands.size());
-  } else if (!mixes(step.dtype, operands[step.operand])) {
-    refuse("an expression reads an operand of type {} as {}", operands[step.operand], step.dtype);
-  }
-}
-
-void check_function(const Step& step, std::vector<DType> arguments) {
-  if (step.fn == Fn::Cast) return;
-  if (step.fn == Fn::Select) {
-    if (arguments[0] != DType::Bool) refuse("select needs a condition of type bool, not {}", arguments[0]);
-    arguments.erase(arguments.begin());
-  }
-  const DType dtype = arguments.front();
-  if (!mixes(dtype, arguments.back())) {
-    refuse("{} cannot mix {} and {}; cast one of them", step.fn, dtype, arguments.back());
-  }
-  if (!accepts(step.fn, dtype)) refuse("{} does not take {}", step.fn, dtype);
-  if (!mixes(step.dtype, is_comparison(step.fn) ? DType::Bool : dtype)) {
-    refuse("{} of {} cannot give {}", step.fn, dtype, step.dtype);
-  }
-}
-
-// The type of an expression whose operands are `types`, then `operands`, which must all have `shape`.
-DType check_expr(const Expr& expr, std::vector<DType> types, const std::vector<Value>& operands,
-                 const Shape& shape) {
-  for (const Value& operand : operands) {
-    if (operand->shape != shape) refuse("an expression over {} has an operand of {}", shape, operand->shape);
-    types.push_back(operand->dtype);
-  }
-  if (expr.empty()) refuse("an expression is empty");
-  for (int i = 0; i < std::ssize(expr.steps); ++i) {
-    const Step& step = expr.steps[i];
-    if (std::ssize(step.arguments) != arity(step.fn)) {
-      refuse("{} takes {} arguments, not {}", step.fn, arity(step.fn), step.arguments.size());
-    }
-    std::vector<DType> arguments;
-    for (const int argument : step.arguments) {
-      if (argument < 0 || argument >= i) refuse("step {} of an expression reads step {}", i, argument);
-      arguments.push_back(expr.steps[argument].dtype);
-    }
-    arguments.empty() ? check_leaf(step, types) : check_function(step, arguments);
-  }
-  return expr.steps.back().dtype;
-}
-
 // One overload for each primitive.
 struct Rules {
   const Node& node;
@@ -227,19 +168,54 @@ struct Rules {
     return {first.dtype, shape};
   }
 
-  Type operator()(const op::Gather& /*op*/) const {
-    expect_inputs(2, true);
+  // The indices are the inputs from `first` on. The result has their axes but the last `summed`.
+  Type gathered(int first, int summed) const {
+    expect_inputs(first + 1, true);
     const Node& data = *node.inputs[0];
-    const int count = static_cast<int>(node.inputs.size()) - 1;
+    const int count = static_cast<int>(node.inputs.size()) - first;
     if (count > data.rank()) illegal("there are more indices than axes");
     Shape shape = node.inputs[1]->shape;
-    for (int i = 1; i <= count; ++i) {
+    for (int i = first; i < first + count; ++i) {
       const Node& index = *node.inputs[i];
       if (is_float(index.dtype) || index.dtype == DType::Bool) illegal("indices must be integers");
       if (index.shape != shape) illegal("the indices differ in shape");
     }
+    if (summed < 0 || summed > std::ssize(shape)) illegal("the indices lack {} axes of taps", summed);
+    shape.resize(shape.size() - summed);
     shape.insert(shape.end(), data.shape.begin() + count, data.shape.end());
     return {data.dtype, shape};
+  }
+
+  void expect_type(int input, DType dtype, const Shape& shape) const {
+    if (!mixes(node.inputs[input]->dtype, dtype) || node.inputs[input]->shape != shape)
+      illegal("input {} must be {}{}", input, dtype, shape);
+  }
+
+  Type operator()(const op::Gather& /*op*/) const { return gathered(1, 0); }
+
+  Type operator()(const op::Blend& op) const {
+    Type type = gathered(2, op.tap_axes);
+    if (!is_float(type.dtype) || !mixes(type.dtype, node.inputs[1]->dtype)) illegal("expected floats");
+    return type;
+  }
+
+  Type operator()(const op::Scatter& /*op*/) const {
+    expect_inputs(4);
+    const Node &data = *node.inputs[0], &updates = *node.inputs[1];
+    if (data.rank() != 3 || updates.rank() != 3) illegal("expected 3 dimensions");
+    expect_type(1, data.dtype, {data.shape[0], updates.shape[1], data.shape[2]});
+    for (const int i : {2, 3}) expect_type(i, DType::I64, {data.shape[0], updates.shape[1]});
+    return {data.dtype, data.shape};
+  }
+
+  Type operator()(const op::Sort& op) const {
+    const Node& x = only_input();
+    expect_axes({op.axis}, x.rank());
+    Shape shape = x.shape;
+    if (at_most(op.count, shape[op.axis]).never()) illegal("there are fewer than {} elements", op.count);
+    if (shape[op.axis].max() >= INT32_MAX) illegal("a sort takes fewer than {} elements", INT32_MAX);
+    shape[op.axis] = op.count;
+    return {DType::I64, shape};
   }
 
   Type operator()(const op::Reduce& op) const {
@@ -260,8 +236,8 @@ struct Rules {
   Type operator()(const op::Scan& op) const {
     const Node& x = only_input();
     expect_axes({op.axis}, x.rank());
-    if ((op.kind != Reduction::Sum && op.kind != Reduction::Product) || x.dtype == DType::Bool) {
-      illegal("expected a sum or product of numbers, not {} of {}", op.kind, x.dtype);
+    if (op.kind == Reduction::Mean || op.kind >= Reduction::ArgMin || x.dtype == DType::Bool) {
+      illegal("expected a sum, product, minimum or maximum of numbers, not {} of {}", op.kind, x.dtype);
     }
     return {x.dtype, x.shape};
   }
@@ -370,11 +346,42 @@ struct Rules {
       illegal("the scores must stay {}", computed_as(dtype));
     return {dtype, {q[0], q[1], q[2], v[3]}};
   }
-};
 
-bool takes_epilogue(const Node& node) {
-  return !node.is_leaf() && !node.is_view() && !node.is<op::Pointwise>() && !node.is<op::Concat>();
-}
+  Type operator()(const op::Suppress& /*op*/) const {
+    expect_inputs(2);
+    const Node& boxes = *node.inputs[0];
+    if (!is_float(boxes.dtype) || boxes.rank() != 3 || boxes.shape[2] != 4)
+      illegal("expected boxes of 4 floats");
+    expect_type(1, DType::I64, {boxes.shape[0], boxes.shape[1]});
+    return {DType::Bool, node.inputs[1]->shape};
+  }
+
+  Type operator()(const op::RoiAlign& op) const {
+    expect_inputs(3 + std::max(static_cast<int>(op.scales.size()), 1));
+    const Node &boxes = *node.inputs[0], &first = *node.inputs[3];
+    if (!is_float(boxes.dtype) || boxes.rank() != 2 || boxes.shape[1] != 4)
+      illegal("expected boxes of 4 floats");
+    if (op.scales.empty() || std::min(op.size[0], op.size[1]) < 1 || op.samples < 0)
+      illegal("expected a scale and a positive size");
+    for (const int i : {1, 2}) expect_type(i, DType::I64, {boxes.shape[0]});
+    for (int i = 3; i < std::ssize(node.inputs); ++i) {
+      const Shape& shape = node.inputs[i]->shape;
+      if (shape.size() != 4) illegal("expected features of 4 dimensions");
+      expect_type(i, boxes.dtype, {first.shape[0], shape[1], shape[2], first.shape[3]});
+    }
+    return {first.dtype, {boxes.shape[0], op.size[0], op.size[1], first.shape[3]}};
+  }
+
+  Type operator()(const op::Check& /*op*/) const {
+    expect_type(0, DType::Bool, only_input().shape);
+    return {DType::Bool, node.inputs[0]->shape};
+  }
+
+  Type operator()(const op::Custom& op) const {
+    if (op.threads < 1 || op.threads > 1024) illegal("a block has 1 to 1024 threads, not {}", op.threads);
+    return {node.dtype, node.shape};
+  }
+};
 
 }  // namespace
 
@@ -389,7 +396,7 @@ void check(const Node& node) {
   const Epilogue& epilogue = node.epilogue;
   const bool has_epilogue = !epilogue.expr.empty() || !epilogue.operands.empty();
   if (has_epilogue) {
-    if (!takes_epilogue(node)) rules.illegal("it cannot have an epilogue");
+    if (!node.takes_epilogue()) rules.illegal("it cannot have an epilogue");
     type.dtype = check_expr(epilogue.expr, {type.dtype}, epilogue.operands, type.shape);
   }
   const bool copies = node.is_view() || node.is<op::Concat>() || (node.is<op::Pad>() && !has_epilogue);

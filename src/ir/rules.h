@@ -16,9 +16,13 @@ struct Type {
 Type infer(const Node& node);
 // That, the epilogue, and that the node's own type and shape follow from them.
 void check(const Node& node);
+// The type of an expression whose operands are `types`, then `operands`, which must all have `shape`.
+DType check_expr(const Expr& expr, std::vector<DType> types, const std::vector<Value>& operands,
+                 const Shape& shape);
 
 // The type that steps of this type compute in: F32 for F16 and BF16, else the type itself.
 inline DType computed_as(DType dtype) { return is_half(dtype) ? DType::F32 : dtype; }
+inline bool mixes(DType a, DType b) { return computed_as(a) == computed_as(b); }
 bool is_comparison(Fn fn);
 // How many positions a window takes along `axis`: 0 for height, 1 for width.
 Size window_positions(const Size& input, const Size& size, const Window& window, int axis);

@@ -39,6 +39,7 @@ Json write(const Expr& expr) {
       json["operand"] = step.operand;
     } else if (step.fn != Fn::Scalar) {
       json["arguments"] = step.arguments;
+      if (step.fn == Fn::Custom) json["code"] = step.code;
     } else if (const auto* size = std::get_if<Size>(&step.scalar)) {
       json["size"] = write(*size);
     } else {
@@ -72,6 +73,7 @@ class Writer {
       }
     }
     json["inputs"] = ids(graph.inputs);
+    json["checks"] = ids(graph.checks);
     for (const auto& [symbol, bound, count] : graph.counted) {
       json["counted"].push_back({{"name", symbol.name},
                                  {"min", symbol.min},
@@ -150,6 +152,7 @@ class Reader {
     }
     for (const Json& x : json.at("nodes")) nodes_.push_back(node(x));
     graph_.inputs = get<std::vector<Value>>(json.at("inputs"));
+    graph_.checks = get<std::vector<Value>>(json.at("checks"));
     for (const Json& x : json.at("counted")) {
       const Symbol& symbol = symbols_[graph_.symbols.size() + graph_.counted.size()];
       graph_.counted.push_back({symbol, get<Size>(x.at("bound")), get<Value>(x.at("node"))});
@@ -183,6 +186,7 @@ class Reader {
   void read(const Json& json, Expr& expr) const { read(json, expr.steps); }
   static void read(const Json& json, DType& dtype) { dtype = parse_dtype(json.get<std::string>()); }
   static void read(const Json& json, Reduction& kind) { kind = named(json, Reduction::ArgMax); }
+  static void read(const Json& json, Merge& kind) { kind = named(json, Merge::Max); }
   static void read(const Json& json, op::Normalize::Kind& kind) {
     kind = named(json, op::Normalize::Kind::LogSoftmax);
   }
@@ -197,6 +201,7 @@ class Reader {
       read(json.at("operand"), step.operand);
     } else if (step.fn != Fn::Scalar) {
       read(json.at("arguments"), step.arguments);
+      if (step.fn == Fn::Custom) read(json.at("code"), step.code);
     } else {
       step.scalar =
           json.contains("size") ? Scalar(get<Size>(json.at("size"))) : get<double>(json.at("float"));

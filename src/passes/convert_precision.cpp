@@ -82,6 +82,8 @@ bool is_exempt(const Node& node, const Precision& precision) {
 
 bool sums(const Node& node) {
   const auto* pool = node.as<op::Pool>();
+  const auto* scatter = node.as<op::Scatter>();
+  if (scatter != nullptr) return scatter->kind == Merge::Sum || scatter->kind == Merge::Product;
   return node.is<op::Reduce>() || node.is<op::Scan>() || (pool != nullptr && pool->kind == Reduction::Sum);
 }
 
@@ -90,6 +92,13 @@ bool reads_masks(const Node& node) {
   if (const auto* norm = node.as<op::Normalize>()) return norm->kind >= op::Normalize::Kind::Softmax;
   const auto* reduce = node.as<op::Reduce>();
   return reduce != nullptr && reduce->kind >= Reduction::Min;
+}
+
+// Masks, coordinates and what is put in order.
+bool needs_exact_input(const Node& node, size_t input) {
+  if (node.is<op::Attention>()) return input >= 3;
+  if (node.is<op::Blend>()) return input == 1;
+  return input == 0 && (node.is<op::Sort>() || node.is<op::Suppress>() || node.is<op::RoiAlign>());
 }
 
 // The products that are summed, and the powers with all that lies between them and a sum.
@@ -127,7 +136,7 @@ std::unordered_set<Value> values_to_keep(const Graph& graph, const Precision& pr
     const Node& node = **at;
     const bool all = kept.contains(*at) || needs_all_digits(node) || reads_masks(node);
     for (size_t i = 0; i < node.inputs.size(); ++i) {
-      if ((all || (node.is<op::Attention>() && i >= 3)) && is_cheap_to_keep(*node.inputs[i]))
+      if ((all || needs_exact_input(node, i)) && is_cheap_to_keep(*node.inputs[i]))
         kept.insert(node.inputs[i]);
     }
   }
@@ -138,10 +147,11 @@ std::unordered_set<Value> values_to_keep(const Graph& graph, const Precision& pr
     const auto is_large = [&](const Value& x) {
       return large.contains(x) || x->dtype == DType::I64 || x->dtype == DType::I32;
     };
-    const bool selects = node->is<op::Gather>() || node->is<op::Pool>();
-    const bool inherits =
-        selects ? large.contains(node->inputs[0])
-                : is_elementwise(*node) && std::any_of(node->inputs.begin(), node->inputs.end(), is_large);
+    const bool selects = node->is<op::Gather>() || node->is<op::Pool>() || node->is<op::Blend>();
+    const bool passes_on = is_elementwise(*node) || node->is<op::Scatter>();
+    const auto end = node->is<op::Scatter>() ? node->inputs.begin() + 2 : node->inputs.end();
+    const bool inherits = selects ? large.contains(node->inputs[0])
+                                  : passes_on && std::any_of(node->inputs.begin(), end, is_large);
     if (is_float(node->dtype) && (sums(*node) || inherits || has_large_constant(*node) ||
                                   has_tiny_constant(*node) || is_exempt(*node, precision)))
       large.insert(node);
@@ -185,7 +195,10 @@ void convert_precision(Graph& graph, const Precision& precision) {
       replacements[old] = apply_view(*old, node.inputs[0]);
       continue;
     }
-    if (is_convertible(node.dtype)) {
+    if (old->is<op::Custom>()) {  // its code is written for its types
+      for (size_t i = 0; i < node.inputs.size(); ++i)
+        node.inputs[i] = converted(node.inputs[i], old->inputs[i]->dtype);
+    } else if (is_convertible(node.dtype)) {
       if (!kept.contains(old) || precision.dtype == DType::F32) node.dtype = precision.dtype;
       if (is_exempt(node, precision)) node.dtype = DType::F32;
       size_t alike = 0;  // the inputs that must have the node's type
@@ -196,10 +209,10 @@ void convert_precision(Graph& graph, const Precision& precision) {
     }
     replacements[old] = make_node(std::move(node));
   }
-  for (Output& output : graph.outputs) {
-    const LayerScope scope(output.value->layers);
-    output.value = converted(replacements.at(output.value), output.value->dtype);
-  }
+  map_roots(graph, [&](const Value& root) {
+    const LayerScope scope(root->layers);
+    return converted(replacements.at(root), root->dtype);
+  });
 }
 
 }  // namespace ingot::passes

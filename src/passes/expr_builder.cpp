@@ -56,6 +56,9 @@ int ExprBuilder::append(const Expr& expr, const std::vector<int>& operands) {
     for (int& argument : arguments) argument = places[argument];
     if (step.fn == Fn::Operand) {
       places.push_back(operands[step.operand]);
+    } else if (step.fn == Fn::Custom) {
+      places.push_back(
+          intern({.fn = step.fn, .dtype = step.dtype, .arguments = arguments, .code = step.code}));
     } else {
       places.push_back(step.fn == Fn::Scalar ? scalar(step.scalar, step.dtype)
                                              : apply(step.fn, step.dtype, arguments));

@@ -10,8 +10,8 @@ using namespace ir;
 namespace {
 
 bool takes_epilogue(const Node& node) {
-  return !node.is_leaf() && !node.is_view() && !node.is<op::Pointwise>() && !node.is<op::Concat>() &&
-         !node.is<op::Attention>() && !node.is<op::CheckOffsets>() && node.epilogue.expr.empty();
+  return node.takes_epilogue() && !node.is<op::Attention>() && !node.is<op::CheckOffsets>() &&
+         node.epilogue.expr.empty();
 }
 
 }  // namespace

@@ -32,10 +32,12 @@ Tensor evaluate_node(const ir::Node& node, const Values& values, const SymbolVal
   if (std::any_of(call.shape.begin(), call.shape.end(), [](int64_t size) { return size < 0; })) {
     call.refuse(formatted("the inputs are too small: its result {} would be {}", node.shape, call.shape));
   }
-  const Tensor result = std::visit(Overloaded{[&](const ir::op::Input&) { return values.at(&node); },
-                                              [&](const ir::op::Weight&) { return values.at(&node); },
-                                              [&](const auto& op) { return evaluate(op, call); }},
-                                   node.op);
+  const Tensor result = std::visit(
+      Overloaded{[&](const ir::op::Input&) { return values.at(&node); },
+                 [&](const ir::op::Weight&) { return values.at(&node); },
+                 [&](const ir::op::Custom&) -> Tensor { call.refuse("device code cannot run on the CPU"); },
+                 [&](const auto& op) { return evaluate(op, call); }},
+      node.op);
   if (node.epilogue.expr.empty()) return result.dtype == node.dtype ? result : dense(result, node.dtype);
   call.inputs = look_up(node.epilogue.operands, values);
   call.inputs.insert(call.inputs.begin(), result);

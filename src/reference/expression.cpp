@@ -91,6 +91,18 @@ struct StepRunner {
       case Fn::Tanh: return unary([](T x) { return std::tanh(x); });
       case Fn::Erf: return unary([](T x) { return std::erf(x); });
       case Fn::Sigmoid: return unary([](T x) { return 1 / (1 + std::exp(-x)); });
+      case Fn::Tan: return unary([](T x) { return std::tan(x); });
+      case Fn::Asin: return unary([](T x) { return std::asin(x); });
+      case Fn::Acos: return unary([](T x) { return std::acos(x); });
+      case Fn::Atan: return unary([](T x) { return std::atan(x); });
+      case Fn::Sinh: return unary([](T x) { return std::sinh(x); });
+      case Fn::Cosh: return unary([](T x) { return std::cosh(x); });
+      case Fn::Asinh: return unary([](T x) { return std::asinh(x); });
+      case Fn::Acosh: return unary([](T x) { return std::acosh(x); });
+      case Fn::Atanh: return unary([](T x) { return std::atanh(x); });
+      case Fn::Erfc: return unary([](T x) { return std::erfc(x); });
+      case Fn::Lgamma: return unary([](T x) { return std::lgamma(x); });
+      case Fn::Atan2: return binary([](T y, T x) { return std::atan2(y, x); });
       case Fn::Gelu: return unary([](T x) { return x / 2 * std::erfc(-x / std::numbers::sqrt2_v<T>); });
       default: fail(ErrorKind::Internal, "{} has no meaning for floats", step.fn);
     }

@@ -29,10 +29,20 @@ Tensor evaluate(const ir::op::Broadcast& op, const Call& call);
 Tensor evaluate(const ir::op::Pad& op, const Call& call);
 Tensor evaluate(const ir::op::Concat& op, const Call& call);
 Tensor evaluate(const ir::op::Gather& op, const Call& call);
+Tensor evaluate(const ir::op::Check& op, const Call& call);
 // `expr` over the call's inputs, stored in the node's type.
 Tensor evaluate(const ir::Expr& expr, const Call& call);
 
+// indexed.cpp
+Tensor evaluate(const ir::op::Blend& op, const Call& call);
+Tensor evaluate(const ir::op::Scatter& op, const Call& call);
+
+// detection.cpp
+Tensor evaluate(const ir::op::Suppress& op, const Call& call);
+Tensor evaluate(const ir::op::RoiAlign& op, const Call& call);
+
 // rows.cpp
+Tensor evaluate(const ir::op::Sort& op, const Call& call);
 Tensor evaluate(const ir::op::Reduce& op, const Call& call);
 Tensor evaluate(const ir::op::Scan& op, const Call& call);
 Tensor evaluate(const ir::op::Normalize& op, const Call& call);

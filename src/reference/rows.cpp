@@ -132,14 +132,38 @@ Tensor evaluate(const ir::op::Reduce& op, const Call& call) {
   return result;
 }
 
+Tensor evaluate(const ir::op::Sort& op, const Call& call) {
+  const Tensor& x = call.inputs[0];
+  if (call.shape[op.axis] > x.shape[op.axis])
+    call.refuse(formatted("axis {} of {} has fewer than {} elements", op.axis, x.shape, call.shape[op.axis]));
+  Tensor result = Tensor::allocate(DType::I64, call.shape);
+  const Rows out = Rows::of(result, {op.axis});
+  with_lane(x.dtype, [&]<class T>(T) {
+    const auto is_below = [](T a, T b) { return a < b || (std::isnan(b) && !std::isnan(a)); };
+    Rows::of(x, {op.axis}).for_each<T>([&](int64_t i, std::span<T> row) {
+      std::vector<int64_t> order(row.size());
+      std::iota(order.begin(), order.end(), int64_t{0});
+      std::stable_sort(order.begin(), order.end(), [&](int64_t a, int64_t b) {
+        return op.descending ? is_below(row[b], row[a]) : is_below(row[a], row[b]);
+      });
+      out.elements.write(i * out.length, out.length, order.data());
+    });
+  });
+  return result;
+}
+
 Tensor evaluate(const ir::op::Scan& op, const Call& call) {
-  const bool is_sum = op.kind == Reduction::Sum;
   return with_lane(call.inputs[0].dtype, [&]<class T>(T) {
+    const auto combine = [&](Total<T> a, Total<T> b) {
+      if (op.kind == Reduction::Sum) return scalar::add(a, b);
+      if (op.kind == Reduction::Product) return scalar::mul(a, b);
+      return op.kind == Reduction::Min ? scalar::min(a, b) : scalar::max(a, b);
+    };
     return change_rows<T>(call, {op.axis}, [&](std::span<T> row) {
-      Total<T> total = is_sum ? 0 : 1;
-      for (T& x : row) {
-        total = is_sum ? scalar::add<Total<T>>(total, x) : scalar::mul<Total<T>>(total, x);
-        x = static_cast<T>(total);
+      Total<T> total = 0;
+      for (size_t i = 0; i < row.size(); ++i) {
+        total = i == 0 ? row[i] : combine(total, row[i]);
+        row[i] = static_cast<T>(total);
       }
     });
   });

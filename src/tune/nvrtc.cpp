@@ -123,8 +123,9 @@ std::string run_compiler(const Nvrtc& nvrtc, const plan::Kernel& kernel, bool is
     return contents;
   };
   if (nvrtc.compile(program, static_cast<int>(options.size()), options.data()) != 0) {
-    fail(ErrorKind::Internal, "NVRTC {} rejects kernel {}:\n{}\n{}", nvrtc.release, kernel.name,
-         fetch(nvrtc.log_size, nvrtc.log).c_str(), kernel.source);
+    const bool is_users = kernel.source.find(codegen::kUsersCode) != std::string::npos;
+    fail(is_users ? ErrorKind::Compile : ErrorKind::Internal, "NVRTC {} rejects kernel {}:\n{}\n{}",
+         nvrtc.release, kernel.name, fetch(nvrtc.log_size, nvrtc.log).c_str(), kernel.source);
   }
   return spilled_bytes_in(fetch(nvrtc.log_size, nvrtc.log)) + ' ' +
          (is_hopper ? std::string(1, '\0') : fetch(nvrtc.ptx_size, nvrtc.ptx)) +

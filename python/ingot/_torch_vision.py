@@ -1,0 +1,60 @@
+"""Keeps torchvision's batched NMS and multi-level RoIAlign whole in a trace.
+
+Both are Python that loops over what the data selects. src/import gives the meaning of the operators here.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+from collections.abc import Iterator, Sequence
+from typing import Any
+from unittest import mock
+
+import torch
+
+_library = torch.library.Library("ingot", "FRAGMENT")  # type: ignore[no-untyped-call]
+for _schema in (
+    "batched_nms(Tensor boxes, Tensor scores, Tensor classes, float iou_threshold) -> Tensor",
+    "multilevel_roi_align(Tensor[] features, Tensor rois, Tensor levels, float[] scales, int pooled_height, "
+    "int pooled_width, int sampling_ratio) -> Tensor",
+):
+    _library.define(_schema)  # type: ignore[no-untyped-call]
+
+
+@torch.library.register_fake("ingot::batched_nms", lib=_library)
+def _kept(boxes: torch.Tensor, *_: Any) -> torch.Tensor:
+    return boxes.new_empty(torch.library.get_ctx().new_dynamic_size(), dtype=torch.int64)
+
+
+@torch.library.register_fake("ingot::multilevel_roi_align", lib=_library)
+def _pooled(features: Sequence[torch.Tensor], rois: torch.Tensor, *options: Any) -> torch.Tensor:
+    return features[0].new_empty([rois.shape[0], features[0].shape[1], *options[2:4]])
+
+
+def _batched_nms(boxes: Any, scores: Any, idxs: Any, iou_threshold: float) -> Any:
+    return torch.ops.ingot.batched_nms(boxes, scores, idxs, iou_threshold)
+
+
+def _multiscale_roi_align(
+    features: Any, boxes: Any, size: Sequence[int], sampling_ratio: int, scales: Any, mapper: Any
+) -> Any:
+    rois = sys.modules["torchvision.ops.poolers"]._convert_to_roi_format(boxes)
+    return torch.ops.ingot.multilevel_roi_align(features, rois, mapper(boxes), scales, *size, sampling_ratio)
+
+
+@contextlib.contextmanager
+def whole_detection_operators() -> Iterator[None]:
+    replacements = {
+        "torchvision.ops": {"batched_nms": _batched_nms},
+        # The last two serve a module that imported `batched_nms` by name.
+        "torchvision.ops.boxes": dict.fromkeys(
+            ["batched_nms", "_batched_nms_vanilla", "_batched_nms_coordinate_trick"], _batched_nms
+        ),
+        "torchvision.ops.poolers": {"_multiscale_roi_align": _multiscale_roi_align},
+    }
+    with contextlib.ExitStack() as stack:
+        for name, functions in replacements.items():
+            if name in sys.modules:  # a model that uses it has imported it
+                stack.enter_context(mock.patch.multiple(sys.modules[name], **functions))  # type: ignore[call-overload]
+        yield

@@ -1,0 +1,16 @@
+// Takes a size apart, for those who compute it by other means than Size::evaluate.
+#pragma once
+
+#include "ingot/size.h"
+
+namespace ingot {
+
+struct SizeParts {
+  enum class Kind { Sum, Product, Quotient, Min, Max } kind;
+  Size a, b;
+};
+
+// Empty for a constant or a symbol.
+std::optional<SizeParts> parts_of(const Size& size);
+
+}  // namespace ingot

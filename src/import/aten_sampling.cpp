@@ -1,0 +1,141 @@
+// Resizing and sampling, and torchvision's detection operators.
+#include <cmath>
+
+#include "import/aten_table.h"
+
+namespace ingot::importer {
+namespace {
+
+bool is_named(Op op, std::string_view part) { return op.name.find(part) != std::string::npos; }
+
+// floor(size * factor)
+Size scaled(const Size& size, double factor) {
+  if (size.is_constant()) return static_cast<int64_t>(static_cast<double>(size.constant()) * factor);
+  constexpr int64_t kDenominator = 1024;
+  const double numerator = factor * kDenominator;
+  if (numerator != std::floor(numerator))
+    refuse("cannot scale the dynamic size {} by {}; give a size", size, factor);
+  return floor_div(size * static_cast<int64_t>(numerator), kDenominator);
+}
+
+struct Side {
+  Size source, size;
+  std::optional<double> factor;
+};
+
+// The overloads named "vec" have either sizes or factors; the others have sizes, and end with an optional
+// factor for each.
+std::vector<Side> sides_of(Op op) {
+  const Shape sizes = op["output_size"].sizes();
+  const Argument::List factors = op["scale_factors"].list();
+  const int count = op.x()->rank() - 2;
+  std::vector<Side> sides;
+  for (int i = 0; i < count; ++i) {
+    std::optional<double> factor;
+    if (!factors.empty()) factor = factors.at(i).number();
+    if (!is_named(op, ".vec"))
+      factor = op[static_cast<int>(op.arguments.size()) - count + i].optional_number();
+    const Size& source = op.x()->shape[2 + i];
+    sides.push_back({source, sizes.empty() ? scaled(source, factor.value()) : sizes.at(i), factor});
+  }
+  return sides;
+}
+
+Value upsample_nearest(Op op) {
+  Value x = move_axis(op.x(), 1, -1);
+  int axis = 1;
+  for (const auto& [source, size, factor] : sides_of(op))
+    x = resize_nearest(x, axis++, size, factor, is_named(op, "exact"), op.x()->rank() == 4);
+  return move_axis(x, -1, 1);
+}
+
+Value upsample(Op op) {
+  const bool antialiases = is_named(op, "_aa"), aligns = op["align_corners"].flag();
+  const DType dtype = op.x()->dtype == DType::F64 ? DType::F64 : DType::F32;
+  const std::vector<Side> sides = sides_of(op);
+  // PyTorch copies an image that keeps its size, whatever the factors.
+  Condition is_copy{antialiases ? -1 : 0};
+  for (const Side& side : sides) is_copy = is_copy & equal(side.source, side.size);
+
+  std::vector<Resampled> axes;
+  for (int i = 0; i < std::ssize(sides); ++i) {
+    const auto& [source, size, factor] = sides[i];
+    const bool by_factor = factor && !aligns;
+    if (is_copy.always() || (source == size && (!by_factor || *factor == 1))) continue;
+    const Size from = aligns ? source - 1 : source, to = aligns ? size - 1 : size;
+    Term step = by_factor ? as_type(1 / *factor, dtype) : where(is_less(0, to), as_type(from, dtype) / to, 0);
+    if (by_factor && !is_copy.never()) step = where(is_at_most(0, is_copy.margin), 1, step);
+    const Term at = as_type(ir::iota(size), dtype);
+    Resampled& side = axes.emplace_back(
+        Resampled{2 + i, build(aligns && !antialiases ? at * step : (at + 0.5) * step - 0.5)});
+    if (!antialiases) continue;
+    side.stretch = maximum(step, 1);
+    side.most_stretch = std::max(
+        by_factor ? 1 / *factor
+                  : static_cast<double>(from.max()) / static_cast<double>(std::max<int64_t>(to.min(), 1)),
+        1.0);
+  }
+  return resample(op.x(), axes,
+                  {is_named(op, "cubic") ? Filter::Kind::Cubic : Filter::Kind::Linear,
+                   antialiases ? -0.5 : -0.75, antialiases});
+}
+
+Value grid_sampler(Op op) {
+  constexpr std::array kKinds{Filter::Kind::Linear, Filter::Kind::Nearest, Filter::Kind::Cubic};
+  constexpr std::array kOutsides{Outside::Zeros, Outside::Border, Outside::Reflection};
+  return grid_sample(op.x(), op["grid"].tensor(), kKinds.at(op["interpolation_mode"].integer()),
+                     kOutsides.at(op["padding_mode"].integer()), op["align_corners"].flag());
+}
+
+// Each row of `rois` is an image's index and a box.
+Value align_rois(Op op, const std::vector<Value>& features, const std::vector<double>& scales) {
+  const Value& rois = op["rois"].tensor();
+  const ir::op::RoiAlign options{{op["pooled_height"].integer(), op["pooled_width"].integer()},
+                                 scales,
+                                 std::max<int64_t>(op["sampling_ratio"].integer(), 0),
+                                 op["aligned"].flag()};
+  return roi_align(features, options, narrow(rois, 1, 1, 4), ir::cast(select(rois, 1, 0), DType::I64),
+                   op["levels"].tensor_or_null());
+}
+
+}  // namespace
+
+// The indices of the boxes that stay, by falling score.
+Value kept_boxes(Op op) {
+  const Value classes = op["classes"].tensor_or_null();
+  const auto [order, kept] =
+      suppress(unsqueeze(op.x(), 0), unsqueeze(op["scores"].tensor(), 0),
+               classes ? unsqueeze(classes, 0) : nullptr, nullptr, op["iou_threshold"].number());
+  return product(order->shape) == 0 ? squeeze(order, {0}) : index(squeeze(order, {0}), {squeeze(kept, {0})});
+}
+
+Value align_rois_on_levels(Op op) {
+  std::vector<double> scales;
+  for (const Argument& scale : op["scales"].list()) scales.push_back(scale.number());
+  return align_rois(op, op[0].tensors(), scales);
+}
+
+Table sampling_rows() {
+  return {
+      {"upsample_nearest1d upsample_nearest1d.vec upsample_nearest2d upsample_nearest2d.vec "
+       "upsample_nearest3d upsample_nearest3d.vec _upsample_nearest_exact1d _upsample_nearest_exact1d.vec "
+       "_upsample_nearest_exact2d _upsample_nearest_exact2d.vec _upsample_nearest_exact3d "
+       "_upsample_nearest_exact3d.vec",
+       [](Op op) { return upsample_nearest(op); }},
+      {"upsample_linear1d upsample_linear1d.vec upsample_bilinear2d upsample_bilinear2d.vec "
+       "upsample_trilinear3d upsample_trilinear3d.vec upsample_bicubic2d upsample_bicubic2d.vec "
+       "_upsample_bilinear2d_aa _upsample_bilinear2d_aa.vec _upsample_bicubic2d_aa "
+       "_upsample_bicubic2d_aa.vec",
+       [](Op op) { return upsample(op); }},
+      {"grid_sampler grid_sampler_2d grid_sampler_3d", [](Op op) { return grid_sampler(op); }},
+  };
+}
+
+Table torchvision_rows() {
+  return {
+      {"nms", [](Op op) { return kept_boxes(op); }},
+      {"roi_align", [](Op op) { return align_rois(op, {op.x()}, {op["spatial_scale"].number()}); }},
+  };
+}
+
+}  // namespace ingot::importer

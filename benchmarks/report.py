@@ -33,11 +33,14 @@ def _row(result: dict[str, Any]) -> dict[str, str]:
     }
 
 
+def table(rows: list[dict[str, str]]) -> list[str]:
+    lines = [list(rows[0]), ["---"] * len(rows[0]), *(list(row.values()) for row in rows)]
+    return ["| " + " | ".join(cells) + " |" for cells in lines]
+
+
 def markdown(machine: dict[str, str], results: dict[str, Any]) -> str:
-    rows = [_row(result) for result in results.values()]
-    table = [list(rows[0]), ["---"] * len(rows[0]), *(list(row.values()) for row in rows)]
     lines = [", ".join(f"{key}: {value}" for key, value in machine.items()), ""]
-    lines += ["| " + " | ".join(cells) + " |" for cells in table]
+    lines += table([_row(result) for result in results.values()])
     lines += [
         "",
         "Pairs are Ingot / torch.compile. Times are medians of single calls. Errors are relative L2 against",

@@ -28,6 +28,7 @@ from .symbols import declared_bounds
 
 # Dispatch would take these apart into whatever suits PyTorch's own kernels on that device.
 _KEPT_WHOLE = (
+    aten.adaptive_avg_pool2d.default,
     aten.linear.default,
     aten.matmul.default,
     aten.rms_norm.default,

@@ -70,7 +70,7 @@ bool is_cheap_to_keep(const Node& node) {
 
 bool is_within(const Node& node, const std::string& module) {
   return std::any_of(node.layers.begin(), node.layers.end(), [&](const std::string& layer) {
-    return layer == module || layer.starts_with(module + ".");
+    return layer == module || layer.starts_with(module + ".") || layer.starts_with(module + "/");
   });
 }
 
@@ -116,7 +116,7 @@ std::unordered_set<Value> large_summands(const std::vector<Value>& order) {
   }
   for (auto at = order.rbegin(); at != order.rend(); ++at) {
     const Node& node = **at;
-    if (!sums(node) && !summands.contains(*at)) continue;
+    if (!sums(node) && !node.is<op::Blend>() && !summands.contains(*at)) continue;
     for (const Value& input : node.inputs) {
       if (powers.contains(input)) summands.insert(input);
     }
@@ -142,7 +142,7 @@ std::unordered_set<Value> values_to_keep(const Graph& graph, const Precision& pr
   }
   // Forwards from extreme constants, sums and exempt layers, and from integers, which halves count only to
   // 256 or 2048.
-  std::unordered_set<Value> large;
+  std::unordered_set<Value> large, summands = large_summands(order);
   for (const Value& node : order) {
     const auto is_large = [&](const Value& x) {
       return large.contains(x) || x->dtype == DType::I64 || x->dtype == DType::I32;
@@ -150,13 +150,14 @@ std::unordered_set<Value> values_to_keep(const Graph& graph, const Precision& pr
     const bool selects = node->is<op::Gather>() || node->is<op::Pool>() || node->is<op::Blend>();
     const bool passes_on = is_elementwise(*node) || node->is<op::Scatter>();
     const auto end = node->is<op::Scatter>() ? node->inputs.begin() + 2 : node->inputs.end();
-    const bool inherits = selects ? large.contains(node->inputs[0])
+    // Adaptive pooling is a blend.
+    const bool inherits = selects ? large.contains(node->inputs[0]) || summands.contains(node->inputs[0])
                                   : passes_on && std::any_of(node->inputs.begin(), end, is_large);
     if (is_float(node->dtype) && (sums(*node) || inherits || has_large_constant(*node) ||
                                   has_tiny_constant(*node) || is_exempt(*node, precision)))
       large.insert(node);
   }
-  kept.merge(large_summands(order));
+  kept.merge(summands);
   kept.merge(large);
   return kept;
 }

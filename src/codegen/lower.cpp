@@ -58,6 +58,7 @@ class Lowering {
       program_.inputs.push_back(view.buffer);
     }
     program_.weights.assign(graph_.weights.size(), -1);
+    for (size_t i = 0; i < graph_.weights.size(); ++i) weights_[graph_.weights[i].names[0]] = i;
     std::vector<View> outputs;
     for (const ir::Output& output : graph_.outputs) {
       outputs.push_back(allocate(output.value->dtype, dense(output.value->shape), false));
@@ -168,20 +169,17 @@ class Lowering {
   }
 
   View copy(const View& view, const Layout& layout) {
-    for (const auto& [source, result] : copies_) {
+    for (const auto& [source, result] : copies_[view.buffer]) {
       if (source == view && result.layout == layout) return result;
     }
     View result = allocate(view.dtype, layout, view.is_weight && view.layout.is_static());
     ensure_in(result, view);
-    copies_.emplace_back(view, result);
+    copies_[view.buffer].emplace_back(view, result);
     return result;
   }
 
   View lower_weight(const Value& node) {
-    const auto found = std::find_if(
-        graph_.weights.begin(), graph_.weights.end(),
-        [&](const ir::Weight& weight) { return weight.names[0] == node->as<op::Weight>()->name; });
-    int& buffer = program_.weights[found - graph_.weights.begin()];
+    int& buffer = program_.weights[weights_.at(node->as<op::Weight>()->name)];
     if (buffer < 0) buffer = allocate(node->dtype, dense(node->shape), true).buffer;
     return {buffer, node->dtype, dense(node->shape), true};
   }
@@ -279,7 +277,8 @@ class Lowering {
   std::map<std::string, View> inputs_;
   std::unordered_map<Value, View> views_, places_;
   std::unordered_map<Value, int> uses_;
-  std::vector<std::pair<View, View>> copies_;
+  std::unordered_map<std::string_view, size_t> weights_;                // their places in the graph
+  std::unordered_map<int, std::vector<std::pair<View, View>>> copies_;  // by the source's buffer
 };
 
 }  // namespace

@@ -1,7 +1,7 @@
 #include "ir/graph.h"
 
 #include <algorithm>
-#include <set>
+#include <unordered_map>
 #include <unordered_set>
 #include <utility>
 
@@ -25,12 +25,12 @@ void release(const Node* node) {
   waiting = nullptr;
 }
 
-void expect_new(std::set<std::string>& names, const std::string& name, std::string_view what) {
+void expect_new(std::unordered_set<std::string_view>& names, const std::string& name, std::string_view what) {
   if (!names.insert(name).second) fail(ErrorKind::Compile, "two {} are named '{}'", what, name);
 }
 
 void verify_names(const Graph& graph) {
-  std::set<std::string> symbols, inputs, weights, outputs;
+  std::unordered_set<std::string_view> symbols, inputs, weights, outputs;
   for (const Symbol& symbol : graph.symbols) expect_new(symbols, symbol.name, "dimensions");
   for (const Counted& counted : graph.counted) expect_new(symbols, counted.symbol.name, "dimensions");
   for (const Value& input : graph.inputs) {
@@ -59,11 +59,10 @@ void verify_symbols(const Graph& graph, const Size& size) {
   }
 }
 
-void verify_weight(const Graph& graph, const Node& node) {
+void verify_weight(const std::unordered_map<std::string_view, const Weight*>& weights, const Node& node) {
   const std::string& name = node.as<op::Weight>()->name;
-  const auto found = std::find_if(graph.weights.begin(), graph.weights.end(),
-                                  [&](const Weight& weight) { return weight.names[0] == name; });
-  if (found == graph.weights.end()) refuse("weight '{}' is not one of this graph's", name);
+  if (!weights.contains(name)) refuse("weight '{}' is not one of this graph's", name);
+  const Weight* found = weights.at(name);
   if (node.dtype != found->dtype || node.shape != Shape(found->shape.begin(), found->shape.end())) {
     refuse("weight '{}' is {}{}, but is read as {}{}", name, found->dtype, found->shape, node.dtype,
            node.shape);
@@ -140,13 +139,16 @@ void verify(const Graph& graph) {
   if (graph.outputs.empty()) fail(ErrorKind::Compile, "the graph has no output; give it at least one");
   verify_names(graph);
   for (const Guard& guard : graph.guards) verify_symbols(graph, guard.condition.margin);
+  std::unordered_map<std::string_view, const Weight*> weights;
+  for (const Weight& weight : graph.weights) weights[weight.names[0]] = &weight;
+  const std::unordered_set<Value> inputs(graph.inputs.begin(), graph.inputs.end());
   std::vector<Value> nodes = topological_order(graph);
   nodes.insert(nodes.end(), graph.inputs.begin(), graph.inputs.end());
   for (const Value& node : nodes) {
     const LayerScope scope(node->layers);
     for (const Size& size : sizes_in(*node)) verify_symbols(graph, size);
-    if (node->is<op::Weight>()) verify_weight(graph, *node);
-    if (node->is<op::Input>() && std::count(graph.inputs.begin(), graph.inputs.end(), node) == 0) {
+    if (node->is<op::Weight>()) verify_weight(weights, *node);
+    if (node->is<op::Input>() && !inputs.contains(node)) {
       refuse("input '{}' is not one of this graph's", node->as<op::Input>()->name);
     }
   }

@@ -19,9 +19,15 @@ constexpr size_t kMostSteps = 32;
 constexpr double kLow = -60000;
 
 bool is_index_arithmetic(const Value& x) {
-  if (x->is_view()) return is_index_arithmetic(x->inputs[0]);
-  return x->is<op::Iota>() || (x->is<op::Pointwise>() && !is_float(x->dtype) &&
-                               std::all_of(x->inputs.begin(), x->inputs.end(), is_index_arithmetic));
+  std::vector<Value> reached{x};
+  for (size_t i = 0; i < reached.size(); ++i) {
+    const Value node = reached[i];
+    const bool fits =
+        node->is_view() || node->is<op::Iota>() || (node->is<op::Pointwise>() && !is_float(node->dtype));
+    if (!fits || i > 8 * kMostSteps) return false;
+    reached.insert(reached.end(), node->inputs.begin(), node->inputs.end());
+  }
+  return true;
 }
 
 int inline_mask(ExprBuilder& builder, const Value& x, size_t budget) {

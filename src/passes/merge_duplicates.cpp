@@ -1,6 +1,5 @@
 // Common subexpressions: nodes that do the same to the same operands become one.
 #include <cmath>
-#include <map>
 
 #include "passes/passes.h"
 #include "passes/rewrite.h"
@@ -22,15 +21,34 @@ std::vector<bool> signs_of(const Node& node) {
   return signs;
 }
 
+// Equal for equal nodes. It covers what tells apart the many weights, literals and slices of one tensor.
+size_t fingerprint(const Node& node) {
+  size_t hash = node.op.index();
+  const auto add = [&]<class T>(const T& part) { hash = hash * 1000003 + std::hash<T>()(part); };
+  for (const Value& operand : node.operands()) add(operand);
+  for (const Size& size : node.shape) add(size.max());
+  if (const auto* input = node.as<op::Input>()) add(input->name);
+  if (const auto* weight = node.as<op::Weight>()) add(weight->name);
+  if (const auto* cut = node.as<op::Slice>()) add(cut->start.max());
+  if (const auto* pointwise = node.as<op::Pointwise>()) {
+    for (const Step& step : pointwise->expr.steps) {
+      const auto* size = std::get_if<Size>(&step.scalar);
+      size != nullptr ? add(size->max()) : add(std::get<double>(step.scalar));
+    }
+  }
+  return hash;
+}
+
 }  // namespace
 
 void merge_duplicates(Graph& graph) {
-  std::map<std::vector<Value>, std::vector<Value>> by_operands;
+  std::unordered_map<size_t, std::vector<Value>> seen;
   rewrite(graph, [&](const Value& /*old*/, const Value& node) {
-    std::vector<Value>& peers = by_operands[node->operands()];
+    std::vector<Value>& peers = seen[fingerprint(*node)];
     for (const Value& peer : peers) {
-      if (peer->op == node->op && peer->dtype == node->dtype && peer->shape == node->shape &&
-          peer->epilogue.expr == node->epilogue.expr && signs_of(*peer) == signs_of(*node)) {
+      if (peer->op == node->op && peer->operands() == node->operands() && peer->dtype == node->dtype &&
+          peer->shape == node->shape && peer->epilogue.expr == node->epilogue.expr &&
+          signs_of(*peer) == signs_of(*node)) {
         return peer;
       }
     }

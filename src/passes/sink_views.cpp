@@ -19,9 +19,13 @@ struct Chain {
   Value root;
 };
 
+// Views that do not cancel pile up as they sink. Past this many they stay, or the pass would be quadratic.
+constexpr size_t kMostViews = 8;
+
 Chain chain_of(const Value& x) {
   Chain chain{{}, x};
   for (; chain.root->is<op::Reshape>() || chain.root->is<op::Permute>(); chain.root = chain.root->inputs[0]) {
+    if (chain.views.size() == kMostViews) return {{}, x};
     chain.views.push_back(chain.root);
   }
   return chain;

@@ -17,6 +17,8 @@ void optimize(ir::Graph& graph, const std::optional<Precision>& precision, bool 
 
 void simplify(ir::Graph& graph);
 void recognize_attention(ir::Graph& graph);
+void recognize_norms(ir::Graph& graph);
+void recognize_gelu(ir::Graph& graph);
 void sink_views(ir::Graph& graph);
 void merge_duplicates(ir::Graph& graph);
 void fold_batch_norm(ir::Graph& graph, const std::optional<Precision>& precision);

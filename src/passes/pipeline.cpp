@@ -9,6 +9,8 @@ void optimize(ir::Graph& graph, const std::optional<Precision>& precision, bool 
   const std::vector<std::function<void(ir::Graph&)>> pipeline{
       simplify,
       recognize_attention,
+      recognize_norms,
+      recognize_gelu,
       sink_views,
       merge_duplicates,
       [&](ir::Graph& g) { fold_batch_norm(g, precision); },

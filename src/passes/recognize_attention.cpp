@@ -6,6 +6,7 @@
 #include "ir/rules.h"
 #include "passes/expr_builder.h"
 #include "passes/fold.h"
+#include "passes/formula.h"
 #include "passes/passes.h"
 #include "passes/rewrite.h"
 #include "passes/views.h"
@@ -15,6 +16,8 @@ namespace ingot::passes {
 using namespace ir;
 
 namespace {
+
+constexpr int kMostSteps = 64;  // nodes between the first matmul and the softmax, or views over a scale
 
 Shape matrix_of(const Value& x) {
   return x->rank() < 2 ? Shape{} : Shape(x->shape.end() - 2, x->shape.end());
@@ -33,22 +36,22 @@ bool only_converts(const Value& x) {
 }
 
 // The nodes from a matmul up to `x`, each the only user of the one before. Empty if there is no such path.
-std::vector<Value> path_from_product(const Value& x, const Users& users) {
-  if (users.of(x).size() != 1 || computed_as(x->dtype) != DType::F32) return {};
+std::vector<Value> path_from_product(const Value& x, const Users& users, int budget = kMostSteps) {
+  if (budget == 0 || users.of(x).size() != 1 || computed_as(x->dtype) != DType::F32) return {};
   if (x->is<op::MatMul>()) return {x};
   std::vector<Value> best;
   if (!x->is<op::Pointwise>() && !keeps_matrices(x)) return best;
   for (const Value& input : x->inputs) {
-    if (best.empty() && !input->is_constant) best = path_from_product(input, users);
+    if (best.empty() && !input->is_constant) best = path_from_product(input, users, budget - 1);
   }
   if (!best.empty()) best.push_back(x);
   return best;
 }
 
 // `x` without a last multiplication by a number, which goes into `scale`.
-Value without_scale(const Value& x, double& scale) {
-  if (x->is_view()) {
-    const Value source = without_scale(x->inputs[0], scale);
+Value without_scale(const Value& x, double& scale, int budget = kMostSteps) {
+  if (x->is_view() && budget > 0) {
+    const Value source = without_scale(x->inputs[0], scale, budget - 1);
     return source == x->inputs[0] ? x : apply_view(*x, source);
   }
   const auto* pointwise = x->as<op::Pointwise>();
@@ -63,6 +66,34 @@ Value without_scale(const Value& x, double& scale) {
   if (!factor || !std::isnormal(*factor)) return x;
   scale *= last.fn == Fn::Mul ? *factor : 1 / *factor;
   return x->inputs[0];
+}
+
+// The w of where(isnan(w), 0, w), if nothing else reads it; otherwise `x`. That is how exporters give zeros
+// for a query that sees no key, as the primitive does.
+Value without_nan_guard(const Value& x, const Users& users) {
+  const Formula guard(x);
+  if (!guard.is(Fn::Select) || guard.value() != x || guard[1].number() != 0 || !guard[0].is(Fn::NotEqual))
+    return x;
+  const Value weights = guard[2].value(), test = guard[0].value();
+  if (!weights || guard[0][0].value() != weights || guard[0][1].value() != weights) return x;
+  const std::vector<Value>& readers = users.of(weights);
+  const auto is_guard = [&](const Value& user) {
+    return user == x || (user && user == test && users.only(test) == x);
+  };
+  return users.only(x) && std::all_of(readers.begin(), readers.end(), is_guard) ? weights : x;
+}
+
+// An operand of the score. Exporters turn a boolean mask into where(mask, 0, lowest), which is left to the
+// kernel.
+int read_operand(ExprBuilder& builder, const Value& x, const std::function<Value(const Value&)>& arranged) {
+  const Formula choice(without_broadcast(x));
+  if (!choice.is(Fn::Select) || !choice[0].value() || !choice[1].number() || !choice[2].number() ||
+      !is_float(x->dtype))
+    return builder.operand(arranged(x));
+  return builder.apply(
+      Fn::Select, x->dtype,
+      {builder.operand(arranged(broadcast(choice[0].value(), x->shape))),
+       builder.scalar(*choice[1].number(), x->dtype), builder.scalar(*choice[2].number(), x->dtype)});
 }
 
 class Recognizer {
@@ -80,8 +111,10 @@ class Recognizer {
     Value weights = second->inputs[0];
     while (users_.only(weights) && (keeps_matrices(weights) || only_converts(weights)))
       weights = weights->inputs[0];
+    if (!users_.only(weights)) return {};
+    weights = without_nan_guard(weights, users_);
     const auto* softmax = weights->as<op::Normalize>();
-    if (softmax == nullptr || softmax->kind != op::Normalize::Kind::Softmax || !users_.only(weights) ||
+    if (softmax == nullptr || softmax->kind != op::Normalize::Kind::Softmax ||
         softmax->axes != std::vector{weights->rank() - 1} || second->inputs[0] == second->inputs[1]) {
       return {};
     }
@@ -113,7 +146,7 @@ class Recognizer {
       if (path[i]->is_view()) continue;
       std::vector<int> operands;
       for (const Value& x : path[i]->inputs)
-        operands.push_back(x == path[i - 1] ? score : builder.operand(arranged(current_.at(x))));
+        operands.push_back(x == path[i - 1] ? score : read_operand(builder, current_.at(x), arranged));
       score = builder.append(path[i]->as<op::Pointwise>()->expr, operands);
     }
     add_layers(layers, path[0]->layers);

@@ -4,6 +4,7 @@
 #include <numeric>
 
 #include "passes/expr_builder.h"
+#include "passes/formula.h"
 #include "passes/passes.h"
 #include "passes/rewrite.h"
 #include "passes/views.h"
@@ -71,8 +72,37 @@ Value gather_as_view(const Value& node) {
   return broadcast(reshaped(permuted(data, order), shape), node->shape);
 }
 
+// Takes `factor` times the index off `strides`. False unless the index is a sum of multiples of coordinates.
+bool subtract_index(Shape& strides, const Formula& index, const Size& factor, int depth) {
+  if (depth == 0) return false;
+  if (index.is(Fn::Add))
+    return subtract_index(strides, index[0], factor, depth - 1) &&
+           subtract_index(strides, index[1], factor, depth - 1);
+  for (const auto& [other, multiple] : index.commuted(Fn::Mul)) {
+    if (multiple.size()) return subtract_index(strides, other, factor * *multiple.size(), depth - 1);
+  }
+  const Value x = index.value();
+  if (x && x->is<op::Broadcast>()) return subtract_index(strides, Formula(x->inputs[0]), factor, depth - 1);
+  const std::optional<int> axis = x ? coordinate_axis(x) : std::nullopt;
+  if (axis) strides[*axis] = strides[*axis] - factor;
+  return axis || index.size() == Size(0);
+}
+
+// Whether it reads every row in order, as `mask.flatten()[batch * length + key]` does.
+bool only_unflattens(const Value& gather) {
+  const Value& index = gather->inputs[1];
+  Shape strides(index->rank());
+  Size count = 1;
+  for (int axis = index->rank(); axis-- > 0; count = count * index->shape[axis]) {
+    if (index->shape[axis] != 1) strides[axis] = count;
+  }
+  return gather->inputs.size() == 2 && count == gather->inputs[0]->shape[0] &&
+         subtract_index(strides, Formula(index), 1, 8) && strides == Shape(index->rank());
+}
+
 Value simplify_gather(const Value& node) {
   if (node->dtype != node->inputs[0]->dtype) return node;
+  if (only_unflattens(node)) return reshaped(node->inputs[0], node->shape);
   if (Value view = gather_as_view(node)) return view;
   std::vector<Value> indices(node->inputs.begin() + 1, node->inputs.end());
   const Shape shape = least_shape(indices);
@@ -88,11 +118,27 @@ Value simplify_concat(const Value& node) {
   return parts.empty() || parts == node->inputs ? node : concat(parts, axis);
 }
 
+// A slice within one part of a concatenation reads that part. ONNX stacks a gather's indices, for one.
+Value simplify_view(const Value& node) {
+  const Value view = apply_view(*node, node->inputs[0]);
+  const auto* cut = view->as<op::Slice>();
+  const auto* joined = cut != nullptr && cut->step == 1 ? view->inputs[0]->as<op::Concat>() : nullptr;
+  if (joined == nullptr || joined->axis != cut->axis) return view;
+  Size start = cut->start;
+  for (const Value& part : view->inputs[0]->inputs) {
+    if (start.min() < 0) break;
+    if (at_most(start + view->shape[cut->axis], part->shape[cut->axis]).always())
+      return apply_view({.op = op::Slice{cut->axis, start}, .shape = view->shape}, part);
+    start = start - part->shape[cut->axis];
+  }
+  return view;
+}
+
 }  // namespace
 
 void simplify(Graph& graph) {
   rewrite(graph, [](const Value& /*old*/, const Value& node) {
-    if (node->is_view()) return apply_view(*node, node->inputs[0]);
+    if (node->is_view()) return simplify_view(node);
     if (node->is<op::Iota>() && node->shape[0] == 1) return full({1}, Size(0), DType::I64);
     if (node->is<op::Pointwise>()) return simplify_pointwise(node);
     if (node->is<op::Gather>()) return simplify_gather(node);

@@ -127,7 +127,11 @@ std::vector<Timing> Engine::profile(std::span<const TensorView> inputs, gpu::Str
 }
 
 void Engine::set_weights(const Weights& update) {
-  std::vector<HostTensor> values = match_weights(plan_.weights, update);
+  const auto current = [&] {
+    const std::lock_guard lock(mutex_);
+    return weights_;
+  };
+  std::vector<HostTensor> values = match_weights(plan_.weights, current(), update);
   const std::lock_guard lock(mutex_);
   std::vector<bool> changed(values.size());
   for (size_t i = 0; i < values.size(); ++i) {

@@ -42,9 +42,15 @@ std::string describe_unknown(const std::string& name, const std::map<std::string
   return formatted("'{}' is unknown (the nearest name is '{}')", name, nearest.second);
 }
 
+bool is_same(const HostTensor& a, const HostTensor& b) {
+  return a.data && b.data && a.dtype == b.dtype && a.shape == b.shape &&
+         plan::bytes_of(a) == plan::bytes_of(b);
+}
+
 }  // namespace
 
-std::vector<HostTensor> match_weights(const std::vector<plan::Weight>& declared, const Weights& update) {
+std::vector<HostTensor> match_weights(const std::vector<plan::Weight>& declared,
+                                      const std::vector<HostTensor>& current, const Weights& update) {
   std::map<std::string_view, size_t> swappable, fixed;
   for (size_t i = 0; i < declared.size(); ++i) {
     for (const std::string& name : declared[i].names) (declared[i].swappable ? swappable : fixed)[name] = i;
@@ -54,6 +60,8 @@ std::vector<HostTensor> match_weights(const std::vector<plan::Weight>& declared,
   std::vector<std::string_view> given_as(declared.size());
   std::vector<std::string> problems;
   for (const auto& [name, tensor] : update) {
+    // An ONNX model's initializers mix its parameters with shapes, and all of them may be passed.
+    if (fixed.contains(name) && is_same(tensor, current[fixed.at(name)])) continue;
     const auto found = swappable.find(name);
     if (found == swappable.end()) {
       // The search for the nearest name is slow, and only the first few are shown.

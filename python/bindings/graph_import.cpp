@@ -1,4 +1,5 @@
 // What front ends need to transcribe a foreign graph.
+#include <nanobind/stl/map.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
@@ -8,6 +9,7 @@
 #include "bindings.h"
 #include "graph.h"
 #include "import/aten.h"
+#include "import/onnx.h"
 
 namespace nb = nanobind;
 using namespace nb::literals;
@@ -81,6 +83,57 @@ Value conform(Graph& graph, const Value& x, const Shape& shape, const std::strin
   return Value(importer::conform(x.ir(), shape));
 }
 
+// DLPack cannot carry NumPy's bfloat16, so all of ONNX's tensors come as bytes.
+HostTensor from_bytes(nb::handle bytes, int64_t type, const std::vector<int64_t>& shape) {
+  const HostTensor given = to_host_tensor(bytes), tensor{importer::onnx::dtype_of(type), shape, given.data};
+  if (tensor.bytes() != given.bytes())
+    fail(ErrorKind::File, "{} bytes do not make a {}{}", given.bytes(), tensor.dtype, shape);
+  return tensor;
+}
+
+void bind_onnx(nb::module_& module) {
+  using importer::onnx::Importer;
+  module.def("onnx_operators", &importer::onnx::supported_operators);
+  module.def("onnx_dtype", [](int64_t type) { return to_string(importer::onnx::dtype_of(type)); });
+  module.def("parse_size", [](const Graph& graph, const std::string& text) {
+    return parse_size(text, graph.ir().symbols);
+  });
+  nb::class_<Importer>(module, "OnnxImporter")
+      .def(
+          "__init__", [](Importer* self, Graph& graph) { new (self) Importer(graph.ir()); },
+          nb::keep_alive<1, 2>())
+      .def("add_tensor",
+           [](Importer& self, const std::string& name, int64_t type, const std::vector<int64_t>& shape,
+              nb::handle bytes, bool is_initializer) {
+             const HostTensor tensor = from_bytes(bytes, type, shape);
+             return Value(is_initializer ? self.add_initializer(name, tensor)
+                                         : self.add_constant(name, tensor));
+           })
+      .def("add",
+           [](Importer& self, const std::string& type, int version, const nb::list& inputs,
+              const nb::dict& attributes, const std::vector<bool>& outputs, const std::string& layer) {
+             importer::onnx::Node node{type, version, to_argument(inputs).list(), {}, outputs, layer};
+             for (const auto& [key, value] : attributes)
+               node.attributes[nb::cast<std::string>(key)] = to_argument(value);
+             return from_result({self.add(node)});
+           })
+      .def("settle",
+           [](Importer& self, nb::handle x, bool guarded, const std::string& layer) {
+             return self.settle(to_argument(x).tensor(), guarded, layer);
+           })
+      .def("add_conditional",
+           [](Importer& self, const Value& condition, const nb::list& then, const nb::list& otherwise,
+              const nb::list& outer, const std::string& layer) {
+             const auto tensors = [](const nb::list& list) { return to_argument(list).tensors(); };
+             nb::list results;
+             for (const ir::Value& result : self.add_conditional(condition.ir(), tensors(then),
+                                                                 tensors(otherwise), tensors(outer), layer))
+               results.append(Value(result));
+             return results;
+           })
+      .def("finish", &Importer::finish);
+}
+
 void bind_condition(nb::module_& module) {
   nb::class_<Condition>(module, "Condition")
       .def_prop_ro("always", &Condition::always)
@@ -98,6 +151,7 @@ void bind_condition(nb::module_& module) {
 
 void bind_import(nb::module_& module) {
   bind_condition(module);
+  bind_onnx(module);
   nb::class_<TypeArgument>(module, "DType").def("__init__", [](TypeArgument* self, const std::string& name) {
     new (self) TypeArgument{parse_dtype(name)};
   });

@@ -22,7 +22,7 @@ from ._tensor_files import as_declared, read_inputs, to_numpy, write_outputs
 
 # The library's messages name Python's arguments. These patterns give the flags instead.
 _AS_FLAGS = {
-    r"pass dims=\{'(\w+)': \((\d+), (\d+)\)\}": r"pass --dim \1=\2:\3",
+    r"(?:dims=\{|(?<=\)),( ))'(\w+)': \((\d+), (\d+)\)\}?": r"\1--dim \2=\3:\4",
     r"\bdims\['(\w+)'\]": r"--dim \1",
     r"give \(min, max\)": "give MIN:MAX",
     r"\bdims (names|can only)": r"--dim \1",
@@ -175,7 +175,7 @@ def _parser() -> argparse.ArgumentParser:
         )
 
     compiling = command(_compile, "compile a model into one .ingot file")
-    compiling.add_argument("source", help="a .pt2 file from torch.export.save")
+    compiling.add_argument("source", help="a .onnx file, or a .pt2 file from torch.export.save")
     compiling.add_argument("-o", "--output", help="by default the source, with the suffix .ingot")
     compiling.add_argument("--target", help="cpu, sm_80 or sm_90; by default the best for this machine")
     compiling.add_argument(

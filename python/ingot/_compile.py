@@ -58,7 +58,13 @@ def _import(
         return source, {}
     is_path = isinstance(source, (str, os.PathLike))
     if (is_path and path_text(source).endswith(".onnx")) or type(source).__name__ == "ModelProto":
-        raise CompileError("ONNX models are not supported yet; pass the PyTorch module, or its .pt2 export")
+        if dynamic_shapes is not None:
+            raise CompileError("an ONNX model has its dynamic shapes already; bound them with dims")
+        if importlib.util.find_spec("onnx") is None:
+            raise CompileError("compiling an ONNX model needs onnx; run: pip install 'ingot-compiler[onnx]'")
+        from . import _onnx
+
+        return _onnx.transcribe(source, dims), {}
     if importlib.util.find_spec("torch") is None:
         raise CompileError("compiling this source needs PyTorch; run: pip install 'ingot-compiler[torch]'")
 
@@ -132,7 +138,8 @@ def compile(
     """Compiles a model ahead of time.
 
     Args:
-        source: An `nn.Module`, an `ExportedProgram`, the path of a .pt2 file, or an `ingot.Graph`.
+        source: An `nn.Module`, an `ExportedProgram`, an `onnx.ModelProto`, the path of a .pt2 or .onnx
+            file, or an `ingot.Graph`.
         args, kwargs, dynamic_shapes: As for `torch.export.export`. Only a module needs them.
         dims: Inclusive bounds on named dimensions, such as `{"batch": (1, 64)}`.
         target: "cpu", "sm_80" or "sm_90". By default the best for this machine. None needs a GPU to compile.

@@ -142,7 +142,7 @@ def test_failures_are_one_line(cli):
     assert "inputs are ['x']" in cli("run m.ingot", 1)
     assert "cannot read input 'x' from 'm.ingot'" in cli("run m.ingot -i x=m.ingot", 1)
     assert "none.pt2" in cli("compile none.pt2 --target cpu", 1)
-    assert "ONNX models are not supported yet" in cli("compile m.onnx --target cpu", 1)
+    assert "cannot read 'm.onnx': No such file" in cli("compile m.onnx --target cpu", 1)
 
 
 def test_remedies_name_flags(cli):

@@ -13,9 +13,9 @@ export PATH := $(VENV)/bin:$(PATH)
 
 .PHONY: build demo test lint clean
 
-build: .venv/installed
+build: .venv/with-test
 
-demo: build
+demo: .venv/with-demo
 	.venv/bin/python examples/rank_sentences.py
 
 test: $(BUILD)/bin/ingot_tests
@@ -40,14 +40,15 @@ clean:
 	$(PIP) install --quiet -r $@.new
 	mv $@.new $@
 
-.venv/installed: .venv/requirements.txt $(SOURCES)
-	@echo "Building Ingot and installing PyTorch; the first time this takes several minutes."
+# Ingot with one of its extras. Only that of the tests has PyTorch.
+.venv/with-%: .venv/requirements.txt $(SOURCES)
+	@echo "Building Ingot and installing what the $* needs; the first time this takes several minutes."
 	headers=$$(cmake/python_headers.sh .venv) && \
 	$(PIP) install --no-build-isolation --config-settings build-dir=$(BUILD) \
-	  --config-settings "cmake.define.Python_INCLUDE_DIR=$$headers" --editable '.[test]'
+	  --config-settings "cmake.define.Python_INCLUDE_DIR=$$headers" --editable '.[$*]'
 	touch $@
 
-$(BUILD)/bin/ingot_tests: .venv/installed $(shell find tests/cpp)
+$(BUILD)/bin/ingot_tests: .venv/with-test $(shell find tests/cpp)
 	cmake -S . -B $(BUILD) -DINGOT_TESTS=ON -DCMAKE_EXPORT_COMPILE_COMMANDS=ON --log-level=WARNING
 	cmake --build $(BUILD)
 	touch $@

@@ -1,4 +1,4 @@
-"""Compiles a sentence embedding model from Hugging Face, and ranks sentences against a query.
+"""Compiles an ONNX sentence embedding model from Hugging Face, and ranks sentences against a query.
 
 python examples/rank_sentences.py ["a query" ["a sentence" ...]]
 """
@@ -7,14 +7,14 @@ import sys
 import time
 from pathlib import Path
 
-import torch
-import torch.nn.functional as F
-from torch.export import Dim
-from transformers import AutoModel, AutoTokenizer
+import numpy as np
+from huggingface_hub import hf_hub_download
+from onnx.reference import ReferenceEvaluator
+from tokenizers import Tokenizer
 
 import ingot
 
-NAME = "sentence-transformers/all-MiniLM-L6-v2"
+NAME = "Xenova/all-MiniLM-L6-v2"
 FILE = Path("minilm.ingot")
 MAX_BATCH, MAX_LENGTH = 64, 256
 
@@ -28,33 +28,28 @@ SENTENCES = [
 ]
 
 
-class Embedder(torch.nn.Module):
-    """The encoder, then the mean over each sentence's real tokens, as a unit vector."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.encoder = AutoModel.from_pretrained(NAME)
-
-    def forward(self, input_ids: torch.Tensor, attention_mask: torch.Tensor) -> torch.Tensor:
-        tokens = self.encoder(input_ids, attention_mask).last_hidden_state
-        mask = attention_mask.unsqueeze(-1)
-        return F.normalize((tokens * mask).sum(1) / mask.sum(1))
+def pooled(tokens: np.ndarray, mask: np.ndarray) -> np.ndarray:
+    """The mean over each sentence's real tokens, as a unit vector."""
+    sums = (tokens * mask[..., None]).sum(1)
+    return sums / np.linalg.norm(sums, axis=1, keepdims=True)
 
 
 def main() -> None:
     query, sentences = sys.argv[1] if len(sys.argv) > 1 else QUERY, sys.argv[2:] or SENTENCES
-    tokenizer, embedder = AutoTokenizer.from_pretrained(NAME), Embedder().eval()
+    source = hf_hub_download(NAME, "onnx/model.onnx")
+    tokenizer = Tokenizer.from_file(hf_hub_download(NAME, "tokenizer.json"))
+    tokenizer.enable_padding()
+    tokenizer.enable_truncation(MAX_LENGTH)
 
-    def tokenize(texts: list[str]) -> tuple[torch.Tensor, torch.Tensor]:
-        batch = tokenizer(texts, padding=True, truncation=True, max_length=MAX_LENGTH, return_tensors="pt")
-        return batch["input_ids"], batch["attention_mask"]
+    def tokenize(texts: list[str]) -> dict[str, np.ndarray]:
+        batch = tokenizer.encode_batch(texts)
+        fields = {"input_ids": "ids", "attention_mask": "attention_mask", "token_type_ids": "type_ids"}
+        return {name: np.array([getattr(text, field) for text in batch]) for name, field in fields.items()}
 
     def compile_for(target: str | None, precision: str | None) -> ingot.Model:
-        axes = {0: Dim("batch", min=1, max=MAX_BATCH), 1: Dim("seq", min=2, max=MAX_LENGTH)}
+        dims = {"batch_size": (1, MAX_BATCH), "sequence_length": (2, MAX_LENGTH)}
         start = time.perf_counter()
-        model = ingot.compile(
-            embedder, tokenize(SENTENCES), dynamic_shapes=(axes, axes), target=target, precision=precision
-        )
+        model = ingot.compile(source, dims=dims, target=target, precision=precision)
         launches = f", {len(model.kernels)} kernel launches" if model.kernels else ""
         print(f"Compiled for {model.target} in {time.perf_counter() - start:.1f} s{launches}")
         return model
@@ -70,15 +65,15 @@ def main() -> None:
         )
 
     # One compiled model takes both shapes.
-    inputs = tokenize(sentences)
-    embeddings = model(*inputs)
-    scores = embeddings @ model(*tokenize([query]))[0]
+    inputs, asked = tokenize(sentences), tokenize([query])
+    embeddings = pooled(model(**inputs), inputs["attention_mask"])
+    scores = embeddings @ pooled(model(**asked), asked["attention_mask"])[0]
     print(f"\nQuery: {query}")
     for score, sentence in sorted(zip(scores.tolist(), sentences, strict=True), reverse=True):
         print(f"  {score:6.3f}  {sentence}")
-    with torch.no_grad():
-        difference = (embeddings - embedder(*inputs)).abs().max()
-    print(f"\nRan on {model.device}; the largest difference from PyTorch is {difference:.1e}.")
+    (expected,) = ReferenceEvaluator(source).run(None, inputs)
+    difference = np.abs(embeddings - pooled(expected, inputs["attention_mask"])).max()
+    print(f"\nRan on {model.device}; the largest difference from ONNX's reference is {difference:.1e}.")
 
 
 if __name__ == "__main__":

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "map.cuh"
+#include "reducers.cuh"
 
 namespace ingot {
 
@@ -46,8 +47,18 @@ INGOT_DEVICE void suppress(const Problem& problem) {
   let_later_kernels_start();
   wait_for_earlier_kernels();
 
-  for (Index i = thread; i < count; i += Config::threads) alive[i] = problem.group(list, i).lane[0] >= 0;
-  for (Index first = 0; first < count; first += 32) {
+  // A list whose length depends on the data ends long before its bound.
+  i64 end = 0;
+  for (Index i = thread; i < count; i += Config::threads) {
+    alive[i] = problem.group(list, i).lane[0] >= 0;
+    if (alive[i]) {
+      end = i + 1;
+    } else {
+      finish(problem, splat<1>(false), problem.fetch(list, i), list, i);
+    }
+  }
+  const auto used = static_cast<Index>(combine_threads<Max<i64>, Config::threads>(end));
+  for (Index first = 0; first < used; first += 32) {
     sync_block();
     const Index own = first + thread;
     if (thread < 32) {
@@ -64,7 +75,7 @@ INGOT_DEVICE void suppress(const Problem& problem) {
     for (u32 i = 0; i < 32; ++i) kept |= (front[i].rivals & (kept | 1U << i)) == 0 ? 1U << i : 0;
     if (thread < 32 && own < count)
       finish(problem, splat<1>((kept >> thread & 1) != 0), problem.fetch(list, own), list, own);
-    for (Index later = own + 32; kept != 0 && later < count; later += Config::threads) {
+    for (Index later = own + 32; kept != 0 && later < used; later += Config::threads) {
       if (!alive[later]) continue;
       const Candidate candidate = candidate_at(later);
       for (u32 i = 0; i < 32; ++i) {

@@ -127,7 +127,7 @@ def _reason(error: Exception) -> str:
         frame = next((each for each in reversed(frames) if not _TRACER.search(each.filename)), frames[-1])
         return (
             f"a branch or a size depends on a tensor's data ({Path(frame.filename).name}:{frame.lineno}, in "
-            f"{frame.name}); use torch.where or torch.cond for a branch; for one_hot, pass num_classes; for "
+            f"{frame.name}); use torch.where or torch.cond for a branch, or torch._check to say which side a size takes; for one_hot, pass num_classes; for "
             "nn.Transformer and its parts with a mask, pass is_causal, src_is_causal or tgt_is_causal"
         )
     remedy = "\nset use_cache=False in the model's configuration" if "cache_utils" in str(error) else ""
@@ -194,6 +194,12 @@ def _collected(leaves: Sequence[Any], dims: Sequence[Mapping[int, Any]]) -> Any:
     return dynamic_shapes
 
 
+def _export(*args: Any, **kwargs: Any) -> ExportedProgram:
+    # On a branch that depends on data, PyTorch prints all that it has traced, which buries the error.
+    with mock.patch("torch.export._trace.print", create=True):
+        return torch.export.export(*args, **kwargs)
+
+
 def _tidy(program: ExportedProgram) -> None:
     for module in program.graph_module.modules():  # the branches of torch.cond too
         if isinstance(module, torch.fx.GraphModule):
@@ -256,7 +262,7 @@ class Export:
             whole_detection_operators(),
             recorded_branches() as branches,
         ):
-            self.program = torch.export.export(
+            self.program = _export(
                 module,
                 *pytree.tree_unflatten(self._leaves, self._structure),
                 dynamic_shapes=dynamic_shapes,

@@ -197,6 +197,48 @@ def _gather(p, x, other):
     return lambda x, _, index: x[(slice(None),) * axis + (index,)], [index], True
 
 
+@step(1)
+def _scatter(p, x, other):
+    axis = p.axis(x, static=True)
+    index = torch.randint(0, x.shape[axis], [x.shape[axis]], generator=p.generator)
+    return lambda x, other, index: x.index_add(axis, index, other), [index], False
+
+
+@step(1)
+def _sort(p, x, other):
+    axis, descending = p.axis(x), p.random.random() < 0.5
+    return lambda x, _: x.sort(axis, descending)[0], [], True
+
+
+@step(1)
+def _by_mask(p, x, other):
+    axis = p.axis(x)
+    if not (x.exact and other.exact):
+        raise ValueError
+    function = p.random.choice([lambda x: x.sum(0), lambda x: x.tanh().flip(0).cumsum(0)[:3].sum(0)])
+
+    def selected(x, other):
+        rows = x.movedim(axis, 0)
+        return function(rows[other.movedim(axis, 0).flatten(1)[:, 0] > 0])
+
+    return selected, [], False
+
+
+@step(1)
+def _resize(p, x, other):
+    _, _, _, _ = x.shape
+    mode, size = p.random.choice(["bilinear", "bicubic"]), [p.random.choice(SIZES[:9]) for _ in "hw"]
+    return lambda x, _: F.interpolate(x, size, mode=mode), [], False
+
+
+@step(1)
+def _transposed_convolution(p, x, other):
+    _, channels, _, _ = x.shape
+    size, stride, padding = ([p.random.choice(s) for _ in "hw"] for s in ([1, 2, 3, 4], [1, 2, 3], [0, 1]))
+    weight = p.noise(channels, p.random.choice([1, 3, 8]), *size, scale=1 / math.sqrt(4 * channels + 1))
+    return lambda x, _, w: F.conv_transpose2d(x, w, None, stride, padding), [weight], False
+
+
 @step(2)
 def _reduce(p, x, other):
     axes, keep = sorted({p.axis(x), p.axis(x)}), p.random.random() < 0.7

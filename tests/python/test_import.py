@@ -330,20 +330,18 @@ def test_an_lstm_gives_its_final_states_in_their_own_shape(options):
 
 def test_one_error_lists_every_missing_operator():
     layers = collections.OrderedDict(
-        up=nn.ConvTranspose2d(2, 2, 2),
-        resize=nn.Upsample(scale_factor=2, mode="bilinear"),
-        rank=Function(lambda x: x.sort().values.sort(0).values),
-        volume=nn.Conv3d(1, 1, 1),
+        noise=Function(lambda x: x + torch.rand_like(x)),
+        special=Function(lambda x: x.erfinv().erfinv()),
+        inverse=Function(torch.linalg.matrix_exp),
     )
     with pytest.raises(ingot.CompileError) as refusal:
         ingot.compile(nn.Sequential(layers), (torch.randn(1, 2, 3, 3),), target="cpu")
     for part in [
-        "cannot import 4 operators",
-        "aten.conv_transpose2d.input (layer 'up'",
-        "aten.upsample_bilinear2d.vec (layer 'resize'",
-        "aten.sort (layer 'rank', ",
+        "cannot import 3 operators",
+        "aten.rand_like (layer 'noise'",
+        "aten.erfinv (layer 'special', ",
         "and 1 more",
-        "aten.conv3d (layer 'volume'",
+        "aten.linalg_matrix_exp (layer 'inverse'",
     ]:
         assert part in str(refusal.value)
 
@@ -354,14 +352,16 @@ def test_one_error_lists_every_missing_operator():
         (nn.Sequential(nn.Dropout()), r"layer '0'.*\.eval\(\)"),
         (nn.Sequential(nn.BatchNorm1d(4)), r"\.eval\(\)"),
         (nn.ReLU(inplace=True), "never writes to its inputs"),
-        (Function(lambda x: x[x > 0]), "depends on the data"),
+        (Function(lambda x: x[0].repeat_interleave(x[1].long())), "pass output_size"),
         (Function(lambda x: x * x.sum().item()), "cannot import"),
         (
             Function(lambda x: x if x.sum() > 0 else -x),
             r"cannot trace Function.*data \(test_import.py.*where",
         ),
-        (Function(lambda x: x.scatter(1, x.long(), 1.0)), "aten.scatter"),
-        (Function(lambda x: F.max_pool2d(x[None], 1, return_indices=True)), "result 1 is not supported"),
+        (
+            Function(lambda x: F.adaptive_max_pool2d(x[None], 1, return_indices=True)),
+            "result 1 is not supported",
+        ),
         (Function(lambda x: x.to(torch.complex64)), "complex64"),
         (Function(lambda x: x + torch.rand(4)), "aten.rand"),
         (Function(lambda x: F.one_hot(x.long())), "pass num_classes"),

@@ -1,6 +1,8 @@
 """Resizing, sampling, the rarer convolutions and poolings, and detection, against PyTorch."""
 
 import itertools
+import runpy
+from pathlib import Path
 
 import pytest
 import torch
@@ -8,6 +10,8 @@ import torch.nn.functional as F
 from torch import nn
 from torch.export import Dim
 from torchvision import ops
+from torchvision.models.detection import MaskRCNN
+from torchvision.models.detection.backbone_utils import resnet_fpn_backbone
 
 from accuracy import assert_matches, randomize
 from harness import UNTIMED, Case, randn
@@ -159,3 +163,14 @@ def test_rois_from_several_levels(backend):
 
     inputs = *(randn(2, 8, side, side) for side in (32, 16, 8)), boxes(12), boxes(7)
     assert_matches(Pooler(), inputs, torch.float32, backend)
+
+
+def test_mask_rcnn(backend, request):
+    detector = runpy.run_path(str(Path(__file__).parents[2] / "examples/mask_rcnn.py"))["Detector"]
+    if backend["device"] == "emulator" and not request.config.getoption("--full"):
+        pytest.skip("long: run with --full")
+    backbone = resnet_fpn_backbone(backbone_name="resnet18", weights=None, trainable_layers=5)
+    limits = {"rpn_pre_nms_top_n_test": 40, "rpn_post_nms_top_n_test": 12, "box_detections_per_img": 4}
+    module = detector(MaskRCNN(backbone, num_classes=3, **limits), [(64, 96)])
+    model = assert_matches(module, (torch.rand(1, 3, 64, 96),), torch.float32, backend)
+    assert [port.shape for port in model.outputs][-1] == ("<=4", 1, 28, 28)

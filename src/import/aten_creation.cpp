@@ -30,6 +30,20 @@ Value arange(Op op) {
   return importer::arange(start.number(), op["end"].number(), step.number(), dtype(op));
 }
 
+// Each half counts from its own end, so that both ends are exact. For integers the ends are truncated first.
+Value linspace(Op op) {
+  const DType type = dtype(op), wide = is_float(type) ? ir::computed_as(type) : DType::F64;
+  const auto limit = [&](const Term& given) {
+    return as_type(is_float(type) ? given : as_type(given, type), wide);
+  };
+  const Size count = op["steps"].size();
+  const Term start = limit(op["start"].term()), end = limit(op["end"].term()), i = ir::iota(count);
+  const Term step = (end - start) / max(count - 1, 1);
+  const Term rising = start + step * as_type(i, wide),
+             falling = end - step * as_type(Term(count - 1) - i, wide);
+  return build(where(is_less(i, max(floor_div(count, 2), 1)), rising, falling), type);
+}
+
 Value eye(Op op) {
   const Size rows = op["n"].size(), columns = op["m"].optional_size().value_or(rows);
   return build(is_equal(along(ir::iota(rows), 0, 2), ir::iota(columns)), dtype(op));
@@ -46,6 +60,8 @@ Table creation_rows() {
       {"fill.Scalar fill.Tensor", [](Op op) { return filled(op, op["value"].term()); }},
       {"scalar_tensor", [](Op op) { return build(op[0].term(), dtype(op)); }},
       {"arange arange.start arange.start_step", [](Op op) { return arange(op); }},
+      {"linspace linspace.Tensor_Tensor linspace.Tensor_Scalar linspace.Scalar_Tensor",
+       [](Op op) { return linspace(op); }},
       {"eye eye.m", [](Op op) { return eye(op); }},
   };
 }

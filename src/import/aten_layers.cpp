@@ -12,12 +12,16 @@ double epsilon(Op op) { return op["eps"].number(); }
 
 // beta * self + alpha * (a @ b). With a beta of 0, PyTorch does not read self, NaN or not.
 Value add_product(Op op) {
-  const double alpha = op["alpha"].number(), beta = op["beta"].number();
   const Value product = matrix_product(op[1].tensor(), op[2].tensor());
-  const Term scaled = alpha == 1 ? Term(product) : product * op["alpha"].term();
-  if (beta == 0) return build(scaled, product->dtype);
-  const Term added = broadcast_to(op.x(), product->shape);
-  return build(scaled + (beta == 1 ? added : added * op["beta"].term()), product->dtype);
+  const DType dtype = product->dtype;
+  // For integers it truncates the factors.
+  const auto times = [&](const Term& x, const Argument& factor) {
+    if (factor.number() == 1) return x;
+    return x * (is_float(dtype) ? factor.term() : as_type(factor.term(), dtype));
+  };
+  const Term scaled = times(product, op["alpha"]);
+  if (op["beta"].number() == 0) return build(scaled, dtype);
+  return build(scaled + times(broadcast_to(op.x(), product->shape), op["beta"]), dtype);
 }
 
 Value scaled_dot_product_attention(Op op) {
@@ -118,6 +122,9 @@ Table layer_rows() {
          return ir::cast(vector_norm(differences, op["p"].number(), {-1}, false), op.x()->dtype);
        }},
       {"scaled_dot_product_attention", [](Op op) { return scaled_dot_product_attention(op); }},
+      // PyTorch's decomposition of this gives the attention weights in place of their logsumexp.
+      {"_scaled_dot_product_flash_attention_for_cpu",
+       [](Op op) { return only_first(scaled_dot_product_attention(op)); }},
 
       {"conv1d conv1d.padding conv2d conv2d.padding conv3d conv3d.padding convolution "
        "conv_transpose1d conv_transpose2d.input conv_transpose3d.input",

@@ -17,9 +17,10 @@ Value arange(const Size& start, const Size& end, const Size& step, DType dtype) 
 Value arange(double start, double end, double step, DType dtype) {
   const double length = std::ceil((end - start) / step);
   if (!(length >= 0 && length < 0x1p62)) refuse("there is no range from {} to {} by {}", start, end, step);
-  const Term steps =
-      as_type(ir::iota(static_cast<int64_t>(length)), dtype == DType::F64 ? dtype : DType::F32);
-  return build(steps * step + start, dtype);
+  const Term steps = ir::iota(static_cast<int64_t>(length));
+  // PyTorch counts by the numbers as they are given, but steps in the result's type.
+  if (!is_float(dtype)) return build(steps * as_type(step, DType::I64) + as_type(start, DType::I64), dtype);
+  return build(as_type(steps, ir::computed_as(dtype)) * step + start, dtype);
 }
 
 Value triangle(const Value& x, const Size& diagonal, bool upper) {

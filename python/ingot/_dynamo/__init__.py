@@ -38,7 +38,6 @@ _KEPT_WHOLE = (
 nested.install()
 
 
-@functools.cache
 def _decompositions() -> dict[Any, Any]:
     # Decomposed, a random operator would draw other numbers than it does in eager mode.
     return {

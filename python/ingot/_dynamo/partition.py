@@ -16,7 +16,7 @@ from torch.utils import _pytree as pytree
 
 from .._core import graph as core
 from .._errors import CompileError
-from .._torch_lower import aten, is_size, layer_of, source_of
+from .._torch_lower import aten, custom_name, is_size, layer_of, source_of
 from .options import Options, log
 from .region import Region
 from .symbols import Symbol, detach_sizes, find_symbols, names_in
@@ -35,7 +35,7 @@ def _results(node: Node) -> list[Node]:
 
 
 def _try_import(node: Node, scratch: RegionTranscriber, symbols: Collection[str], home: torch.device) -> None:
-    if not core.supports_aten(str(node.target)):
+    if not core.supports_aten(str(node.target)) and not custom_name(node.target):
         raise CompileError("Ingot lacks it")
     operands = node.all_input_nodes
     if not names_in([x.meta.get("val") for x in (node, *operands)]) <= set(symbols):

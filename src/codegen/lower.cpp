@@ -38,9 +38,14 @@ std::string describe(const ir::Node& node) {
                    has_two ? " x " + to_string(node.inputs[1]->shape) : "");
 }
 
-bool has_contiguous_rows(const Layout& layout) {
+// A place needs contiguous rows. For a pointwise node it may be interleaved with a few others: a copy would
+// write it no better.
+bool suits_writer(const ir::Node& node, const Layout& layout) {
   const Axis modes = regroup(layout, {axis_range(0, layout.rank())}).axes[0];
-  return modes.empty() || modes.back().stride == 1;
+  if (modes.empty() || modes.back().stride == 1) return true;
+  const auto is_outer = [&](const Mode& mode) { return mode.stride.min() >= modes.back().stride.max(); };
+  return node.is<op::Pointwise>() && modes.back().stride.max() <= 4 &&
+         std::all_of(modes.begin(), modes.end(), is_outer);
 }
 
 class Lowering {
@@ -100,7 +105,7 @@ class Lowering {
 
   View place_of(const Value& node) {
     const auto found = places_.find(node);
-    if (found != places_.end() && has_contiguous_rows(found->second.layout) &&
+    if (found != places_.end() && suits_writer(*node, found->second.layout) &&
         (!node->is<op::Custom>() || found->second.layout == dense(node->shape)) &&
         (!node->is<op::Attention>() || attention_can_write(found->second))) {
       return found->second;

@@ -1,4 +1,6 @@
 // A pointwise node becomes the epilogue of the matmul, convolution, norm or other kernel that feeds it alone.
+#include <algorithm>
+
 #include "passes/expr_builder.h"
 #include "passes/passes.h"
 #include "passes/rewrite.h"
@@ -15,6 +17,12 @@ bool takes_epilogue(const Node& node) {
 }
 
 }  // namespace
+
+bool is_epilogue(const Value& pointwise, const Users& users) {
+  return std::any_of(pointwise->inputs.begin(), pointwise->inputs.end(), [&](const Value& input) {
+    return takes_epilogue(*input) && users.only(input) && input->is_constant == pointwise->is_constant;
+  });
+}
 
 void fuse_epilogues(Graph& graph) {
   const Users users(graph);

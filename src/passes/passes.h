@@ -29,6 +29,8 @@ void widen_narrow_convolutions(ir::Graph& graph);
 void fuse_pointwise(ir::Graph& graph);
 void fuse_attention_masks(ir::Graph& graph);
 void remove_padding(ir::Graph& graph);
+void fuse_concatenations(ir::Graph& graph);
+void lift_views(ir::Graph& graph);
 void derive_layouts(ir::Graph& graph);
 void fuse_epilogues(ir::Graph& graph);
 

@@ -29,6 +29,9 @@ void optimize(ir::Graph& graph, const std::optional<Precision>& precision, bool 
         for (const auto pass : {remove_padding, simplify, sink_views, merge_duplicates, fuse_pointwise})
           pass(g);
       },
+      lift_views,
+      fuse_concatenations,
+      fuse_pointwise,
       derive_layouts,
       merge_duplicates,
       fuse_epilogues,

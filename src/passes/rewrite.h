@@ -31,6 +31,9 @@ class Users {
   std::unordered_map<ir::Value, std::vector<ir::Value>> users_;
 };
 
+// Whether `fuse_epilogues` will move this node into a kernel that feeds it.
+bool is_epilogue(const ir::Value& pointwise, const Users& users);
+
 // The longest path from an input. Of two values, the deeper is ready later.
 class Depths {
  public:

@@ -79,12 +79,16 @@ Value reshape_under_permute(const Value& x, const Shape& shape) {
   const std::vector<Group> groups = match_axes(x->shape, shape);
   if (groups.empty()) return nullptr;
 
-  std::vector<int64_t> keys(shape.size(), -1);  // new axes of size 1 go first
+  std::vector<int64_t> keys(shape.size(), -1);
   for (const Group& group : groups) {
     for (size_t i = 1; i < group.from.size(); ++i) {
       if (place(group.from[i]) != place(group.from[i - 1]) + 1) return nullptr;
     }
     for (const int axis : group.to) keys[axis] = place(group.from[0]);
+  }
+  // An axis of size 1 follows the one before it, with which a stack along it is likely to be flattened.
+  for (size_t axis = 1; axis < shape.size(); ++axis) {
+    if (shape[axis] == 1) keys[axis] = keys[axis - 1];
   }
   std::vector<int> stored(shape.size());
   std::iota(stored.begin(), stored.end(), 0);

@@ -278,3 +278,31 @@ def test_named_layers_stay_in_fp32(backend):
 def test_a_mistaken_exemption_is_refused(options, message):
     with pytest.raises(ingot.CompileError, match=message):
         ingot.compile(Overflowing(), (randn(4, 16),), target="cpu", **options)
+
+
+def rotated_halves(x, cos, sin):
+    return x * cos + torch.cat([-x[..., 16:], x[..., :16]], -1) * sin
+
+
+def rotated_apart(x, cos, sin):
+    (a, b), cos, sin = x.chunk(2, -1), cos[:, :16], sin[:, :16]
+    return torch.cat([a * cos - b * sin, b * cos + a * sin], -1)
+
+
+def rotated_pairs(x, cos, sin):
+    return x * cos + torch.stack([-x[..., 1::2], x[..., ::2]], -1).flatten(-2) * sin
+
+
+@pytest.mark.parametrize("rotate", [rotated_halves, rotated_apart, rotated_pairs])
+def test_a_rotary_embedding_is_one_launch(rotate, backend):
+    def function(x, cos, sin, w):
+        q = F.linear(x, w).view(2, 9, 4, 32).transpose(1, 2)
+        return rotate(q, cos, sin).transpose(1, 2)
+
+    case = Case(function, [randn(2, 9, 16), randn(9, 32), randn(9, 32)], [randn(128, 16) / 4])
+    assert len(case.check(backend).kernels) == (0 if backend["target"] == "cpu" else 2)
+
+
+def test_a_gate_is_the_epilogue_of_its_matmuls():
+    case = Case(lambda x, a, b: F.silu(F.linear(x, a)) * F.linear(x, b), [randn(9, 16)], [randn(32, 16)] * 2)
+    assert [each.split(" + ")[0] for each in summaries(case)] == ["matmul", "matmul"]

@@ -121,17 +121,20 @@ void bind_onnx(nb::module_& module) {
            [](Importer& self, nb::handle x, bool guarded, const std::string& layer) {
              return self.settle(to_argument(x).tensor(), guarded, layer);
            })
-      .def("add_conditional",
-           [](Importer& self, const Value& condition, const nb::list& then, const nb::list& otherwise,
-              const nb::list& outer, const std::string& layer) {
-             const auto tensors = [](const nb::list& list) { return to_argument(list).tensors(); };
-             nb::list results;
-             for (const ir::Value& result : self.add_conditional(condition.ir(), tensors(then),
-                                                                 tensors(otherwise), tensors(outer), layer))
-               results.append(Value(result));
-             return results;
-           })
       .def("finish", &Importer::finish);
+}
+
+nb::list add_conditional(Graph& graph, const Value& condition, const nb::callable& then,
+                         const nb::callable& otherwise, const nb::list& outer, const std::string& layer) {
+  const importer::Scope scope(graph.ir(), layer);
+  const auto branch = [](const nb::callable& build) {
+    return [&build] { return to_argument(build()).tensors(); };
+  };
+  nb::list results;
+  for (const ir::Value& result :
+       importer::either(condition.ir(), branch(then), branch(otherwise), to_argument(outer).tensors()))
+    results.append(Value(result));
+  return results;
 }
 
 void bind_condition(nb::module_& module) {
@@ -158,6 +161,7 @@ void bind_import(nb::module_& module) {
   module.def("supports_aten", &importer::supports_aten);
   module.def("aten_names", &importer::aten_names);
   module.def("add_aten", &add_aten);
+  module.def("add_conditional", &add_conditional);
   module.def("add_input", &add_input);
   module.def("add_jagged", &add_jagged);
   module.def("add_weight", &add_weight, "graph"_a, "names"_a, "dtype"_a, "shape"_a, "swappable"_a,

@@ -165,7 +165,7 @@ class _Transcriber:
                 if schema is not None:
                     _check_signature(node, schema)
                 attributes = {each.name: self._attribute(node, each, values) for each in node.attribute}
-                results = add(Call(self.importer, layer, inputs, attributes, wanted))
+                results = add(Call(self.graph, self.importer, layer, inputs, attributes, wanted))
                 if any(wanted[len(results) :]):
                     raise CompileError(f"it has {len(wanted)} outputs, but gives {len(results)}")
             except CompileError as error:

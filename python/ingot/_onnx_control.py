@@ -24,6 +24,7 @@ class Subgraph:
 class Call:
     """A node, with values for its names. An absent input is None."""
 
+    graph: core.Graph
     importer: core.OnnxImporter
     layer: str
     inputs: list[Any]
@@ -48,7 +49,9 @@ def _if(call: Call) -> list[Any]:
         return list((then if taken else otherwise).run([]))
     read = [each if isinstance(each, list) else [each] for each in (*then.outer, *otherwise.outer)]
     outer = [tensor for each in read for tensor in each if tensor is not None]
-    return call.importer.add_conditional(condition, then.run([]), otherwise.run([]), outer, call.layer)
+    return core.add_conditional(
+        call.graph, condition, lambda: then.run([]), lambda: otherwise.run([]), outer, call.layer
+    )
 
 
 def _loop(call: Call) -> list[Any]:

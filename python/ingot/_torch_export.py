@@ -127,7 +127,8 @@ def _reason(error: Exception) -> str:
         frame = next((each for each in reversed(frames) if not _TRACER.search(each.filename)), frames[-1])
         return (
             f"a branch or a size depends on a tensor's data ({Path(frame.filename).name}:{frame.lineno}, in "
-            f"{frame.name}); use torch.where or torch.cond for a branch, or torch._check to say which side a size takes; for one_hot, pass num_classes; for "
+            f"{frame.name}); use torch.where or torch.cond for a branch, or torch._check to say which side a "
+            "size takes; for one_hot, pass num_classes; for "
             "nn.Transformer and its parts with a mask, pass is_causal, src_is_causal or tgt_is_causal"
         )
     remedy = "\nset use_cache=False in the model's configuration" if "cache_utils" in str(error) else ""

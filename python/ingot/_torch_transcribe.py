@@ -125,7 +125,7 @@ class OperatorTranscriber:
                 ) from None
 
     def _call(self, node: Node) -> Any:
-        expected = node.meta["val"]
+        expected: Any = node.meta.get("val")  # an assertion from a decomposition has none
         if node.target is operator.getitem:
             results, index = self._argument(node.args)
             if results[index] is None and node.users:
@@ -162,13 +162,10 @@ class OperatorTranscriber:
         else:
             truth = self.sizes.truth(condition.meta["val"] if isinstance(condition, Node) else condition)
             taken = core.add_aten(self.graph, "aten.scalar_tensor.default", {"s": truth}, layer_of(node))
-        arguments = {
-            "condition": taken,
-            "then": branch(then),
-            "otherwise": branch(otherwise),
-            "outer": [each for each in given if isinstance(each, core.Value)],
-        }
-        return core.add_aten(self.graph, "ingot.either.default", arguments, layer_of(node))
+        tensors = [each for each in given if isinstance(each, core.Value)]
+        return core.add_conditional(
+            self.graph, taken, lambda: branch(then), lambda: branch(otherwise), tensors, layer_of(node)
+        )
 
     def _aten(self, target: Any, node: Node, args: list[Any], kwargs: Mapping[str, Any]) -> Any:
         arguments = {

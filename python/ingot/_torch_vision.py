@@ -22,14 +22,16 @@ for _schema in (
     _library.define(_schema)  # type: ignore[no-untyped-call]
 
 
-@torch.library.register_fake("ingot::batched_nms", lib=_library)
 def _kept(boxes: torch.Tensor, *_: Any) -> torch.Tensor:
     return boxes.new_empty(torch.library.get_ctx().new_dynamic_size(), dtype=torch.int64)
 
 
-@torch.library.register_fake("ingot::multilevel_roi_align", lib=_library)
 def _pooled(features: Sequence[torch.Tensor], rois: torch.Tensor, *options: Any) -> torch.Tensor:
     return features[0].new_empty([rois.shape[0], features[0].shape[1], *options[2:4]])
+
+
+torch.library.register_fake("ingot::batched_nms", _kept, lib=_library)
+torch.library.register_fake("ingot::multilevel_roi_align", _pooled, lib=_library)
 
 
 def _batched_nms(boxes: Any, scores: Any, idxs: Any, iou_threshold: float) -> Any:
@@ -45,7 +47,7 @@ def _multiscale_roi_align(
 
 @contextlib.contextmanager
 def whole_detection_operators() -> Iterator[None]:
-    replacements = {
+    replacements: dict[str, dict[str, Any]] = {
         "torchvision.ops": {"batched_nms": _batched_nms},
         # The last two serve a module that imported `batched_nms` by name.
         "torchvision.ops.boxes": dict.fromkeys(
@@ -56,5 +58,5 @@ def whole_detection_operators() -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         for name, functions in replacements.items():
             if name in sys.modules:  # a model that uses it has imported it
-                stack.enter_context(mock.patch.multiple(sys.modules[name], **functions))  # type: ignore[call-overload]
+                stack.enter_context(mock.patch.multiple(sys.modules[name], **functions))
         yield

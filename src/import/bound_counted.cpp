@@ -46,17 +46,8 @@ class Bounder {
       counted.push_back({i, axes});
       shapes.push_back({name + ".shape", build(shape)});
     }
-    std::vector<Value> checks;
-    std::erase_if(graph_.guards, [&](const Guard& guard) {
-      if (!is_counted(guard.condition.margin)) return false;
-      checks.push_back(
-          ir::checked(build(is_at_most(0, actual(guard.condition.margin))),
-                      formatted("with the sizes that this data gives, the model needs {}", guard.text)));
-      return true;
-    });
     graph_.counted.clear();
     map_roots(graph_, [&](const Value& root) { return replacements_.at(root); });
-    graph_.checks.insert(graph_.checks.end(), checks.begin(), checks.end());
     graph_.outputs.insert(graph_.outputs.end(), shapes.begin(), shapes.end());
     return counted;
   }

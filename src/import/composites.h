@@ -93,9 +93,10 @@ Value index_put(const Value& x, const std::vector<Value>& indices, const Value& 
 // selections.cpp: results whose size depends on the data. It is a new dimension of the graph, which
 // `bound_counted` later replaces by its bound.
 Value nonzero(const Value& x);  // I64 [found, x's rank], in row-major order
-// Every result of a conditional at once. Both sides are computed, but faults on the side that is not taken
-// stay silent. `outer` holds what the two sides read from outside themselves.
-std::vector<Value> either(const Value& condition, std::vector<Value> then, std::vector<Value> otherwise,
+// The results of a conditional, whose sides these functions build. Both are computed, but faults on the side
+// that is not taken stay silent. `outer` holds what the sides read from outside themselves.
+using Branch = std::function<std::vector<Value>()>;
+std::vector<Value> either(const Value& condition, const Branch& if_true, const Branch& if_false,
                           const std::vector<Value>& outer);
 
 // resample.cpp

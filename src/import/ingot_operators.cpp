@@ -73,10 +73,6 @@ Table ingot_rows() {
       {"pool", [](Op op) { return pool(op); }},
       {"batched_nms", [](Op op) { return kept_boxes(op); }},
       {"multilevel_roi_align", [](Op op) { return align_rois_on_levels(op); }},
-      {"either",
-       [](Op op) {
-         return either(op.x(), op["then"].tensors(), op["otherwise"].tensors(), op["outer"].tensors());
-       }},
       {"custom_pointwise", [](Op op) { return custom_pointwise(op); }},
       {"custom_kernel", [](Op op) { return custom_kernel(op); }},
   };

@@ -110,13 +110,6 @@ std::optional<int64_t> Importer::settle(const Value& x, bool guarded, const std:
   return value;
 }
 
-std::vector<Value> Importer::add_conditional(const Value& condition, std::vector<Value> then,
-                                             std::vector<Value> otherwise, const std::vector<Value>& outer,
-                                             const std::string& layer) {
-  const Scope scope(graph_, layer);
-  return either(ir::reshape(condition, {}), std::move(then), std::move(otherwise), outer);
-}
-
 void Importer::finish() {
   std::unordered_set<std::string> unused(constants_.begin(), constants_.end());
   for (const Value& node : ir::topological_order(graph_)) {

@@ -36,9 +36,6 @@ class Importer {
   // no tensor's data reaches it. With `guarded`, one that varies with the dimensions is taken as it is at
   // their largest, and every call checks that.
   std::optional<int64_t> settle(const Value& x, bool guarded, const std::string& layer);
-  std::vector<Value> add_conditional(const Value& condition, std::vector<Value> then,
-                                     std::vector<Value> otherwise, const std::vector<Value>& outer,
-                                     const std::string& layer);
 
   // Drops the constants that only shapes were made of. It comes last, once the graph has its outputs.
   void finish();

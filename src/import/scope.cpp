@@ -12,6 +12,38 @@ std::vector<std::string> as_layers(const std::string& layer) {
   return layer.empty() ? std::vector<std::string>{} : std::vector{layer};
 }
 
+bool is_counted(const ir::Graph& graph, const Size& size) {
+  const std::vector<Symbol> symbols = size.symbols();
+  return std::any_of(graph.counted.begin(), graph.counted.end(), [&](const ir::Counted& counted) {
+    return std::find(symbols.begin(), symbols.end(), counted.symbol) != symbols.end();
+  });
+}
+
+// Bounds often cannot show it, and a check on the device costs two launches. So one short range is tried out.
+bool holds_throughout(const Condition& condition) {
+  constexpr int64_t kMostTried = 1 << 17;
+  const std::vector<Symbol> symbols = condition.margin.symbols();
+  if (symbols.size() != 1 || symbols[0].max > kMostTried) return false;
+  SymbolValues values;
+  try {
+    for (int64_t& value = values[symbols[0].name] = symbols[0].min; value <= symbols[0].max; ++value) {
+      if (!condition.holds(values)) return false;
+    }
+  } catch (const Error&) {  // it divides by zero there
+    return false;
+  }
+  return true;
+}
+
+// Only the run knows a size that depends on the data.
+void add_check(ir::Graph& graph, const Guard& guard) {
+  if (holds_throughout(guard.condition)) return;
+  const Value holds = ir::apply(ir::Fn::LessEqual, {ir::full({}, Size(0), DType::I64),
+                                                    ir::full({}, guard.condition.margin, DType::I64)});
+  graph.checks.push_back(
+      ir::checked(holds, formatted("with the sizes that this data gives, the model needs {}", guard.text)));
+}
+
 }  // namespace
 
 Scope::Scope(ir::Graph& graph, const std::string& layer)
@@ -24,6 +56,7 @@ void add_guard(ir::Graph& graph, const Guard& guard) {
   if (guard.condition.never()) {
     fail(ErrorKind::Compile, "the model needs {}, which no size in its ranges gives; widen them", guard.text);
   }
+  if (is_counted(graph, guard.condition.margin)) return add_check(graph, guard);
   const auto same = [&](const Guard& other) { return other.condition.margin == guard.condition.margin; };
   if (std::none_of(graph.guards.begin(), graph.guards.end(), same)) graph.guards.push_back(guard);
 }

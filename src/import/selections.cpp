@@ -27,13 +27,21 @@ Size count_of(const Value& mask, const Value& flags) {
   return Size(graph.counted.back().symbol);
 }
 
-// The values, computed such that nothing between them and `outer` faults unless `taken` holds.
-void silence(std::vector<Value>& values, const Term& taken, const std::vector<Value>& outer) {
+// A branch's results, computed such that nothing between them and `outer` faults unless `taken` holds.
+std::vector<Value> only_if(const Term& taken, const Branch& branch, const std::vector<Value>& outer) {
+  ir::Graph& graph = Scope::graph();
+  const size_t first_check = graph.checks.size(), first_count = graph.counted.size();
+  std::vector<Value> results = branch();
+  std::vector<Value*> roots;
+  for (size_t i = first_check; i < graph.checks.size(); ++i) roots.push_back(&graph.checks[i]);
+  for (size_t i = first_count; i < graph.counted.size(); ++i) roots.push_back(&graph.counted[i].count);
+  for (Value& result : results) roots.push_back(&result);
+
   ir::Graph side;
   for (const Value& value : outer) side.checks.push_back(value);
   std::unordered_map<Value, Value> replacements;
   for (const Value& node : topological_order(side)) replacements[node] = node;
-  for (const Value& value : values) side.checks.push_back(value);
+  for (const Value* root : roots) side.checks.push_back(*root);
   for (const Value& old : topological_order(side)) {
     if (replacements.contains(old)) continue;
     const ir::LayerScope scope(old->layers);
@@ -46,7 +54,8 @@ void silence(std::vector<Value>& values, const Term& taken, const std::vector<Va
       node.inputs[0] = build(where(taken, node.inputs[0], Term::boolean(node.is<ir::op::Check>())));
     replacements[old] = node.inputs == old->inputs ? old : ir::make_node(std::move(node));
   }
-  for (Value& value : values) value = replacements.at(value);
+  for (Value* root : roots) *root = replacements.at(*root);
+  return results;
 }
 
 }  // namespace
@@ -68,13 +77,13 @@ Value nonzero(const Value& x) {
   return build(coordinates);
 }
 
-std::vector<Value> either(const Value& condition, std::vector<Value> then, std::vector<Value> otherwise,
+std::vector<Value> either(const Value& condition, const Branch& if_true, const Branch& if_false,
                           const std::vector<Value>& outer) {
+  const Value taken = ir::cast(reshape_to(condition, {}), DType::Bool);
+  std::vector<Value> then = only_if(taken, if_true, outer);
+  const std::vector<Value> otherwise = only_if(call(Fn::Not, {taken}), if_false, outer);
   if (then.size() != otherwise.size())
     refuse("one branch gives {} results, and the other {}", then.size(), otherwise.size());
-  const Value taken = ir::cast(reshape_to(condition, {}), DType::Bool);
-  silence(then, taken, outer);
-  silence(otherwise, call(Fn::Not, {taken}), outer);
   for (size_t i = 0; i < then.size(); ++i) {
     const Value &a = then[i], &b = otherwise[i];
     if (a->dtype != b->dtype || a->shape != b->shape) {

@@ -127,6 +127,13 @@ def test_the_branch_that_is_not_taken_does_not_fault(backend):
         model.synchronize()
 
 
+def test_what_a_branch_needs_of_a_selection_holds_only_where_it_is_taken(backend):
+    def guarded(x):
+        return torch.cond((x > 0).any(), lambda x: x[x > 0].min(), lambda x: x.sum(), (x,))
+
+    assert_matches(guarded, (randn(9),), torch.float32, backend, more_inputs=[(-torch.ones(9),)])
+
+
 def test_branches_of_different_shapes_are_refused():
     module = Function(lambda x: torch.cond(x.sum() > 0, lambda x: x[:2] + 1, lambda x: x + 1, (x,)))
     with pytest.raises(ingot.CompileError, match=r"float32\[2\] on one branch and float32\[5\]"):

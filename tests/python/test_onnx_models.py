@@ -92,7 +92,11 @@ MODELS = {
         text((2, 9), (1, 2), (3, 40)),
     ),
     "t5": lambda: (
-        Encoder(hf.T5EncoderModel(hf.T5Config(99, d_model=32, d_kv=16, d_ff=64, num_layers=1, num_heads=2))),
+        Encoder(
+            hf.T5EncoderModel(
+                hf.T5Config(vocab_size=99, d_model=32, d_kv=16, d_ff=64, num_layers=1, num_heads=2)
+            )
+        ),
         text((2, 9), (1, 1), (3, 40)),
     ),
     "resnet": lambda: (

@@ -10,8 +10,9 @@ class Engine;
 
 namespace ingot::python {
 
-// Copies any host tensor that speaks DLPack or the buffer protocol, whatever its strides.
-HostTensor to_host_tensor(nanobind::handle tensor);
+// Copies any host tensor that speaks DLPack or the buffer protocol, whatever its strides. With `borrows`,
+// dense memory is shared instead.
+HostTensor to_host_tensor(nanobind::handle tensor, bool borrows = false);
 
 void bind_graph(nanobind::module_& core);
 void bind_tensor(nanobind::module_& core);

@@ -85,12 +85,12 @@ nb::object to_device(const Engine& engine, nb::handle tensor) {
               memory.owner);
 }
 
-void set_weights(Engine& engine, const nb::iterable& named_tensors) {
+void set_weights(Engine& engine, const nb::iterable& named_tensors, bool borrows) {
   Weights update;
   for (const nb::handle item : named_tensors) {
     const auto name = nb::cast<std::string>(item[0]);
     try {
-      update[name] = to_host_tensor(item[1]);
+      update[name] = to_host_tensor(item[1], borrows);
     } catch (const Error& error) {
       fail(ErrorKind::Weight, "cannot set weight '{}': {}", name, error.what());
     }
@@ -140,6 +140,7 @@ void bind_model(nb::module_& core) {
 
   core.def("compile", &compile);
   core.def("load", &Engine::load, Unlocked());
+  core.def("load_beside", &Engine::load_beside, Unlocked());
   core.def("load_without_device", &Engine::load_without_device, Unlocked());
 }
 

@@ -63,12 +63,16 @@ void Borrowed::add(nb::handle tensor, std::string_view role, std::string_view na
   arrays.push_back(std::move(array));
 }
 
-HostTensor to_host_tensor(nb::handle tensor) {
+HostTensor to_host_tensor(nb::handle tensor, bool borrows) {
   Borrowed borrowed;
   borrowed.add(tensor, "a value", "", false);
   const TensorView& view = borrowed.views.front();
   if (view.device != TensorView::kHost) {
     fail(ErrorKind::Input, "a value is on cuda:{}; move it to the host", view.device);
+  }
+  if (borrows && view.data != nullptr && runtime::is_dense(view)) {
+    const auto owner = std::make_shared<nb::ndarray<nb::ro>>(borrowed.arrays.front());
+    return {view.dtype, view.shape, {owner, view.data}};
   }
   const nb::gil_scoped_release release;
   return runtime::to_host_tensor(view);

@@ -160,7 +160,7 @@ class Model:
     def set_weights(self, weights: Mapping[str, Any] | str | os.PathLike[str]) -> None:
         """Replaces all or some weights, from a state dict or .safetensors file. Failing changes nothing."""
         if isinstance(weights, Mapping):
-            self._engine.set_weights(_on_host(weights))
+            self._engine.set_weights(_on_host(weights), False)
         elif isinstance(weights, (str, os.PathLike)):
             self._engine.set_weights_from_file(path_text(weights))
         else:

@@ -1,7 +1,6 @@
 #include "runtime/context.h"
 
 #include <algorithm>
-#include <bit>
 
 #include "base/format.h"
 #include "runtime/transfer.h"
@@ -14,19 +13,28 @@ bool any_on_host(std::span<const TensorView> tensors) {
                      [](const auto& t) { return t.device == TensorView::kHost; });
 }
 
-// This handle means another stream in each thread.
-bool is_per_thread(gpu::Stream stream) { return std::bit_cast<uintptr_t>(stream) == 2; }
-
 }  // namespace
 
-Context::Context(const Program& program, gpu::Address weights, bool poison)
+Context::Context(const Program& program, gpu::Address weights, std::shared_ptr<Arena> arena, bool poison)
     : program_(program),
       device_(*program.device),
       poison_(poison),
-      arena_(device_.allocate(program.plan.arena_bytes)),
-      fault_(device_),
-      bindings_{{}, program.place_buffers(arena_.address, weights, 0), fault_.address()},
-      finished_(device_.create_event()) {}
+      weights_(weights),
+      arena_(std::move(arena)),
+      fault_(device_) {
+  enter_arena();
+}
+
+std::unique_lock<std::mutex> Context::enter_arena() {
+  std::unique_lock lock(arena_->mutex);
+  const gpu::Address address = arena_->reserve(program_.plan.arena_bytes);
+  if (address != arena_address_ || bindings_.buffers.empty()) {
+    graphs_.clear();
+    bindings_ = {{}, program_.place_buffers(address, weights_, 0), fault_.address()};
+    arena_address_ = address;
+  }
+  return lock;
+}
 
 Context::~Context() {
   try {
@@ -53,7 +61,7 @@ const gpu::Executable& Context::graph_for(const SymbolValues& symbols) {
 }
 
 void Context::copy_inputs(const Call& call, const gpu::Bindings& bindings) {
-  if (poison_) device_.fill(arena_.address, 0xFF, program_.plan.arena_bytes, call.stream);
+  if (poison_) device_.fill(arena_address_, 0xFF, program_.plan.arena_bytes, call.stream);
   for (size_t i = 0; i < call.inputs.size(); ++i) {
     const plan::Port& port = program_.plan.inputs[i];
     if (!bindings.lent.contains(port.buffer))
@@ -93,6 +101,7 @@ void Context::launch_directly(const Call& call) {
 }
 
 void Context::run(const Call& call) {
+  const std::unique_lock lock = enter_arena();
   const bool touches_host = any_on_host(call.inputs) || any_on_host(call.outputs);
   if (device_.is_capturing(call.stream)) {
     // A capture admits neither a graph launch nor a wait for an event from outside it.
@@ -102,12 +111,9 @@ void Context::run(const Call& call) {
   }
 
   // A call that will wait anyway waits first too, so that it is not blamed for an earlier call's fault.
-  if (touches_host || fault_.is_set()) synchronize();
+  if (touches_host || fault_.is_set()) report_earlier_faults();
   const gpu::Executable* graph = is_short(call.symbols) ? nullptr : &graph_for(call.symbols);
-  if (last_stream_ && (*last_stream_ != call.stream || is_per_thread(call.stream))) {
-    device_.wait_on_stream(finished_, call.stream);
-  }
-  last_stream_ = call.stream;
+  arena_->begin_turn(call.stream);
   try {
     if (graph == nullptr) {
       launch_directly(call);
@@ -117,12 +123,12 @@ void Context::run(const Call& call) {
       copy_outputs(call, bindings_);
     }
   } catch (const Error&) {
-    device_.record(finished_, call.stream);  // what was enqueued still uses the arena
+    arena_->end_turn(call.stream);  // what was enqueued still uses the arena
     throw;
   }
-  device_.record(finished_, call.stream);
+  arena_->end_turn(call.stream);
   if (touches_host) {
-    wait();
+    arena_->wait();
     fault_.report(program_.plan, ErrorKind::Input, "");
   }
 }
@@ -131,7 +137,8 @@ void Context::run(const Call& call) {
 // beginnings of the run, and takes differences.
 std::vector<Timing> Context::profile(const Call& call) {
   constexpr size_t kRepeats = 9;
-  synchronize();
+  const std::unique_lock lock = enter_arena();
+  report_earlier_faults();
   const std::vector<gpu::BoundLaunch> launches = bind(call.symbols);
   const auto time_first = [&](size_t count) {
     const gpu::Executable graph = device_.build({launches.begin(), launches.begin() + std::ptrdiff_t(count)});
@@ -160,12 +167,17 @@ std::vector<Timing> Context::profile(const Call& call) {
 }
 
 void Context::wait() {
-  if (last_stream_) device_.wait_on_host(finished_);
-  last_stream_.reset();
+  const std::lock_guard lock(arena_->mutex);
+  arena_->wait();
 }
 
 void Context::synchronize() {
-  wait();
+  const std::lock_guard lock(arena_->mutex);
+  report_earlier_faults();
+}
+
+void Context::report_earlier_faults() {
+  arena_->wait();
   fault_.report(program_.plan, ErrorKind::Input, "in an earlier call: ");
 }
 

@@ -1,20 +1,19 @@
 #pragma once
 
 #include <list>
-#include <optional>
 
+#include "runtime/arena.h"
 #include "runtime/executor.h"
 #include "runtime/program.h"
 
 namespace ingot::runtime {
 
-// All that runs change: an arena, and the graphs that address it. Its runs take turns on the device, whatever
-// streams they are on.
+// All that runs change: an arena, which other contexts may share, and the graphs that address it.
 class Context {
  public:
   static constexpr size_t kMostGraphs = 128;
 
-  Context(const Program& program, gpu::Address weights, bool poison);
+  Context(const Program& program, gpu::Address weights, std::shared_ptr<Arena> arena, bool poison);
   ~Context();
   Context(const Context&) = delete;
   Context& operator=(const Context&) = delete;
@@ -25,6 +24,8 @@ class Context {
   void synchronize();  // and report a fault in any of them
 
  private:
+  std::unique_lock<std::mutex> enter_arena();
+  void report_earlier_faults();
   const gpu::Executable& graph_for(const SymbolValues& symbols);
   std::vector<gpu::BoundLaunch> bind(const SymbolValues& symbols);
   bool is_short(const SymbolValues& symbols) const;
@@ -35,11 +36,11 @@ class Context {
   const Program& program_;
   gpu::Device& device_;
   bool poison_;
-  gpu::Memory arena_;
+  gpu::Address weights_;
+  std::shared_ptr<Arena> arena_;
+  gpu::Address arena_address_ = 0;  // as the bindings and the graphs have it
   FaultWord fault_;
   gpu::Bindings bindings_;
-  gpu::Event finished_;                     // follows the latest run
-  std::optional<gpu::Stream> last_stream_;  // of that run, unless the host has seen it finish
   std::list<std::pair<SymbolValues, gpu::Executable>> graphs_;  // the latest used first
 };
 

@@ -38,8 +38,9 @@ Engine::Engine(plan::Plan plan, std::vector<HostTensor> weights, Placement place
   check_values(plan_.weights, weights_);
   if (placement_.name.empty()) return;
   try {
-    executor_ =
-        placement_.device ? make_gpu_executor(plan_, placement_.device, poison) : make_cpu_executor(plan_);
+    if (placement_.device && !placement_.arena) placement_.arena = std::make_shared<Arena>(placement_.device);
+    executor_ = placement_.device ? make_gpu_executor(plan_, placement_.device, placement_.arena, poison)
+                                  : make_cpu_executor(plan_);
     if (describe_unset(plan_, weights_).empty()) ready_executor();
   } catch (const gpu::OutOfMemory& error) {
     const auto mebibytes = [](int64_t bytes) { return (bytes + 0xFFFFF) >> 20; };
@@ -57,6 +58,14 @@ std::shared_ptr<Engine> Engine::load(const std::string& path, const std::string&
   Placement placement = place(file.plan.target, device);
   if (placement.other_gpu) fail(ErrorKind::Device, "cannot load '{}': {}", path, placement.refusal);
   return std::make_shared<Engine>(std::move(file.plan), std::move(file.weights), std::move(placement),
+                                  poison);
+}
+
+std::shared_ptr<Engine> Engine::load_beside(const std::string& path, const Engine& neighbour, bool poison) {
+  plan::File file = plan::read_file(path);
+  if (file.plan.target != neighbour.plan_.target)
+    fail(ErrorKind::File, "'{}' is for {}, not for {}", path, file.plan.target, neighbour.plan_.target);
+  return std::make_shared<Engine>(std::move(file.plan), std::move(file.weights), neighbour.placement_,
                                   poison);
 }
 

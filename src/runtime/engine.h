@@ -17,6 +17,8 @@ class Engine {
   // Unlike a compile, it refuses a machine whose GPUs are all of another kind.
   static std::shared_ptr<Engine> load(const std::string& path, const std::string& device,
                                       bool poison = false);
+  // On the device of `neighbour`, and in its arena, which grows as needed.
+  static std::shared_ptr<Engine> load_beside(const std::string& path, const Engine& neighbour, bool poison);
   static std::shared_ptr<Engine> load_without_device(const std::string& path);  // to inspect
 
   const plan::Plan& plan() const { return plan_; }
@@ -42,7 +44,7 @@ class Engine {
 
   const plan::Plan plan_;
   const Signature signature_;
-  const Placement placement_;
+  Placement placement_;
   mutable std::mutex mutex_;  // for the members below
   std::vector<HostTensor> weights_;
   std::unique_ptr<Executor> executor_;  // null without a device

@@ -6,6 +6,7 @@
 #include "gpu/device.h"
 #include "ingot/view.h"
 #include "plan/plan.h"
+#include "runtime/arena.h"
 
 namespace ingot::runtime {
 
@@ -38,6 +39,6 @@ class Executor {
 
 std::unique_ptr<Executor> make_cpu_executor(const plan::Plan& plan);
 std::unique_ptr<Executor> make_gpu_executor(const plan::Plan& plan, std::shared_ptr<gpu::Device> device,
-                                            bool poison);
+                                            std::shared_ptr<Arena> arena, bool poison);
 
 }  // namespace ingot::runtime

@@ -7,10 +7,11 @@ namespace {
 
 class GpuExecutor final : public Executor {
  public:
-  GpuExecutor(const plan::Plan& plan, std::shared_ptr<gpu::Device> device, bool poison)
+  GpuExecutor(const plan::Plan& plan, std::shared_ptr<gpu::Device> device, std::shared_ptr<Arena> arena,
+              bool poison)
       : program_(plan, std::move(device)),
         weights_(program_, poison),
-        context_(program_, weights_.address(), poison) {}
+        context_(program_, weights_.address(), std::move(arena), poison) {}
 
   void set_weights(const std::vector<HostTensor>& values, const std::vector<bool>& changed) override {
     context_.wait();
@@ -29,8 +30,8 @@ class GpuExecutor final : public Executor {
 }  // namespace
 
 std::unique_ptr<Executor> make_gpu_executor(const plan::Plan& plan, std::shared_ptr<gpu::Device> device,
-                                            bool poison) {
-  return std::make_unique<GpuExecutor>(plan, std::move(device), poison);
+                                            std::shared_ptr<Arena> arena, bool poison) {
+  return std::make_unique<GpuExecutor>(plan, std::move(device), std::move(arena), poison);
 }
 
 }  // namespace ingot::runtime

@@ -1,7 +1,7 @@
 // Which device runs a model.
 #pragma once
 
-#include "gpu/device.h"
+#include "runtime/arena.h"
 
 namespace ingot::runtime {
 
@@ -10,6 +10,7 @@ struct Placement {
   std::shared_ptr<gpu::Device> device;  // null for the CPU
   std::string refusal;                  // why nothing can
   bool other_gpu = false;               // there are GPUs, of another kind
+  std::shared_ptr<Arena> arena;         // one on that device to share, if any
 };
 
 // A named device must fit the target. Without a name this takes the first one that does, if any.

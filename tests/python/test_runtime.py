@@ -154,3 +154,28 @@ def test_the_tuner_times_a_kernel_whose_strides_alone_are_dynamic(backend):
     case = Case(first_token, [randn(2, 5, 64)], [randn(64, 64) / 8], dynamic=[{1: Dim("seq", min=2, max=9)}])
     model = case.compile(backend, shortlist=2)
     assert_accurate(model(*case.inputs), *case.references(case.inputs), operator=True)
+
+
+def test_models_share_an_arena_that_grows(backend, tmp_path):
+    """Each has enough launches for a graph, which holds the arena's address."""
+
+    def saved(rows):
+        graph = ingot.Graph()
+        x = graph.input("x", "float32", [graph.dim("rows", 1, rows), 8])
+        for _ in range(4):
+            x = graph.softmax(x)
+        graph.output("y", x)
+        ingot.compile(graph, **backend).save(path := tmp_path / f"{rows}.ingot")
+        return str(path)
+
+    def check(model, rows):
+        x = torch.randn(rows, 8)
+        torch.testing.assert_close(model(x), x.softmax(1).softmax(1).softmax(1).softmax(1))
+
+    small = ingot.load(saved(4), backend["device"])
+    check(small, 3)
+    large = ingot.Model(ingot._core.load_beside(saved(400), small._engine, True))
+    for model, count in [(small, 3), (large, 400), (small, 4)]:
+        check(model, count)
+    del small
+    check(large, 7)

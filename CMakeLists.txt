@@ -3,6 +3,7 @@ project(ingot VERSION 0.1.0 LANGUAGES C CXX)
 
 option(INGOT_PYTHON "Build the Python module, which needs nanobind" OFF)
 option(INGOT_TESTS "Build the tests" OFF)
+option(CMAKE_UNITY_BUILD "Compile each folder as one unit: much quicker from scratch, slower after an edit" ON)
 
 set(CMAKE_CXX_STANDARD 20)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
@@ -12,6 +13,7 @@ set(CMAKE_LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/lib)
 set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin)
 add_compile_options(-Wall -Wextra -Wno-missing-field-initializers)
 add_compile_options($<$<CXX_COMPILER_ID:GNU>:-Wno-restrict>)  # GCC 12 sees overlaps in every std::string sum
+add_compile_options($<$<CXX_COMPILER_ID:GNU>:-Wno-subobject-linkage>)  # in a unit, it takes every file for a header
 
 find_package(Threads REQUIRED)
 include(cmake/dependencies.cmake)
@@ -23,9 +25,13 @@ function(ingot_library name)
   list(TRANSFORM ARGN APPEND /*.cpp)
   file(GLOB_RECURSE sources CONFIGURE_DEPENDS ${ARGN})
   add_library(ingot_${name} SHARED ${sources})
+  foreach(source IN LISTS sources)
+    string(REGEX MATCH "([a-z]+)/(aten|onnx)?[^/]*$" _ ${source})
+    set_property(SOURCE ${source} PROPERTY UNITY_GROUP ${CMAKE_MATCH_1}${CMAKE_MATCH_2})
+  endforeach()
   add_library(ingot::${name} ALIAS ingot_${name})
   set_target_properties(ingot_${name} PROPERTIES
-    EXPORT_NAME ${name} INSTALL_RPATH "$ORIGIN" BUILD_WITH_INSTALL_RPATH ON)
+    UNITY_BUILD_MODE GROUP EXPORT_NAME ${name} INSTALL_RPATH "$ORIGIN" BUILD_WITH_INSTALL_RPATH ON)
   target_include_directories(ingot_${name} PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>)
   target_compile_options(ingot_${name} PRIVATE -fno-semantic-interposition)
   target_link_libraries(ingot_${name} PRIVATE ingot_internal Threads::Threads ${CMAKE_DL_LIBS})

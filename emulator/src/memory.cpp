@@ -8,10 +8,10 @@ namespace {
 
 // As on the hardware, an address holds its block's rank in the top byte, and the first KiB is reserved.
 constexpr unsigned kRankShift = 24, kFirstAddress = 1024;
-constexpr size_t kSlotBytes = size_t{1} << 20, kMostBlocks = 16;
+constexpr size_t kSpacingBytes = size_t{1} << 20, kMostBlocks = 16;
 // Each block's memory lies in the middle of its slot, so that a stray pointer is still seen to be a shared
 // one.
-alignas(1024) std::array<char, kSlotBytes * kMostBlocks> slots;
+alignas(1024) std::array<char, kSpacingBytes * kMostBlocks> slots;
 
 const char* verb(bool is_write) { return is_write ? "writes" : "reads"; }
 
@@ -60,7 +60,7 @@ void check_no_copy_in_flight(const SharedRange& range, const Granule& granule, b
 
 }  // namespace
 
-char* shared_memory_of(unsigned rank) { return slots.data() + rank * kSlotBytes + kSlotBytes / 4; }
+char* shared_memory_of(unsigned rank) { return slots.data() + rank * kSpacingBytes + kSpacingBytes / 4; }
 char* shared_memory() { return this_block().shared; }
 
 void check_global(uintptr_t address, size_t bytes, bool is_write, const char* what) {

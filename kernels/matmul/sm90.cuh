@@ -118,6 +118,7 @@ INGOT_DEVICE void matmul(const Problem& problem) {
   const u32 shared = shared_address(shared_memory()), warp = warp_uniform(thread_index() / 32);
   if (warp == Layout::warps && elect_one()) {
     prefetch_map(problem.b);
+    if constexpr (Config::gated) prefetch_map(problem.gate);
     prefetch_map(problem.a);
     if constexpr (Config::tma_store) prefetch_map(problem.out);
     if constexpr (Config::tile_operand) prefetch_map(problem.tile);

@@ -59,7 +59,7 @@ class WarpEpilogue {
                   place = n / 16 * 16 + n % 8 / 2 * 4 + n / 8 % 2 * 2 + n % 2;
         INGOT_UNROLL
         for (int c = 0; c < Config::column_operands; ++c) {
-          if (n < Config::tile_n) shared_columns(c)[place] = columns_[i].lane[c];
+          if (n < Layout::out_n) shared_columns(c)[place] = columns_[i].lane[c];
         }
       }
       sync_group<Config::groups>(warp_);
@@ -97,8 +97,8 @@ class WarpEpilogue {
   }
 
  private:
-  static constexpr int kStripsAcross = Config::tile_n / Layout::strip_width;
-  static constexpr int kColumnLoads = (Config::tile_n + 127) / 128;
+  static constexpr int kStripsAcross = Layout::out_n / Layout::strip_width;
+  static constexpr int kColumnLoads = (Layout::out_n + 127) / 128;
   static_assert(!Config::tma_store || Layout::strips % Config::strip_buffers == 0);
   static_assert(!Config::tile_operand || Config::strip_buffers == Layout::strips);
 
@@ -115,7 +115,7 @@ class WarpEpilogue {
 
   INGOT_DEVICE float* shared_columns(int operand) const {
     return reinterpret_cast<float*>(shared_memory() + Layout::columns) +
-           (warp_ / 4 * Config::column_operands + operand) * Config::tile_n;
+           (warp_ / 4 * Config::column_operands + operand) * Layout::out_n;
   }
 
   // 16 rows by 16 columns. A thread has four pairs: two rows 8 apart, in two places 8 apart.
@@ -139,11 +139,13 @@ class WarpEpilogue {
                                             smaller<Index>(n + first, problem_.n() - Problem::lanes));
         return each_lane<Problem::lanes>([&](int lane) {
           const int i = first + lane;
-          float staged[Config::column_operands + 1];
+          float staged[Config::column_operands + 2];
           INGOT_UNROLL
           for (int c = 0; c < Config::column_operands; ++c) staged[c] = columns[c].lane[pair / 2 * 2 + i];
           staged[Config::column_operands] = to_float(Half{static_cast<u16>(pairs[pair] >> 16 * i)});
-          return problem_.epilogue(sums[in_tile / 2 + pair * 2 + i], fetched, lane, staged);
+          const int sum = in_tile / 2 + pair * 2 + i;
+          if constexpr (Config::gated) staged[Config::column_operands + 1] = sums[Layout::out_n / 2 + sum];
+          return problem_.epilogue(sums[sum], fetched, lane, staged);
         });
       };
       if constexpr (Config::tma_store) {

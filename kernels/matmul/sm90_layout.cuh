@@ -15,18 +15,22 @@ struct MatmulLayout {
   static constexpr int warps = Config::groups * 4;
   static constexpr int cluster = Config::multicast * Config::split_k;
 
+  // With a gate, the first half of a tile's columns are the matmul's and the second half the gate's. So a
+  // thread has both sums for each of its results.
+  static constexpr int out_n = Config::gated ? Config::tile_n / 2 : Config::tile_n;
+
   static constexpr int a_bytes = Config::tile_m * kRowBytes, b_bytes = Config::tile_n * kRowBytes;
   static constexpr int stage_bytes = a_bytes + b_bytes;
   // Each warp stores its results in strips of 16 rows, through buffers of its own.
-  static constexpr int strip_width = Config::tile_n % 64 == 0 ? 64 : 32, strip_bytes = 16 * strip_width * 2;
-  static constexpr int strips = row_blocks * Config::tile_n / strip_width;
+  static constexpr int strip_width = out_n % 64 == 0 ? 64 : 32, strip_bytes = 16 * strip_width * 2;
+  static constexpr int strips = row_blocks * out_n / strip_width;
   static constexpr int partial_bytes = 16 * Config::tile_n * 4;  // one warp's sums
 
   // Offsets. Codegen adds up the same parts, and the kernel checks that it agrees.
   static constexpr int strip_buffers = Config::stages * stage_bytes;
   static constexpr int partials = strip_buffers + warps * Config::strip_buffers * strip_bytes;
   static constexpr int columns = partials + warps / Config::split_k * (Config::split_k - 1) * partial_bytes;
-  static constexpr int full = columns + Config::groups * Config::column_operands * Config::tile_n * 4;
+  static constexpr int full = columns + Config::groups * Config::column_operands * out_n * 4;
   static constexpr int empty = full + 8 * Config::stages;
   static constexpr int turn = empty + 8 * Config::stages;
   static constexpr int tile_operand_landed = turn + 8 * 2;
@@ -52,7 +56,7 @@ struct Schedule {
     first_unit = block_index() / kCluster;
     unit_stride = block_count() / kCluster;
     units_m = blocks_of<u32>(problem.live(), Config::tile_m * Config::multicast);
-    units_n = blocks_of<u32>(problem.n(), Config::tile_n);
+    units_n = blocks_of<u32>(problem.n(), MatmulLayout<Config>::out_n);
     units = units_m * units_n * problem.batches();
     const u32 part = rank % Config::split_k, all_steps = problem.steps();
     first_step = all_steps * part / Config::split_k;
@@ -62,8 +66,8 @@ struct Schedule {
   INGOT_DEVICE Tile tile(u32 unit) const {
     const TilePlace place = banded_tile<8 / Config::multicast>(unit, units_m, units_n);
     const u32 row = place.row * Config::multicast + rank % Config::multicast;
-    return {static_cast<int>(row * Config::tile_m), static_cast<int>(place.column * Config::tile_n),
-            static_cast<int>(place.batch)};
+    return {static_cast<int>(row * Config::tile_m),
+            static_cast<int>(place.column * MatmulLayout<Config>::out_n), static_cast<int>(place.batch)};
   }
 };
 

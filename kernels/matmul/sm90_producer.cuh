@@ -44,6 +44,9 @@ class OperandWalk {
       for (int n = 0; n < Config::tile_n; n += kPanelWidth) {
         tma_load(to + n * kRowBytes, problem_.b, {b_.y + n, k_, b_.z, b_.w}, barrier);
       }
+    } else if constexpr (Config::gated) {
+      load_half(0, problem_.b, to, barrier);
+      load_half(1, problem_.gate, to + MatmulLayout<Config>::out_n * kRowBytes, barrier);
     } else if constexpr (Config::multicast > 1) {
       const int row = static_cast<int>(rank_) * (Config::tile_n / Config::multicast);
       tma_load_multicast(to + row * kRowBytes, problem_.b, {k_, b_.y + row, b_.z, b_.w}, barrier,
@@ -53,7 +56,10 @@ class OperandWalk {
     }
   }
 
-  INGOT_DEVICE void prefetch_b() const { tma_prefetch(problem_.b, {k_, b_.y, b_.z, b_.w}); }
+  INGOT_DEVICE void prefetch_b() const {
+    tma_prefetch(problem_.b, {k_, b_.y, b_.z, b_.w});
+    if constexpr (Config::gated) tma_prefetch(problem_.gate, {k_, b_.y, b_.z, b_.w});
+  }
 
   INGOT_DEVICE void advance() {
     k_ += kPanelWidth;
@@ -63,6 +69,16 @@ class OperandWalk {
   }
 
  private:
+  // Under multicast, each of the two blocks loads one half for both.
+  INGOT_DEVICE void load_half(u32 half, const TensorMap& map, u32 to, u32 barrier) const {
+    static_assert(Config::multicast <= 2);
+    if constexpr (Config::multicast == 1) {
+      tma_load(to, map, {k_, b_.y, b_.z, b_.w}, barrier);
+    } else if (half == rank_) {
+      tma_load_multicast(to, map, {k_, b_.y, b_.z, b_.w}, barrier, 3);
+    }
+  }
+
   static INGOT_DEVICE constexpr int panels() {
     return blocks_of(Problem::Window::group_channels, kPanelWidth);
   }

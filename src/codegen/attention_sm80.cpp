@@ -4,19 +4,19 @@
 namespace ingot::codegen {
 namespace {
 
-struct Tiles {
+struct AmpereTiles {
   int queries, keys;
 
   std::string name() const { return formatted("{}x{}", queries, keys); }
 };
 
-int shared_bytes(const AttentionProblem& problem, const Tiles& tiles) {
+int shared_bytes(const AttentionProblem& problem, const AmpereTiles& tiles) {
   const auto pitch = [&](int columns) { return columns * size_of(problem.inputs[0].dtype) + 16; };
   return (tiles.queries + 2 * tiles.keys) * pitch(padded(problem.head_size())) +
          2 * tiles.keys * pitch(problem.part_width()) + problem.list_bytes(tiles.keys);
 }
 
-Rendered render(const AttentionProblem& problem, const Machine& machine, const Tiles& tiles) {
+Rendered render(const AttentionProblem& problem, const Machine& machine, const AmpereTiles& tiles) {
   Writer writer;
   render_element(writer, machine, problem.inputs[0].dtype);
   render_query_block(writer, problem, tiles.keys, true);
@@ -27,7 +27,7 @@ Rendered render(const AttentionProblem& problem, const Machine& machine, const T
 }
 
 // In clocks of the busiest multiprocessor. Each warp reads every key and value from shared memory.
-double estimate_seconds(const AttentionProblem& problem, const SymbolValues& at, const Tiles& tiles) {
+double estimate_seconds(const AttentionProblem& problem, const SymbolValues& at, const AmpereTiles& tiles) {
   const AttentionWork work = work_at(problem, at);
   const int64_t blocks = work.heads * blocks_of(work.queries, tiles.queries);
   const double row_bytes =
@@ -43,7 +43,7 @@ double estimate_seconds(const AttentionProblem& problem, const SymbolValues& at,
 std::vector<Candidate> sm80_attention_candidates(const std::shared_ptr<const AttentionProblem>& problem,
                                                  const SymbolValues& at, const Machine& machine) {
   std::vector<Candidate> candidates;
-  for (const Tiles tiles : {Tiles{128, 64}, {128, 32}, {64, 64}, {64, 32}, {32, 64}, {32, 16}}) {
+  for (const AmpereTiles tiles : {AmpereTiles{128, 64}, {128, 32}, {64, 64}, {64, 32}, {32, 64}, {32, 16}}) {
     // Only a split is so short of queries that 32 of them should take long tiles.
     if (problem->parts ? tiles.queries != 32 : tiles.keys > tiles.queries) continue;
     if (shared_bytes(*problem, tiles) > kPortableSharedBytes) continue;

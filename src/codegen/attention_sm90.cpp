@@ -8,16 +8,16 @@
 namespace ingot::codegen {
 namespace {
 
-struct Tiles {
+struct HopperTiles {
   int groups = 1, keys = 64, resident = 1;
   int stages = 0, shared_bytes = 0;
 };
 
-std::string name_of(const Tiles& tiles) {
+std::string name_of(const HopperTiles& tiles) {
   return formatted("{}x{}_resident{}", tiles.groups * 64, tiles.keys, tiles.resident);
 }
 
-Rendered render(const AttentionProblem& problem, const Tiles& tiles) {
+Rendered render(const AttentionProblem& problem, const HopperTiles& tiles) {
   Writer writer;
   writer.configure(formatted("using Half = {};", stored_type(problem.result.dtype)));
   writer.configure(formatted("static constexpr int groups = {}, stages = {};", tiles.groups, tiles.stages));
@@ -32,7 +32,7 @@ Rendered render(const AttentionProblem& problem, const Tiles& tiles) {
 }
 
 // Gives the ring what kernels/attention/sm90.cuh leaves. False if registers or shared memory do not suffice.
-bool fit(const AttentionProblem& problem, int64_t most_keys, Tiles& tiles) {
+bool fit(const AttentionProblem& problem, int64_t most_keys, HopperTiles& tiles) {
   const int value_size = problem.part_width();
   const bool keeps_more = problem.has_score() || problem.op.is_packed() || problem.op.block_size > 0;
   const int registers = tiles.keys * 3 / 4 + value_size / 2 + (keeps_more ? 44 : 36);
@@ -55,7 +55,7 @@ double overhang(const AttentionProblem& problem, int64_t tile) {
 }
 
 // In clocks of the busiest multiprocessor, with constants from the tuner's timings on an H100.
-double estimate_seconds(const AttentionProblem& problem, const SymbolValues& at, const Tiles& tiles) {
+double estimate_seconds(const AttentionProblem& problem, const SymbolValues& at, const HopperTiles& tiles) {
   const AttentionWork work = work_at(problem, at);
   const int64_t blocks = work.heads * blocks_of(work.queries, int64_t{tiles.groups} * 64);
   const auto rounds = static_cast<double>(blocks_of(blocks, kMultiprocessors));
@@ -82,7 +82,7 @@ std::vector<Candidate> sm90_attention_candidates(const std::shared_ptr<const Att
     if (problem->parts && groups > 1) continue;
     for (const int keys : {32, 48, 64, 80, 96, 112, 128}) {
       if (keys < 64 && problem->head_size().max() <= 256) continue;
-      Tiles tiles{groups, keys, resident};
+      HopperTiles tiles{groups, keys, resident};
       if (int64_t{groups - 1} * 64 >= problem->queries().max() || !fit(*problem, most_keys, tiles)) continue;
       candidates.push_back({name_of(tiles), estimate_seconds(*problem, at, tiles),
                             [problem, tiles] { return render(*problem, tiles); }});

@@ -6,7 +6,7 @@
 namespace ingot::codegen {
 namespace {
 
-constexpr int kThreads = 128;
+constexpr int kStripThreads = 128;
 constexpr int64_t kWidestSpan = 48;  // inputs of one row that a thread holds
 
 // What one thread makes.
@@ -52,7 +52,7 @@ struct Depthwise {
     writer.load_function("weights", weights, {"tap", "c"}, strip.lanes);
     render_finish(writer, finish, {"n", "h", "w", "c"}, strip.lanes);
     return writer.finish({formatted("depthwise_{}x{}", strip.columns, strip.lanes), "depthwise.cuh",
-                          "depthwise", ceil_div(threads(strip), kThreads), kThreads});
+                          "depthwise", ceil_div(threads(strip), kStripThreads), kStripThreads});
   }
 };
 

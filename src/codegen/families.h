@@ -24,6 +24,12 @@ struct Finish {
   Finish regrouped(const std::vector<std::vector<int>>& groups) const;
 };
 
+// A second matmul on the same left operand, which the kernel computes too, for this operand of its epilogue.
+struct Gate {
+  size_t operand = 0;
+  View b;
+};
+
 struct Site {
   Machine machine;
   ir::Value node;
@@ -36,6 +42,7 @@ struct Site {
   // For a kernel in two steps: a fresh buffer, and the first step, which writes it.
   std::function<View(DType, const Layout&)> allocate;
   std::function<void(Variants, const View&)> emit;
+  std::optional<Gate> gate;
 };
 
 Variants lower_pointwise(const Finish& finish);
@@ -62,6 +69,11 @@ Variants lower_attention(const Site& site);
 // Empty if the convolution is not depthwise, or its window is too wide.
 Variants lower_depthwise(const Site& site);
 
+// Empty unless the node is a group norm, and its input is channels-last.
+Variants lower_group_norm(const Site& site);
+
+// Whether one kernel can compute both a matmul and this operand of its epilogue.
+bool is_gate(const Machine& machine, const ir::Node& matmul, const ir::Node& operand);
 // Whether attention's fast kernel could write its result there.
 bool attention_can_write(const View& result);
 

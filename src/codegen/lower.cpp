@@ -5,6 +5,7 @@
 // through whatever views they are given. A copy is made only where that fails.
 #include <algorithm>
 #include <unordered_map>
+#include <unordered_set>
 
 #include "base/format.h"
 #include "codegen/counted.h"
@@ -73,9 +74,11 @@ class Lowering {
     for (const Value& node : order_) {
       for (const Value& operand : node->operands()) ++uses_[operand];
     }
+    find_gates();
     std::for_each(order_.rbegin(), order_.rend(), [&](const Value& node) { hand_on_request(node); });
 
     for (const Value& node : order_) {
+      if (gates_.contains(node)) continue;
       node_ = node;
       try {
         views_[node] = lower(node);
@@ -97,6 +100,20 @@ class Lowering {
     const Size bytes = round_up(layout.span().max() * Size(size_of(dtype)), 16);
     program_.buffers.push_back({dtype, std::max<int64_t>(bytes.constant(), 16), is_weight});
     return {static_cast<int>(program_.buffers.size()) - 1, dtype, layout, is_weight};
+  }
+
+  void find_gates() {
+    const std::vector<Value> roots = ir::roots_of(graph_);
+    for (const Value& node : order_) {
+      for (const Value& operand : node->epilogue.operands) {
+        if (uses_[operand] > 1 || !is_gate(program_.machine, *node, *operand) ||
+            std::find(roots.begin(), roots.end(), operand) != roots.end()) {
+          continue;
+        }
+        gates_.insert(operand);
+        break;
+      }
+    }
   }
 
   void request(const Value& value, const View& place) {
@@ -162,7 +179,11 @@ class Lowering {
         variant.contents.push_back(
             {live->count, [all = live->bound.evaluate(variant.sample)](int64_t) { return all; }});
     }
-    program_.steps.push_back({std::move(variants), result, node_->layers, std::move(summary)});
+    std::vector<std::string> layers = node_->layers;
+    for (const Value& operand : node_->epilogue.operands) {
+      if (gates_.contains(operand)) ir::add_layers(layers, operand->layers);
+    }
+    program_.steps.push_back({std::move(variants), result, std::move(layers), std::move(summary)});
   }
 
   void ensure_in(const View& place, const View& value) {
@@ -223,12 +244,17 @@ class Lowering {
     if (const auto* pointwise = node->as<op::Pointwise>()) {
       return lower_pointwise({pointwise->expr, std::nullopt, views_of(node->inputs), result, live_of(node)});
     }
+    std::vector<View> operands;
+    std::optional<Gate> gate;
+    for (const Value& operand : node->epilogue.operands) {
+      if (gates_.contains(operand)) gate = {operands.size(), views_.at(operand->inputs[1])};
+      operands.push_back(gates_.contains(operand) ? result : views_.at(operand));  // a gate's is not read
+    }
     const Site site{
         program_.machine,
         node,
         views_of(node->inputs),
-        {node->epilogue.expr, ir::infer(*node).dtype, views_of(node->epilogue.operands), result,
-         live_of(node)},
+        {node->epilogue.expr, ir::infer(*node).dtype, operands, result, live_of(node)},
         [this](const View& view, const Layout& layout) { return copy(view, layout); },
         [&](const std::string& message) {
           program_.faults.push_back(
@@ -236,7 +262,8 @@ class Lowering {
           return static_cast<int>(program_.faults.size());
         },
         [&](DType dtype, const Layout& layout) { return allocate(dtype, layout, node->is_constant); },
-        [&](Variants variants, const View& written) { emit(std::move(variants), written, describe(*node)); }};
+        [&](Variants variants, const View& written) { emit(std::move(variants), written, describe(*node)); },
+        gate};
     if (node->is<op::MatMul>()) return lower_matmul(site);
     if (node->is<op::Convolution>()) return lower_convolution(site);
     if (node->is<op::Attention>()) return lower_attention(site);
@@ -282,7 +309,8 @@ class Lowering {
   std::map<std::string, View> inputs_;
   std::unordered_map<Value, View> views_, places_;
   std::unordered_map<Value, int> uses_;
-  std::unordered_map<std::string_view, size_t> weights_;                // their places in the graph
+  std::unordered_set<Value> gates_;                       // computed by the kernels of their users
+  std::unordered_map<std::string_view, size_t> weights_;  // their places in the graph
   std::unordered_map<int, std::vector<std::pair<View, View>>> copies_;  // by the source's buffer
 };
 

@@ -45,6 +45,17 @@ Variants lower_plain_product(const std::string& name, const Finish& finish, cons
       {"plain_" + name, "matmul/plain.cuh", "plain_matmul", blocks(16 * share), 256, shared_bytes}));
 }
 
+bool is_gate(const Machine& machine, const ir::Node& matmul, const ir::Node& operand) {
+  const auto is_linear = [](const ir::Node& node) {
+    return node.is<ir::op::MatMul>() && node.rank() == 2 && !node.is_constant && node.inputs[1]->is_constant;
+  };
+  if (!is_linear(matmul) || !is_linear(operand) || matmul.inputs[0] != operand.inputs[0]) return false;
+  const ir::Node& a = *matmul.inputs[0];
+  return machine.has_wgmma_for(a.dtype) && operand.epilogue.expr.empty() &&
+         suits_tiles({.value = a.dtype, .result = {.layout = dense({1, matmul.shape[0], matmul.shape[1]})}},
+                     a.shape[1]);
+}
+
 Variants lower_matmul(const Site& site) {
   const int rank = site.node->rank();
   const std::vector<std::vector<int>> groups{axis_range(0, rank - 2), {rank - 2}, {rank - 1}};
@@ -62,8 +73,9 @@ Variants lower_matmul(const Site& site) {
   const View transposed = b.regrouped({{0}, {2}, {1}});
   const bool is_transposed = site.machine.has_wgmma_for(b.dtype) && !tma_can_describe(b) && !b.is_weight &&
                              tma_can_describe(transposed);
-  const Product product{tma_operand(a, site), is_transposed ? transposed : tma_operand(b, site), finish,
-                        is_transposed};
+  Product product{tma_operand(a, site), is_transposed ? transposed : tma_operand(b, site), finish,
+                  is_transposed};
+  if (site.gate) product.gate = {site.gate->operand, tma_operand(site.gate->b.regrouped(groups), site)};
   return unless_empty(k, finish.result, lower_product(site.machine, product), plain);
 }
 

@@ -18,6 +18,7 @@ struct Product {
   Finish finish;
   bool transposed_b = false;
   std::optional<Patches> patches;
+  std::optional<Gate> gate;
 
   Size batches() const { return finish.result.layout.size(0); }
   Size m() const { return finish.result.layout.size(1); }

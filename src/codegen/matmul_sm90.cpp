@@ -12,7 +12,7 @@ namespace {
 
 // How each of the epilogue's operands reaches it, and how the result leaves.
 struct Staging {
-  std::vector<int> places;  // in `staged`: the columns, then the tile operand
+  std::vector<int> places;  // in `staged`: the columns, the tile operand, the gate
   std::vector<View> columns;
   std::optional<View> tile;
   bool tma_store = false;
@@ -29,12 +29,14 @@ Staging plan_staging(const Product& product) {
                   .tma_store = moves_by_tma(finish.result)};
   for (size_t i = 0; i < finish.operands.size(); ++i) {
     const View& view = finish.operands[i];
+    if (product.gate && product.gate->operand == i) continue;
     if (computed_type(view.dtype) == "float" && !varies_along(view.layout, 0) &&
         !varies_along(view.layout, 1) && staging.columns.size() < kMostColumns) {
       staging.places[i] = static_cast<int>(staging.columns.size());
       staging.columns.push_back(view.regrouped({{2}}));
     }
   }
+  if (product.gate) staging.places[product.gate->operand] = static_cast<int>(staging.columns.size()) + 1;
   for (size_t i = 0; i < finish.operands.size() && staging.tma_store && !staging.tile; ++i) {
     if (staging.places[i] >= 0 || !moves_by_tma(finish.operands[i])) continue;
     staging.places[i] = static_cast<int>(staging.columns.size());
@@ -84,6 +86,7 @@ void render_config(Writer& writer, const Product& product, const Staging& stagin
                 tiles.tile_m, tiles.tile_n, tiles.stages, tiles.groups, tiles.split_k, tiles.multicast));
   writer.flag("ping_pong", tiles.ping_pong);
   writer.flag("convolution", product.patches.has_value());
+  writer.flag("gated", tiles.gated);
   writer.flag("transposed_b", product.transposed_b);
   writer.flag("b_is_weight", product.b.is_weight && !product.finish.result.is_weight);
   writer.flag("tma_store", staging.tma_store);
@@ -101,7 +104,9 @@ Rendered render(const Product& product, const Staging& staging, const MatmulTile
   } else {
     render_tensor_map(writer, "a", product.a, 64, tiles.tile_m);
   }
-  render_tensor_map(writer, "b", product.b, 64, product.transposed_b ? 64 : tiles.tile_n / tiles.multicast);
+  const int b_rows = tiles.gated ? tiles.out_n() : tiles.tile_n / tiles.multicast;
+  render_tensor_map(writer, "b", product.b, 64, product.transposed_b ? 64 : b_rows);
+  if (product.gate) render_tensor_map(writer, "gate", product.gate->b, 64, b_rows);
   if (staging.tile) render_tensor_map(writer, "tile", *staging.tile, tiles.strip_width(), 16);
   const int lanes = staging.tma_store || is_vector(finish.result.layout, 2, 2) ? 2 : 1;
   const Names coordinates{"batch", "row", "column"};
@@ -126,7 +131,7 @@ Rendered render(const Product& product, const Staging& staging, const MatmulTile
 
   const int cluster = tiles.split_k * tiles.multicast;
   const Size units = product.batches() * ceil_div(product.m(), int64_t{tiles.tile_m} * tiles.multicast) *
-                     ceil_div(product.n(), tiles.tile_n);
+                     ceil_div(product.n(), tiles.out_n());
   const Size clusters = tiles.split_k > 1 ? units : min(units, kMultiprocessors * tiles.resident / cluster);
   return writer.finish({formatted("{}_{}", product.patches ? "convolution" : "matmul", tiles),
                         "matmul/sm90.cuh", "matmul", clusters * cluster, tiles.threads(), tiles.shared_bytes,
@@ -144,13 +149,14 @@ Variants lower_sm90_product(const Product& product) {
     const SymbolValues& at = variant.sample;
     const MatmulShape shape{product.batches().evaluate(at),
                             product.m().evaluate(at),
-                            product.n().evaluate(at),
+                            product.n().evaluate(at) * (product.gate ? 2 : 1),
                             steps.evaluate(at),
                             steps.min(),
                             product.patches.has_value(),
                             product.transposed_b,
                             staging.tma_store,
                             staging.tile.has_value(),
+                            product.gate.has_value(),
                             static_cast<int>(staging.columns.size()),
                             instructions_in(product.finish.expr)};
     variant.problem = to_string(shape);

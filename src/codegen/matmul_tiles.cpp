@@ -28,12 +28,12 @@ std::vector<MatmulTiles> tile_shapes() {
 bool divide_shared_memory(const MatmulShape& shape, MatmulTiles& tiles) {
   const int budget = (kSharedBytes + 1024) / tiles.resident - 1024;  // the driver keeps 1 KiB for each block
   const int warps = tiles.groups * 4, stage = (tiles.tile_m + tiles.tile_n) * 128;
-  const int strips = tiles.sums() * 2 / tiles.strip_width();
+  const int strips = tiles.sums() * (tiles.gated ? 1 : 2) / tiles.strip_width();
   const int partials = warps / tiles.split_k * (tiles.split_k - 1) * 16 * tiles.tile_n * 4;
   const int barriers = 384;
   const auto fixed_bytes = [&](int buffers) {
     return warps * buffers * 16 * tiles.strip_width() * 2 + partials +
-           tiles.groups * shape.column_operands * tiles.tile_n * 4 + barriers;
+           tiles.groups * shape.column_operands * tiles.out_n() * 4 + barriers;
   };
   const int64_t rounds = blocks_of(tile_count(shape, tiles), int64_t{kMultiprocessors} * tiles.resident);
   const int useful =
@@ -56,6 +56,7 @@ bool divide_shared_memory(const MatmulShape& shape, MatmulTiles& tiles) {
 bool is_sensible(const MatmulShape& shape, const MatmulTiles& tiles) {
   const int64_t count = tile_count(shape, tiles);
   if (shape.transposed_b && (tiles.tile_n % 64 != 0 || tiles.multicast > 1)) return false;
+  if (tiles.out_n() % 32 != 0) return false;
   if (tiles.resident == 2 && tiles.sums() > (tiles.groups == 1 ? 96 : 48)) return false;  // it would spill
   if (tiles.sums() > 128 && !shape.tma_store) return false;
   if (tiles.tile_n >= 2 * std::max<int64_t>(shape.n, 64) ||
@@ -74,15 +75,15 @@ bool is_sensible(const MatmulShape& shape, const MatmulTiles& tiles) {
 }  // namespace
 
 std::string to_string(const MatmulShape& shape) {
-  return formatted("{} {}x{}x{}x{}{}{}{} columns={} cost={}", shape.convolution ? "convolution" : "matmul",
+  return formatted("{} {}x{}x{}x{}{}{}{}{} columns={} cost={}", shape.convolution ? "convolution" : "matmul",
                    shape.batches, shape.m, shape.n, shape.steps * 64, shape.transposed_b ? " transposed" : "",
                    shape.tma_store ? "" : " scattered", shape.tile_operand ? " residual" : "",
-                   shape.column_operands, shape.epilogue_cost);
+                   shape.gated ? " gated" : "", shape.column_operands, shape.epilogue_cost);
 }
 
 std::string to_string(const MatmulTiles& tiles) {
-  return formatted("{}x{}{}{}{}{}", tiles.tile_m, tiles.tile_n, tiles.ping_pong ? "_pingpong" : "",
-                   tiles.resident > 1 ? "_paired" : "",
+  return formatted("{}x{}{}{}{}{}{}", tiles.tile_m, tiles.tile_n, tiles.gated ? "_gated" : "",
+                   tiles.ping_pong ? "_pingpong" : "", tiles.resident > 1 ? "_paired" : "",
                    tiles.split_k > 1 ? formatted("_split{}", tiles.split_k) : "",
                    tiles.multicast > 1 ? "_multicast" : "");
 }
@@ -90,6 +91,7 @@ std::string to_string(const MatmulTiles& tiles) {
 std::vector<MatmulTiles> matmul_candidates(const MatmulShape& shape) {
   std::vector<MatmulTiles> candidates;
   for (MatmulTiles tiles : tile_shapes()) {
+    tiles.gated = shape.gated;
     for (const int resident : {1, 2}) {
       for (const auto& [split_k, multicast] : {std::pair{1, 1}, {1, 2}, {2, 1}, {4, 1}, {8, 1}}) {
         tiles.resident = resident, tiles.split_k = split_k, tiles.multicast = multicast;
@@ -118,7 +120,8 @@ double estimate_seconds(const MatmulShape& shape, const MatmulTiles& tiles) {
   const double fetch = (m + n * (tiles.multicast > 1 ? 0.76 : 1)) * (0.7 + 2 * busy);
   const double latency = 140 + 610.0 / (tiles.stages - 1) / (rounds > 1 ? tiles.resident : 1);
   const double loop = steps * slowest(slowest(multiply, fetch), latency);
-  const double epilogue = m * n * ((shape.tma_store ? 0.059 : 0.24) + 0.011 * shape.epilogue_cost);
+  const double epilogue =
+      m * tiles.out_n() * ((shape.tma_store ? 0.059 : 0.24) + 0.011 * shape.epilogue_cost);
   const double hidden = rounds > 1 && (tiles.ping_pong || tiles.resident > 1) ? std::min(loop, epilogue) : 0;
   const double cold_weights = rounds == 1 ? std::max(steps - tiles.stages, 0.0) * n * 0.66 : 0;
   const double work = rounds * (loop + epilogue - 0.7 * hidden) + hidden + cold_weights;

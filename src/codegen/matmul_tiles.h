@@ -12,6 +12,7 @@ struct MatmulShape {
   int64_t batches = 1, m = 0, n = 0;
   int64_t steps = 0, least_steps = 0;  // of 64 along k: at the sample, and over the whole range
   bool convolution = false, transposed_b = false, tma_store = false, tile_operand = false;
+  bool gated = false;  // `n` then counts the gate's columns too
   int column_operands = 0;
   int epilogue_cost = 0;  // instructions for each element
 };
@@ -21,11 +22,13 @@ struct MatmulTiles {
   bool ping_pong = false;
   int resident = 1;  // blocks that fit on a multiprocessor
   int split_k = 1, multicast = 1;
+  bool gated = false;
   int stages = 0, strip_buffers = 0, shared_bytes = 0;
 
   int sums() const { return tile_m * tile_n / 128 / (ping_pong ? 1 : groups); }  // registers of a thread
   int threads() const { return groups == 2 && sums() > 96 ? 384 : groups * 128 + 32; }
-  int strip_width() const { return tile_n % 64 == 0 ? 64 : 32; }
+  int out_n() const { return gated ? tile_n / 2 : tile_n; }
+  int strip_width() const { return out_n() % 64 == 0 ? 64 : 32; }
 };
 
 std::string to_string(const MatmulShape& shape);

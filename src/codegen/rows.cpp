@@ -99,6 +99,7 @@ Variants lower_scan(const Site& site) {
 }
 
 Variants lower_normalize(const Site& site) {
+  if (Variants grouped = lower_group_norm(site); !grouped.empty()) return grouped;
   static const Names kKinds{"Standard", "Rms", "Softmax", "LogSoftmax"},
       kNames{"norm", "rms_norm", "softmax", "log_softmax"};
   const auto& norm = *site.node->as<ir::op::Normalize>();

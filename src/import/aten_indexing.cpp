@@ -9,7 +9,6 @@
 namespace ingot::importer {
 namespace {
 
-int dim(Op op) { return op["dim"].axis(); }
 Value as_vector(const Value& x) { return x->rank() == 0 ? unsqueeze(x, 0) : x; }
 
 Value gather(Op op) {

@@ -43,9 +43,16 @@ std::vector<Side> sides_of(Op op) {
 
 Value upsample_nearest(Op op) {
   Value x = move_axis(op.x(), 1, -1);
-  int axis = 1;
-  for (const auto& [source, size, factor] : sides_of(op))
-    x = resize_nearest(x, axis++, size, factor, is_named(op, "exact"), op.x()->rank() == 4);
+  const std::vector<Side> sides = sides_of(op);
+  const bool is_centred = is_named(op, "exact");
+  for (int i = 0; i < std::ssize(sides); ++i) {
+    const auto& [source, size, factor] = sides[i];
+    // One short of double, as where a U-Net undoes a stride of 2, is double with its end cut off. Past the
+    // limit PyTorch's rounding could pick a neighbour.
+    const bool doubles = !factor && !is_centred && ceil_div(size, 2) == source && size.max() <= 2048;
+    x = resize_nearest(x, 1 + i, doubles ? source * 2 : size, factor, is_centred, op.x()->rank() == 4);
+  }
+  for (int i = 0; i < std::ssize(sides); ++i) x = ir::slice(x, 1 + i, 0, sides[i].size);
   return move_axis(x, -1, 1);
 }
 

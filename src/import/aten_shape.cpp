@@ -6,8 +6,6 @@
 namespace ingot::importer {
 namespace {
 
-int dim(Op op) { return op["dim"].axis(); }
-
 Value reversed_axes(const Value& x) {
   Axes order = all_axes(x);
   std::reverse(order.begin(), order.end());

@@ -6,6 +6,8 @@ namespace ingot::importer {
 
 using Op = const Operation&;
 
+inline int dim(Op op) { return op["dim"].axis(); }
+
 inline Argument as_result(const Term& term) { return {build(term)}; }
 inline Argument as_result(const Value& value) { return {value}; }
 Argument as_result(const std::vector<Value>& values);  // null for those that are not computed

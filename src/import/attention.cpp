@@ -9,11 +9,6 @@ namespace {
 
 Shape leading(const Value& x) { return {x->shape.begin(), x->shape.end() - 2}; }
 
-Shape joined(Shape first, const Shape& second) {
-  first.insert(first.end(), second.begin(), second.end());
-  return first;
-}
-
 // [batch..., rows, columns] as [batch, heads, rows, columns].
 Value with_four_axes(const Value& x) {
   if (x->rank() >= 4) return flatten(x, 0, -4);

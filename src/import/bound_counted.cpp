@@ -12,7 +12,6 @@ namespace ingot::importer {
 namespace {
 
 namespace op = ir::op;
-using Kind = SizeParts::Kind;
 
 // What loses against every value, in a maximum or in a minimum.
 Term loser(DType dtype, bool in_maximum) {
@@ -75,12 +74,14 @@ class Bounder {
     const auto parts = parts_of(size);
     if (!parts) return upper ? limit(find(size.symbols()[0])->bound, true) : 0;
     const auto& [kind, a, b] = *parts;
-    if (kind == Kind::Sum) return limit(a, upper) + limit(b, upper);
-    if (kind == Kind::Min) return min(limit(a, upper), limit(b, upper));
-    if (kind == Kind::Max) return max(limit(a, upper), limit(b, upper));
-    if (kind == Kind::Quotient && !is_counted(b) && b.min() > 0) return floor_div(limit(a, upper), b);
-    if (kind == Kind::Product && b.is_constant()) return limit(a, upper == (b.constant() > 0)) * b;
-    if (kind == Kind::Product && a.min() >= 0 && b.min() >= 0) return limit(a, upper) * limit(b, upper);
+    if (kind == SizeParts::Kind::Sum) return limit(a, upper) + limit(b, upper);
+    if (kind == SizeParts::Kind::Min) return min(limit(a, upper), limit(b, upper));
+    if (kind == SizeParts::Kind::Max) return max(limit(a, upper), limit(b, upper));
+    if (kind == SizeParts::Kind::Quotient && !is_counted(b) && b.min() > 0)
+      return floor_div(limit(a, upper), b);
+    if (kind == SizeParts::Kind::Product && b.is_constant()) return limit(a, upper == (b.constant() > 0)) * b;
+    if (kind == SizeParts::Kind::Product && a.min() >= 0 && b.min() >= 0)
+      return limit(a, upper) * limit(b, upper);
     return upper ? size.max() : size.min();
   }
 

@@ -7,11 +7,6 @@ namespace {
 // All but the last `kept` sizes.
 Shape leading(const Value& x, int kept) { return {x->shape.begin(), x->shape.end() - kept}; }
 
-Shape joined(Shape first, const Shape& second) {
-  first.insert(first.end(), second.begin(), second.end());
-  return first;
-}
-
 Value with_batch(const Value& matrices, const Shape& batch) {
   return broadcast_to(matrices, joined(batch, {size_of(matrices, -2), size_of(matrices, -1)}));
 }

@@ -85,6 +85,11 @@ Value conform(Value x, const Shape& shape) {
   return x;
 }
 
+Shape joined(Shape first, const Shape& second) {
+  first.insert(first.end(), second.begin(), second.end());
+  return first;
+}
+
 Shape common_shape(const Shape& a, const Shape& b) {
   if (a.size() < b.size()) return common_shape(b, a);
   Shape shape = a;

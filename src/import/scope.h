@@ -34,6 +34,8 @@ void require_equal(const Size& a, const Size& b);
 Value conform(const Value& x, int axis, const Size& size);
 Value conform(Value x, const Shape& shape);
 
+Shape joined(Shape first, const Shape& second);
+
 // Broadcasting. As in a trace, a dynamic size is never taken to be the 1 that grows.
 Shape common_shape(const Shape& a, const Shape& b);
 Value broadcast_to(Value x, const Shape& shape);

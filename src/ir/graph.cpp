@@ -91,6 +91,12 @@ Value make_node(Node node) {
   return {new Node(std::move(node)), release};
 }
 
+void add_layers(std::vector<std::string>& layers, const std::vector<std::string>& more) {
+  for (const std::string& layer : more) {
+    if (std::find(layers.begin(), layers.end(), layer) == layers.end()) layers.push_back(layer);
+  }
+}
+
 LayerScope::LayerScope(std::vector<std::string> layers)
     : outer_(std::exchange(current_layers, std::move(layers))) {}
 LayerScope::~LayerScope() { current_layers = std::move(outer_); }

@@ -57,6 +57,8 @@ struct Node {
 // Checks a node against its primitive's rules, and gives it the current LayerScope's layers if it has none.
 Value make_node(Node node);
 
+void add_layers(std::vector<std::string>& layers, const std::vector<std::string>& more);  // each once
+
 // While it lives, nodes made on this thread belong to these layers, and errors name the first.
 class LayerScope {
  public:

@@ -16,7 +16,7 @@ namespace {
 
 constexpr size_t kMostSteps = 32;
 // A fill this low hides keys as minus infinity does, provided that each query sees another.
-constexpr double kLow = -60000;
+constexpr double kHidingFill = -60000;
 
 bool is_index_arithmetic(const Value& x) {
   std::vector<Value> reached{x};
@@ -51,37 +51,37 @@ int inline_mask(ExprBuilder& builder, const Value& x, size_t budget) {
   return builder.append(pointwise->expr, operands);
 }
 
-struct Linear {
+struct Affine {
   int query = 0, key = 0;  // coefficients
   Size constant;
 
-  Linear plus(const Linear& other, int sign) const {
+  Affine plus(const Affine& other, int sign) const {
     return {query + sign * other.query, key + sign * other.key, constant + sign * other.constant};
   }
 };
 
-std::optional<Linear> linear_of(const ExprBuilder& builder, int index) {
+std::optional<Affine> linear_of(const ExprBuilder& builder, int index) {
   const Step step = builder.step(index);
   if (step.dtype != DType::I64 && step.dtype != DType::I32) return std::nullopt;
   if (step.fn == Fn::Scalar) {
     const Size& value = std::get<Size>(step.scalar);
     constexpr int64_t kNeverWraps = 1 << 28;
-    return value.min() > -kNeverWraps && value.max() < kNeverWraps ? std::optional(Linear{0, 0, value})
+    return value.min() > -kNeverWraps && value.max() < kNeverWraps ? std::optional(Affine{0, 0, value})
                                                                    : std::nullopt;
   }
   if (step.fn == Fn::Operand) {
     const int axis = coordinate_axis(builder.operand_at(index)).value_or(0);
-    return axis >= kQueryAxis ? std::optional(Linear{kKeyAxis - axis, axis - kQueryAxis}) : std::nullopt;
+    return axis >= kQueryAxis ? std::optional(Affine{kKeyAxis - axis, axis - kQueryAxis}) : std::nullopt;
   }
   const auto a = linear_of(builder, step.arguments.front()), b = linear_of(builder, step.arguments.back());
   if (!a || !b) return std::nullopt;
   if (step.fn == Fn::Add || step.fn == Fn::Sub) return a->plus(*b, step.fn == Fn::Add ? 1 : -1);
-  if (step.fn == Fn::Neg) return Linear{}.plus(*a, -1);
+  if (step.fn == Fn::Neg) return Affine{}.plus(*a, -1);
   return step.fn == Fn::Cast ? a : std::nullopt;
 }
 
 // The condition as linear forms that must all be at most 0. Empty if it is anything else.
-std::vector<Linear> bounds_of(const ExprBuilder& builder, int condition) {
+std::vector<Affine> bounds_of(const ExprBuilder& builder, int condition) {
   Step step = builder.step(condition);
   if (step.fn == Fn::Not) {
     step = builder.step(step.arguments[0]);
@@ -94,15 +94,15 @@ std::vector<Linear> bounds_of(const ExprBuilder& builder, int condition) {
   const auto a = linear_of(builder, left.fn == Fn::Abs ? left.arguments[0] : step.arguments[0]);
   const auto b = linear_of(builder, step.arguments[1]);
   if (!a || !b) return {};
-  const Linear rest = Linear{0, 0, step.fn == Fn::Less ? 1 : 0}.plus(*b, -1);
+  const Affine rest = Affine{0, 0, step.fn == Fn::Less ? 1 : 0}.plus(*b, -1);
   if (left.fn == Fn::Abs) return {rest.plus(*a, 1), rest.plus(*a, -1)};
   return {rest.plus(*a, 1)};
 }
 
 // Narrows the band to a condition. False, with no change, if a band cannot say it.
-bool narrow(Band& band, const std::vector<Linear>& bounds, const Size& shift) {
+bool narrow(Band& band, const std::vector<Affine>& bounds, const Size& shift) {
   Band narrowed = band;
-  for (const Linear& bound : bounds) {
+  for (const Affine& bound : bounds) {
     if (bound.query != -bound.key || std::abs(bound.key) != 1) return false;
     const Size width = -bound.constant - (band.from_end ? shift * bound.key : 0);
     if (!width.is_constant() || width.constant() < 0) return false;
@@ -141,7 +141,7 @@ std::optional<Score> with_low_fills_as_band(Score score, const Size& shift) {
   for (auto stage = score.stages.rbegin(); stage != score.stages.rend(); ++stage) {
     if (stage->kind == Stage::Kind::Scale) {
       scale *= stage->number;
-    } else if (stage->kind != Stage::Kind::Add && stage->number * scale <= kLow) {
+    } else if (stage->kind != Stage::Kind::Add && stage->number * scale <= kHidingFill) {
       *stage = {Stage::Kind::Keep, stage->step, kHidden};
     }
   }

@@ -23,6 +23,7 @@ void sink_views(ir::Graph& graph);
 void merge_duplicates(ir::Graph& graph);
 void fold_batch_norm(ir::Graph& graph, const std::optional<Precision>& precision);
 void merge_parallel_matmuls(ir::Graph& graph);
+void split_gated_matmuls(ir::Graph& graph);
 void check_kept_layers(const ir::Graph& graph, const Precision& precision);
 void convert_precision(ir::Graph& graph, const Precision& precision);
 void widen_narrow_convolutions(ir::Graph& graph);
@@ -33,5 +34,7 @@ void fuse_concatenations(ir::Graph& graph);
 void lift_views(ir::Graph& graph);
 void derive_layouts(ir::Graph& graph);
 void fuse_epilogues(ir::Graph& graph);
+void fold_upsampling(ir::Graph& graph);
+void nest_concatenations(ir::Graph& graph);
 
 }  // namespace ingot::passes

@@ -15,6 +15,7 @@ void optimize(ir::Graph& graph, const std::optional<Precision>& precision, bool 
       merge_duplicates,
       [&](ir::Graph& g) { fold_batch_norm(g, precision); },
       merge_parallel_matmuls,
+      split_gated_matmuls,
       // After the folds, so that they happen at the checkpoint's precision.
       [&](ir::Graph& g) { precision ? convert_precision(g, *precision) : void(); },
       widen_narrow_convolutions,
@@ -35,6 +36,8 @@ void optimize(ir::Graph& graph, const std::optional<Precision>& precision, bool 
       derive_layouts,
       merge_duplicates,
       fuse_epilogues,
+      fold_upsampling,
+      nest_concatenations,
   };
   for (const auto& pass : pipeline) {
     pass(graph);

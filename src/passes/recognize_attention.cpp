@@ -17,7 +17,8 @@ using namespace ir;
 
 namespace {
 
-constexpr int kMostSteps = 64;  // nodes between the first matmul and the softmax, or views over a scale
+constexpr int kMostNodesBetween =
+    64;  // nodes between the first matmul and the softmax, or views over a scale
 
 Shape matrix_of(const Value& x) {
   return x->rank() < 2 ? Shape{} : Shape(x->shape.end() - 2, x->shape.end());
@@ -36,7 +37,7 @@ bool only_converts(const Value& x) {
 }
 
 // The nodes from a matmul up to `x`, each the only user of the one before. Empty if there is no such path.
-std::vector<Value> path_from_product(const Value& x, const Users& users, int budget = kMostSteps) {
+std::vector<Value> path_from_product(const Value& x, const Users& users, int budget = kMostNodesBetween) {
   if (budget == 0 || users.of(x).size() != 1 || computed_as(x->dtype) != DType::F32) return {};
   if (x->is<op::MatMul>()) return {x};
   std::vector<Value> best;
@@ -49,7 +50,7 @@ std::vector<Value> path_from_product(const Value& x, const Users& users, int bud
 }
 
 // `x` without a last multiplication by a number, which goes into `scale`.
-Value without_scale(const Value& x, double& scale, int budget = kMostSteps) {
+Value without_scale(const Value& x, double& scale, int budget = kMostNodesBetween) {
   if (x->is_view() && budget > 0) {
     const Value source = without_scale(x->inputs[0], scale, budget - 1);
     return source == x->inputs[0] ? x : apply_view(*x, source);

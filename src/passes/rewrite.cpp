@@ -36,12 +36,6 @@ Value stored_as(const Value& node, DType dtype) {
   return make_node(std::move(copy));
 }
 
-void add_layers(std::vector<std::string>& layers, const std::vector<std::string>& more) {
-  for (const std::string& layer : more) {
-    if (std::find(layers.begin(), layers.end(), layer) == layers.end()) layers.push_back(layer);
-  }
-}
-
 Users::Users(const Graph& graph) {
   for (const Value& node : topological_order(graph)) {
     for (const Value& operand : node->operands()) {

@@ -18,7 +18,6 @@ void rewrite(ir::Graph& graph, const Rule& rule);
 ir::Value with_operands(const ir::Value& node, std::vector<ir::Value> operands);
 // `node`, stored as another of F16, BF16 and F32.
 ir::Value stored_as(const ir::Value& node, DType dtype);
-void add_layers(std::vector<std::string>& layers, const std::vector<std::string>& more);
 
 class Users {
  public:

@@ -176,7 +176,7 @@ def test_matmul_chooses_by_size_range(either):
         ((2, 40, 5, 5, 24, 1), {}, "matmul_"),
         ((1, 32, 30, 30, 16, 2), {"stride": 9}, "plain_convolution"),
         ((2, 24, 7, 6, 32, 3), {"groups": 2, "padding": 1}, "plain_convolution"),
-        ((2, 16, 7, 6, 16, 3), {"groups": 16, "padding": 1}, "direct_convolution"),
+        ((2, 16, 7, 6, 16, 3), {"groups": 16, "padding": 1}, "depthwise"),
         ((2, 6, 7, 6, 9, 3), {"groups": 3}, "direct_convolution"),
     ],
     ids=str,

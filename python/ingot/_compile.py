@@ -31,7 +31,7 @@ def locate_nvrtc() -> None:
             return
 
 
-def _gpus() -> list[tuple[str, str, str, int]]:
+def gpus() -> list[tuple[str, str, str, int]]:
     try:
         return _core.list_gpus()
     except DeviceError:
@@ -41,7 +41,7 @@ def _gpus() -> list[tuple[str, str, str, int]]:
 def _device_of_examples(target: str, examples: list[Any]) -> str:
     """The GPU that the examples are on, if it fits: that is where later inputs will be too."""
     used = [str(tensor.device) for tensor in examples if _tensors.is_torch(tensor) and tensor.is_cuda]
-    fitting = [device for device, _, kind, _ in _gpus() if target in _core.targets_for(kind)]
+    fitting = [device for device, _, kind, _ in gpus() if target in _core.targets_for(kind)]
     return used[0] if used and used[0] in fitting else ""
 
 
@@ -50,7 +50,7 @@ def _text(option: object) -> str:
 
 
 def _import(
-    source: Any, args: Any, kwargs: Any, dynamic_shapes: Any, dims: Any
+    source: Any, args: Any, kwargs: Any, dynamic_shapes: Any, dims: Any, with_weights: bool
 ) -> tuple[_core.graph.Graph, dict[str, str]]:
     if isinstance(source, Graph):
         if dynamic_shapes is not None or dims:
@@ -70,7 +70,7 @@ def _import(
 
     from . import _torch
 
-    traced = _torch.trace(source, args, kwargs, dynamic_shapes, dims)
+    traced = _torch.trace(source, args, kwargs, dynamic_shapes, dims, with_weights)
     return traced.graph, traced.metadata
 
 
@@ -80,27 +80,31 @@ def compile_with(
     kwargs: Mapping[str, Any] | None = None,
     *,
     dynamic_shapes: Any = None,
-    dims: Mapping[str, tuple[int, int]] | None = None,
+    dims: Mapping[str, tuple[int, int] | str] | None = None,
     target: str | None = None,
     precision: str | None = None,
     device: Any = None,
     keep_fp32: Sequence[str] = (),
     remove_padding: bool = False,
+    with_weights: bool = True,
     optimize: bool = True,
     choose: Callable[[list[str]], int] | None = None,
     shortlist: int | None = None,
 ) -> Model:
-    """`compile`, with options for tests: to skip the passes, pick kernel candidates, or time more of them."""
+    """`compile`, which can also leave a module's weights unset.
+
+    The last three options are for tests: to skip the passes, pick kernel candidates, or time more of them.
+    """
     chosen = _core.resolve_target(_text(target), _text(precision), _text(device))
-    if chosen == "cpu" and target is None and device is None and (gpus := _gpus()):
-        _, name, kind, _ = gpus[0]
+    if chosen == "cpu" and target is None and device is None and (found := gpus()):
+        _, name, kind, _ = found[0]
         warnings.warn(
             f"{name} ({kind}) lacks the tensor cores that Ingot needs (sm_80 or later), so the model will "
             "run on the CPU; pass target='cpu' to say that this is intended",
             stacklevel=4,
         )
     kept = [keep_fp32] if isinstance(keep_fp32, str) else [str(layer) for layer in keep_fp32]
-    graph, metadata = _import(source, args, kwargs, dynamic_shapes, dims)
+    graph, metadata = _import(source, args, kwargs, dynamic_shapes, dims, with_weights)
     if device is None:
         device = _device_of_examples(chosen, [*(args or ()), *(kwargs or {}).values()])
     locate_nvrtc()
@@ -128,7 +132,7 @@ def compile(
     kwargs: Mapping[str, Any] | None = None,
     *,
     dynamic_shapes: Any = None,
-    dims: Mapping[str, tuple[int, int]] | None = None,
+    dims: Mapping[str, tuple[int, int] | str] | None = None,
     target: str | None = None,
     precision: str | None = None,
     device: Any = None,

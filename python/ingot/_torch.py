@@ -13,9 +13,9 @@ from torch.export import ExportedProgram
 from . import _operators, _structure  # noqa: F401 (a .pt2 file may hold Ingot's operators)
 from ._core.graph import Graph
 from ._errors import CompileError, FileError
-from ._torch_branches import branch_guards
 from ._torch_export import Export
 from ._torch_lower import lower
+from ._torch_paths import Path, guard_paths, merge_paths
 from ._torch_transcribe import Transcriber
 
 
@@ -36,7 +36,14 @@ def _load(path: str | os.PathLike[str]) -> ExportedProgram:
         ) from error
 
 
-def trace(source: Any, args: Any, kwargs: Any, dynamic_shapes: Any, dims: Mapping[str, Any] | None) -> Traced:
+def trace(
+    source: Any,
+    args: Any,
+    kwargs: Any,
+    dynamic_shapes: Any,
+    dims: Mapping[str, Any] | None,
+    with_weights: bool = True,
+) -> Traced:
     """Imports an `nn.Module`, an `ExportedProgram` or a .pt2 file."""
     if not isinstance(dims or {}, Mapping):
         raise CompileError(f"dims is {dims!r}; give a dict such as {{'batch': (1, 64)}}")
@@ -63,11 +70,18 @@ def trace(source: Any, args: Any, kwargs: Any, dynamic_shapes: Any, dims: Mappin
 
     transcriber = Transcriber(program, dims)
     positional, arguments = transcriber.add_inputs(export)
-    transcriber.add_weights(with_values=True)
+    paths = []
+    if export:
+        paths = merge_paths(Path(export, program, decomposed, transcriber.sizes.ranges))
+        if paths[0].export is not export:
+            export, decomposed = paths[0].export, paths[0].decomposed
+            transcriber = Transcriber(paths[0].program, dims)
+            transcriber.add_inputs(export)
+    transcriber.add_weights(with_values=with_weights)
     transcriber.add_operators(keep_assertions=export is None)
     result = transcriber.add_outputs()
-    if export:
-        guards = branch_guards(export, program, transcriber.sizes.ranges)
+    if paths:
+        guard_paths(transcriber.graph, paths)
     for text in [*guards, *decomposed]:
         transcriber.sizes.guard(text)
     parameters = export.signature.parameters.values() if export else ()

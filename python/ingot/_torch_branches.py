@@ -24,20 +24,23 @@ Ranges = Mapping[str, tuple[int, int]]
 _MOST_TRIED = 3  # each dimension may double the number of traces
 
 
-def _with_inputs(export: Export, program: ExportedProgram, ranges: Ranges) -> Transcriber:
-    transcriber = Transcriber(program, ranges)
+def with_inputs(
+    export: Export, program: ExportedProgram, ranges: Ranges, multiples: Mapping[str, int] | None = None
+) -> Transcriber:
+    transcriber = Transcriber(program, {**export.formulas, **ranges})
+    transcriber.sizes.multiples = multiples or {}
     transcriber.add_inputs(export)
     return transcriber
 
 
-def _graph_text(transcriber: Transcriber) -> str:
+def graph_text(transcriber: Transcriber) -> str:
     transcriber.add_weights(with_values=False)
     transcriber.add_operators(keep_assertions=False)
     structure = transcriber.add_outputs()
     return re.sub(r"  # .*| \(layer .*", "", f"{transcriber.graph}{structure}")  # layers may be numbered anew
 
 
-def _same_constants(a: ExportedProgram, b: ExportedProgram) -> bool:
+def same_constants(a: ExportedProgram, b: ExportedProgram) -> bool:
     def same(x: object, y: object) -> bool:
         are_tensors = isinstance(x, torch.Tensor) and isinstance(y, torch.Tensor)
         return x is y or (are_tensors and not x.is_meta and x.equal(y))  # type: ignore[attr-defined]
@@ -48,33 +51,33 @@ def _same_constants(a: ExportedProgram, b: ExportedProgram) -> bool:
 def _serves_ones(export: Export, program: ExportedProgram, ranges: Ranges, ones: Sequence[str]) -> bool:
     """Whether the program is right where these dimensions are 1 and its other conditions hold."""
     try:
-        ours = _with_inputs(export, program, {**ranges, **dict.fromkeys(ones, (1, 1))})
+        ours = with_inputs(export, program, {**ranges, **dict.fromkeys(ones, (1, 1))})
         other = export.specialized(ours.input_shapes)
         other_program, decomposed = lower(other.program)
-        theirs = _with_inputs(
+        theirs = with_inputs(
             other, other_program, {name: ranges[name] for name in ranges if name not in ones}
         )
-        same_graph = _graph_text(ours) == _graph_text(theirs)
+        same_graph = graph_text(ours) == graph_text(theirs)
     except CompileError:
         return False
     known = {ours.sizes.shown(text) for text in export.conditions}
     no_new_branch = all(
-        theirs.sizes.always_holds(text) or theirs.sizes.shown(text) in known
+        other.holds(text, theirs.sizes) or theirs.sizes.shown(text) in known
         for text in [*other.conditions, *decomposed]
     )
-    return same_graph and no_new_branch and _same_constants(program, other_program)
+    return same_graph and no_new_branch and same_constants(program, other_program)
 
 
 def branch_guards(export: Export, program: ExportedProgram, ranges: Ranges) -> list[str]:
     """The conditions under which `program`, the export's once lowered, computes what the module does."""
-    sizes = _with_inputs(export, program, ranges).sizes
-    guards = [text for text in export.conditions if not sizes.always_holds(text)]
+    sizes = with_inputs(export, program, ranges).sizes
+    guards = [text for text in export.conditions if not export.holds(text, sizes)]
     served: list[str] = []
     for name, (low, high) in ranges.items():
         if not guards or not low <= 1 < high or len(served) == _MOST_TRIED:
             continue
-        above_one = _with_inputs(export, program, {**ranges, name: (2, high)}).sizes
-        about_one = [text for text in guards if above_one.always_holds(text)]
+        above_one = with_inputs(export, program, {**ranges, name: (2, high)}).sizes
+        about_one = [text for text in guards if export.holds(text, above_one)]
         # It may be 1 alone, or along with any of the others that are served.
         subsets = (others for n in range(len(served) + 1) for others in itertools.combinations(served, n))
         if about_one and all(_serves_ones(export, program, ranges, [name, *others]) for others in subsets):

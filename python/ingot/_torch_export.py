@@ -10,6 +10,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
 import inspect
 import re
 import traceback
@@ -31,7 +32,7 @@ from torch.utils._sympy.functions import IntTrueDiv, ToFloat
 
 from ._errors import CompileError, Error
 from ._torch_jagged import pad_examples
-from ._torch_sizes import python_text
+from ._torch_sizes import Sizes, python_text
 from ._torch_vision import whole_detection_operators
 
 _SYMBOLIC = (torch.SymBool, torch.SymInt, torch.SymFloat)
@@ -118,6 +119,19 @@ def mended_lstm() -> Iterator[None]:
         yield
     finally:
         decompositions.one_layer_lstm = original
+
+
+def _without_branch(builtin: Any, symbolic: Any) -> Any:
+    """Python's `max` or `min`. It would compare floats that come from sizes, which no guard can."""
+
+    def extreme(*args: Any, **kwargs: Any) -> Any:
+        items = args[0] if len(args) == 1 and isinstance(args[0], (list, tuple)) else args
+        kinds = set(map(type, items))
+        if kwargs or torch.SymFloat not in kinds or not kinds <= {torch.SymFloat, torch.SymInt, float, int}:
+            return builtin(*args, **kwargs)
+        return functools.reduce(symbolic, items)
+
+    return extreme
 
 
 def _reason(error: Exception) -> str:
@@ -260,6 +274,8 @@ class Export:
             explained(action),
             torch.no_grad(),
             mended_lstm(),
+            mock.patch("builtins.max", _without_branch(max, torch.sym_max)),
+            mock.patch("builtins.min", _without_branch(min, torch.sym_min)),
             whole_detection_operators(),
             recorded_branches() as branches,
         ):
@@ -272,6 +288,13 @@ class Export:
             )
         _tidy(self.program)
         self.conditions = conditions_of(branches)
+        self._expressions = {python_text(each.condition()): each.condition() for each in branches}
+        self.formulas = {name: value for name, value in bounds.items() if isinstance(value, str)}
+
+    def holds(self, condition: str, sizes: Sizes) -> bool:
+        """Whether one of the conditions holds all over the ranges of `sizes`."""
+        expression = self._expressions.get(condition)
+        return sizes.always_holds(condition) or (expression is not None and sizes.bounds_show(expression))
 
     def specialized(self, shapes: Mapping[int, Sequence[Any]]) -> Export:
         """Traces again. `shapes` has each flat tensor input's; the axes that are ints in it become static."""
@@ -282,7 +305,15 @@ class Export:
                 leaves[i], [fixed.get(axis, size) for axis, size in enumerate(leaves[i].shape)]
             )
             dims[i] = {axis: dim for axis, dim in dims[i].items() if axis not in fixed}
+        return self._again(leaves, dims)
+
+    def resized(self, shapes: Mapping[int, Sequence[Any]]) -> Export:
+        """Traces again, with examples of these shapes."""
+        leaves = [_stand_in(x, shapes[i]) if i in shapes else x for i, x in enumerate(self._leaves)]
+        return self._again(leaves, self.dims)
+
+    def _again(self, leaves: Sequence[Any], dims: Sequence[Mapping[int, Any]]) -> Export:
         args, kwargs = pytree.tree_unflatten(leaves, self._structure)
-        export = Export(self._module, args, kwargs, _collected(leaves, dims), {})
+        export = Export(self._module, args, kwargs, _collected(leaves, dims), self.formulas)
         export.jagged = self.jagged
         return export

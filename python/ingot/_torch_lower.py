@@ -23,6 +23,8 @@ aten = torch.ops.aten
 FLOAT_ARITHMETIC: dict[Any, Any] = {
     torch.sym_float: aten.alias.default,
     torch._sym_sqrt: aten.sqrt.default,  # type: ignore[attr-defined]
+    torch.sym_max: aten.maximum.default,
+    torch.sym_min: aten.minimum.default,
     operator.neg: aten.neg.default,
     operator.add: aten.add.Tensor,
     operator.sub: aten.sub.Tensor,

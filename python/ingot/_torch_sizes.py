@@ -11,7 +11,9 @@ from typing import Any
 
 import torch
 from torch.export import Dim
+from torch.utils._sympy.functions import IntTrueDiv, ToFloat
 from torch.utils._sympy.printers import PythonPrinter
+from torch.utils._sympy.value_ranges import ValueRanges, bound_sympy
 
 from ._core import graph as core
 from ._errors import CompileError
@@ -59,6 +61,10 @@ def python_text(expression: Any) -> str:
     return str(PythonPrinter().doprint(expression))
 
 
+def _example(size: Any) -> int:
+    return size if isinstance(size, int) else int(size.node.hint)
+
+
 def _evaluate(node: ast.expr, known: Mapping[str, core.Size]) -> Any:
     def fold(function: Callable[..., Any], operands: list[ast.expr]) -> Any:
         return functools.reduce(function, [_evaluate(operand, known) for operand in operands])
@@ -100,11 +106,15 @@ class Sizes:
         self._declared: dict[str, core.Size] = {}
         self._known: dict[str, core.Size] = {}  # by text: "s77", "L['x'].size()[0]", "dim.batch"
         self.ranges: dict[str, tuple[int, int]] = {}  # of the graph's dimensions
+        self.examples: dict[str, int] = {}  # the sizes that those were traced at
+        self.multiples: Mapping[str, int] = {}  # dimensions to declare as multiples of these
         self._cache: dict[Any, core.Size] = {}
 
     def _declare(self, name: str, low: Any, high: Any) -> core.Size:
         if name in self._declared:
             return self._declared[name]
+        if isinstance(formula := self._bounds.get(name), str):
+            return self._declare_formula(name, formula)
         if name in self._bounds:
             match self._bounds[name]:
                 case (int(first), int(last)) if 0 <= first <= last < _UNBOUNDED:
@@ -124,17 +134,34 @@ class Sizes:
                 f"pass dims={{'{name}': (1, 64)}} with your own limits, or give its Dim a max"
             )
         self.ranges[name] = int(low), int(high)
-        self._declared[name] = self._known[f"dim.{name}"] = self._graph.dim(name, *self.ranges[name])
-        return self._declared[name]
+        unit = self.multiples.get(name, 1)
+        size = self._graph.dim(name, -(-int(low) // unit), int(high) // unit) * unit
+        self._declared[name] = self._known[f"dim.{name}"] = size
+        return size
+
+    def _declare_formula(self, name: str, formula: str) -> core.Size:
+        try:
+            size = _evaluate(ast.parse(formula, mode="eval").body, self._declared)
+        except (SyntaxError, UnsupportedSizeError):
+            size = None
+        if not isinstance(size, core.Size):
+            raise CompileError(
+                f"dims['{name}'] is {formula!r}; give (min, max), or integer arithmetic on the dimensions of "
+                f"earlier inputs, which are {list(self._declared)}"
+            )
+        self._declared[name] = size
+        return size
 
     def declare_axis(self, size: int | torch.SymInt, dim: Any, name: str, sources: list[str]) -> core.Size:
         """An input's axis. `dim` is its entry in dynamic_shapes, and `name` serves if that has none."""
         if isinstance(dim, Dim):
             root = getattr(dim, "root", dim)
             result = self._declare(root.__name__, root.min, root.max)
-            if hasattr(dim, "fn"):
-                result = result * int(dim.fn(1) - dim.fn(0)) + int(dim.fn(0))
+            scale, offset = (int(dim.fn(1) - dim.fn(0)), int(dim.fn(0))) if hasattr(dim, "fn") else (1, 0)
+            result = result * scale + offset
             self.learn(size, result)
+            if root.__name__ in self.ranges:
+                self.examples[root.__name__] = (_example(size) - offset) // scale
         else:
             for symbol in self._unknown_in(size):
                 bounds = self._traced_ranges[symbol]
@@ -144,7 +171,10 @@ class Sizes:
                 # A program that was not loaded from a file still knows its Dims' names.
                 names = size.node.shape_env.source_name_to_debug_name  # type: ignore[union-attr]
                 given = re.search(r"[^\W\d]\w*", names.get(sources[0], ""))
-                self._known[symbol.name] = self._declare(given[0] if given else name, low, bounds.upper)
+                chosen = given[0] if given else name
+                self._known[symbol.name] = self._declare(chosen, low, bounds.upper)
+                if chosen in self.ranges:
+                    self.examples[chosen] = _example(size)
             result = self.size(size)
         self._known.update(dict.fromkeys(sources, result))
         return result
@@ -195,6 +225,15 @@ class Sizes:
         except UnsupportedSizeError:
             return False
 
+    def bounds_show(self, condition: Any) -> bool:
+        """As `always_holds`, for a SymPy expression, which may use floats."""
+        symbols = condition.free_symbols
+        if not condition.has(ToFloat, IntTrueDiv) or any(each.name not in self._known for each in symbols):
+            return False
+        sizes = {each: self._known[each.name] for each in symbols}
+        ranges = {each: ValueRanges(-core.largest(-size), core.largest(size)) for each, size in sizes.items()}
+        return bool(bound_sympy(condition, ranges).lower == True)  # noqa: E712 (SymPy's own kind of truth)
+
     def shown(self, text: str) -> str:
         """A condition in the names that the user knows."""
 
@@ -206,8 +245,11 @@ class Sizes:
 
     def guard(self, text: str) -> None:
         """Has every call check a condition, given in Python's syntax."""
+        core.add_guard(self._graph, self.condition(text), self.shown(text))
+
+    def condition(self, text: str) -> Any:
         try:
-            core.add_guard(self._graph, self._parse(text), self.shown(text))
+            return self._parse(text)
         except UnsupportedSizeError as error:
             message = f"the model was traced where {self.shown(text)}, which Ingot cannot check: {error}"
             raise CompileError(message) from None

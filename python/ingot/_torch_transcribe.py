@@ -319,7 +319,7 @@ class Transcriber(OperatorTranscriber):
                         value = self._aten(target, self.nodes[spec.arg.name], [value, *args], {})
                 else:
                     # One without a value has to be given later, like a weight.
-                    value = self._add_weight([str(spec.target)], constant, constant.is_meta, with_values)
+                    value = self._add_weight([str(spec.target)], constant, constant.is_meta, True)
                 weights[spec.target] = value
             self.values[spec.arg.name] = weights[spec.target]
 

@@ -390,3 +390,30 @@ def test_unreadable_files_are_refused(tmp_path):
     (tmp_path / "m.pt2").write_text("not a program")
     with pytest.raises(ingot.FileError, match=r"torch\.export\.save"):
         ingot.compile(tmp_path / "m.pt2", target="cpu")
+
+
+def test_one_graph_serves_both_sides_of_a_branch_where_they_agree():
+    def function(x):
+        padded = x if x.shape[0] % 4 == 0 else F.pad(x, (0, -x.shape[0] % 4))
+        return padded.view(-1, 4).sum(1) * (2 if x.shape[0] % 11 else 3)
+
+    for example in (16, 17):
+        shapes = {"args": ({0: Dim("n", min=8, max=44)},)}
+        model = ingot.compile(Function(function), (torch.ones(example),), dynamic_shapes=shapes, target="cpu")
+        for n in (8, 9, 15, 28):
+            assert torch.equal(model(torch.arange(n) * 1.0), function(torch.arange(n) * 1.0))
+        for n in (11, 44):
+            with pytest.raises(ingot.InputError, match="traced only for"):
+                model(torch.ones(n))
+
+
+def test_a_dimension_may_be_a_formula_of_others():
+    module, args = Function(lambda x, half: x[::2] + half), (torch.ones(9), torch.ones(5))
+    shapes = {"args": ({0: Dim("n", min=3, max=40)}, {0: Dim("half", min=2, max=20)})}
+    model = ingot.compile(module, args, dynamic_shapes=shapes, dims={"half": "(n + 1) // 2"}, target="cpu")
+    assert model.dims == {"n": (3, 40)}
+    assert model(torch.arange(6.0), torch.ones(3)).tolist() == [1, 3, 5]
+    with pytest.raises(ingot.InputError, match="is 4, but must be 3"):
+        model(torch.ones(6), torch.ones(4))
+    with pytest.raises(ingot.CompileError, match=r"dims\['half'\] is 'm // 2'.* which are \['n'\]"):
+        ingot.compile(module, args, dynamic_shapes=shapes, dims={"half": "m // 2"}, target="cpu")

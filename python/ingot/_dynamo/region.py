@@ -14,10 +14,10 @@ from torch.fx import GraphModule
 from .._errors import CompileError
 from .._model import Model
 from .._torch_lower import is_size
+from .._torch_stamps import Stamp, snapshot, stamp
 from .options import Options, log
 from .symbols import Symbol, evaluator
 from .transcribe import RegionTranscriber, memory_order
-from .weights import Stamp, snapshot, stamp
 
 _MOST_INSTANCES = 64  # each has an arena
 _MOST_UPDATES = 3  # on calls in a row; a weight that changes so often is not worth preparing

@@ -18,14 +18,14 @@ Stamp = tuple[int, Any, int]
 _counter = itertools.count()
 # Several models may hold one parameter, and the first to see the mark cleared sets it again.
 _generations: weakref.WeakKeyDictionary[torch.UntypedStorage, int] = weakref.WeakKeyDictionary()
-_is_marked = torch._C._is_cow_tensor
+is_marked = torch._C._is_cow_tensor
 
 
 def stamp(tensor: torch.Tensor) -> Stamp | None:
     """Equal stamps mean equal values. None if the memory is shared with NumPy, a file or another process."""
     storage = tensor.untyped_storage()
     generation = _generations.get(storage)
-    if generation is None or not _is_marked(tensor):
+    if generation is None or not is_marked(tensor):
         if not storage.resizable():
             return None
         try:

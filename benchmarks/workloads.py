@@ -3,12 +3,17 @@
 from __future__ import annotations
 
 import dataclasses
+import sys
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import nn
 from torch.export import Dim
+from torch.utils._pytree import tree_leaves
+
+sys.path.append(str(Path(__file__).parents[1] / "tests/python"))
 
 Inputs = tuple[torch.Tensor, ...]
 
@@ -59,6 +64,38 @@ def minilm() -> nn.Module:
     return bert_encoder(hidden_size=384, intermediate_size=1536, num_hidden_layers=6)
 
 
+class UNet(nn.Module):
+    """With flat inputs. The last two are SDXL's."""
+
+    def __init__(self, version: str) -> None:
+        from pipelines import full_unet
+
+        super().__init__()
+        self.unet = full_unet(version)
+
+    def forward(
+        self, sample: Any, timestep: Any, text: Any, text_embeds: Any = None, time_ids: Any = None
+    ) -> Any:
+        added = {"text_embeds": text_embeds, "time_ids": time_ids}
+        return self.unet(sample, timestep, text, added_cond_kwargs=added, return_dict=False)[0]
+
+
+def unet(title: str, version: str, side: int, **options: Any) -> Workload:
+    def inputs() -> Inputs:
+        from pipelines import unet_inputs
+
+        return tuple(tree_leaves(unet_inputs(version, 2, side)))
+
+    return Workload(title, lambda: UNet(version), inputs, throughput=True, **options)
+
+
+def vae_decoder() -> nn.Module:
+    from pipelines import full_vae
+
+    vae = full_vae()
+    return nn.Sequential(vae.post_quant_conv, vae.decoder)
+
+
 def images(batch: int) -> Callable[[], Inputs]:
     return lambda: (torch.randn(batch, 3, 224, 224).to(memory_format=torch.channels_last),)
 
@@ -79,6 +116,8 @@ def padded_tokens(batch: int, length: int, shortest: int) -> Callable[[], Inputs
 
 _TEXT_AXES = {0: Dim("batch", min=1, max=64), 1: Dim("seq", min=2, max=384)}
 
+_LATENT_AXES = {2: Dim("height", min=32, max=128), 3: Dim("width", min=32, max=128)}
+
 WORKLOADS = {
     "resnet50:1": Workload("ResNet-50, batch 1", resnet50, images(1)),
     "bert:1": Workload("BERT-base, 1 x 128", bert_encoder, tokens(1, 128)),
@@ -89,6 +128,17 @@ WORKLOADS = {
     "bert:64": Workload("BERT-base, 64 x 384", bert_encoder, tokens(64, 384), throughput=True),
     "vit:64": Workload("ViT-B/16, batch 64", vit, images(64), throughput=True),
     "minilm:64": Workload("MiniLM-L6, 64 x 128", minilm, tokens(64, 128), throughput=True),
+    "unet:2": unet("SD 1.5 UNet, 2 x 64 x 64", "1.5", 64),
+    "unet-dynamic:2": unet(
+        "SD 1.5 UNet, 2 x 64 x 64, dynamic", "1.5", 64, dynamic_shapes=(_LATENT_AXES, None, None)
+    ),
+    "sdxl:2": unet("SDXL UNet, 2 x 128 x 128", "xl", 128),
+    "vae:1": Workload(
+        "SD VAE decoder, 512 x 512",
+        vae_decoder,
+        lambda: (torch.randn(1, 4, 64, 64).to(memory_format=torch.channels_last),),
+        throughput=True,
+    ),
     "bert-padded:64": Workload(
         "BERT-base, 64 x 384, padded, dynamic",
         bert,

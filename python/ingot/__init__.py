@@ -1,6 +1,6 @@
 """Ingot compiles neural networks ahead of time into fused GPU kernels, and runs them."""
 
-from . import _core, custom, layouts, packed
+from . import _core, custom, diffusers, layouts, packed
 from ._attention import attention
 from ._compile import compile, load
 from ._errors import CompileError, DeviceError, Error, FileError, InputError, InternalError, WeightError
@@ -24,6 +24,7 @@ __all__ = [
     "attention",
     "compile",
     "custom",
+    "diffusers",
     "layouts",
     "load",
     "packed",

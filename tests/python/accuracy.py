@@ -33,7 +33,7 @@ def randomize(module, seed=0):
         for name, tensor in module.state_dict().items():
             if not tensor.is_floating_point() or (tensor.dim() > 1 and tensor.any()):
                 continue
-            noise = torch.randn(tensor.shape, generator=generator)
+            noise = torch.randn(tensor.shape, generator=generator, device="cpu")
             is_scale = name.endswith(("running_var", "weight", "gamma")) and tensor.dim() == 1
             tensor.copy_((noise * 0.2).exp() if is_scale else noise * 0.1)
     return module.eval()

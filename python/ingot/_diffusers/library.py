@@ -1,0 +1,61 @@
+"""Where a pipeline's models come from: the cache, or else the compiler. They share a device and an arena."""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import logging
+import weakref
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import diffusers
+import torch
+import transformers
+
+from .. import _compile, _core
+from .._errors import FileError
+from .._model import Model, path_text
+
+log = logging.getLogger("ingot")
+
+
+class Library:
+    def __init__(self, target: str | None, precision: str | None, device: Any, current: torch.device) -> None:
+        """`current` is where the pipeline is."""
+        device = "" if device is None else str(device)
+        self._target = _core.resolve_target(target or "", precision or "", device)
+        gpus = {at: name for at, name, kind, _ in _compile.gpus() if self._target in _core.targets_for(kind)}
+        self._device = device or (str(current) if str(current) in gpus else next(iter(gpus), ""))
+        self._tuned_on = gpus.get("cuda:0" if self._device == "cuda" else self._device)
+        self._models: weakref.WeakSet[Model] = weakref.WeakSet()
+        self.precision = precision
+        self.home = torch.device(self._device if self._device.startswith("cuda") else "cpu")
+
+    def _load(self, path: Path) -> Model:
+        if neighbour := next(iter(self._models), None):
+            model = Model(_core.load_beside(path_text(path), neighbour._engine, _compile.poison))
+        else:
+            model = _compile.load(path, self._device)
+        self._models.add(model)
+        return model
+
+    def model(self, name: str, identity: Any, compile_for: Callable[..., Model]) -> Model:
+        """Without weights. The repr of `identity` says all that `compile_for(target, device)` depends on."""
+        build = Path(_core.__file__).stat().st_mtime  # builds from a checkout share a version
+        versions = [_core.version(), build, *(each.__version__ for each in (torch, diffusers, transformers))]
+        key = hashlib.sha256(repr([identity, versions, self._target, self._tuned_on]).encode()).hexdigest()
+        path = Path(_core.cache_directory(), "parts", f"{key}.ingot")
+        with contextlib.suppress(FileError):  # it is missing or damaged
+            return self._load(path)
+        log.info("compiling %s", name)
+        model = compile_for(self._target, self._device or None)
+        try:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            model.save(path, weights=False)
+        except (OSError, FileError) as error:
+            log.warning("Ingot cannot cache %s, which therefore has an arena of its own: %s", name, error)
+            return model
+        del model  # its device memory goes before the next is allocated
+        return self._load(path)

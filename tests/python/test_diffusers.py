@@ -1,0 +1,273 @@
+"""ingot.diffusers.accelerate on tiny pipelines, against the same pipelines in PyTorch."""
+
+import logging
+import pathlib
+import runpy
+import sys
+
+import diffusers
+import peft
+import PIL.Image
+import pytest
+import torch
+from torch.export import Dim
+
+import ingot
+import pipelines
+from accuracy import assert_accurate, assert_matches, randomize
+from backends import BACKENDS, HOPPER, on
+from harness import CPU, UNTIMED
+from ingot._compile import compile_with
+from ingot.diffusers import accelerate
+from pipelines import stable_diffusion, twin
+
+EXAMPLES = pathlib.Path(__file__).parents[2] / "examples"
+
+pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning", "ignore:Already found a `peft_config`")
+
+
+def images(pipe, prompt="a cat", steps=2, **arguments):
+    generator = torch.Generator().manual_seed(0)
+    return pipe(prompt, num_inference_steps=steps, generator=generator, output_type="pt", **arguments).images
+
+
+def assert_same(fast, plain, **arguments):
+    exact = images(plain, **arguments)
+    assert_accurate(images(fast, **arguments), exact, exact)
+    return exact
+
+
+@pytest.fixture
+def said(caplog):
+    """Returns what Ingot has logged since the last time."""
+    caplog.set_level(logging.INFO, "ingot")
+
+    def take():
+        messages = [record.getMessage() for record in caplog.records if record.name == "ingot"]
+        caplog.clear()
+        return messages
+
+    return take
+
+
+def accelerated(plain, said, **options):
+    fast = accelerate(twin(plain), **{"target": "cpu"} | options)
+    assert all(message.startswith("compiling") for message in said())
+    return fast
+
+
+def test_one_build_serves_every_size_task_and_checkpoint(said):
+    ranges = {"height": (8, 40), "width": (8, 48), "batch": (1, 3), "target": "cpu"}
+    plain = stable_diffusion()
+    fast = accelerated(plain, said, **ranges)
+    assert type(fast.unet) is type(plain.unet) and set(fast.unet.state_dict()) == set(plain.unet.state_dict())
+    assert_same(fast, plain, height=8, width=48, guidance_scale=1.0)
+    assert_same(fast, plain, height=40, width=16, num_images_per_prompt=3)
+    long = {"prompt_embeds": torch.randn(1, 231, 16), "negative_prompt_embeds": torch.randn(1, 231, 16)}
+    assert_same(fast, plain, prompt=None, **long)
+
+    picture, mask = torch.rand(1, 3, 22, 34), torch.rand(1, 1, 24, 32).round()
+    both = [diffusers.StableDiffusionImg2ImgPipeline.from_pipe(pipe) for pipe in (fast, plain)]
+    assert_same(*both, image=picture)
+    both = [diffusers.StableDiffusionInpaintPipeline.from_pipe(pipe) for pipe in (fast, plain)]
+    assert_same(*both, image=picture, mask_image=mask, height=24, width=32)
+
+    with pytest.raises(ingot.InputError, match=r"height is 48, .* 8 to 40; .* again with height=\(8, 48\)"):
+        images(fast, height=48, width=16)
+    with pytest.raises(ingot.InputError, match=r"again with batch=\(1, 4\)"):
+        images(fast, num_images_per_prompt=4)
+
+    other = stable_diffusion(seed=1)
+    assert_same(accelerate(twin(other), **ranges), other)
+    assert said() == []
+
+
+def lora(pipe, seed, **options):
+    """A state dict for every kind of layer that an adapter may be on."""
+    torch.manual_seed(seed)
+    targets = {"unet": ["to_q", "to_v", "proj", "conv1", "conv_in"], "text_encoder": ["q_proj", "fc1"]}
+    state = {}
+    for name, layers in targets.items():
+        model = getattr(twin(pipe), name)
+        config = peft.LoraConfig(r=2, lora_alpha=2, target_modules=layers, init_lora_weights=False, **options)
+        model.add_adapter(config)
+        adapter = peft.get_peft_model_state_dict(model)
+        state |= {f"{name}.{key}": x.detach() * 0.9 for key, x in adapter.items()}
+    return state
+
+
+def test_lora_needs_no_compile(said):
+    plain = stable_diffusion()
+    first, second = lora(plain, 1), lora(plain, 2)
+    fast = accelerated(plain, said)
+    original = images(fast)
+    seen = [original]
+
+    def after(change, is_new=True, **arguments):
+        change(fast), change(plain)
+        exact = assert_same(fast, plain, **arguments)
+        assert not is_new or all((exact - each).abs().max() > 1e-3 for each in seen)
+        seen.append(exact)
+
+    after(lambda pipe: pipe.load_lora_weights(dict(first), adapter_name="first"))
+    after(lambda pipe: None, cross_attention_kwargs={"scale": 0.5})
+    after(lambda pipe: pipe.load_lora_weights(dict(second), adapter_name="second"))
+    after(lambda pipe: pipe.set_adapters(["first", "second"], [0.3, 0.8]))
+    after(lambda pipe: pipe.disable_lora(), is_new=False)
+    after(lambda pipe: (pipe.enable_lora(), pipe.delete_adapters("first")))
+    after(lambda pipe: pipe.unload_lora_weights(), is_new=False)
+    assert torch.equal(images(fast), original)
+    after(lambda pipe: (pipe.load_lora_weights(dict(first)), pipe.fuse_lora(lora_scale=0.7)))
+    after(lambda pipe: pipe.unload_lora_weights(), is_new=False)
+    after(lambda pipe: pipe.unet.conv_out.weight.data.mul_(2))
+    assert said() == []
+
+
+def test_a_pipeline_that_has_a_dora_already(said):
+    plain = stable_diffusion()
+    config = peft.LoraConfig(r=2, target_modules=["to_k", "conv2"], init_lora_weights=False, use_dora=True)
+    plain.unet.add_adapter(config)
+    assert_same(accelerated(plain, said), plain)
+
+
+def test_controlnets(said):
+    plain = stable_diffusion(diffusers.StableDiffusionControlNetPipeline, controlnets=2)
+    fast = accelerated(plain, said, height=(8, 24), width=16)
+    for height, scales in [(24, [0.5, 1.3]), (8, [1.0, 0.0])]:
+        pictures = list(torch.rand(2, 1, 3, height, 16))
+        assert_same(fast, plain, image=pictures, controlnet_conditioning_scale=scales)
+    assert said() == []
+    assert_same(fast, plain, image=pictures, guess_mode=True)
+    assert not any("leaves" in message for message in said())
+
+
+def test_what_cannot_be_compiled_stays_in_pytorch_for_as_long(said):
+    plain = stable_diffusion()
+    fast = accelerated(plain, said)
+    for pipe in (fast, plain):
+        pipe.enable_freeu(s1=0.9, s2=0.2, b1=1.2, b2=1.4)
+        pipe.vae.decoder.conv_out.register_forward_hook(lambda module, args, output: -output)
+    assert_same(fast, plain)
+    unet, decoder = (message for message in said() if not message.startswith("compiling"))
+    assert unet.startswith("Ingot leaves unet to PyTorch") and "fft" in unet
+    assert decoder.startswith("Ingot leaves vae.decoder to PyTorch: 'conv_out' runs")
+    fast.disable_freeu(), plain.disable_freeu()
+    assert_same(fast, plain)
+    assert fast.unet.forward.models and not any("leaves" in message for message in said())
+
+
+def test_a_damaged_cache_is_compiled_again(said, tmp_path, monkeypatch):
+    monkeypatch.setenv("INGOT_CACHE_DIR", str(tmp_path))
+    plain = stable_diffusion()
+    accelerated(plain, said)
+    smallest = min((tmp_path / "parts").iterdir(), key=lambda path: path.stat().st_size)
+    smallest.write_bytes(smallest.read_bytes()[:-9])
+    assert_same(accelerate(twin(plain), target="cpu"), plain)
+    assert said() == ["compiling text_encoder"]
+
+
+@pytest.mark.parametrize(
+    "backend",
+    [
+        pytest.param({"target": "cpu"}, id="cpu"),
+        pytest.param(*HOPPER[0].values, id="emulator", marks=pytest.mark.full),
+        on("gpu", "sm_90"),
+        on("gpu", "sm_80"),
+    ],
+)
+def test_sdxl_in_fp16_with_a_vae_that_would_overflow(backend, said):
+    exact = pipelines.stable_diffusion_xl()
+    exact.vae.decoder.conv_in.weight.data *= 3e4
+    own = twin(exact, torch.float16)
+    fast = accelerated(own, said, **backend)
+    steps = 2 if backend.get("device") == "emulator" else 20
+    latents = torch.randn(1, 4, 8, 8)
+    results = [images(pipe, steps=steps, latents=latents.to(pipe.unet.dtype)) for pipe in (fast, own, exact)]
+    assert_accurate(*(x.half() for x in results[:2]), results[2])
+    assert said() == [] and fast.vae.dtype == torch.float16
+    assert fast.device.type == ("cuda" if "cuda" in backend.get("device", "") else "cpu")
+    assert fast.unet.conv_out.weight.device.type == "cpu"
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"height": (32, 16)}, r"height is \(32, 16\); give \(min, max\)"),
+        ({"width": 17}, "in multiples of 2 pixels"),
+        ({"batch": 0}, "batch is 0"),
+        ({"precision": "fp8"}, "precision 'fp8' is unknown"),
+    ],
+)
+def test_mistaken_options_change_nothing(options, message):
+    pipe = stable_diffusion()
+    with pytest.raises(ingot.CompileError, match=message):
+        accelerate(pipe, **options)
+    assert "forward" not in vars(pipe.unet)
+
+
+def test_one_unet_build_takes_latents_of_any_sides():
+    """Traced at multiples of 8, where diffusers upsamples in another way than elsewhere."""
+
+    def call(*sides):
+        tensors = {"sample": torch.randn(1, 4, *sides), "encoder_hidden_states": torch.randn(1, 7, 16)}
+        return tensors | {"timestep": torch.tensor(500), "return_dict": False}
+
+    unet = pipelines.unet(levels=4, block_out_channels=[8] * 4, mid_block_type=None)
+    sides = {2: Dim("height", min=32, max=128), 3: Dim("width", min=32, max=160)}
+    options = {"dynamic_shapes": dict.fromkeys(call(1, 1)) | {"sample": sides}, "kwargs": call(64, 64)}
+    assert_matches(
+        unet, (), torch.float32, {"target": "cpu"}, more_inputs=[call(64, 65), call(105, 147)], **options
+    )
+
+
+def full_controlnet(side):
+    module = diffusers.ControlNetModel(cross_attention_dim=768)
+    return module, pipelines.unet_inputs("1.5", 2, side) | {
+        "controlnet_cond": torch.rand(2, 3, 8 * side, 8 * side)
+    }
+
+
+FULL_PARTS = {
+    **{
+        f"unet {name}": lambda side, name=name: (
+            pipelines.full_unet(name),
+            pipelines.unet_inputs(name, 2, side),
+        )
+        for name in pipelines.FULL_UNETS
+    },
+    "controlnet": full_controlnet,
+    "decoder": lambda side: (pipelines.full_vae().decoder, {"sample": torch.randn(1, 4, side, side)}),
+    "encoder": lambda side: (pipelines.full_vae().encoder, {"sample": torch.randn(1, 3, 8 * side, 8 * side)}),
+}
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("backend", [BACKENDS[0], on("gpu", "sm_90")])
+@pytest.mark.parametrize("name", FULL_PARTS)
+def test_full_size(name, backend):
+    on_gpu = backend["device"] != "cpu"
+    if name == "unet xl" and not on_gpu:
+        pytest.skip("its copies take 40 GB")
+    with torch.device(backend["device"]):
+        module, kwargs = FULL_PARTS[name](64 if on_gpu else 16)
+    kwargs |= {"return_dict": False} if "timestep" in kwargs else {}
+    dtype = torch.float16 if on_gpu else torch.float32
+    assert_matches(randomize(module), (), dtype, backend, kwargs=kwargs, reference_device=backend["device"])
+
+
+def test_the_example_draws_a_picture(tmp_path, monkeypatch, said):
+    stable_diffusion().save_pretrained(tmp_path)
+    out = tmp_path / "cat.png"
+    monkeypatch.setattr(sys, "argv", ["", str(tmp_path), "a cat", "--steps", "2", "--out", str(out)])
+    runpy.run_path(EXAMPLES / "text_to_image.py", run_name="__main__")
+    assert PIL.Image.open(out).size == (16, 16)
+    assert not any("leaves" in message for message in said())
+
+
+def test_esrgan_takes_any_size_and_copies_only_its_result():
+    module = randomize(runpy.run_path(EXAMPLES / "esrgan.py")["RRDBNet"](blocks=1))
+    options = {"dynamic_shapes": ({2: Dim("height", max=32), 3: Dim("width", max=32)},)}
+    args = (torch.rand(1, 3, 9, 7),)
+    assert_matches(module, args, torch.float32, CPU, more_inputs=[(torch.rand(1, 3, 1, 20),)], **options)
+    kernels = compile_with(module, args, precision="fp16", **UNTIMED, **options).kernels
+    assert [kernel for kernel in kernels if kernel.name == "ingot_copy"] == kernels[-1:]

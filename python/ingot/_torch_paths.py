@@ -21,7 +21,7 @@ from ._torch_branches import Ranges, branch_guards, graph_text, same_constants, 
 from ._torch_export import Export
 from ._torch_lower import lower
 
-_MOST_TRACES = 5
+_MOST_TRACES = 6
 
 
 @dataclasses.dataclass
@@ -64,7 +64,7 @@ def _nearby(sizes: Mapping[str, int], path: Path) -> Iterator[dict[str, int]]:
     for name, size in sizes.items():
         multiples = [size // divisor * divisor + more for divisor in divisors for more in (0, divisor)]
         low, high = path.ranges[name]
-        for other in (size - 1, size + 1, *multiples, high, low):
+        for other in (size - 1, size + 1, *multiples, high, max(low, 2)):
             if max(low, 2) <= other <= high:
                 yield {**sizes, name: other}
     yield {name: high for name, (_, high) in path.ranges.items()}

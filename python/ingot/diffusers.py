@@ -19,7 +19,7 @@ def accelerate(
     width: _Range | None = None,
     batch: _Range = 1,
     *,
-    tokens: _Range = (77, 308),
+    tokens: _Range = (1, 308),
     target: str | None = None,
     precision: str | None = None,
     device: Any = None,

@@ -271,3 +271,10 @@ def test_esrgan_takes_any_size_and_copies_only_its_result():
     assert_matches(module, args, torch.float32, CPU, more_inputs=[(torch.rand(1, 3, 1, 20),)], **options)
     kernels = compile_with(module, args, precision="fp16", **UNTIMED, **options).kernels
     assert [kernel for kernel in kernels if kernel.name == "ingot_copy"] == kernels[-1:]
+
+
+def test_a_range_from_one_pixel_at_the_bottom_to_a_batch_that_diffusers_branches_on(said):
+    plain = stable_diffusion(levels=3, mid_block_type=None)
+    fast = accelerated(plain, said, height=(8, 40), width=8, batch=(1, 33))
+    assert_same(fast, plain, height=8, width=8, guidance_scale=1.0)
+    assert_same(fast, plain, height=24, width=8, num_images_per_prompt=33)

@@ -11,6 +11,7 @@ import torch
 import transformers
 
 from .._errors import CompileError
+from .architecture import is_patched
 from .calls import Calls, ControlNetCalls, DecoderCalls, EncoderCalls, TextCalls, UNetCalls
 from .library import Library
 from .part import Component, Part
@@ -22,7 +23,7 @@ log = logging.getLogger("ingot")
 def _controlnets(pipe: Any) -> list[tuple[str, Any]]:
     controlnet: Any = getattr(pipe, "controlnet", None)
     if hasattr(controlnet, "nets"):
-        return [(f"controlnet.nets.{i}", net) for i, net in enumerate(controlnet.nets)]
+        return [(f"controlnet.nets.{i}", net) for i, net in controlnet.nets.named_children()]  # each once
     return [("controlnet", controlnet)]
 
 
@@ -40,7 +41,9 @@ def _components(pipe: Any, ranges: Ranges) -> Iterator[tuple[str, Any, dict[str,
         kinds[kind] = lambda encoder: {"": TextCalls(pipe, encoder, ranges)}
     named = [(name, getattr(pipe, name, None)) for name in ("unet", "vae", "text_encoder", "text_encoder_2")]
     for name, module in named + _controlnets(pipe):
-        if type(module) in kinds:
+        if type(module) in kinds and is_patched(module) and not isinstance(module.forward, Part):
+            log.warning("Ingot leaves %s to PyTorch: its forward has been replaced", name)
+        elif type(module) in kinds:
             yield name, module, kinds[type(module)](module)
         elif module is not None:
             log.warning("Ingot leaves %s to PyTorch: it does not know a %s", name, type(module).__name__)

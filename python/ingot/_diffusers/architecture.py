@@ -30,6 +30,10 @@ def is_adapted(module: nn.Module) -> bool:
     return hasattr(type(module), "get_base_layer")
 
 
+def is_patched(module: nn.Module) -> bool:
+    return getattr(module.forward, "__func__", None) is not type(module).forward
+
+
 def layers(module: Any, path: str = "") -> Iterator[tuple[str, nn.Module, Any]]:
     """Each module with the prefix of its weights' names, and the adapter layer around it, if any."""
     adapter, module = (module, module.get_base_layer()) if is_adapted(module) else (None, module)
@@ -84,7 +88,7 @@ def describe(root: nn.Module) -> str:
         for each in [module] if adapter is None else [module, adapter]:
             for hook in (*each._forward_pre_hooks.values(), *each._forward_hooks.values()):
                 _code(hook, path)
-            if "forward" in vars(each) and module is not root:
+            if is_patched(each) and module is not root:
                 raise CompileError(f"the forward of '{path.rstrip('.')}' has been replaced")
         shapes = {name: (tuple(x.shape), x.is_floating_point()) for name, x in tensors(module).items()}
         constants = [module._buffers.get(name) for name in sorted(module._non_persistent_buffers_set)]

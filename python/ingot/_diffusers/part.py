@@ -48,11 +48,12 @@ class Component:
 
     def _layers(self) -> tuple[list[nn.Module], list[nn.Module]]:
         """Those that PyTorch may run, and the others."""
-        first = next(each for each in self.module.modules() if architecture.tensors(each))
+        layers = architecture.layers(self.module)
+        first = next(adapter or layer for _, layer, adapter in layers if architecture.tensors(layer))
         compiled = {
             each for part in self.parts.values() if not part.refusal for each in part.module.modules()
         }
-        compiled.discard(first)
+        compiled -= set(first.modules())
         return [each for each in self.module.modules() if each not in compiled], list(compiled)
 
     def _apply(self, function: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> nn.Module:
@@ -81,6 +82,8 @@ class Part:
         self._scale = 1.0
         self._is_guess = False  # the one model was made for a call that has not come
         self._lock = threading.Lock()
+        if isinstance(earlier := self.module.forward, Part):
+            earlier.models.clear()  # its device memory goes now, not when the collector comes by
         component.parts[path] = vars(self.module)["forward"] = self
 
     def prepare(self) -> None:

@@ -44,7 +44,7 @@ clean:
 .venv/with-%: .venv/requirements.txt $(SOURCES)
 	@echo "Building Ingot and installing what the $* needs; the first time this takes several minutes."
 	headers=$$(cmake/python_headers.sh .venv) && \
-	$(PIP) install --no-build-isolation --config-settings build-dir=$(BUILD) \
+	$(PIP) install --no-compile --no-build-isolation --config-settings build-dir=$(BUILD) \
 	  --config-settings "cmake.define.Python_INCLUDE_DIR=$$headers" --editable '.[$*]'
 	touch $@
 

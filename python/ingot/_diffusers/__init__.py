@@ -39,7 +39,9 @@ def _components(pipe: Any, ranges: Ranges) -> Iterator[tuple[str, Any, dict[str,
     }
     for kind in (transformers.CLIPTextModel, transformers.CLIPTextModelWithProjection):
         kinds[kind] = lambda encoder: {"": TextCalls(pipe, encoder, ranges)}
-    named = [(name, getattr(pipe, name, None)) for name in ("unet", "vae", "text_encoder", "text_encoder_2")]
+    named: list[tuple[str, Any]] = [
+        (name, getattr(pipe, name, None)) for name in ("unet", "vae", "text_encoder", "text_encoder_2")
+    ]
     for name, module in named + _controlnets(pipe):
         if type(module) in kinds and is_patched(module) and not isinstance(module.forward, Part):
             log.warning("Ingot leaves %s to PyTorch: its forward has been replaced", name)

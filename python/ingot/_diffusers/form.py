@@ -24,8 +24,8 @@ from .ranges import Axis
 
 @contextlib.contextmanager
 def _whole_ranges() -> Iterator[None]:
-    """torch.export refuses a range in which the U-Net's smallest level has a side of 1, or over which diffusers
-    branches. Ingot does not rely on that check: it guards what the trace really assumes."""
+    """torch.export refuses a range in which the U-Net's smallest level has a side of 1, or over which
+    diffusers branches. Ingot does not rely on that check: it guards what the trace assumes."""
     check = vars(torch.export._trace)["produce_guards_and_solve_constraints"]
 
     def lenient(*args: Any, **kwargs: Any) -> None:

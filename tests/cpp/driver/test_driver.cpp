@@ -27,13 +27,17 @@ plan::Plan doubling_plan() {
   plan.outputs = {{"y", DType::I32, {n}, {}, 0}};
   plan.buffers = {{plan::Storage::Arena, 0, 4000}};
   plan.arena_bytes = 4096;
-  plan.kernels = {{"twice", "", "binary", 32}, {"idle", "", "binary", 32, 0, 2}};
+  plan.kernels = {
+      {"twice", "", "binary", 32}, {"idle", "", "binary", 32, 0, 2}, {"filler", "", "binary", 32}};
   plan.strided_copy = 1;
   plan.faults = {"layer 'first': a negative element"};
   const std::vector<plan::Argument> arguments{plan::Pointer{0}, plan::Integer{n, 8}, plan::ErrorWord{}};
   plan.run = {{.grid = {n, 1, 1}, .arguments = arguments},
               {.when = at_least(n, 100), .arguments = arguments, .after = {{0, false}}},
               {.kernel = 1, .grid = {2 * n, 1, 1}, .after = {{1, true}}}};
+  // A short run would be launched without a graph.
+  for (int last = 2; last < 4; ++last)
+    plan.run.push_back({.kernel = 2, .grid = {n, 1, 1}, .after = {{last, false}}});
   return plan;
 }
 
@@ -72,6 +76,7 @@ class Driver : public ::testing::Test {
     mock_cuda.log.clear();
     engine.run(std::array{TensorView{x_.data(), DType::I32, {n}, {}, device}},
                std::array{TensorView{y_.data(), DType::I32, {n}, {}, device}}, stream(on));
+    std::erase_if(mock_cuda.log, [](const std::string& line) { return line.find("filler") != line.npos; });
     return mock_cuda.log;
   }
 
@@ -148,12 +153,30 @@ TEST_F(Driver, KeepsTheLatestGraphs) {
   EXPECT_THAT(call(*engine, 2), Contains("instantiate"));
 }
 
+// Its kernels work on the output, which is apart from the input, as in a compiled plan.
+plan::Plan plan_with_two_buffers() {
+  plan::Plan plan = doubling_plan();
+  plan.buffers.push_back({plan::Storage::Arena, 4096, 4000});
+  plan.arena_bytes = 8192;
+  plan.inputs[0].buffer = 1;
+  return plan;
+}
+
+TEST_F(Driver, AShortRunWorksOnTheCallersTensors) {
+  plan::Plan plan = plan_with_two_buffers();
+  plan.run.resize(3);
+  const auto engine = make("", plan);
+  y_[6] = 4;
+  EXPECT_THAT(call(*engine, 7, 5),
+              ElementsAre("launch twice x 7 on 5", "launch idle x 14, cluster 2 on 5", "record on 5"));
+  EXPECT_EQ(y_[6], 8);
+}
+
 TEST_F(Driver, LaunchesDirectlyInsideACapture) {
-  const auto engine = make();
+  const auto engine = make("", plan_with_two_buffers());
   call(*engine, 7, 5);
   mock_cuda.capturing = stream(9);
-  EXPECT_THAT(call(*engine, 7, 9), ElementsAre("copy 28 on 9", "launch twice x 7 on 9",
-                                               "launch idle x 14, cluster 2 on 9", "copy 28 on 9"));
+  EXPECT_THAT(call(*engine, 7, 9), ElementsAre("launch twice x 7 on 9", "launch idle x 14, cluster 2 on 9"));
   EXPECT_THAT(failure_of([&] { call(*engine, 7, 9, TensorView::kHost); }),
               HasSubstr("all its tensors on the GPU"));
 }

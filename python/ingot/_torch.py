@@ -81,7 +81,7 @@ def trace(
     transcriber.add_operators(keep_assertions=export is None)
     result = transcriber.add_outputs()
     if paths:
-        guard_paths(transcriber.graph, paths)
+        guard_paths(transcriber, paths)
     for text in [*guards, *decomposed]:
         transcriber.sizes.guard(text)
     parameters = export.signature.parameters.values() if export else ()

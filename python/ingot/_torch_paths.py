@@ -20,6 +20,7 @@ from ._errors import CompileError
 from ._torch_branches import Ranges, branch_guards, graph_text, same_constants, with_inputs
 from ._torch_export import Export
 from ._torch_lower import lower
+from ._torch_transcribe import Transcriber
 
 _MOST_TRACES = 6
 
@@ -90,6 +91,10 @@ def _other_sides(path: Path) -> Iterator[Path]:
 
 def merge_paths(first: Path) -> list[Path]:
     """Paths that the first in the list serves. `first` is among them."""
+    try:
+        first.condition()
+    except CompileError:  # it needs more than the inputs' sizes, such as one that the data decides
+        return [first]
     paths = [first]
     for path in paths:
         others = _other_sides(path) if path.guards else iter(())
@@ -104,11 +109,13 @@ def merge_paths(first: Path) -> list[Path]:
     ]
 
 
-def guard_paths(graph: core.Graph, paths: Sequence[Path]) -> None:
+def guard_paths(transcriber: Transcriber, paths: Sequence[Path]) -> None:
     """Has every call check that it takes one of these paths."""
     if len(paths) == 1:
         for text in paths[0].guards:
-            core.add_guard(graph, paths[0].sizes.condition(text), paths[0].sizes.shown(text))
+            transcriber.sizes.guard(text)
         return
     sides = [" and ".join(f"({path.sizes.shown(text)})" for text in path.texts()) for path in paths]
-    core.add_guard(graph, functools.reduce(operator.or_, map(Path.condition, paths)), " or ".join(sides))
+    core.add_guard(
+        transcriber.graph, functools.reduce(operator.or_, map(Path.condition, paths)), " or ".join(sides)
+    )

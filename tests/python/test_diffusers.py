@@ -101,7 +101,7 @@ def test_lora_needs_no_compile(said):
     first, second = lora(plain, 1), lora(plain, 2)
     fast = accelerated(plain, said)
     original = images(fast)
-    seen = [original]
+    seen, models = [original], [*fast.unet.forward.models, *fast.text_encoder.forward.models]
 
     def after(change, is_new=True, **arguments):
         change(fast), change(plain)
@@ -120,7 +120,7 @@ def test_lora_needs_no_compile(said):
     after(lambda pipe: (pipe.load_lora_weights(dict(first)), pipe.fuse_lora(lora_scale=0.7)))
     after(lambda pipe: pipe.unload_lora_weights(), is_new=False)
     after(lambda pipe: pipe.unet.conv_out.weight.data.mul_(2))
-    assert said() == []
+    assert [*fast.unet.forward.models, *fast.text_encoder.forward.models] == models
 
 
 def test_a_pipeline_that_has_a_dora_already(said):

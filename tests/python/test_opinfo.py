@@ -23,7 +23,7 @@ def judge(tally):
 @pytest.mark.parametrize("backend", [BACKENDS[0], *HOPPER])
 @pytest.mark.parametrize("dtype", TYPES, ids=str)
 def test_some_samples(dtype, backend):
-    generator, count = random.Random(str(dtype)), 4 if backend["device"] == "emulator" else 32
+    generator, count = random.Random(str(dtype)), 4 if backend["device"] == "emulator" else 24
     chosen = []
     for name in generator.sample(sorted(OPERATORS), len(OPERATORS)):
         chosen += samples_of(

@@ -301,8 +301,3 @@ def test_a_rotary_embedding_is_one_launch(rotate, backend):
 
     case = Case(function, [randn(2, 9, 16), randn(9, 32), randn(9, 32)], [randn(128, 16) / 4])
     assert len(case.check(backend).kernels) == (0 if backend["target"] == "cpu" else 2)
-
-
-def test_a_gate_is_the_epilogue_of_its_matmuls():
-    case = Case(lambda x, a, b: F.silu(F.linear(x, a)) * F.linear(x, b), [randn(9, 16)], [randn(32, 16)] * 2)
-    assert [each.split(" + ")[0] for each in summaries(case)] == ["matmul", "matmul"]

@@ -23,6 +23,13 @@ _IGNORED = {
     *("forward", "_apply", "peft_config", "_hf_peft_config_loaded", "_output_capturing_hooks_installed"),
     *("name_or_path", "_name_or_path", "_diffusers_version", "transformers_version", "_use_default_values"),
     *("_class_name", "architectures", "dtype", "sample_size", "_is_hf_initialized", "_commit_hash"),
+    *(
+        "lora_scale",
+        "_safe_fusing",
+        "_weight_conversions",
+        "_kernels_mode",
+        "_use_kernels",
+    ),  # notes of loaders
 }
 
 

@@ -42,8 +42,10 @@ def graph_text(transcriber: Transcriber) -> str:
 
 def same_constants(a: ExportedProgram, b: ExportedProgram) -> bool:
     def same(x: object, y: object) -> bool:
-        are_tensors = isinstance(x, torch.Tensor) and isinstance(y, torch.Tensor)
-        return x is y or (are_tensors and not x.is_meta and x.equal(y))  # type: ignore[attr-defined]
+        if x is y or not isinstance(x, torch.Tensor) or not isinstance(y, torch.Tensor) or x.is_meta:
+            return x is y
+        # By their bits, since -0 equals 0.
+        return torch.equal(*(each.flatten().contiguous().view(torch.uint8) for each in (x, y)))
 
     return all(same(x, b.constants[name]) for name, x in a.constants.items() if name in b.constants)
 

@@ -6,11 +6,13 @@ import operator
 import re
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import torch
 from torch.export import ExportedProgram
 from torch.export.graph_signature import OutputKind
 from torch.fx import Node
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from . import custom
 from ._core import graph as core
@@ -18,6 +20,7 @@ from ._errors import CompileError
 from ._torch_export import Branch, conditions_of, explained, mended_lstm, recorded_branches
 
 aten = torch.ops.aten
+_FUNCTIONALIZATION = "torch._functorch._aot_autograd.functional_utils"
 
 # Arithmetic on floats that come from sizes is done on tensors of rank 0.
 FLOAT_ARITHMETIC: dict[Any, Any] = {
@@ -158,6 +161,8 @@ def lower(program: ExportedProgram) -> tuple[ExportedProgram, list[str]]:
             explained("decompose the model's operators"),
             torch.no_grad(),
             mended_lstm(),
+            # Comparing an output with its base would make the sides of a square example one symbol.
+            mock.patch(f"{_FUNCTIONALIZATION}.guard_or_false", statically_known_true, create=True),
             recorded_branches() as branches,
         ):
             program = program.run_decompositions(decompositions())

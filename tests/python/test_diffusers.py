@@ -120,14 +120,44 @@ def test_lora_needs_no_compile(said):
     after(lambda pipe: (pipe.load_lora_weights(dict(first)), pipe.fuse_lora(lora_scale=0.7)))
     after(lambda pipe: pipe.unload_lora_weights(), is_new=False)
     after(lambda pipe: pipe.unet.conv_out.weight.data.mul_(2))
+    kept = {pipe: pipe.unet.conv_out.weight.data for pipe in (fast, plain)}
+    after(lambda pipe: setattr(pipe.unet.conv_out.weight, "data", kept[pipe] * 3))
+    after(lambda pipe: setattr(pipe.unet.conv_out.weight, "data", kept[pipe]), is_new=False)
+    after(lambda pipe: setattr(pipe.unet.conv_out.weight, "data", kept[pipe].mT))
     assert [*fast.unet.forward.models, *fast.text_encoder.forward.models] == models
 
 
-def test_a_pipeline_that_has_a_dora_already(said):
+@pytest.mark.filterwarnings("ignore:.*lora_bias")
+@pytest.mark.parametrize(
+    ("config", "is_merged"),
+    [
+        (
+            peft.LoraConfig(r=2, target_modules=["to_k", "conv2"], init_lora_weights=False, use_dora=True),
+            True,
+        ),
+        (peft.OFTConfig(oft_block_size=4, target_modules=["to_k"], init_weights=False), True),
+        (peft.LoraConfig(r=2, target_modules=["to_k"], init_lora_weights=False, lora_bias=True), False),
+    ],
+    ids=["dora", "oft", "bias"],
+)
+def test_a_pipeline_that_has_an_adapter_already(config, is_merged):
     plain = stable_diffusion()
-    config = peft.LoraConfig(r=2, target_modules=["to_k", "conv2"], init_lora_weights=False, use_dora=True)
     plain.unet.add_adapter(config)
-    assert_same(accelerated(plain, said), plain)
+    fast = accelerate(twin(plain), target="cpu")
+    assert_same(fast, plain)
+    assert bool(fast.unet.forward.models) == is_merged
+    fast.unet.disable_adapters(), plain.unet.disable_adapters()
+    assert_same(fast, plain)
+    assert fast.unet.forward.models
+
+
+def test_autocast_changes_nothing_inside_a_part(said):
+    plain, latents = stable_diffusion(), torch.randn(1, 4, 8, 8).bfloat16()
+    with torch.autocast("cpu"):
+        actual = accelerated(plain, said).vae.decoder(latents)
+    exact = plain.vae.decoder(latents.float())
+    assert_accurate(actual, exact, exact)
+    assert said() == []
 
 
 def test_controlnets(said):

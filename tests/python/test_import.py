@@ -417,3 +417,19 @@ def test_a_dimension_may_be_a_formula_of_others():
         model(torch.ones(6), torch.ones(4))
     with pytest.raises(ingot.CompileError, match=r"dims\['half'\] is 'm // 2'.* which are \['n'\]"):
         ingot.compile(module, args, dynamic_shapes=shapes, dims={"half": "m // 2"}, target="cpu")
+
+
+def test_a_square_example_does_not_tie_the_sides():
+    sides = {2: Dim("height", min=8, max=16), 3: Dim("width", min=8, max=16)}
+    options = {"dynamic_shapes": (sides,), "more_inputs": [(torch.randn(1, 4, 12, 8),)]}
+    function = lambda x: F.softshrink(x).transpose(2, 3)  # noqa: E731
+    assert_matches(function, (torch.randn(1, 4, 16, 16),), torch.float32, {"target": "cpu"}, **options)
+
+
+def test_branches_that_differ_in_the_sign_of_zero_stay_apart():
+    module = Function(lambda x: x / torch.tensor([0.0, 0.0] if x.shape[0] % 2 else [-0.0, -0.0]))
+    model = ingot.compile(
+        module, (torch.ones(5, 2),), dynamic_shapes={"args": ({0: Dim("n", max=9)},)}, target="cpu"
+    )
+    with pytest.raises(ingot.InputError, match="traced only for"):
+        model(torch.ones(4, 2))

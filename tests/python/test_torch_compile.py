@@ -425,3 +425,9 @@ def test_other_backends_keep_their_jagged_attention():
 
     torch.compile(attend, backend=other)(x, x, x)
     assert not any("attention" in code for code in graphs), "on the CPU it breaks the graph"
+
+
+def test_an_int_that_turns_negative():
+    fast, x = torch.compile(lambda x, end: x[:end] * 2, backend="ingot"), torch.arange(6.0)
+    for end in (2, -2, -3, 4):
+        assert torch.equal(fast(x, end), x[:end] * 2)

@@ -87,11 +87,11 @@ class TextCalls(Calls):
 
 
 class UNetCalls(Calls):
-    copies = 2  # for classifier-free guidance
     is_in_loop = True
 
     def _note(self, pipe: Any) -> None:
         self._is_controlled = self.component is pipe.unet and getattr(pipe, "controlnet", None) is not None
+        self.copies = 3 if hasattr(type(pipe), "image_guidance_scale") else 2  # for classifier-free guidance
         self._time_ids = 5 if pipe.config.get("requires_aesthetics_score") else 6
 
     def example(self, dtype: torch.dtype) -> Arguments:

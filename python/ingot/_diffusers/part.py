@@ -76,7 +76,8 @@ class Part:
         self.__wrapped__ = types.MethodType(type(self.module).forward, self.module)
         self._signature = inspect.signature(self.__wrapped__)
         self._name, self._component, self._calls, self._library = name, component, calls, library
-        self._architecture = ""
+        self._refused: list[tuple[Form, str]] = []
+        self._architecture = ""  # empty if PyTorch must run every call
         self._watch: weights.Watch | None = None
         self._versions: dict[str, Any] = {}  # of the weights that every model has
         self._scale = 1.0
@@ -105,7 +106,12 @@ class Part:
                 f"{self._name} is given a tensor that needs gradients, which Ingot does not compute"
             )
         dtype, home = self._component.dtype, self._component.home
-        arguments = pytree.tree_map_only(torch.Tensor, lambda x: x.to(home), arguments)
+
+        def converted(x: torch.Tensor) -> torch.Tensor:
+            """Autocast mixes types. Timesteps and scales keep theirs."""
+            return x.to(home, dtype if x.is_floating_point() and x.dim() > 1 else None)
+
+        arguments = pytree.tree_map_only(torch.Tensor, converted, arguments)
         with self._lock:
             # Checking takes a millisecond, which in a step of the loop had better pass while the GPU works.
             if self._calls.is_in_loop and self.models and (model := self._find(self._form(arguments, dtype))):
@@ -136,41 +142,50 @@ class Part:
         return {name: x for name, x in named.items() if x is not None and x is not defaults.get(name)}
 
     def _model(self, arguments: Arguments, dtype: torch.dtype, scale: float) -> Model | None:
+        """None if PyTorch must run this call."""
+        form = None
         try:
             if not self._is_current(scale):
                 self._follow(scale)
-            if self.refusal:
+            if not self._architecture:
                 return None
             form = self._form(arguments, dtype)
-            return self._find(form) or self._add(form)
+            refusal = next((reason for each, reason in self._refused if each == form), "")
+            if refusal != self.refusal:
+                self._start_over(refusal)
+            return None if refusal else self._find(form) or self._add(form)
         except CompileError as error:
             if str(error) != self.refusal:
                 log.warning("Ingot leaves %s to PyTorch: %s", self._name, " ".join(str(error).split()))
+            self._refused += [(form, str(error))] if form else []
             self._start_over(str(error))
-            self._watch = weights.Watch(self.module)
             return None
 
     def _start_over(self, refusal: str) -> None:
         self.refusal = refusal
         self.models.clear()
         self._component.place()
+        self._watch = weights.Watch(self.module)
 
     def _follow(self, scale: float) -> None:
         """Brings the models up to date with the module."""
         previous, self._architecture, self._watch, self._scale = self._architecture, "", None, scale
         described = architecture.describe(self.module)
         versions = weights.versions(self.module, scale)
-        self._architecture = described
+        changed = {name for name, version in versions.items() if version != self._versions.get(name)}
         if described != previous:
             self._start_over("")
-        changed = {name for name, version in versions.items() if version != self._versions.get(name)}
+        if described != previous or changed:
+            self._refused.clear()
         self._set_weights([model for _, model in self.models], changed)
+        self._architecture = described
 
     def _add(self, form: Form) -> Model:
         def compile_for(target: str, device: str | None) -> Model:
             traced = architecture.skeleton(self.module, form.dtype)
             self._calls.adapt(traced)
-            return form.compile(traced, target, device)
+            with torch.autocast("cpu", enabled=False):
+                return form.compile(traced, target, device)
 
         if self._is_guess:
             self.models.clear()
@@ -182,7 +197,7 @@ class Part:
     def _set_weights(self, models: list[Model], names: set[str]) -> None:
         """The models borrow the tensors. One that is then written is set again before the next run."""
         self._watch = None
-        with torch.no_grad():
+        with torch.no_grad(), torch.autocast("cpu", enabled=False):
             values = dict(weights.values(self.module, self._scale, names if models else set()))
         for model in models if values else ():
             model._engine.set_weights([(name, _tensors.lend(x, 0)) for name, x in values.items()], True)

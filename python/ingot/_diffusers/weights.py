@@ -11,6 +11,7 @@ import torch
 from torch import nn
 
 from .._errors import CompileError
+from .._torch_export import explained
 from .._torch_stamps import is_marked, stamp
 from .architecture import layers, shallow_copy, tensors
 
@@ -30,6 +31,12 @@ class Watch:
         self._tensors = [*root.parameters(), *root.buffers()]
         for tensor in self._tensors:
             stamp(tensor)
+        self._places = self._locate()
+
+    def _locate(self) -> list[list[Any]]:
+        """Assigning to `.data` may bring back memory that still has its mark."""
+        readers: Any = vars(torch._C)["_data_address"], torch.Tensor.storage_offset, torch.Tensor.stride
+        return [list(map(read, self._tensors)) for read in readers]
 
     def _read(self) -> list[Any]:
         return list(itertools.chain.from_iterable(map(dict.values, self._tables)))
@@ -37,13 +44,17 @@ class Watch:
     def is_current(self) -> bool:
         values = self._read()
         is_same = len(values) == len(self._values) and all(map(operator.is_, values, self._values))
-        return is_same and all(map(is_marked, self._tensors))
+        return is_same and all(map(is_marked, self._tensors)) and self._locate() == self._places
 
 
 def _version(tensor: torch.Tensor) -> Any:
     if stamp(tensor) is None:  # as when it maps a checkpoint's file
         tensor.data = tensor.data.clone()
-    return stamp(tensor) or object()
+    return stamp(tensor) or object(), tensor.stride()
+
+
+def _scales(adapter: Any) -> dict[str, float]:
+    return getattr(adapter, "scaling", {})  # some kinds, such as OFT, have none
 
 
 def _applied(adapter: Any, path: str) -> list[str]:
@@ -70,7 +81,7 @@ def versions(root: nn.Module, scale: float) -> dict[str, Any]:
         if names := _applied(adapter, path):
             added = (
                 scale,
-                [(name, adapter.scaling[name]) for name in names],
+                [(name, _scales(adapter).get(name)) for name in names],
                 list(map(_version, adapter.parameters())),
             )
         found.update({path + name: (_version(x), added) for name, x in tensors(module).items()})
@@ -83,8 +94,9 @@ def _merged(adapter: Any, names: list[str], scale: float) -> nn.Module:
     for name, x in tensors(base).items():
         base._parameters[name] = nn.Parameter(x.to(torch.float32, copy=True), requires_grad=False)
     twin.base_layer, twin.merged_adapters, twin._caches = base, [], {}
-    twin.scaling = {name: own * scale for name, own in adapter.scaling.items()}
-    twin.merge(adapter_names=names)
+    twin.scaling = {name: own * scale for name, own in _scales(adapter).items()}
+    with explained("merge an adapter into its layer"):
+        twin.merge(adapter_names=names)
     return base  # type: ignore[no-any-return]
 
 

@@ -89,7 +89,8 @@ def find_symbols(graph: Graph, declared: set[str]) -> dict[str, Symbol]:
     def add(source: Node) -> None:
         size = source.meta["val"]
         bounds = size.node.shape_env.bound_sympy(size.node.expr)
-        high = int(bounds.upper) if bounds.upper < 2**62 else math.inf
+        # For an int that is negative the region does not run, but its dimension still needs a range.
+        high = max(int(bounds.upper), 0) if bounds.upper < 2**62 else math.inf
         symbols[str(size)] = Symbol(
             source, int(max(bounds.lower, 0)), high, str(size) in declared and high < math.inf
         )

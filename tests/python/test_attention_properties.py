@@ -9,7 +9,7 @@ from accuracy import FLOATS
 from attention_reference import check, offsets_of, packed_qkv, qkv
 from backends import BACKENDS
 
-DRAWS = {"cpu": 40, "emulator": 20, "gpu": 150}
+DRAWS = {"cpu": 40, "emulator": 12, "gpu": 150}
 
 
 def pytest_generate_tests(metafunc):

@@ -303,6 +303,7 @@ def test_esrgan_takes_any_size_and_copies_only_its_result():
     assert [kernel for kernel in kernels if kernel.name == "ingot_copy"] == kernels[-1:]
 
 
+@pytest.mark.full
 def test_a_range_from_one_pixel_at_the_bottom_to_a_batch_that_diffusers_branches_on(said):
     plain = stable_diffusion(levels=3, mid_block_type=None)
     fast = accelerated(plain, said, height=(8, 40), width=8, batch=(1, 33))

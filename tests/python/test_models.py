@@ -84,11 +84,16 @@ SMALL_MODELS = {
 
 @pytest.mark.parametrize("dtype", FLOATS, ids=["fp32", "fp16", "bf16"])
 @pytest.mark.parametrize("name", SMALL_MODELS)
-def test_small_model(name, dtype, backend):
+def test_small_model(name, dtype, backend, pytestconfig):
     if backend["device"] == "emulator" and (
         name not in ("bert", "resnet_torchvision") or dtype != torch.float16
     ):
         pytest.skip("the emulator takes two models")
+    is_second = (name, backend["target"]) in [("bert", "sm_80"), ("resnet_torchvision", "sm_90")]
+    if backend["device"] == "emulator" and is_second and not pytestconfig.getoption("--full"):
+        pytest.skip("long: run with --full")
+    if backend["device"] == "cpu" and dtype == torch.bfloat16 and name not in ("bert", "resnet_timm"):
+        pytest.skip("on the CPU, bf16 differs from fp16 only in its rounding")
     module, (args, options) = SMALL_MODELS[name]()
     assert_matches(randomize(module), args, dtype, backend, **options)
 

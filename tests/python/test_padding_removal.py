@@ -56,6 +56,8 @@ def test_bert(backend):
 
 
 def test_rows_that_are_all_padding_are_zero(backend):
+    if backend == {"target": "sm_80", "device": "emulator"}:
+        pytest.skip("the kernels that write the zeros are the same on both targets")
     module = randomize(hf.BertModel(hf.BertConfig(**SMALL), add_pooling_layer=False)).half()
     model = compiled(module, backend, dynamic=False)
     assert_right(model, module, batch_of([0, 5], 9))

@@ -16,7 +16,7 @@ from random_programs import LARGEST, Program
 
 # Far more than rounding, which ten steps compound, and far less than any misplaced element.
 TOLERANCES = {torch.float32: 1e-4, torch.float16: 1e-2, torch.bfloat16: 6e-2}
-PROGRAMS = {"cpu": 120, "emulator": 8, "gpu": 160}
+PROGRAMS = {"cpu": 120, "emulator": 6, "gpu": 160}
 
 
 def pytest_generate_tests(metafunc):

@@ -115,7 +115,7 @@ def test_a_decoder_in_fp16_with_dynamic_sides(backend):
     )
 
 
-@pytest.mark.parametrize("dtype", [torch.float16, torch.float32])
+@pytest.mark.parametrize("dtype", [torch.float16, pytest.param(torch.float32, marks=pytest.mark.full)])
 def test_every_depthwise_candidate(dtype, backend):
     if backend["target"] == "cpu" or backend == {"target": "sm_80", "device": "emulator"}:
         pytest.skip("one emulated target covers the source")

@@ -209,10 +209,25 @@ def _collected(leaves: Sequence[Any], dims: Sequence[Mapping[int, Any]]) -> Any:
     return dynamic_shapes
 
 
-def _export(*args: Any, **kwargs: Any) -> ExportedProgram:
-    # On a branch that depends on data, PyTorch prints all that it has traced, which buries the error.
-    with mock.patch("torch.export._trace.print", create=True):
-        return torch.export.export(*args, **kwargs)
+@contextlib.contextmanager
+def _keywords_named(module: torch.nn.Module, bound: inspect.BoundArguments, shapes: Any) -> Iterator[Any]:
+    """PyTorch 2.11 takes no `dynamic_shapes` for a call in which **kwargs collects something. So `forward` gets
+    a signature that names those arguments. Gives the `dynamic_shapes` for it."""
+    *parameters, last = [*bound.signature.parameters.values()] or [None]
+    if shapes is None or not last or last.kind != last.VAR_KEYWORD or last.name not in bound.arguments:
+        yield shapes
+        return
+    if isinstance(shapes, (list, tuple)):
+        shapes = dict(zip(bound.arguments, shapes, strict=True))
+    if isinstance(shapes, Mapping) and last.name in shapes:
+        inner = shapes[last.name] or dict.fromkeys(bound.arguments[last.name])
+        shapes = {name: spec for name, spec in shapes.items() if name != last.name} | inner
+    forward = module.forward
+    named: Any = functools.wraps(forward)(lambda *args, **kwargs: forward(*args, **kwargs))
+    collected = [inspect.Parameter(name, last.KEYWORD_ONLY) for name in bound.arguments[last.name]]
+    named.__signature__ = bound.signature.replace(parameters=parameters + collected)
+    with mock.patch.object(module, "forward", named):
+        yield shapes
 
 
 def _tidy(program: ExportedProgram) -> None:
@@ -257,8 +272,8 @@ class Export:
                 dynamic_shapes = dynamic_shapes.dynamic_shapes(module, args, kwargs)
             # One tensor given for two inputs would be traced as one input.
             args, kwargs = pytree.tree_map_only(torch.Tensor, torch.Tensor.detach, (args, kwargs))
-            bound = dict(self.signature.bind(*args, **kwargs).arguments)
-            specs = {id(tensor): axes for tensor, axes in _axis_specs(bound, dynamic_shapes)}
+            bound = self.signature.bind(*args, **kwargs)
+            specs = {id(tensor): axes for tensor, axes in _axis_specs(dict(bound.arguments), dynamic_shapes)}
             self._leaves, self._structure = pytree.tree_flatten((args, kwargs))
             self.dims = [specs.get(id(leaf), {}) for leaf in self._leaves]
             self.jagged = pad_examples(self._leaves, self.dims, bounds)
@@ -277,9 +292,12 @@ class Export:
             mock.patch("builtins.max", _without_branch(max, torch.sym_max)),
             mock.patch("builtins.min", _without_branch(min, torch.sym_min)),
             whole_detection_operators(),
+            _keywords_named(module, bound, dynamic_shapes) as dynamic_shapes,
+            # On a branch that depends on data, PyTorch prints all that it has traced, which buries the error.
+            mock.patch("torch.export._trace.print", create=True),
             recorded_branches() as branches,
         ):
-            self.program = _export(
+            self.program = torch.export.export(
                 module,
                 *pytree.tree_unflatten(self._leaves, self._structure),
                 dynamic_shapes=dynamic_shapes,

@@ -433,3 +433,19 @@ def test_branches_that_differ_in_the_sign_of_zero_stay_apart():
     )
     with pytest.raises(ingot.InputError, match="traced only for"):
         model(torch.ones(4, 2))
+
+
+@pytest.mark.parametrize("form", ["nested", "flat", "tuple"])
+def test_dynamic_shapes_of_collected_keywords(form):
+    class Collects(nn.Module):
+        def forward(self, x, **others):
+            return x * others["y"] + others["shift"]
+
+    axes, module = {0: Dim("n", max=9)}, Collects()
+    others = {"shift": None, "y": axes}
+    shapes = {"nested": {"x": axes, "others": others}, "flat": {"x": axes} | others, "tuple": (axes, others)}
+    kwargs = {"shift": 2, "y": torch.ones(3)}
+    model = ingot.compile(module, (torch.ones(3),), kwargs, dynamic_shapes=shapes[form], target="cpu")
+    x = torch.arange(7.0)
+    assert torch.equal(model(x, shift=2, y=x), x * x + 2)
+    assert "forward" not in vars(module)

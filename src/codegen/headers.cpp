@@ -4,6 +4,26 @@
 
 namespace ingot::codegen {
 
+namespace {
+
+// Any mention counts, since a custom operator may spell its #include in other ways.
+void add_included(const std::string& source, std::map<std::string, const std::string*>& included) {
+  for (const auto& [path, text] : kernel_headers()) {
+    if (source.find(path) != std::string::npos && included.emplace(path, &text).second)
+      add_included(text, included);
+  }
+}
+
+}  // namespace
+
+std::string checksum_of_included(const std::string& source) {
+  std::map<std::string, const std::string*> included;
+  add_included(source, included);
+  std::string all;
+  for (const auto& [path, text] : included) all.append(path).append(*text);
+  return plan::checksum(all);
+}
+
 const std::string& kernel_headers_checksum() {
   static const std::string kChecksum = [] {
     std::string all;

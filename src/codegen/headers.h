@@ -12,5 +12,7 @@ constexpr const char* kUsersCode = "// custom operator\n";
 const std::map<std::string, std::string>& kernel_headers();
 // It changes whenever one of them does, and so outdates what was cached.
 const std::string& kernel_headers_checksum();
+// The same, of those that a source includes.
+std::string checksum_of_included(const std::string& source);
 
 }  // namespace ingot::codegen

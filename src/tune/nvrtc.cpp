@@ -147,8 +147,8 @@ std::string nvrtc_version() {
 
 void compile_kernel(plan::Kernel& kernel, bool is_hopper) {
   const Nvrtc nvrtc = load();
-  const std::string key =
-      formatted("{} {} {}\n{}", nvrtc.release, is_hopper, codegen::kernel_headers_checksum(), kernel.source);
+  const std::string key = formatted("{} {} {}\n{}", nvrtc.release, is_hopper,
+                                    codegen::checksum_of_included(kernel.source), kernel.source);
   std::optional<std::string> code = cache_get("kernels", key);
   if (!code) {
     code = run_compiler(nvrtc, kernel, is_hopper);

@@ -111,8 +111,9 @@ std::map<std::string, std::string> time_candidates(const codegen::Program& progr
   }
   compile_all(kernels, program.machine, "compiling candidates", options);
   try {
-    Race race(*options.timer, program);
     int done = 0;
+    if (options.progress) options.progress("timing candidates", done, static_cast<int>(contests.size()));
+    Race race(*options.timer, program);
     for (const Contest& contest : contests) {
       const std::string record =
           record_of(contest, race.run(*contest.step, *contest.variant, contest.entrants));

@@ -8,8 +8,8 @@ from __future__ import annotations
 
 import contextlib
 import copy
-import fcntl
 import itertools
+import resource
 import statistics
 import time
 import traceback
@@ -18,7 +18,9 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from kernel_times import kernel_times
 from torch.utils._pytree import tree_leaves
+from turns import Turns
 from workloads import Inputs, Workload
 
 import ingot
@@ -29,11 +31,8 @@ ROTATING_INPUTS = 4
 BURST = 10  # calls in a row, for the time of a call when the GPU never waits for the host
 
 
-@contextlib.contextmanager
-def locked(path: Path) -> Iterator[None]:
-    with path.open("w") as file:
-        fcntl.flock(file, fcntl.LOCK_EX)
-        yield
+def peak_host_bytes() -> int:
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
 
 
 def relative_errors(result: Any, exact: list[torch.Tensor]) -> list[float]:
@@ -42,14 +41,15 @@ def relative_errors(result: Any, exact: list[torch.Tensor]) -> list[float]:
 
 
 class Measurement:
-    """Construct and `compile_peer` beside other processes; `finish` needs the machine to itself."""
+    """Construct and compile beside other processes; `finish` needs the machine to itself."""
 
     def __init__(self, workload: Workload, device: str, lock: Path) -> None:
-        self.workload, self.device, self.lock = workload, torch.device(device), lock
+        self.workload, self.device, self.turns = workload, torch.device(device), Turns(lock)
         self.on_gpu = self.device.type == "cuda"
         self.dtype = torch.float16 if self.on_gpu else torch.float32
         self.result: dict[str, Any] = {"title": workload.title, "ingot": {}, "peer": {}}
         self.peer: Any = None
+        self.models: dict[str, ingot.Model] = {}
         torch.manual_seed(0)
         torch.set_grad_enabled(False)
         torch.backends.cudnn.allow_tf32 = False
@@ -61,9 +61,10 @@ class Measurement:
         self.inputs = [self.make(workload.inputs) for _ in range(ROTATING_INPUTS)]
         # The last inputs, so that a result which stayed from the first would not pass.
         checked = self.inputs[-1]
-        self.exact = self.compared(wide(*[x.float() if x.is_floating_point() else x for x in checked]))
-        torch.backends.cudnn.benchmark = True
-        with locked(lock):  # cuDNN times its algorithms here, and the peer reuses its choices
+        widened = [x.float() if x.is_floating_point() else x for x in checked]
+        with self.turns.take():
+            self.exact = self.compared(wide(*widened))
+            torch.backends.cudnn.benchmark = True  # the peer reuses its choices
             self.eager_errors = self.errors(self.module(*checked))
         self.result["eager_error"] = max(self.eager_errors)
 
@@ -104,22 +105,12 @@ class Measurement:
 
     def compile_peer(self) -> None:
         import torch._inductor.config
-        from torch._inductor.runtime.benchmarking import benchmarker
 
         torch._inductor.config.freezing = True
-        time_kernel, waited = benchmarker.benchmark_gpu, 0.0
-
-        def time_kernel_alone(*args: Any, **kwargs: Any) -> Any:
-            nonlocal waited
-            start = time.perf_counter()
-            with locked(self.lock):
-                waited += time.perf_counter() - start
-                return time_kernel(*args, **kwargs)
-
-        benchmarker.benchmark_gpu = time_kernel_alone
         peer = torch.compile(self.module, dynamic=False)
-        seconds = self.wall_seconds(lambda: peer(*self.inputs[-1]))
-        self.result["peer"]["compile_s"] = seconds - waited
+        with self.turns.compiling() as seconds:
+            peer(*self.inputs[-1])
+        self.result["peer"]["compile_s"] = seconds()
         self.peer = peer
 
     def capture_peer(self) -> tuple[Run, Any]:
@@ -136,24 +127,28 @@ class Measurement:
         self.result["peer"]["memory_bytes"] = weights + torch.cuda.max_memory_allocated() - before
         return graph.replay, outputs
 
-    def compile_ingot(self, side: str, target: str | None) -> ingot.Model:
-        start = time.perf_counter()
-        model = ingot.compile(
-            self.module,
-            self.inputs[0],
-            dynamic_shapes=self.workload.dynamic_shapes,
-            target=target,
-            device=str(self.device),
-            remove_padding=self.workload.remove_padding,
-        )
-        ours = self.result.setdefault(side, {})
-        ours["compile_s"] = time.perf_counter() - start
-        ours["first_call_ms"] = self.wall_seconds(lambda: model(*self.inputs[0])) * 1e3
+    def compile_from_onnx(self) -> None:
+        exported = torch.onnx.export(self.module, self.inputs[0], verbose=False)
+        with self.turns.compiling():
+            self.models["onnx"] = ingot.compile(exported.model_proto, device=str(self.device))
+        self.result["onnx"] = {"launches": len(self.models["onnx"].kernels)}
+
+    def compile_ingot(self, side: str, target: str | None) -> None:
+        ours, before = self.result.setdefault(side, {}), peak_host_bytes()
+        with self.turns.compiling() as seconds:
+            model = self.models[side] = ingot.compile(
+                self.module,
+                self.inputs[0],
+                dynamic_shapes=self.workload.dynamic_shapes,
+                target=target,
+                device=str(self.device),
+                remove_padding=self.workload.remove_padding,
+            )
+        ours.update(compile_s=seconds(), host_bytes_before=before, host_bytes_peak=peak_host_bytes())
         memory = model.memory
         ours.update(launches=len(model.kernels), memory_bytes=memory.weights + memory.arena)
         ours.update(arena_bytes=memory.arena, peak_live_bytes=memory.peak_live)
         ours["spilled_bytes"] = sum(kernel.spilled_bytes for kernel in model.kernels)
-        return model
 
     def time_interleaved(self, runs: dict[str, Run], rounds: int) -> None:
         """The sides take turns, and swap places each round, so that both see the same clocks and heat."""
@@ -166,14 +161,18 @@ class Measurement:
             for side in runs if count else ():
                 self.result[side][key] = statistics.median(times[side][warm_up:])
 
-    def rotating(self, model: ingot.Model) -> Run:
-        inputs = itertools.cycle(self.inputs)
+    def rotating(self, side: str) -> Run:
+        """ONNX has no channels-last inputs."""
+        model = self.models[side]
+        inputs = itertools.cycle(
+            [x.contiguous() if side == "onnx" else x for x in each] for each in self.inputs
+        )
         return lambda: model(*next(inputs))
 
-    def finish(self, rounds: int, profile: bool, with_sm80: bool) -> None:
-        model, ours = self.compile_ingot("ingot", None), self.result["ingot"]
-        models = {"ingot": model} | ({"sm_80": self.compile_ingot("sm_80", "sm_80")} if with_sm80 else {})
-        runs = {side: self.rotating(each) for side, each in models.items()}
+    def finish(self, rounds: int, profile: bool) -> None:
+        models, model, ours = self.models, self.models["ingot"], self.result["ingot"]
+        ours["first_call_ms"] = self.wall_seconds(lambda: model(*self.inputs[0])) * 1e3
+        runs = {side: self.rotating(side) for side in models}
         if self.peer is not None:
             with self.recording_failure("peer"):
                 runs["peer"], peer_outputs = self.capture_peer()
@@ -192,7 +191,9 @@ class Measurement:
             ours["new_shape_first_ms"] = self.wall_seconds(lambda: model(*other)) * 1e3
             ours["new_shape_next_ms"] = self.wall_seconds(lambda: model(*other)) * 1e3
         if profile:
-            ours["profile_us"] = model._profile(*self.inputs[0])
+            ours["summaries"] = [kernel.summary for kernel in model.kernels]
+            for side, run in runs.items():
+                self.result[side]["kernels_us"] = kernel_times(run)
 
     @contextlib.contextmanager
     def recording_failure(self, side: str) -> Iterator[None]:

@@ -44,7 +44,7 @@ def markdown(machine: dict[str, str], results: dict[str, Any]) -> str:
     lines += [
         "",
         "Pairs are Ingot / torch.compile. Times are medians of single calls. Errors are relative L2 against",
-        "PyTorch in fp32. The peers compile side by side and share the cores; Ingot compiles one at a time.",
+        "PyTorch in fp32. The workloads compile side by side, and share the cores.",
         "",
     ]
     for result in results.values():
@@ -58,6 +58,10 @@ def markdown(machine: dict[str, str], results: dict[str, Any]) -> str:
             lines.append(
                 f"- {result['title']}, with the sm_80 kernels: {ampere['ms']:.3f} ms, a speedup of "
                 f"{_speedup(result, 'ms', 'sm_80')}, error {ampere['error']:.1e}."
+            )
+        if "ms" in (onnx := result.get("onnx", {})):
+            lines.append(
+                f"- {result['title']}, from ONNX: {onnx['ms']:.3f} ms in {onnx['launches']} launches."
             )
         if spilled := ours.get("spilled_bytes", 0) + ampere.get("spilled_bytes", 0):
             lines.append(f"- {result['title']}: its kernels spill {spilled} bytes of registers.")

@@ -1,7 +1,7 @@
 """Times Ingot and torch.compile in the same run, checks their outputs, and writes JSON and Markdown.
 
-Each workload has a process. First all build their models and compile the peer, side by side. Then one at a
-time, with the GPU to itself, each compiles with Ingot, whose tuner times kernels, and measures both.
+Each workload has a process. First all build their models and compile both sides, side by side, taking turns on
+the GPU to tune. Then one at a time, with the machine to itself, each measures both.
 """
 
 from __future__ import annotations
@@ -34,11 +34,12 @@ def parse_options() -> argparse.Namespace:
     parser.add_argument(
         "--sm80", action="store_true", help="time the sm_80 kernels too, on the throughput workloads"
     )
+    parser.add_argument("--onnx", action="store_true", help="time each model as compiled from ONNX too")
     parser.add_argument("--warm", action="store_true", help="use the compilers' usual caches, not empty ones")
     parser.add_argument("--profile", action="store_true", help="add the time of each launch to the JSON")
     parser.add_argument("--device", default="cuda:0", help="cuda:N in fp16, or cpu in fp32")
     parser.add_argument("--rounds", type=int, default=100, help="timed calls of each side")
-    parser.add_argument("--timeout", type=float, default=300, help="seconds for each stage of a workload")
+    parser.add_argument("--timeout", type=float, default=600, help="seconds for each stage of a workload")
     options = parser.parse_args()
     if unknown := [name for name in options.workloads if name not in WORKLOADS]:
         parser.error(f"there is no workload {unknown[0]}; choose from {' '.join(WORKLOADS)}")
@@ -56,13 +57,19 @@ def work(name: str, options: argparse.Namespace, scratch: Path, parent: Connecti
         for variable in ("INGOT_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR"):
             os.environ[variable] = tempfile.mkdtemp(dir=scratch)
     measurement = Measurement(WORKLOADS[name], options.device, scratch / "gpu.lock")
+    with measurement.recording_failure("ingot"):
+        measurement.compile_ingot("ingot", None)  # first, so that the peak of host memory is its own
+        if options.sm80 and WORKLOADS[name].throughput:
+            measurement.compile_ingot("sm_80", "sm_80")
+        if options.onnx:
+            measurement.compile_from_onnx()
     if not options.no_peer:
         with measurement.recording_failure("peer"):
             measurement.compile_peer()
     parent.send(measurement.result)
     parent.recv()
     with measurement.recording_failure("ingot"):
-        measurement.finish(options.rounds, options.profile, options.sm80 and WORKLOADS[name].throughput)
+        measurement.finish(options.rounds, options.profile)
     parent.send(measurement.result)
 
 
@@ -131,7 +138,9 @@ def main() -> int:
                 worker.process.kill()
     print(markdown(machine, results))
     failed = any("failure" in result[side] for result in results.values() for side in ("ingot", "peer"))
-    ours = [result[side] for result in results.values() for side in ("ingot", "sm_80") if side in result]
+    ours = [
+        result[side] for result in results.values() for side in ("ingot", "sm_80", "onnx") if side in result
+    ]
     return int(failed or not all(side.get("accurate") for side in ours))
 
 

@@ -43,6 +43,7 @@ def parse_options() -> argparse.Namespace:
     parser.add_argument(
         "--resume", action="store_true", help="keep the results in --out, and skip those that passed"
     )
+    parser.add_argument("--untuned", action="store_true", help="let the cost model choose the kernels")
     parser.add_argument("--profile", action="store_true", help="add the time of each launch to the JSON")
     options = parser.parse_args()
     if unknown := [pattern for pattern in options.models if not fnmatch.filter(NAMES, pattern)]:
@@ -65,8 +66,7 @@ def work(name: str, options: argparse.Namespace, lock: Path, parent: Connection)
 
 
 def try_model(name: str, options: argparse.Namespace, lock: Path) -> Result:
-    # Forking saves the imports, but a library that looks for a GPU as it loads spoils CUDA for the child.
-    context = multiprocessing.get_context("forkserver" if options.device == "cpu" else "spawn")
+    context = multiprocessing.get_context("forkserver")
     ours, theirs = context.Pipe()
     process = context.Process(target=work, args=(name, options, lock, theirs))
     process.start()
@@ -140,9 +140,14 @@ def main() -> int:
     options.out.mkdir(parents=True, exist_ok=True)
     stored = options.out / "results.json"
     results = json.loads(stored.read_text())["results"] if options.resume and stored.exists() else {}
-    machine = describe_machine(options.device) | {"jobs": str(options.jobs)}
+    machine = describe_machine(options.device) | {
+        "jobs": str(options.jobs),
+        "tuned": str(not options.untuned),
+    }
     os.environ.setdefault("OMP_NUM_THREADS", str(max(int(machine["cores"]) // options.jobs, 1)))
     os.environ["HF_HUB_OFFLINE"] = "1"
+    # Forking saves the imports. A library that looked for a GPU through CUDA would spoil it for the children.
+    os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
     multiprocessing.set_forkserver_preload(["torch._dynamo", "timm", "transformers.modeling_utils"])
     with tempfile.NamedTemporaryFile() as lock, ThreadPoolExecutor(options.jobs) as pool:
         names = [name for name in options.models if not passed(results.get(name, {}))]

@@ -4,25 +4,28 @@ from __future__ import annotations
 
 import argparse
 import copy
+import functools
 import math
 import sys
-import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 import torch
 from architectures import Inputs, build
-from measure import locked, relative_errors
+from kernel_times import kernel_times
+from measure import relative_errors
 from torch import nn
 from torch.utils._pytree import tree_leaves
+from turns import Turns
 
 import ingot
+from ingot._compile import compile_with
 
 sys.path.append(str(Path(__file__).parents[1] / "tests/python"))
 from accuracy import assert_accurate, converted, randomize
 
-ROUNDS, BURST = 20, 3
+ROUNDS, BURST = 12, 3
 
 
 def calibrate(module: nn.Module, inputs: Inputs) -> None:
@@ -46,7 +49,7 @@ def graphed(run: Callable[[], Any]) -> Callable[[], Any]:
 
 
 def milliseconds(run: Callable[[], Any]) -> float:
-    """The least, since the tuners of other jobs share the GPU."""
+    """The least, since other jobs may be loading their models."""
     least = math.inf
     start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
     for _ in range(ROUNDS):
@@ -75,7 +78,7 @@ def accuracy(actual: Any, own: Any, exact: Any) -> dict[str, Any]:
 
 def measure(name: str, options: argparse.Namespace, lock: Path) -> Iterator[dict[str, Any]]:
     """Yields each fact when it is known, so that a later failure or timeout does not cost it."""
-    on_gpu = options.device != "cpu"
+    on_gpu, turns = options.device != "cpu", Turns(lock)
     torch.manual_seed(0)
     torch.set_grad_enabled(False)
     torch.backends.cudnn.allow_tf32 = False
@@ -85,37 +88,39 @@ def measure(name: str, options: argparse.Namespace, lock: Path) -> Iterator[dict
     dtype = torch.float16 if on_gpu else torch.float32
     module = randomize(module).to(options.device)
     inputs = converted(inputs, dtype, options.device)
-    with locked(lock):
-        calibrate(module, converted(inputs, torch.float32))
-        exact = module(**converted(inputs, torch.float32))
-        for each in module.modules():
-            if isinstance(each, nn.Conv2d):
-                each.to(memory_format=torch.channels_last)
-        own = module.to(dtype)(**inputs) if on_gpu else exact
+    calibrate(module, converted(inputs, torch.float32))
+    exact = module(**converted(inputs, torch.float32))
+    for each in module.modules():
+        if isinstance(each, nn.Conv2d):
+            each.to(memory_format=torch.channels_last)
+    own = module.to(dtype)(**inputs) if on_gpu else exact
 
-    start = time.perf_counter()
-    try:
-        model = ingot.compile(module, (), inputs, device=options.device)
-        yield {"whole": True, **({"launches": len(model.kernels)} if on_gpu else {})}
-    except ingot.CompileError as error:
-        yield {"whole": False, "refusal": str(error)}
-        model = torch.compile(module, backend="ingot")
-    actual = model(**inputs)
-    yield {"compile_s": time.perf_counter() - start, **accuracy(actual, own, exact)}
+    with turns.compiling() as seconds:
+        try:
+            choose = (lambda names: 0) if options.untuned else None
+            model = compile_with(module, (), inputs, device=options.device, choose=choose)
+            facts = {"whole": True, **({"launches": len(model.kernels)} if on_gpu else {})}
+        except ingot.CompileError as error:
+            facts = {"whole": False, "refusal": str(error)}
+            model = torch.compile(module, backend="ingot")
+    yield facts | {"compile_s": seconds()}
+    yield accuracy(model(**inputs), own, exact)
 
     if options.target and isinstance(model, ingot.Model):
         halves = copy.deepcopy(module).half(), (), converted(inputs, torch.float16)
         yield {"launches": len(ingot.compile(*halves, target=options.target).kernels)}
-    if on_gpu:
-        torch.backends.cudnn.benchmark = True
-        with locked(lock):
-            yield {"ms": milliseconds(lambda: model(**inputs))}
-            if options.profile and isinstance(model, ingot.Model):
-                yield {"profile_us": model._profile(**inputs)}
-            # First without a graph: a capture that fails may leave the device unusable.
-            yield {"eager_ms": milliseconds(lambda: module(**inputs)), "eager_graphed": False}
-            try:
-                replay = graphed(lambda: module(**inputs))
-            except RuntimeError:  # the model waits for the device, or copies from the host
-                return
-            yield {"eager_ms": milliseconds(replay), "eager_graphed": True}
+    if not on_gpu:
+        return
+    ours, eager = functools.partial(model, **inputs), functools.partial(module, **inputs)
+    with turns.take():
+        yield {"ms": milliseconds(ours)}
+    try:
+        theirs = graphed(eager)
+    except RuntimeError:  # the model waits for the device, or copies from the host
+        theirs = eager
+    with turns.take():
+        yield {"eager_ms": milliseconds(theirs), "eager_graphed": theirs is not eager}
+    if options.profile and isinstance(model, ingot.Model):
+        kernel_times(ours)  # the first trace is slow to start
+        with turns.take():
+            yield {"kernels_us": kernel_times(ours), "summaries": [each.summary for each in model.kernels]}

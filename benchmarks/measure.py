@@ -7,7 +7,6 @@ in place. Ingot is timed through its public call on rotating inputs, so its time
 from __future__ import annotations
 
 import contextlib
-import copy
 import itertools
 import resource
 import statistics
@@ -56,14 +55,15 @@ class Measurement:
         if self.on_gpu:
             torch.cuda.set_device(self.device)
         with self.device:
-            wide = workload.module().eval().to(memory_format=torch.channels_last)
-        self.module = copy.deepcopy(wide).to(self.dtype)
+            self.module = workload.module().eval().to(memory_format=torch.channels_last)
         self.inputs = [self.make(workload.inputs) for _ in range(ROTATING_INPUTS)]
         # The last inputs, so that a result which stayed from the first would not pass.
         checked = self.inputs[-1]
         widened = [x.float() if x.is_floating_point() else x for x in checked]
         with self.turns.take():
-            self.exact = self.compared(wide(*widened))
+            self.exact = self.compared(self.module(*widened))
+            self.module.to(self.dtype)
+            torch.cuda.empty_cache()  # all the workloads share the GPU's memory
             torch.backends.cudnn.benchmark = True  # the peer reuses its choices
             self.eager_errors = self.errors(self.module(*checked))
         self.result["eager_error"] = max(self.eager_errors)

@@ -48,15 +48,22 @@ INGOT_DEVICE auto patch_element(const Problem& problem, Index group, Index pixel
   return tap.inside ? problem.input(tap.image, tap.row, tap.column, channel) : Values{};
 }
 
-// For groups too narrow to fill a tile. Each lane has a group of its own, or there is one lane.
+// For groups too narrow to fill a tile. The lanes are filters of one group, or each has a group of its own.
 template <class Window, class Number, class Problem, class Index>
 INGOT_DEVICE auto convolve(const Problem& problem, Index pixel, Index filter) {
+  using Values = decltype(problem.input(0, 0, 0, 0));
+  constexpr bool kOwnGroups = Window::group_channels == 1 && Window::group_filters == 1;
+  constexpr int kChannels = kOwnGroups ? 1 : sizeof(Values) / sizeof(Values{}.lane[0]);
   auto sum = splat<Problem::lanes>(Number{0});
-  for (Index k = 0; k < Window::taps_h * Window::taps_w * Window::group_channels; ++k) {
-    const auto values = patch_element<Window>(problem, filter / Window::group_filters, pixel, k);
-    const auto weights = problem.weights(k, filter);
+  for (Index k = 0; k < Window::taps_h * Window::taps_w * Window::group_channels; k += kChannels) {
+    const Values values = patch_element<Window>(problem, filter / Window::group_filters, pixel, k);
     INGOT_UNROLL
-    for (int i = 0; i < Problem::lanes; ++i) sum.lane[i] += widen(values.lane[i]) * widen(weights.lane[i]);
+    for (int channel = 0; channel < kChannels; ++channel) {
+      const auto weights = problem.weights(k + channel, filter);
+      INGOT_UNROLL
+      for (int i = 0; i < Problem::lanes; ++i)
+        sum.lane[i] += widen(values.lane[kOwnGroups ? i : channel]) * widen(weights.lane[i]);
+    }
   }
   return sum;
 }

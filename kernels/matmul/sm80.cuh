@@ -15,26 +15,29 @@ INGOT_DEVICE u32 swizzled(u32 row, u32 byte) {
   return offset ^ (offset / 128 % (kRowBytes / 16) * 16);
 }
 
-// One thread's share of the copies, walking along k. A convolution's k is its taps, then its channels.
+// One thread's share of the copies, walking along k. A convolution's k is its taps, then the channels of
+// the group that is its batch. Taps start at whole chunks, so several narrow ones share a step.
 template <class Config, class Problem>
 class TileLoader {
   using Index = typename Problem::Index;
   using Element = typename Config::Element;
   static constexpr int kChunks = Config::row_bytes / 16, kRowsAtOnce = Config::threads / kChunks;
   static constexpr int kRowsA = Config::tile_m / kRowsAtOnce, kRowsB = Config::tile_n / kRowsAtOnce;
-  static constexpr int kDepth = Config::row_bytes / sizeof(Element);
+  static constexpr int kChunk = 16 / sizeof(Element), kDepth = kChunks * kChunk;
 
  public:
   INGOT_DEVICE TileLoader(const Problem& problem, Index batch, Index m0, Index n0)
       : problem_(problem),
-        place_(swizzled<Config::row_bytes>(thread_index() / kChunks, thread_index() % kChunks * 16)) {
+        place_(swizzled<Config::row_bytes>(thread_index() / kChunks, thread_index() % kChunks * 16)),
+        k_(thread_index() % kChunks * kChunk) {
+    if constexpr (Config::convolution) tap_ = k_ / tap_pitch(), k_ %= tap_pitch();
     // Rows past the end repeat the last: their results are never stored.
     INGOT_UNROLL
     for (int i = 0; i < kRowsA; ++i) {
       const Index row = smaller<Index>(m0 + thread_index() / kChunks + i * kRowsAtOnce, problem.m() - 1);
       if constexpr (Config::convolution) {
         const Tap<typename Problem::Window, Problem> corner(problem, row, 0, 0);
-        a_[i] = problem.a_offset(corner.image, corner.row, corner.column, 0);
+        a_[i] = problem.a_offset(corner.image, corner.row, corner.column, batch * problem.depth());
         top_[i] = corner.row, left_[i] = corner.column;
       } else {
         a_[i] = problem.a_offset(batch, row, 0);
@@ -42,21 +45,21 @@ class TileLoader {
     }
     INGOT_UNROLL
     for (int i = 0; i < kRowsB; ++i) {
-      b_[i] = problem.b_offset(
-          batch, smaller<Index>(n0 + thread_index() / kChunks + i * kRowsAtOnce, problem.n() - 1), 0);
+      const Index row = smaller<Index>(n0 + thread_index() / kChunks + i * kRowsAtOnce, problem.n() - 1);
+      b_[i] = Config::convolution ? problem.b_offset(0, batch * problem.n() + row, 0)
+                                  : problem.b_offset(batch, row, 0);
     }
   }
 
-  INGOT_DEVICE Index steps() const { return blocks_of<Index>(problem_.depth(), kDepth) * problem_.taps(); }
+  INGOT_DEVICE Index steps() const { return blocks_of<Index>(tap_pitch() * problem_.taps(), kDepth); }
 
   INGOT_DEVICE void load_next(u32 stage) {
-    const Index k = k_ + thread_index() % kChunks * (16 / sizeof(Element));
-    const u32 bytes = bytes_before<Element>(k, problem_.depth());
-    Index y = 0, x = 0, a_shift = k, b_shift = k;
+    const u32 bytes = tap_ < problem_.taps() ? bytes_before<Element>(k_, problem_.depth()) : 0;
+    Index y = 0, x = 0, a_shift = k_, b_shift = k_;
     if constexpr (Config::convolution) {
       using Window = typename Problem::Window;
       y = tap_ / Window::taps_w * Window::dilation_h, x = tap_ % Window::taps_w * Window::dilation_w;
-      a_shift = problem_.a_offset(0, y, x, 0) + k, b_shift = problem_.b_offset(tap_, 0, 0) + k;
+      a_shift = problem_.a_offset(0, y, x, 0) + k_, b_shift = problem_.b_offset(tap_, 0, 0) + k_;
     }
     INGOT_UNROLL
     for (int i = 0; i < kRowsA; ++i) {
@@ -68,11 +71,17 @@ class TileLoader {
     INGOT_UNROLL
     for (int i = 0; i < kRowsB; ++i)
       copy(stage, Config::tile_m + i * kRowsAtOnce, problem_.b(), b_[i] + b_shift, bytes);
-    k_ += kDepth;
-    if (Config::convolution && k_ >= problem_.depth()) k_ = 0, ++tap_;
+    if constexpr (Config::convolution) {
+      tap_ += kDepth / tap_pitch(), k_ += kDepth % tap_pitch();
+      if (k_ >= tap_pitch()) k_ -= tap_pitch(), ++tap_;
+    } else {
+      k_ += kDepth;
+    }
   }
 
  private:
+  INGOT_DEVICE Index tap_pitch() const { return blocks_of<Index>(problem_.depth(), kChunk) * kChunk; }
+
   INGOT_DEVICE void copy(u32 stage, int row, const Element* base, Index offset, u32 bytes) const {
     copy_async(stage + place_ + row * Config::row_bytes, base + (bytes > 0 ? offset : 0), bytes);
   }
@@ -80,7 +89,7 @@ class TileLoader {
   const Problem& problem_;
   u32 place_;
   Index a_[kRowsA], b_[kRowsB], top_[kRowsA] = {}, left_[kRowsA] = {};
-  Index k_ = 0, tap_ = 0;
+  Index k_, tap_ = 0;
 };
 
 // 16 rows of a warp's sums pass through shared memory, so that each thread finishes whole vectors.

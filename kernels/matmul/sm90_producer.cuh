@@ -6,6 +6,7 @@
 namespace ingot {
 
 // Walks along k for one tile. A convolution's k is its taps, and within each tap its panels of channels.
+// Its batch is the group.
 template <class Config, class Problem>
 class OperandWalk {
  public:
@@ -14,10 +15,12 @@ class OperandWalk {
     if constexpr (Config::convolution) {
       using Window = typename Problem::Window;
       const u32 pixel = tile.m, width = problem.out_width(), height = problem.out_height();
-      a_ = {0, static_cast<int>(pixel % width) * Window::stride_w - Window::pad_w,
+      a_ = {tile.batch * Window::group_channels,
+            static_cast<int>(pixel % width) * Window::stride_w - Window::pad_w,
             static_cast<int>(pixel / width % height) * Window::stride_h - Window::pad_h,
             static_cast<int>(pixel / width / height)};
-      b_ = {0, tile.n, static_cast<int>(schedule.first_step / panels()), 0};
+      b_ = {0, tile.batch * static_cast<int>(problem.n()) + tile.n,
+            static_cast<int>(schedule.first_step / panels()), 0};
       k_ = static_cast<int>(schedule.first_step % panels()) * kPanelWidth;
     } else {
       a_ = problem.a_at(0, tile.m, tile.batch);
@@ -26,7 +29,7 @@ class OperandWalk {
   }
 
   INGOT_DEVICE void load_a(u32 stage, u32 barrier) const {
-    const Coordinates at{k_, a_.y, a_.z, a_.w};
+    const Coordinates at{a_.x + k_, a_.y, a_.z, a_.w};
     if constexpr (Config::convolution) {
       using Window = typename Problem::Window;
       const u32 tap = b_.z;

@@ -8,6 +8,8 @@
 namespace ingot::codegen {
 namespace {
 
+constexpr int64_t kNarrowestGroup = 8;  // filters that are worth a tile
+
 bool is_pointwise(const Patches& patches) {
   return patches.taps == std::array<int64_t, 2>{1, 1} && patches.window == ir::Window{};
 }
@@ -55,14 +57,15 @@ bool merge_row_of_taps(View& input, Patches& patches) {
 
 Variants lower_tiled(const Site& site, const Finish& finish, Patches patches) {
   const View& filter = site.inputs[1];
-  if (is_pointwise(patches)) {
+  const bool is_grouped = finish.result.layout.size(0) != 1;
+  if (!is_grouped && is_pointwise(patches)) {
     const std::vector<std::vector<int>> matrix{{}, {0, 1, 2}, {3}};
     return lower_product(site.machine, {tma_operand(site.inputs[0].regrouped(matrix), site),
                                         tma_operand(filter.regrouped(matrix), site), finish});
   }
   View input = plain_strided(site.inputs[0], site);
-  const View taps = merge_row_of_taps(input, patches) ? filter.regrouped({{1}, {0}, {2, 3}})
-                                                      : filter.regrouped({{1, 2}, {0}, {3}});
+  const View taps = !is_grouped && merge_row_of_taps(input, patches) ? filter.regrouped({{1}, {0}, {2, 3}})
+                                                                     : filter.regrouped({{1, 2}, {0}, {3}});
   return lower_product(site.machine, {input, plain_strided(taps, site), finish, false, patches});
 }
 
@@ -95,7 +98,8 @@ Variants lower_plain(const Site& site, const Finish& finish, const Patches& patc
     writer.load_function("input", input, {"image", "h", "w", "c"}, lanes);
   };
   const View weights = filter.regrouped({{1, 2, 3}, {0}});
-  if (const auto grouped = by_group(finish, groups); grouped && (group_filters >= 8 || k == 0)) {
+  if (const auto grouped = by_group(finish, groups);
+      grouped && (group_filters >= kNarrowestGroup || k == 0)) {
     return lower_plain_product("convolution", *grouped, k, [&](Writer& writer) {
       render_input(writer, 1);
       writer.load_function("weights", weights, {"depth", "filter"}, 1);
@@ -106,9 +110,10 @@ Variants lower_plain(const Site& site, const Finish& finish, const Patches& patc
     });
   }
 
-  const int lanes = group_channels == 1 && group_filters == 1 ? map_lanes(site.finish, shape[0]) : 1;
+  const bool is_depthwise = group_channels == 1 && group_filters == 1;
+  const int lanes = map_lanes(site.finish, is_depthwise ? shape[0] : group_filters);
   Writer writer;
-  render_input(writer, lanes);
+  render_input(writer, is_depthwise ? lanes : widest_lanes({input}, group_channels));
   writer.load_function(
       "weights",
       is_vector(weights.layout, 1, lanes) ? weights : site.copy(weights, dense(weights.layout.shape())),
@@ -128,9 +133,13 @@ Variants lower_convolution(const Site& site) {
   if (Variants depthwise = lower_depthwise(site); !depthwise.empty()) return depthwise;
   const auto plain = [&] { return lower_plain(site, finish, patches); };
   const Size pixels = input[1] * input[2], k = filter[1] * filter[2] * filter[3].constant();
-  if (convolution.groups > 1 || pixels == 0 || !suits_tiles(finish, k) || !im2col_can_describe(patches))
+  const auto grouped = convolution.groups == 1 ? finish : by_group(finish, convolution.groups);
+  const bool groups_suit =
+      convolution.groups == 1 || (divisible(filter[3], row_alignment(site.inputs[0].dtype)) &&
+                                  filter[0].constant() >= kNarrowestGroup * convolution.groups);
+  if (!grouped || !groups_suit || pixels == 0 || !suits_tiles(*grouped, k) || !im2col_can_describe(patches))
     return plain();
-  return unless_empty(pixels, finish.result, lower_tiled(site, finish, patches), plain);
+  return unless_empty(pixels, finish.result, lower_tiled(site, *grouped, patches), plain);
 }
 
 }  // namespace ingot::codegen

@@ -6,8 +6,11 @@
 namespace ingot::codegen {
 
 Variants lower_product(const Machine& machine, const Product& product) {
-  return machine.has_wgmma_for(product.a.dtype) ? lower_sm90_product(product)
-                                                : lower_sm80_product(machine, product);
+  // A panel of 64 channels would reach into the next group, whose infinities no zero weight can cancel.
+  const bool mixes_groups =
+      product.patches && product.batches() != 1 && !divisible(product.b.layout.size(2), 64);
+  return machine.has_wgmma_for(product.a.dtype) && !mixes_groups ? lower_sm90_product(product)
+                                                                 : lower_sm80_product(machine, product);
 }
 
 Variants split_by_rows(const Product& product) {

@@ -14,7 +14,7 @@ struct Patches {
 
 struct Product {
   View a;  // for a convolution, its input [n, h, w, c]
-  View b;  // [batch, n, k], or [batch, k, n] if transposed; for a convolution [tap, n, c]
+  View b;  // [batch, n, k], or [batch, k, n] if transposed; for a convolution [tap, groups * n, c / groups]
   Finish finish;
   bool transposed_b = false;
   std::optional<Patches> patches;

@@ -16,7 +16,7 @@ struct Tiles {
   std::string name() const { return formatted("{}x{}_warps{}_depth{}", m, n, warps_m * warps_n, row_bytes); }
 };
 
-constexpr std::array<Tiles, 12> kTiles{{{128, 256, 2, 4, 64, 4},
+constexpr std::array<Tiles, 14> kTiles{{{128, 256, 2, 4, 64, 4},
                                         {256, 128, 4, 2, 64, 4},
                                         {128, 128, 2, 2, 64, 4},
                                         {128, 128, 2, 2, 128, 3},
@@ -27,7 +27,9 @@ constexpr std::array<Tiles, 12> kTiles{{{128, 256, 2, 4, 64, 4},
                                         {64, 128, 2, 2, 128, 3},
                                         {64, 64, 2, 2, 128, 4},
                                         {64, 32, 2, 2, 128, 6},
-                                        {32, 32, 2, 2, 128, 8}}};
+                                        {32, 32, 2, 2, 128, 8},
+                                        {128, 32, 4, 1, 128, 3},
+                                        {64, 16, 4, 1, 128, 3}}};
 static_assert(std::all_of(kTiles.begin(), kTiles.end(), [](const Tiles& t) {
   return (t.m + t.n) * t.row_bytes * t.stages <= kPortableSharedBytes;
 }));
@@ -69,8 +71,8 @@ double estimate_seconds(const Product& product, const SymbolValues& at, const Ti
   const int64_t blocks = product.batches().evaluate(at) * blocks_of(product.m().evaluate(at), tiles.m) *
                          blocks_of(product.n().evaluate(at), tiles.n);
   const int64_t row_bytes = product.b.layout.size(2).evaluate(at) * size_of(product.b.dtype);
-  const auto steps =
-      static_cast<double>(blocks_of(row_bytes, tiles.row_bytes) * taps_of(product).evaluate(at));
+  const auto steps = static_cast<double>(
+      blocks_of(blocks_of(row_bytes, 16) * 16 * taps_of(product).evaluate(at), tiles.row_bytes));
   const double m = tiles.m, n = tiles.n;
   const double multiply = kSlowness.at(static_cast<size_t>(arithmetic)) * m * n / 80,
                shared = (m * (1 + tiles.warps_n) + n * (1 + tiles.warps_m)) / 4, fetch = (m + n) * 32 / 40;
@@ -95,6 +97,8 @@ Variants lower_sm80_product(const Machine& machine, const Product& product) {
                                 product.b.layout.size(2).evaluate(at), product.finish.operands.size());
     for (const Tiles& tiles : kTiles) {
       if (arithmetic != Arithmetic::Tensor && tiles.sums() > 64) continue;  // it would spill
+      if (tiles.warps_n == 1 && tiles.n <= 32 && product.n().evaluate(at) > tiles.n)
+        continue;  // for narrow groups
       variant.candidates.push_back({tiles.name(), estimate_seconds(product, at, tiles, arithmetic),
                                     [machine, shared, tiles] { return render(machine, *shared, tiles); }});
     }

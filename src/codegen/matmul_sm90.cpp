@@ -60,11 +60,12 @@ Size steps_of(const Product& product) {
   return ceil_div(b.size(product.transposed_b ? 1 : 2), 64) * (product.patches ? b.size(0) : 1);
 }
 
-void render_patches(Writer& writer, const View& input, const Patches& patches, int pixels) {
+void render_patches(Writer& writer, const Product& product, const Patches& patches, int pixels) {
+  const View& input = product.a;
   const Layout& layout = input.layout;
   const ir::Window& window = patches.window;
   render_window(writer, window, patches.taps, layout.shape(), patches.output,
-                formatted("group_channels = {}", layout.size(3)));
+                formatted("group_channels = {}", product.b.layout.size(2)));
   plan::TensorMap map{.base = {input.buffer, layout.offset * 2}, .dtype = input.dtype, .box = {64, pixels}};
   for (int axis = 3; axis >= 0; --axis) {
     map.sizes.push_back(layout.size(axis));
@@ -100,7 +101,7 @@ Rendered render(const Product& product, const Staging& staging, const MatmulTile
   Writer writer;
   render_config(writer, product, staging, tiles);
   if (product.patches) {
-    render_patches(writer, product.a, *product.patches, tiles.tile_m);
+    render_patches(writer, product, *product.patches, tiles.tile_m);
   } else {
     render_tensor_map(writer, "a", product.a, 64, tiles.tile_m);
   }

@@ -97,6 +97,8 @@ def test_each_kind_of_mma_matmul(ampere, candidate):
         lambda: Case(lambda a, b: a @ b, [randn(9, 300, 520), randn(9, 520, 264)]),
         lambda: convolution(1, 136, 15, 13, 136, 3, padding=1),
         lambda: convolution(25, 72, 57, 55, 200, 3, padding=1, stride=2),
+        lambda: convolution(3, 192, 15, 13, 120, 3, padding=1, groups=3),
+        lambda: convolution(3, 120, 15, 13, 80, 3, padding=1, groups=5),
         lambda: linear(300, 328, 203, dtype=torch.float32),
         lambda: attention(2, 3, 150, 170, 40, dtype=torch.float32),
         lambda: attention(3, 5, 300, 450, 64),
@@ -112,6 +114,8 @@ def test_each_kind_of_mma_matmul(ampere, candidate):
         "batched",
         "image",
         "images",
+        "groups",
+        "narrow groups",
         "fp32",
         "fp32 attention",
         "attention",
@@ -176,6 +180,9 @@ def test_matmul_chooses_by_size_range(either):
         ((2, 40, 5, 5, 24, 1), {}, "matmul_"),
         ((1, 32, 30, 30, 16, 2), {"stride": 9}, "plain_convolution"),
         ((2, 24, 7, 6, 32, 3), {"groups": 2, "padding": 1}, "plain_convolution"),
+        ((2, 72, 7, 6, 30, 3), {"groups": 3, "padding": 1}, "convolution_32x32_warps"),
+        ((2, 128, 9, 6, 80, 3), {"groups": 2, "padding": 1, "stride": 2}, "convolution_"),
+        ((2, 12, 7, 6, 12, 3), {"groups": 3, "padding": 1}, "direct_convolution"),
         ((2, 16, 7, 6, 16, 3), {"groups": 16, "padding": 1}, "depthwise"),
         ((2, 6, 7, 6, 9, 3), {"groups": 3}, "direct_convolution"),
     ],
@@ -183,6 +190,15 @@ def test_matmul_chooses_by_size_range(either):
 )
 def test_convolution(either, shape, window, uses):
     convolution(*shape, **window).check(either, uses=uses)
+
+
+@pytest.mark.parametrize("channels", [4, 16, 64])
+def test_an_infinity_stays_in_its_group(either, channels):
+    case = convolution(1, 2 * channels, 5, 5, 2 * channels, 3, groups=2)
+    model, image = case.compile(either), case.inputs[0].clone()
+    expected = model(image)
+    image[:, channels:] = math.inf
+    assert torch.equal(model(image)[:, :channels], expected[:, :channels])
 
 
 def test_an_inner_size_may_be_zero(either):

@@ -395,6 +395,12 @@ def test_jagged_attention_with_a_loose_maximum_length(backend, models, said):
     assert not said()
 
 
+def test_an_empty_tensor_on_another_device_is_not_worth_a_line(models, said):
+    result, empty = compiled(lambda x: (x + 1, torch.zeros(3, 0, device="meta")))(torch.ones(2))
+    assert result.tolist() == [2, 2] and empty.shape == (3, 0)
+    assert models and not said()
+
+
 def test_jagged_attention_with_options_and_other_keys():
     def function(q, k, v):
         return attend(q, k, v, is_causal=True, scale=0.7, enable_gqa=True)

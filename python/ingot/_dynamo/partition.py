@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch.fx import Graph, GraphModule, Node
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.fx.passes.infra.partitioner import CapabilityBasedPartitioner
 from torch.fx.passes.operator_support import create_op_support
 from torch.fx.passes.utils.fuser_utils import fuse_by_partitions
@@ -69,6 +70,9 @@ def _supported(graph: Graph, symbols: Mapping[str, Symbol], home: torch.device) 
             _try_import(node, scratch, symbols, home)
             supported.update(_results(node))
         except CompileError as error:
+            # An empty result is no work. Jagged tensors keep their lengths as the shapes of such, on the CPU.
+            if all(statically_known_true(x.numel() == 0) for x in _tensors(node)):
+                continue
             reason = str(error).removeprefix(f"layer '{layer_of(node)}': ")
             refused[str(node.target).removesuffix(".default"), reason].append(node)
     if refused:

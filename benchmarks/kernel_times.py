@@ -13,7 +13,7 @@ CALLS = 7
 
 
 def kernel_times(run: Callable[[], Any]) -> list[tuple[str, float]]:
-    """The microseconds that each kernel or copy adds. Dependent launches overlap, so that is from end to end."""
+    """The microseconds that each kernel or copy adds: from end to end, since launches overlap."""
     with profile(activities=[ProfilerActivity.CUDA]) as trace:
         for _ in range(CALLS):
             run()

@@ -1,7 +1,7 @@
 """Times Ingot and torch.compile in the same run, checks their outputs, and writes JSON and Markdown.
 
-Each workload has a process. First all build their models and compile both sides, side by side, taking turns on
-the GPU to tune. Then one at a time, with the machine to itself, each measures both.
+Each workload has a process. First all build their models and compile both sides, side by side, taking turns
+on the GPU to tune. Then one at a time, with the machine to itself, each measures both.
 """
 
 from __future__ import annotations

@@ -211,8 +211,8 @@ def _collected(leaves: Sequence[Any], dims: Sequence[Mapping[int, Any]]) -> Any:
 
 @contextlib.contextmanager
 def _keywords_named(module: torch.nn.Module, bound: inspect.BoundArguments, shapes: Any) -> Iterator[Any]:
-    """PyTorch 2.11 takes no `dynamic_shapes` for a call in which **kwargs collects something. So `forward` gets
-    a signature that names those arguments. Gives the `dynamic_shapes` for it."""
+    """PyTorch 2.11 takes no `dynamic_shapes` for a call in which **kwargs collects something. So `forward`
+    gets a signature that names those arguments. Gives the `dynamic_shapes` for it."""
     *parameters, last = [*bound.signature.parameters.values()] or [None]
     if shapes is None or not last or last.kind != last.VAR_KEYWORD or last.name not in bound.arguments:
         yield shapes

@@ -15,6 +15,7 @@ import inspect
 import re
 import traceback
 from collections.abc import Iterator, Mapping, Sequence
+from keyword import iskeyword
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -213,18 +214,27 @@ def _collected(leaves: Sequence[Any], dims: Sequence[Mapping[int, Any]]) -> Any:
 def _keywords_named(module: torch.nn.Module, bound: inspect.BoundArguments, shapes: Any) -> Iterator[Any]:
     """PyTorch 2.11 takes no `dynamic_shapes` for a call in which **kwargs collects something. So `forward`
     gets a signature that names those arguments. Gives the `dynamic_shapes` for it."""
-    *parameters, last = [*bound.signature.parameters.values()] or [None]
-    if shapes is None or not last or last.kind != last.VAR_KEYWORD or last.name not in bound.arguments:
+    parameters = list(bound.signature.parameters.values())
+    last = parameters.pop() if parameters else None
+    names = bound.arguments.get(last.name, {}) if last and last.kind == last.VAR_KEYWORD else {}
+    if (
+        shapes is None
+        or not last
+        or not names
+        or not all(x.isidentifier() and not iskeyword(x) for x in names)
+    ):
         yield shapes
         return
-    if isinstance(shapes, (list, tuple)):
+    if isinstance(shapes, (list, tuple)) and len(shapes) == len(bound.arguments):
         shapes = dict(zip(bound.arguments, shapes, strict=True))
     if isinstance(shapes, Mapping) and last.name in shapes:
-        inner = shapes[last.name] or dict.fromkeys(bound.arguments[last.name])
+        inner = shapes[last.name] or dict.fromkeys(names)
+        if not isinstance(inner, dict) or inner.keys() != names.keys():
+            raise CompileError(f"dynamic_shapes must give '**{last.name}' a dict with the keys {list(names)}")
         shapes = {name: spec for name, spec in shapes.items() if name != last.name} | inner
     forward = module.forward
     named: Any = functools.wraps(forward)(lambda *args, **kwargs: forward(*args, **kwargs))
-    collected = [inspect.Parameter(name, last.KEYWORD_ONLY) for name in bound.arguments[last.name]]
+    collected = [inspect.Parameter(name, last.KEYWORD_ONLY) for name in names]
     named.__signature__ = bound.signature.replace(parameters=parameters + collected)
     with mock.patch.object(module, "forward", named):
         yield shapes

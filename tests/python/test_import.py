@@ -449,3 +449,5 @@ def test_dynamic_shapes_of_collected_keywords(form):
     x = torch.arange(7.0)
     assert torch.equal(model(x, shift=2, y=x), x * x + 2)
     assert "forward" not in vars(module)
+    with pytest.raises(ingot.CompileError, match=r"give '\*\*others' a dict with the keys \['shift', 'y'\]"):
+        ingot.compile(module, (torch.ones(3),), kwargs, dynamic_shapes=(axes, axes), target="cpu")

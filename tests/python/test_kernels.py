@@ -89,6 +89,14 @@ def test_each_kind_of_mma_matmul(ampere, candidate):
 
 
 @pytest.mark.parametrize(
+    ("channels", "filters", "candidate"),
+    [(24, 24, "128x32_warps4_depth128"), (8, 10, "64x16_warps4_depth128"), (64, 40, "64x64_split4")],
+)
+def test_each_kind_of_grouped_convolution(hopper, channels, filters, candidate):
+    convolution(2, 2 * channels, 9, 8, 2 * filters, 3, padding=1, groups=2).check(hopper, candidate)
+
+
+@pytest.mark.parametrize(
     "make",
     [
         lambda: linear(200, 328, 1096),

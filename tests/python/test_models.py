@@ -10,6 +10,7 @@ import torchvision
 import transformers as hf
 from torch.export import Dim
 
+import ingot
 from accuracy import FLOATS, assert_matches, randomize
 
 SMALL = {"hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 2, "num_attention_heads": 2}
@@ -96,6 +97,16 @@ def test_small_model(name, dtype, backend, pytestconfig):
         pytest.skip("on the CPU, bf16 differs from fp16 only in its rounding")
     module, (args, options) = SMALL_MODELS[name]()
     assert_matches(randomize(module), args, dtype, backend, **options)
+
+
+def test_a_bert_layer_is_seven_launches_and_the_arena_is_tight():
+    def compiled(layers):
+        module = hf.BertModel(hf.BertConfig(vocab_size=99, **SMALL | {"num_hidden_layers": layers}))
+        return ingot.compile(module.eval().half(), (torch.randint(0, 99, (2, 16)),), target="sm_90")
+
+    one, two = compiled(1), compiled(2)
+    assert len(two.kernels) - len(one.kernels) == 7
+    assert two.memory.arena <= 1.2 * two.memory.peak_live
 
 
 def local_copy(name):

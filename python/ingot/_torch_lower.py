@@ -9,6 +9,7 @@ from typing import Any
 from unittest import mock
 
 import torch
+from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.export import ExportedProgram
 from torch.export.graph_signature import OutputKind
 from torch.fx import Node
@@ -152,6 +153,18 @@ def decompositions() -> Any:
     return table
 
 
+def _unrecorded_wrapping(branches: list[Branch]) -> Any:
+    """PyTorch 2.11 asks if each tensor that it wraps is empty. That sizes a storage, and decides nothing."""
+    new: Any = FunctionalTensor.__new__
+
+    def wrap(*args: Any) -> Any:
+        count, tensor = len(branches), new(*args)
+        del branches[count:]
+        return tensor
+
+    return mock.patch.object(FunctionalTensor, "__new__", wrap)
+
+
 def lower(program: ExportedProgram) -> tuple[ExportedProgram, list[str]]:
     """The program in known operators, and the conditions on sizes that its decompositions need."""
     branches: list[Branch] = []
@@ -164,6 +177,7 @@ def lower(program: ExportedProgram) -> tuple[ExportedProgram, list[str]]:
             # Comparing an output with its base would make the sides of a square example one symbol.
             mock.patch(f"{_FUNCTIONALIZATION}.guard_or_false", statically_known_true, create=True),
             recorded_branches() as branches,
+            _unrecorded_wrapping(branches),
         ):
             program = program.run_decompositions(decompositions())
     _refuse_state(program)

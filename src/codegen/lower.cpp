@@ -257,8 +257,7 @@ class Lowering {
         {node->epilogue.expr, ir::infer(*node).dtype, operands, result, live_of(node)},
         [this](const View& view, const Layout& layout) { return copy(view, layout); },
         [&](const std::string& message) {
-          program_.faults.push_back(
-              formatted("layer '{}': {}", node->layers.empty() ? "" : node->layers[0], message));
+          program_.faults.push_back(ir::in_layer(*node, message));
           return static_cast<int>(program_.faults.size());
         },
         [&](DType dtype, const Layout& layout) { return allocate(dtype, layout, node->is_constant); },

@@ -434,6 +434,11 @@ std::vector<Size> sizes_in(const Node& node) {
   return sizes;
 }
 
+std::string in_layer(const Node& node, const std::string& message) {
+  if (node.layers.empty()) return formatted("{}: {}", name_of(node.op), message);
+  return formatted("layer '{}': {}", node.layers.front(), message);
+}
+
 void refuse_in_layer(const std::string& message) {
   const std::vector<std::string>& layers = LayerScope::current();
   if (layers.empty() || layers.front().empty()) throw Error(ErrorKind::Compile, message);

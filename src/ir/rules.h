@@ -32,6 +32,9 @@ Shape layout_shape(const Shape& scores, int64_t block_size);
 int resolve_axis(int64_t axis, int rank);
 std::vector<Size> sizes_in(const Node& node);
 
+// A message of the run. It starts with the node's layer, or else with its operator.
+std::string in_layer(const Node& node, const std::string& message);
+
 [[noreturn]] void refuse_in_layer(const std::string& message);
 
 // A Compile error that names the current LayerScope's layer.

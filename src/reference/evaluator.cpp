@@ -7,6 +7,7 @@
 
 #include "base/format.h"
 #include "base/overloaded.h"
+#include "ir/rules.h"
 #include "reference/primitives.h"
 
 namespace ingot::reference {
@@ -169,8 +170,7 @@ class GraphEvaluator final : public runtime::Evaluator {
 }  // namespace
 
 void Call::refuse(const std::string& reason) const {
-  if (node.layers.empty()) fail(ErrorKind::Input, "{}: {}", ir::name_of(node.op), reason);
-  fail(ErrorKind::Input, "layer '{}': {}", node.layers.front(), reason);
+  throw Error(ErrorKind::Input, ir::in_layer(node, reason));
 }
 
 }  // namespace ingot::reference

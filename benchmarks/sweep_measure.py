@@ -37,6 +37,14 @@ def calibrate(module: nn.Module, inputs: Inputs) -> None:
         module.eval()
 
 
+def reference(module: nn.Module, inputs: Inputs) -> Any:
+    """Calibrates the module, and gives its result. A copy runs, since some models cache tensors in fp32."""
+    twin = copy.deepcopy(module)
+    calibrate(twin, inputs)
+    module.load_state_dict(twin.state_dict())
+    return twin(**inputs)
+
+
 def graphed(run: Callable[[], Any]) -> Callable[[], Any]:
     with torch.cuda.stream(torch.cuda.Stream()):
         for _ in range(3):
@@ -88,12 +96,11 @@ def measure(name: str, options: argparse.Namespace, lock: Path) -> Iterator[dict
     dtype = torch.float16 if on_gpu else torch.float32
     module = randomize(module).to(options.device)
     inputs = converted(inputs, dtype, options.device)
-    calibrate(module, converted(inputs, torch.float32))
-    exact = module(**converted(inputs, torch.float32))
+    exact = reference(module, converted(inputs, torch.float32))
     for each in module.modules():
         if isinstance(each, nn.Conv2d):
             each.to(memory_format=torch.channels_last)
-    own = module.to(dtype)(**inputs) if on_gpu else exact
+    own = module.to(dtype)(**inputs)
 
     with turns.compiling() as seconds:
         try:

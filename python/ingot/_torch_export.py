@@ -12,7 +12,6 @@ import contextlib
 import dataclasses
 import functools
 import inspect
-import re
 import traceback
 from collections.abc import Iterator, Mapping, Sequence
 from keyword import iskeyword
@@ -37,8 +36,6 @@ from ._torch_sizes import Sizes, python_text
 from ._torch_vision import whole_detection_operators
 
 _SYMBOLIC = (torch.SymBool, torch.SymInt, torch.SymFloat)
-# The files between a model's line and an error in tracing it: PyTorch but for its layers, and this one.
-_TRACER = re.compile(r"/torch/(?!nn/modules/)|/_torch_export\.py$")
 
 
 @dataclasses.dataclass
@@ -122,6 +119,18 @@ def mended_lstm() -> Iterator[None]:
         decompositions.one_layer_lstm = original
 
 
+@contextlib.contextmanager
+def tracing() -> Iterator[None]:
+    # The caller's autocast would change the types of results, with no casts in the graph to account for it.
+    with (
+        torch.no_grad(),
+        torch.autocast("cpu", enabled=False),
+        torch.autocast("cuda", enabled=False),
+        mended_lstm(),
+    ):
+        yield
+
+
 def _without_branch(builtin: Any, symbolic: Any) -> Any:
     """Python's `max` or `min`. It would compare floats that come from sizes, which no guard can."""
 
@@ -135,11 +144,17 @@ def _without_branch(builtin: Any, symbolic: Any) -> Any:
     return extreme
 
 
+def _is_tracer(file: Path) -> bool:
+    """Whether it lies between a model's line and an error in tracing it. PyTorch's layers count as models."""
+    root = Path(torch.__file__).parent
+    return file == Path(__file__) or (file.is_relative_to(root) and root / "nn/modules" not in file.parents)
+
+
 def _reason(error: Exception) -> str:
     if isinstance(error, symbolic_shapes.GuardOnDataDependentSymNode):
         # PyTorch's own text is a page on debugging its tracer. It stays in the exception's cause.
         frames = traceback.extract_tb(error.__traceback__)
-        frame = next((each for each in reversed(frames) if not _TRACER.search(each.filename)), frames[-1])
+        frame = next((each for each in reversed(frames) if not _is_tracer(Path(each.filename))), frames[-1])
         return (
             f"a branch or a size depends on a tensor's data ({Path(frame.filename).name}:{frame.lineno}, in "
             f"{frame.name}); use torch.where or torch.cond for a branch, or torch._check to say which side a "
@@ -297,8 +312,7 @@ class Export:
             dynamic_shapes = _collected(self._leaves, self.dims)
         with (
             explained(action),
-            torch.no_grad(),
-            mended_lstm(),
+            tracing(),
             mock.patch("builtins.max", _without_branch(max, torch.sym_max)),
             mock.patch("builtins.min", _without_branch(min, torch.sym_min)),
             whole_detection_operators(),

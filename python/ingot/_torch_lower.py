@@ -18,7 +18,7 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 from . import custom
 from ._core import graph as core
 from ._errors import CompileError
-from ._torch_export import Branch, conditions_of, explained, mended_lstm, recorded_branches
+from ._torch_export import Branch, conditions_of, explained, recorded_branches, tracing
 
 aten = torch.ops.aten
 _FUNCTIONALIZATION = "torch._functorch._aot_autograd.functional_utils"
@@ -172,8 +172,7 @@ def lower(program: ExportedProgram) -> tuple[ExportedProgram, list[str]]:
     if not all(map(is_known, _all_nodes(program))) or _mutates_visibly(program):
         with (
             explained("decompose the model's operators"),
-            torch.no_grad(),
-            mended_lstm(),
+            tracing(),
             # Comparing an output with its base would make the sides of a square example one symbol.
             mock.patch(f"{_FUNCTIONALIZATION}.guard_or_false", statically_known_true, create=True),
             recorded_branches() as branches,

@@ -1,5 +1,7 @@
 """Sizes and branches that depend on the data."""
 
+import runpy
+
 import numpy as np
 import pytest
 import torch
@@ -143,3 +145,11 @@ def test_branches_of_different_shapes_are_refused():
 def test_a_python_branch_on_data_gets_its_line_and_the_remedy():
     with pytest.raises(ingot.CompileError, match=r"test_data_dependence.py:\d+.*torch\.cond"):
         ingot.compile(Function(lambda x: x if x.sum() > 0 else -x), (randn(5),), **CPU)
+
+
+def test_the_line_of_a_branch_is_found_under_a_folder_named_torch(tmp_path):
+    source = tmp_path / "torch/model.py"
+    source.parent.mkdir()
+    source.write_text("def function(x):\n    return x if x.sum() > 0 else -x\n")
+    with pytest.raises(ingot.CompileError, match=r"model\.py:2, in function"):
+        ingot.compile(Function(runpy.run_path(source)["function"]), (randn(3),), target="cpu")

@@ -322,6 +322,13 @@ def test_regions_without_gradients_or_autocast_are_inlined():
     assert_matches(function, (torch.randn(3, 4),), torch.float32, CPU)
 
 
+def test_the_callers_autocast_changes_nothing():
+    module, x = nn.Linear(4, 4), torch.randn(3, 4)
+    with torch.autocast("cpu"):
+        model = ingot.compile(module, (x,), **CPU)
+    torch.testing.assert_close(model(x), module(x))
+
+
 @pytest.mark.parametrize("options", [{}, {"num_layers": 2, "bidirectional": True}, {"proj_size": 2}])
 def test_an_lstm_gives_its_final_states_in_their_own_shape(options):
     module, x = nn.LSTM(4, 4, **options).requires_grad_(False), torch.randn(3, 2, 4)

@@ -100,7 +100,7 @@ def measure(name: str, options: argparse.Namespace, lock: Path) -> Iterator[dict
     for each in module.modules():
         if isinstance(each, nn.Conv2d):
             each.to(memory_format=torch.channels_last)
-    own = module.to(dtype)(**inputs)
+    own = module.to(dtype)(**inputs)  # it also fills the module's caches before tracing
 
     with turns.compiling() as seconds:
         try:
@@ -111,7 +111,7 @@ def measure(name: str, options: argparse.Namespace, lock: Path) -> Iterator[dict
             facts = {"whole": False, "refusal": str(error)}
             model = torch.compile(module, backend="ingot")
     yield facts | {"compile_s": seconds()}
-    yield accuracy(model(**inputs), own, exact)
+    yield accuracy(model(**inputs), own if on_gpu else exact, exact)
 
     if options.target and isinstance(model, ingot.Model):
         halves = copy.deepcopy(module).half(), (), converted(inputs, torch.float16)

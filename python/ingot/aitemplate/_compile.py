@@ -1,0 +1,190 @@
+"""`compile_model`: builds Ingot's graph from the steps that the outputs depend on."""
+
+from __future__ import annotations
+
+import collections
+import dataclasses
+import json
+import os
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from .. import _compile as ingot_compile
+from .. import _core, _tensors
+from .._core import graph as core
+from .._model import Model as IngotModel
+from .._progress import progress
+from ._constants import METADATA, Constant
+from ._dims import SYMBOL, static
+from ._dtypes import normalize_dtype
+from ._errors import Refused, refuse_options
+from ._model import Model
+from ._target import Target
+from ._tensor import Builder, IntVarTensor, Step, Tensor, tensors_in
+
+__all__ = ["compile_model"]
+
+
+def _in_order(outputs: Sequence[Tensor]) -> list[Tensor]:
+    """Operands come before results, and the deepest first. That is how AITemplate numbers inputs."""
+    done: dict[Tensor, None] = {}
+    pending = list(reversed(outputs))
+    while pending:
+        waiting = [x for x in pending[-1]._sources if x not in done]
+        if waiting:
+            pending += reversed(sorted(waiting, key=lambda x: -x._attrs["depth"]))
+        else:
+            done[pending.pop()] = None
+    return list(done)
+
+
+def _steps_of(outputs: Sequence[Tensor]) -> tuple[list[Step], list[Tensor]]:
+    """The steps in an order in which they can run, and the leaves that they read."""
+    steps: set[Step] = set()
+    read: dict[Tensor, None] = {}
+    pending = list(outputs)
+    while pending:
+        x = pending.pop()
+        if x._step is None:
+            read[x] = None
+        elif x._step[0] not in steps:
+            steps.add(x._step[0])
+            pending += tensors_in(list(x._step[0].arguments.values()))
+    return sorted(steps, key=lambda step: step.serial), list(read)
+
+
+def _name_all(tensors: Sequence[Tensor], prefix: str) -> list[str]:
+    for i, x in enumerate(tensors):
+        x._attrs["name"] = x._attrs["name"] or f"{prefix}_{i}"
+    names = [x._attrs["name"] for x in tensors]
+    if repeated := [name for name, count in collections.Counter(names).items() if count > 1]:
+        raise Refused(f"several {prefix}s are named '{repeated[0]}'; give each a name of its own")
+    return names
+
+
+class _Translation:
+    def __init__(self, outputs: Sequence[Tensor], values: Mapping[str, Any]) -> None:
+        steps, read = _steps_of(outputs)
+        tensors = _in_order(outputs)
+        self._check_outputs(outputs, tensors)
+        leaves = [x for x in dict.fromkeys(tensors + read) if not x._step and not isinstance(x, IntVarTensor)]
+        inputs = [x for x in leaves if x._attrs["is_input"]]
+        self.builder = Builder([dim for x in inputs for dim in x.shape()], self.value_of)
+        self.graph = self.builder.graph
+        self.leaves: dict[Tensor, core.Value] = {}
+        self.results: dict[Step, list[core.Value]] = {}
+        for x, name in zip(inputs, _name_all(inputs, "input"), strict=True):
+            self.leaves[x] = self.graph.input(
+                name, normalize_dtype(x.dtype()), self.builder.argument(x.shape())
+            )
+        self.constants: dict[str, Constant] = {}
+        self._add_constants([x for x in leaves if x not in self.leaves], set(read), _folded(tensors), values)
+        for step in steps:
+            self._add_step(step)
+        for x, name in zip(outputs, _name_all(outputs, "output"), strict=True):
+            self.graph.output(name, self.value_of(x))
+
+    @staticmethod
+    def _check_outputs(outputs: Sequence[Tensor], tensors: Sequence[Tensor]) -> None:
+        for x in outputs:
+            if isinstance(x, IntVarTensor) or x.is_a_const_num():
+                raise Refused(f"{x} is a number, which cannot be an output")
+            if not x._attrs["is_output"]:
+                raise Refused(f"{x} was passed to compile_model, but its _attrs['is_output'] is not set")
+        for x in tensors:
+            if x._attrs["is_output"] and x not in outputs:
+                raise Refused(f"{x} is marked as an output, but was not passed to compile_model")
+
+    def _add_constants(
+        self, tensors: list[Tensor], read: set[Tensor], folded: set[Tensor], values: Mapping[str, Any]
+    ) -> None:
+        weights: dict[str, core.Value] = {}
+        # Tensors of one name are one constant, so those that are read come first.
+        for i, x in sorted(enumerate(tensors), key=lambda pair: pair[1] not in read):
+            name = x._attrs["name"] = x._attrs["name"] or f"constant_{i}"
+            shape = [static(dim, f"a size of the constant '{name}'") for dim in x.shape()]
+            dtype = normalize_dtype(x.dtype())
+            if name not in self.constants:
+                value = values.get(name, x._attrs["data"] and x._attrs["data"].tensor)
+                constant = Constant(
+                    name, shape, value is not None, x in read, x in folded, x._attrs.get("assumed")
+                )
+                self.constants[name] = constant
+                value = None if value is None else _converted(constant.checked(value), dtype)
+                if x in read:
+                    weights[name] = core.add_weight(self.graph, [name], dtype, shape, True, value)
+            if x in read:
+                if (weights[name].dtype, list(weights[name].shape)) != (dtype, shape):
+                    raise Refused(f"two constants are named '{name}', but differ in type or shape")
+                self.leaves[x] = weights[name]
+
+    def value_of(self, x: Tensor) -> core.Value:
+        return self.results[x._step[0]][x._step[1]] if x._step else self.leaves[x]
+
+    def _add_step(self, step: Step) -> None:
+        builder = self.builder
+        if step.name == "conform":
+            x = self.value_of(step.arguments["x"])
+            pairs = zip(step.shapes[0], x.shape, strict=True)
+            shape = [builder.size(dim) if builder.knows(dim) else size for dim, size in pairs]
+            results = [core.conform(self.graph, x, shape, step.layer)]
+        else:
+            results = result if isinstance(result := builder.run(step), list) else [result]
+        self.results[step] = results
+        # A dimension that no input has takes its size from the first result that has it.
+        for dims, value in zip(step.shapes, results, strict=True):
+            for dim, size in zip(dims, value.shape, strict=True):
+                if SYMBOL.fullmatch(repr(dim)):
+                    builder.symbols.setdefault(repr(dim), size)
+
+
+def _converted(tensor: Any, dtype: str) -> Any:
+    lent = _tensors.lend(tensor, 0)
+    given = str(tensor.dtype).removeprefix("torch.")
+    if given != dtype and not ("float" in given and "float" in dtype):
+        raise Refused(f"a constant of type {dtype} was given {given}")
+    return lent if given == dtype else _core.convert_floats(lent, dtype)
+
+
+def _folded(tensors: Sequence[Tensor]) -> set[Tensor]:
+    """The operands of the operators that depend on no input."""
+    varying: set[Tensor] = set()
+    for x in tensors:
+        if x._attrs["is_input"] or any(source in varying for source in x._sources):
+            varying.add(x)
+    return {source for x in tensors if x not in varying for source in x._sources}
+
+
+def compile_model(
+    tensor: Tensor | Sequence[Tensor],
+    target: Target,
+    workdir: str | os.PathLike[str],
+    test_name: str,
+    profile_devs: Any = None,
+    dynamic_profiling_strategy: Any = None,
+    dll_name: str = "test.so",
+    num_runtimes: int = 1,
+    profile_dir: Any = None,
+    constants: Mapping[str, Any] | None = None,
+    allocator_kind: Any = None,
+    debug_settings: Any = None,
+    do_optimize_graph: bool = True,
+    profile_timeout: Any = None,
+) -> Model:
+    """Compiles the graph behind the outputs, and saves it as `workdir/test_name/dll_name`, a .ingot file.
+
+    The options on profiling and optimising change nothing: Ingot tunes in its own way, and has its own cache.
+    """
+    refuse_options("compile_model", allocator_kind=allocator_kind, debug_settings=debug_settings)
+    translation = _Translation([tensor] if isinstance(tensor, Tensor) else list(tensor), constants or {})
+    metadata = {METADATA: json.dumps([dataclasses.asdict(each) for each in translation.constants.values()])}
+    ingot_compile.locate_nvrtc()
+    with progress() as report:
+        options = (True, None, None, [], False, ingot_compile.poison, report, None)
+        model = IngotModel(
+            _core.compile(translation.graph, target.target, "", target.device, metadata, *options)
+        )
+    folder = os.path.join(workdir, test_name)
+    os.makedirs(folder, exist_ok=True)
+    model.save(path := os.path.join(folder, dll_name))
+    return Model(path, num_runtimes, _compiled=model)

@@ -1,0 +1,26 @@
+"""Ingot's errors, in the classes that AITemplate's callers catch."""
+
+from .._errors import CompileError, Error
+
+
+class Refused(CompileError, RuntimeError, ValueError):
+    """A graph or an option that the layer cannot honour."""
+
+
+class MissingName(Error, AttributeError):
+    """An attribute of AITemplate's that the layer lacks."""
+
+
+class MissingModule(Error, ImportError):
+    """Not a ModuleNotFoundError, whose message `from package import name` would replace."""
+
+
+def lacks(name: str) -> str:
+    return f"Ingot's AITemplate layer lacks '{name}'; docs/aitemplate.md lists what it has"
+
+
+def refuse_options(owner: str, **options: object) -> None:
+    """For options that the layer honours only while they are off."""
+    for name, value in options.items():
+        if value:
+            raise Refused(f"{owner}: Ingot's AITemplate layer cannot honour {name}={value!r}")

@@ -6,7 +6,7 @@ import ingot.aitemplate
 
 ingot.aitemplate.install()
 
-from aitemplate.compiler import compile_model, ops  # noqa: E402
+from aitemplate.compiler import compile_model  # noqa: E402
 from aitemplate.frontend import Tensor, nn  # noqa: E402
 from aitemplate.testing import detect_target  # noqa: E402
 

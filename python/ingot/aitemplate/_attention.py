@@ -108,7 +108,7 @@ def _back_to_back(is_jagged: bool) -> Callable[..., Tensor]:
         alpha1: float,
         alpha1_divide_by_seq_len: bool = False,
     ) -> Tensor:
-        """mask(alpha1 * f(alpha0 * q k' + bias)) v, on [batch, length, size] or with heads before the size."""
+        """mask(alpha1 * f(alpha0 * q k' + bias)) v, on [batch, length, (heads,) size]."""
         if epilogue_math_name not in _EPILOGUES:
             raise Refused(
                 f"epilogue_math_name is {epilogue_math_name!r}; give one of {', '.join(_EPILOGUES)}"

@@ -32,7 +32,7 @@ def _in_order(outputs: Sequence[Tensor]) -> list[Tensor]:
     while pending:
         waiting = [x for x in pending[-1]._sources if x not in done]
         if waiting:
-            pending += reversed(sorted(waiting, key=lambda x: -x._attrs["depth"]))
+            pending += sorted(reversed(waiting), key=lambda x: x._attrs["depth"])
         else:
             done[pending.pop()] = None
     return list(done)
@@ -180,7 +180,7 @@ def compile_model(
     metadata = {METADATA: json.dumps([dataclasses.asdict(each) for each in translation.constants.values()])}
     ingot_compile.locate_nvrtc()
     with progress() as report:
-        options = (True, None, None, [], False, ingot_compile.poison, report, None)
+        options: Any = (True, None, None, [], False, ingot_compile.poison, report, None)
         model = IngotModel(
             _core.compile(translation.graph, target.target, "", target.device, metadata, *options)
         )

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from ._dims import IntVar, JaggedDim, JaggedIntVar
+from ._dims import IntImm, IntVar, JaggedDim, JaggedIntVar
 from ._errors import Refused
 from ._operator import operator
 from ._tensor import Tensor, as_type, aten, conform, tensors_in
@@ -58,7 +58,7 @@ def aligned_with_jagged(operands: Sequence[Any]) -> list[Any]:
             return reshape(x, rest)
         # A bound serves as well as the longest length, which no input need determine.
         lengths = [size.upper_bound() for size in padded[1:]]
-        outer = [1] * (len(padded) - len(outer)) + outer  # type: ignore[assignment,operator]
+        outer = [IntImm(1)] * (len(padded) - len(outer)) + outer
         sizes = [
             wanted if size == 1 else size for size, wanted in zip(outer, [padded[0], *lengths], strict=True)
         ]

@@ -34,8 +34,8 @@ def _fitted(name: str, buffer: Any, shape: Sequence[int]) -> Any:
     is_dense = buffer.is_contiguous() if _tensors.is_torch(buffer) else buffer.flags.c_contiguous
     if math.prod(buffer.shape) < count or not is_dense:
         raise InputError(
-            f"output '{name}' is {list(shape)}, but got a tensor of {list(buffer.shape)}; give that shape, or a "
-            "contiguous tensor with at least as many elements"
+            f"output '{name}' is {list(shape)}, but got a tensor of {list(buffer.shape)}; give that "
+            "shape, or a contiguous tensor with at least as many elements"
         )
     return buffer.reshape(-1)[:count].reshape(shape)
 
@@ -132,7 +132,7 @@ class Model:
         num_threads: int = 1,
         use_unique_stream_per_thread: bool = False,
     ) -> tuple[float, float, dict[str, Any]]:
-        """The mean and deviation, over `repeat` bursts of `count`, of a run's milliseconds; and the outputs."""
+        """The mean and deviation of a run's milliseconds over `repeat` bursts, and the outputs."""
         refuse_options("benchmark_with_tensors", num_threads=num_threads != 1 and num_threads)
         results = self.run_with_tensors(inputs, outputs, stream_ptr)
         times = []

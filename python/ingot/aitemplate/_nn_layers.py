@@ -64,9 +64,9 @@ class Linear(_Affine):
     ) -> None:
         self.in_channels, self.use_bias = in_channels, bias
         self._add_parameters([out_channels, in_channels], out_channels if bias else None, dtype)
-        self.op = operator_named("_".join(filter(None, ["gemm_rcr", bias and "bias", specialization])))(
-            **kwargs
-        )
+        self.op = operator_named(
+            "_".join(filter(None, ["gemm_rcr", "bias" if bias else None, specialization]))
+        )(**kwargs)
 
 
 def _sides(size: Any, count: int) -> list[int]:
@@ -164,7 +164,7 @@ class LayerNorm(_Affine):
         self.weight, self.bias = Parameter(self.dim, dtype), Parameter(self.dim, dtype)
         self.op = OPERATORS["layernorm"]()
 
-    def forward(self, x: Tensor) -> Any:  # type: ignore[override]
+    def forward(self, x: Tensor) -> Any:
         return super().forward(x, self.dim, self.eps)
 
 
@@ -185,7 +185,7 @@ class GroupNorm(_Affine):
         self._add_parameters([num_channels], num_channels, dtype)
         self.op = OPERATORS["group_norm_swish" if use_swish else "group_norm"](num_groups, num_channels)
 
-    def forward(self, x: Tensor) -> Any:  # type: ignore[override]
+    def forward(self, x: Tensor) -> Any:
         return super().forward(x, None, self.eps)
 
 
@@ -239,13 +239,8 @@ class BertEmbeddings(Module):
 
     def forward(self, input_ids: Tensor, token_type_ids: Tensor, position_ids: Tensor) -> Any:
         norm = self.LayerNorm
-        own = [
-            self.word_embeddings,
-            self.token_type_embeddings,
-            self.position_embeddings,
-            norm.weight,
-            norm.bias,
-        ]
+        tables = (self.word_embeddings, self.token_type_embeddings, self.position_embeddings)
+        own = [*(table.weight for table in tables), norm.weight, norm.bias]
         ids = (input_ids, token_type_ids, position_ids)
         return OPERATORS["bert_embeddings"]()(*ids, *(each.tensor() for each in own), norm.eps)
 
@@ -266,7 +261,7 @@ class T5DenseGatedGeluDense(_Layer):
         self.wo = Linear(out_channels, in_channels, bias=False, dtype=dtype)
         self.op = operator_named("dual_gemm_rcr_fast_gelu")()
 
-    def forward(self, x: Tensor) -> Any:  # type: ignore[override]
+    def forward(self, x: Tensor) -> Any:
         return self.wo(super().forward(x))
 
 

@@ -29,7 +29,7 @@ def _joined(prefix: str, name: str) -> str:
 
 
 class Module:
-    """Its children and parameters are its attributes of those classes, in the order in which they were set."""
+    """Its children and parameters are its attributes of those classes, in the order they were set."""
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self.forward(*args, **kwargs)

@@ -28,7 +28,7 @@ class Target:
         self._arch = "90" if self.target == "sm_90" else "80"
 
     def name(self) -> str:
-        """Programs branch on this between two dialects of the API. The layer speaks CUDA's on every device."""
+        """Programs choose a dialect of the API by this. The layer has CUDA's, on every device."""
         return "cuda"
 
     def in_ci_env(self) -> bool:

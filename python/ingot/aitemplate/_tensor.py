@@ -163,7 +163,9 @@ class Builder:
 
     def __init__(self, dims: Sequence[IntVar], value_of: Callable[[Tensor], core.Value]) -> None:
         self.graph, self.value_of = core.Graph(), value_of
-        self.symbols = {name: self.graph.dim(name, *bounds) for name, bounds in ranges_of(dims).items()}
+        self.symbols: dict[str, Any] = {
+            name: self.graph.dim(name, *bounds) for name, bounds in ranges_of(dims).items()
+        }
 
     def knows(self, dim: IntVar) -> bool:
         return all(symbol in self.symbols for symbol in SYMBOL.findall(repr(dim)))

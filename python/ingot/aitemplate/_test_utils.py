@@ -93,7 +93,7 @@ class TestEnv(enum.Enum):
 
 def _runs_here(needed: TestEnv) -> bool:
     newest = TestEnv.CUDA_SM90 if detect_target()._arch == "90" else TestEnv.CUDA_SM80
-    return needed.value <= newest.value
+    return bool(needed.value <= newest.value)
 
 
 def filter_test_cases_by_params(params: Mapping[TestEnv, Sequence[Any]]) -> dict[str, Any]:

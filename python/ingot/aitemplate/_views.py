@@ -15,7 +15,7 @@ _TO_THE_END = 2**31 - 1
 
 
 def count(dims: Sequence[IntVar]) -> IntVar:
-    return as_dim(math.prod(dims, start=IntImm(1)))  # type: ignore[arg-type]
+    return math.prod(dims, start=IntImm(1))
 
 
 @operator

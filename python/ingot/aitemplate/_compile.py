@@ -32,7 +32,7 @@ def _in_order(outputs: Sequence[Tensor]) -> list[Tensor]:
     while pending:
         waiting = [x for x in pending[-1]._sources if x not in done]
         if waiting:
-            pending += sorted(reversed(waiting), key=lambda x: x._attrs["depth"])
+            pending += sorted(waiting[::-1], key=lambda x: x._attrs["depth"])
         else:
             done[pending.pop()] = None
     return list(done)

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from .. import _tensors
-from .._errors import WeightError
+from ._errors import BadConstant
 
 METADATA = "aitemplate.constants"
 
@@ -30,11 +30,11 @@ class Constant:
         elif isinstance(tensor, np.ndarray):
             copy = tensor.copy()
         else:
-            raise WeightError(f"constant '{self.name}' got a {type(tensor).__name__}; give a tensor")
+            raise BadConstant(f"constant '{self.name}' got a {type(tensor).__name__}; give a tensor")
         if math.prod(copy.shape) != math.prod(self.shape):
-            raise WeightError(f"constant '{self.name}' is {self.shape}, but got {list(copy.shape)}")
+            raise BadConstant(f"constant '{self.name}' is {self.shape}, but got {list(copy.shape)}")
         if self.assumed is not None and copy.flatten().tolist() != self.assumed:
-            raise WeightError(
+            raise BadConstant(
                 f"constant '{self.name}' is {copy.tolist()}, but MultiheadAttention takes sequences of equal "
                 f"length, {self.assumed}; use nn.FlashAttention for others"
             )

@@ -167,7 +167,7 @@ def dim_of(size: Any, sources: Sequence[IntVar]) -> IntVar:
     if not symbols:
         return IntImm(int(text))
     if equal := [dim for dim in sources if repr(dim) == text]:
-        return max(equal, key=lambda dim: isinstance(dim, JaggedIntVar))
+        return equal[0]
     bounds = [max(0, -core.largest(-size)), max(0, core.largest(size))]
     ranges = ranges_of(sources)
     if any(symbol not in ranges for symbol in symbols):  # it depends on the data

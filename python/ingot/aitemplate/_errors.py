@@ -1,10 +1,18 @@
 """Ingot's errors, in the classes that AITemplate's callers catch."""
 
-from .._errors import CompileError, Error
+from .._errors import CompileError, Error, InputError, WeightError
 
 
 class Refused(CompileError, RuntimeError, ValueError):
     """A graph or an option that the layer cannot honour."""
+
+
+class BadCall(InputError, RuntimeError, ValueError):
+    """A call's tensors do not fit the model."""
+
+
+class BadConstant(WeightError, RuntimeError):
+    """Constants are unset, unknown or of the wrong size."""
 
 
 class MissingName(Error, AttributeError):

@@ -48,7 +48,10 @@ def aligned_with_jagged(operands: Sequence[Any]) -> list[Any]:
         raise Refused(f"the jagged operands {jagged} differ in their ranks or offsets")
 
     def align(x: Any) -> Any:
-        if not isinstance(x, Tensor) or x._rank() <= inner or (x._rank(), x._size(0)) == (inner + 1, rows):
+        if not isinstance(x, Tensor) or x._rank() <= inner:
+            return x
+        if x._rank() == inner + 1 and x._size(0) == rows:
+            x.shape()[0] = rows  # it has the same rows, and so is jagged from now on
             return x
         padded = rows.get_max_dense_shape()
         outer, rest = x.shape()[: x._rank() - inner], x.shape()[x._rank() - inner :]

@@ -15,11 +15,12 @@ from typing import Any
 
 from .. import _tensors
 from .._compile import load
+from .._core import graph as core
 from .._errors import FileError, InputError, WeightError
 from .._model import Model as IngotModel
 from .._model import _in_order
 from ._constants import METADATA, Constant
-from ._errors import MissingName, Refused, lacks, refuse_options
+from ._errors import BadCall, BadConstant, MissingName, Refused, lacks, refuse_options
 
 __all__ = ["AIT_DEFAULT_NUM_RUNTIMES", "Model"]
 
@@ -28,12 +29,16 @@ AIT_DEFAULT_NUM_RUNTIMES = 1
 Tensors = Sequence[Any] | Mapping[str, Any]
 
 
-def _fitted(name: str, buffer: Any, shape: Sequence[int]) -> Any:
+def _output_shapes(model: IngotModel, inputs: list[Any], stream: int) -> list[list[int]]:
+    return model._engine.begin_call(_tensors.library_of(inputs).lend(inputs, stream)).output_shapes
+
+
+def _fitted(name: str, buffer: Any, shape: Sequence[Any]) -> Any:
     """The start of the caller's memory, in the output's shape."""
     count = math.prod(shape)
     is_dense = buffer.is_contiguous() if _tensors.is_torch(buffer) else buffer.flags.c_contiguous
     if math.prod(buffer.shape) < count or not is_dense:
-        raise InputError(
+        raise BadCall(
             f"output '{name}' is {list(shape)}, but got a tensor of {list(buffer.shape)}; give that "
             "shape, or a contiguous tensor with at least as many elements"
         )
@@ -79,7 +84,7 @@ class Model:
 
     def _context(self, turn: int) -> IngotModel:
         if not self._contexts:
-            raise InputError("the model is closed")
+            raise BadCall("the model is closed")
         return self._contexts[turn % len(self._contexts)]
 
     def close(self) -> None:
@@ -103,22 +108,21 @@ class Model:
         graph_mode: bool = False,
     ) -> dict[str, Any]:
         """Fills `outputs`, and returns them cut to their real shapes. Ingot decides when a graph pays."""
-        if self._pending:
-            self.fold_constants()
-        model = self._context(next(self._turns))
-        given = _in_order("input", inputs, self._inputs)
-        buffers = _in_order("output", outputs, self._outputs)
-        shapes: Sequence[Any] | None = self._static_shapes
-        if shapes is None:
-            shapes = model._engine.begin_call(
-                _tensors.library_of(given).lend(given, stream_ptr or 0)
-            ).output_shapes
-        for i, buffer in enumerate(buffers):
-            if buffer.shape != tuple(shapes[i]):
-                buffers[i] = _fitted(self._outputs[i], buffer, shapes[i])
-        results = model._execute(given, buffers, stream_ptr)
-        if sync:
-            model.synchronize()
+        try:
+            if self._pending:
+                self.fold_constants()
+            model = self._context(next(self._turns))
+            given = _in_order("input", inputs, self._inputs)
+            buffers = _in_order("output", outputs, self._outputs)
+            shapes = self._static_shapes or _output_shapes(model, given, stream_ptr or 0)
+            for i, buffer in enumerate(buffers):
+                if buffer.shape != tuple(shapes[i]):
+                    buffers[i] = _fitted(self._outputs[i], buffer, shapes[i])
+            results = model._execute(given, buffers, stream_ptr)
+            if sync:
+                model.synchronize()
+        except (InputError, WeightError) as error:
+            raise (BadCall if isinstance(error, InputError) else BadConstant)(str(error)) from None
         return dict(zip(self._outputs, results, strict=True))
 
     def benchmark_with_tensors(
@@ -172,11 +176,9 @@ class Model:
         return len(self._contexts)
 
     def get_output_maximum_shape(self, output_idx_or_name: int | str) -> list[int]:
-        from .._core import graph as core
-
         index = self.get_output_name_to_index_map().get(str(output_idx_or_name), output_idx_or_name)
         if not isinstance(index, int) or not 0 <= index < len(self._outputs):
-            raise InputError(f"the model's outputs are {self._outputs}, and {output_idx_or_name!r} is none")
+            raise BadCall(f"the model's outputs are {self._outputs}, and {output_idx_or_name!r} is none")
         model, graph = self._context(0), core.Graph()
         for name, bounds in model.dims.items():
             graph.dim(name, *bounds)
@@ -197,7 +199,7 @@ class Model:
 
     def _checked(self, tensors: Mapping[str, Any]) -> dict[str, Any]:
         if unknown := [name for name in tensors if name not in self._constants]:
-            raise WeightError(f"the model has no constants named {unknown}; get_constant_names lists its own")
+            raise BadConstant(f"the model has no constants named {unknown}; get_constant_names lists its own")
         copies = {name: self._constants[name].checked(tensor) for name, tensor in tensors.items()}
         return {name: copy for name, copy in copies.items() if self._constants[name].is_read}
 

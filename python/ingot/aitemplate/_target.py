@@ -11,8 +11,11 @@ __all__ = ["detect_target"]
 
 # These choose among AITemplate's kernels, or trade accuracy for speed. Ingot accumulates in fp32 regardless.
 _HINTS = {
+    "allow_cutlass_sm90",
     "convert_conv_to_gemm",
     "elementwise_use_fp32_acc",
+    "force_cutlass_sm90",
+    "layernorm_use_welford_algorithm",
     "no_tf32",
     "optimize_for_compilation_time",
     "use_fast_math",

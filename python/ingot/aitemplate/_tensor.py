@@ -223,7 +223,10 @@ def aten_results(name: str, *args: Any, **kwargs: Any) -> list[Tensor]:
         values = list(leaves(builder.run(step)))
     except CompileError as error:
         raise Refused(str(error)) from None
-    return [_result(step, [dim_of(size, dims) for size in value.shape], value.dtype) for value in values]
+    shapes = [[dim_of(size, dims) for size in value.shape] for value in values]
+    for shape in filter(None, shapes):  # jagged rows stay so, even if their number is static
+        shape[0] = next((dim for dim in dims if isinstance(dim, JaggedIntVar) and dim == shape[0]), shape[0])
+    return [_result(step, shape, value.dtype) for shape, value in zip(shapes, values, strict=True)]
 
 
 def aten(name: str, *args: Any, **kwargs: Any) -> Tensor:

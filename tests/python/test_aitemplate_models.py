@@ -24,7 +24,9 @@ def check(model, source, inputs, forward=lambda module, *inputs: module(*inputs)
         forward(copy.deepcopy(source).half(), *halves),
         forward(source, *converted(halves, torch.float32)),
     )
-    assert_accurate(models.run(model, dict(zip(names, halves, strict=True)) if names else list(halves))[0], own, exact)
+    assert_accurate(
+        models.run(model, dict(zip(names, halves, strict=True)) if names else list(halves))[0], own, exact
+    )
 
 
 def small_bert():

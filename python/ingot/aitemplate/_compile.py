@@ -32,7 +32,7 @@ def _in_order(outputs: Sequence[Tensor]) -> list[Tensor]:
     while pending:
         waiting = [x for x in pending[-1]._sources if x not in done]
         if waiting:
-            pending += sorted(waiting[::-1], key=lambda x: x._attrs["depth"])
+            pending += sorted(waiting, key=lambda x: -x._attrs["depth"])[::-1]
         else:
             done[pending.pop()] = None
     return list(done)
@@ -106,11 +106,9 @@ class _Translation:
             dtype = normalize_dtype(x.dtype())
             if name not in self.constants:
                 value = values.get(name, x._attrs["data"] and x._attrs["data"].tensor)
-                constant = Constant(
-                    name, shape, value is not None, x in read, x in folded, x._attrs.get("assumed")
-                )
-                self.constants[name] = constant
-                value = None if value is None else _converted(constant.checked(value), dtype)
+                facts = (value is not None, x in read, x in folded, x._attrs.get("assumed"))
+                constant = self.constants[name] = Constant(name, dtype, shape, *facts)
+                value = None if value is None else _tensors.lend(constant.checked(value), 0)
                 if x in read:
                     weights[name] = core.add_weight(self.graph, [name], dtype, shape, True, value)
             if x in read:
@@ -136,14 +134,6 @@ class _Translation:
             for dim, size in zip(dims, value.shape, strict=True):
                 if SYMBOL.fullmatch(repr(dim)):
                     builder.symbols.setdefault(repr(dim), size)
-
-
-def _converted(tensor: Any, dtype: str) -> Any:
-    lent = _tensors.lend(tensor, 0)
-    given = str(tensor.dtype).removeprefix("torch.")
-    if given != dtype and not ("float" in given and "float" in dtype):
-        raise Refused(f"a constant of type {dtype} was given {given}")
-    return lent if given == dtype else _core.convert_floats(lent, dtype)
 
 
 def _folded(tensors: Sequence[Tensor]) -> set[Tensor]:

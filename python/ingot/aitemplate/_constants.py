@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from .. import _tensors
+from ._dtypes import string_to_torch_dtype
 from ._errors import BadConstant
 
 METADATA = "aitemplate.constants"
@@ -17,6 +18,7 @@ METADATA = "aitemplate.constants"
 @dataclasses.dataclass
 class Constant:
     name: str
+    dtype: str
     shape: list[int]
     is_bound: bool  # it had a value when the model was compiled
     is_read: bool  # and so is one of Ingot's weights
@@ -25,12 +27,16 @@ class Constant:
 
     def checked(self, tensor: Any) -> Any:
         """A copy on the host. As in AITemplate, any shape with the right number of elements will do."""
+        given = str(getattr(tensor, "dtype", type(tensor).__name__)).removeprefix("torch.")
+        is_tensor = _tensors.is_torch(tensor) or isinstance(tensor, np.ndarray)
+        if not is_tensor or (given != self.dtype and not ("float" in given and "float" in self.dtype)):
+            raise BadConstant(f"constant '{self.name}' takes a tensor of {self.dtype}, but got {given}")
         if _tensors.is_torch(tensor):
-            copy = tensor.detach().to("cpu", copy=True)
-        elif isinstance(tensor, np.ndarray):
-            copy = tensor.copy()
+            copy = tensor.detach().to("cpu", string_to_torch_dtype(self.dtype), copy=True)
+        elif self.dtype == "bfloat16":
+            raise BadConstant(f"constant '{self.name}' is bfloat16, which NumPy lacks; give a PyTorch tensor")
         else:
-            raise BadConstant(f"constant '{self.name}' got a {type(tensor).__name__}; give a tensor")
+            copy = tensor.astype(self.dtype)
         if math.prod(copy.shape) != math.prod(self.shape):
             raise BadConstant(f"constant '{self.name}' is {self.shape}, but got {list(copy.shape)}")
         if self.assumed is not None and copy.flatten().tolist() != self.assumed:

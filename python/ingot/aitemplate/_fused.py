@@ -11,10 +11,11 @@ import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from . import _attention, _detection, _norms  # noqa: F401  (they fill OPERATORS)
 from ._elementwise import ACTIVATIONS
 from ._errors import Refused
 from ._images import convolve, without_padded_channels
-from ._operator import Operator, operator_class
+from ._operator import OPERATORS, operator_class
 from ._products import permuted, product
 from ._tensor import Tensor, aten
 from ._views import concatenate, count, reshape
@@ -142,6 +143,9 @@ def _parse(name: str) -> Callable[..., Any] | None:
 
 
 @functools.cache
-def fused_operator(name: str) -> type[Operator] | None:
+def find_operator(name: str) -> Any:
+    """The class of that name, from a table or else from the grammar; or None."""
+    if name in OPERATORS:
+        return OPERATORS[name]
     function = _parse(name)
     return None if function is None else operator_class(name, function)

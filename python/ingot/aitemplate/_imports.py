@@ -18,6 +18,7 @@ _FAMILIES = (
     "attention|b2b_bmm|common|conv|embedding|gemm_epilogue_vistor|gemm_special|gemm_universal|groupnorm|jagged|"
     "layernorm|padding|pool|reduce|softmax|tensor|upsample|vision_ops"
 )
+_GROUPS = r"b2b_bmm_base|bmm_xxx(_add)?|epilogue|groupnorm(_swish)?|math|(python|roi|view)_ops|relational"
 _LAYERS = (
     "activation|attention|batch_norm|container|conv1d|conv2d|conv3d|dropout|dual_gemm|embedding|group_norm|"
     "identity|layer_norm|linear|module|padding|parameter|pool2d|pool3d|roi_ops|softmax|upsample|"
@@ -32,11 +33,11 @@ _PATHS = {
     r"\.compiler\.base": "_dims _tensor _operator",
     r"\.compiler\.dtype": "_dtypes",
     r"\.compiler\.public": f"_dims _tensor {_OPS}",
-    rf"\.compiler\.ops(\.({_FAMILIES})(\.\w+)*)?": _OPS,
+    rf"\.compiler\.ops(\.({_FAMILIES})(?P<leaves>(\.\w+)*))?": _OPS,
     r"\.frontend(\.parameter)?": "_dims _tensor _nn_module",
-    rf"\.frontend\.nn(\.({_LAYERS})|\.conv2d\.\w+)?": "_nn_module _nn_layers _nn_attention",
+    rf"\.frontend\.nn(\.({_LAYERS})|\.conv2d\.\w*conv2d\w*)?": "_nn_module _nn_layers _nn_attention",
     r"\.testing(\.detect_target)?": "_target",
-    r"\.testing\.(benchmark_pt|test_utils)": "_test_utils",
+    r"\.testing\.(benchmark_pt|profile|test_utils)": "_test_utils",
     r"\.testing\.jagged_utils": "_jagged_utils",
     r"\.utils": "",
     r"\.utils\.shape_utils": "_shape_utils",
@@ -46,32 +47,33 @@ _PATHS = {
 
 
 def _files_of(path: str) -> list[str] | None:
-    below = path.removeprefix("aitemplate")
-    return next((files.split() for pattern, files in _PATHS.items() if re.fullmatch(pattern, below)), None)
+    for pattern, files in _PATHS.items():
+        if found := re.fullmatch(pattern, path.removeprefix("aitemplate")):
+            leaves = (found.groupdict().get("leaves") or "").split(".")[1:]
+            if all(re.fullmatch(_GROUPS, leaf) or _operator(leaf) for leaf in leaves):
+                return files.split()
+    return None
+
+
+def _operator(name: str) -> Any:
+    from ._fused import find_operator
+
+    return find_operator(name)
 
 
 class _Module(types.ModuleType):
     def __getattr__(self, name: str) -> Any:
         path = f"{self.__name__}.{name}"
-        if not name.startswith("__"):
-            if "Operator" in vars(self) and "elementwise" in vars(self):
-                from ._fused import fused_operator
-
-                if found := fused_operator(name):
-                    return found
-            # A family has a module of any name, but a misspelt operator must not give one.
-            is_open = _files_of(f"{self.__name__}.any") is not None
-            if _files_of(path) is not None and (not is_open or name in _PLAIN_MODULES):
-                return importlib.import_module(path)
-        raise MissingName(lacks(path))
+        if "elementwise" in vars(self) and (found := _operator(name)):
+            return found
+        if _files_of(path) is None:
+            raise MissingName(lacks(path))
+        return importlib.import_module(path)
 
     def __setattr__(self, name: str, value: object) -> None:
         # Importing the module `ops.softmax` must not hide the operator.
         if not (isinstance(value, _Module) and name in vars(self)):
             super().__setattr__(name, value)
-
-
-_PLAIN_MODULES = {"epilogue", "b2b_bmm_base", "view_ops", "python_ops", "math", "roi_ops"}
 
 
 class _Finder(importlib.abc.MetaPathFinder, importlib.abc.Loader):

@@ -6,10 +6,9 @@ import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from . import _detection, _norms  # noqa: F401  (they define operators)
 from ._elementwise import ACTIVATIONS
 from ._errors import MissingName, Refused, lacks, refuse_options
-from ._fused import fused_operator
+from ._fused import find_operator
 from ._images import channels_first, channels_last, convolve, pooling
 from ._nn_module import Module, Parameter
 from ._operator import OPERATORS, operator_class
@@ -24,7 +23,7 @@ def export(layer: Any) -> Any:
 
 
 def operator_named(name: str) -> Any:
-    found = OPERATORS.get(name) or fused_operator(name)
+    found = find_operator(name)
     if found is None:
         raise MissingName(lacks(f"ops.{name}"))
     return found

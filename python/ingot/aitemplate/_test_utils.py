@@ -36,6 +36,7 @@ __all__ = [
     "get_torch_full_tensor",
     "get_torch_zeros_tensor",
     "import_parent",
+    "profile_callable",
 ]
 
 
@@ -132,6 +133,23 @@ def benchmark_torch_function(iters: int, function: Callable[..., Any], *args: An
 
     seconds(5)
     return seconds(iters) * 1e3 / iters
+
+
+def profile_callable(
+    func: Callable[[], Any], cache_flush_slab: torch.Tensor, n_iter: int
+) -> tuple[list[float], list[float]]:
+    """For each call on a cold cache, the microseconds in its kernels, and from the first to the last."""
+    busy, spans = [], []
+    for _ in range(n_iter + 1):  # the first warms up
+        cache_flush_slab.zero_()
+        torch.cuda.synchronize()
+        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+            func()
+            torch.cuda.synchronize()
+        kernels = [event.time_range for event in profile.events() or () if event.device_type.name == "CUDA"]
+        busy.append(sum(kernel.end - kernel.start for kernel in kernels))
+        spans.append(max(kernel.end for kernel in kernels) - min(kernel.start for kernel in kernels))
+    return busy[1:], spans[1:]
 
 
 def import_parent(filepath: str, level: int) -> None:

@@ -27,7 +27,8 @@ def reshape(x: Tensor, shape: Sequence[Any]) -> Tensor:
     if len(new) == 1 and IntImm(-1) not in dims:
         # An IntVar that is new here names whatever the others leave, as -1 does.
         inferred = aten("reshape", x, [-1 if i in new else dim for i, dim in enumerate(dims)])
-        return conform(inferred, dims)
+        named = conform(inferred, dims)
+        return conform(inferred, inferred.shape(), named) if inferred._size(new[0]) in x.shape() else named
     return aten("reshape", x, dims)
 
 

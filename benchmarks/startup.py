@@ -1,4 +1,4 @@
-"""What a C program pays to run a file: seconds from its start to its end, library size and device memory."""
+"""What a C program pays to run a file: seconds to its first result, library size and device memory."""
 
 from __future__ import annotations
 
@@ -17,13 +17,14 @@ import ingot
 SHAPES = 200  # enough to fill the cache of graphs
 
 
-def seconds_to_run(command: list[str]) -> list[float]:
-    times = []
-    for _ in range(3):
-        start = time.perf_counter()
-        subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
-        times.append(time.perf_counter() - start)
-    return times
+def seconds_to_result(*command: str) -> float:
+    """Until the program prints its first line."""
+    start = time.perf_counter()
+    with subprocess.Popen(["stdbuf", "--output=L", *command], stdout=subprocess.PIPE) as process:
+        assert process.stdout and process.stdout.readline(), "the program printed no result"
+        seconds = time.perf_counter() - start
+        process.communicate()
+    return seconds
 
 
 def main() -> None:
@@ -31,7 +32,8 @@ def main() -> None:
     parser.add_argument("program", help="examples/run_model.c, built")
     parser.add_argument("model", help="a .ingot file")
     options = parser.parse_args()
-    print("seconds:", *(f"{each:.2f}" for each in seconds_to_run([options.program, options.model, "cuda:0"])))
+    times = [seconds_to_result(options.program, options.model, "cuda:0") for _ in range(3)]
+    print("seconds to the first result:", *(f"{each:.2f}" for each in times))
     library = Path(ingot._core.__file__).with_name("lib") / "libingot_runtime.so"
     print(f"runtime library: {library.stat().st_size / 1e6:.2f} MB")
 

@@ -57,6 +57,14 @@ INGOT_DEVICE void multiply_stage(Sums& sums, u32 stage, u32 group, bool accumula
   wgmma_commit();
 }
 
+// How many lanes of a warp pass the turn on. Those that wrote to the ring each arrive themselves, since
+// racecheck does not follow an order that goes through a third thread.
+template <class Config>
+INGOT_DEVICE constexpr u32 turn_lanes() {
+  if constexpr (Config::ping_pong && Config::has_norm) return Config::norm_centres_a ? 32 : 1;
+  return 1;
+}
+
 template <class Config, class Problem>
 INGOT_DEVICE void consume(const Problem& problem, const Schedule<Config>& schedule, u32 shared, u32 warp) {
   using Layout = MatmulLayout<Config>;
@@ -104,7 +112,7 @@ INGOT_DEVICE void consume(const Problem& problem, const Schedule<Config>& schedu
       previous = ring.stage;
     }
     if constexpr (Config::ping_pong) {
-      if (lane == 0) barrier_arrive(shared + Layout::turn + 8 * (group ^ 1));
+      if (lane < turn_lanes<Config>()) barrier_arrive(shared + Layout::turn + 8 * (group ^ 1));
       ring.skip(schedule.steps);
     }
     epilogue.prepare_finish();
@@ -135,7 +143,7 @@ INGOT_DEVICE void matmul(const Problem& problem) {
       barrier_init(shared + Layout::full + 8 * i, 1);
       barrier_init(shared + Layout::empty + 8 * i, Layout::tile_groups * 4 * Config::multicast);
     }
-    if (i < 2) barrier_init(shared + Layout::turn + 8 * i, 4);
+    if (i < 2) barrier_init(shared + Layout::turn + 8 * i, 4 * turn_lanes<Config>());
     if (i < 2 * Layout::warps)
       barrier_init(shared + Layout::tile_operand_landed + 8 * i, 1);  // and the partials'
     fence_barrier_init();

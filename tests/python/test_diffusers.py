@@ -111,6 +111,9 @@ def test_lora_needs_no_compile(said):
 
     after(lambda pipe: pipe.load_lora_weights(dict(first), adapter_name="first"))
     after(lambda pipe: None, cross_attention_kwargs={"scale": 0.5})
+    up = {pipe: pipe.unet.conv_in.lora_B["first"] for pipe in (fast, plain)}
+    after(lambda pipe: up[pipe].weight.data.mul_(2))
+    after(lambda pipe: setattr(up[pipe], "weight", torch.nn.Parameter(-up[pipe].weight)))
     after(lambda pipe: pipe.load_lora_weights(dict(second), adapter_name="second"))
     after(lambda pipe: pipe.set_adapters(["first", "second"], [0.3, 0.8]))
     after(lambda pipe: pipe.disable_lora(), is_new=False)

@@ -16,17 +16,27 @@ from .._torch_stamps import is_marked, stamp
 from .architecture import layers, shallow_copy, tensors
 
 
+def _tables(root: nn.Module) -> Iterator[Any]:
+    """The dictionaries that hold a module's state."""
+    for _, layer, adapter in layers(root):
+        for module in (layer,) if adapter is None else (layer, adapter):
+            yield from (vars(module), module._modules, module._parameters, module._buffers)
+            yield from (module._forward_pre_hooks, module._forward_hooks)
+        if adapter is None:
+            continue
+        yield _scales(adapter)
+        # An adapter's own modules outnumber the model's. They never run, so only their tensors count.
+        for inner in adapter.modules():
+            if inner is not adapter and inner is not layer:
+                yield from filter(None, (inner._modules, inner._parameters, inner._buffers))
+
+
 class Watch:
     """Tells whether anything in a module has been written or replaced. Every call asks, so it has no loop in
     Python."""
 
     def __init__(self, root: nn.Module) -> None:
-        self._tables: list[Any] = []
-        for module in root.modules():
-            self._tables += [vars(module), module._modules, module._parameters, module._buffers]
-            self._tables += [module._forward_pre_hooks, module._forward_hooks]
-            if isinstance(scales := vars(module).get("scaling"), dict):
-                self._tables.append(scales)
+        self._tables = list(_tables(root))
         self._values = self._read()
         self._tensors = [*root.parameters(), *root.buffers()]
         for tensor in self._tensors:

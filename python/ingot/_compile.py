@@ -81,11 +81,13 @@ def compile_with(
     remove_padding: bool = False,
     with_weights: bool = True,
     dump: Callable[[str, str], None] | None = None,
+    notes: Mapping[str, str] | None = None,
     optimize: bool = True,
     choose: Callable[[list[str]], int] | None = None,
     shortlist: int | None = None,
 ) -> Model:
-    """`compile`, which can also leave a module's weights unset, and give `dump` each stage's name and graph.
+    """`compile`, which can also leave a module's weights unset, give `dump` each stage's name and graph, and
+    keep `notes` in the file's metadata.
 
     The last three options are for tests: to skip the passes, pick kernel candidates, or time more of them.
     """
@@ -101,7 +103,7 @@ def compile_with(
     graph, metadata = transcribe(source, args, kwargs, dynamic_shapes, dims, with_weights)
     # So that `ingot verify` can compile the source again in the same way.
     recipe = {"precision": _text(precision), "keep_fp32": kept, "remove_padding": bool(remove_padding)}
-    metadata = {**metadata, "options": json.dumps(recipe)}
+    metadata = {**metadata, **(notes or {}), "options": json.dumps(recipe)}
     if device is None:
         device = _device_of_examples(chosen, [*(args or ()), *(kwargs or {}).values()])
     locate_nvrtc()

@@ -328,7 +328,9 @@ ATTENTION = {
 
 
 def jagged(x, *offsets, longest=(6,)):
-    batch = IntVar([1, 8])
+    batch, rows = IntVar([1, 8]), IntVar([0, 12])
+    for source in x if isinstance(x, list) else [x]:
+        source.shape()[0] = rows
     return ops.make_jagged(batch, [JaggedDim(0, each) for each in longest])(x, offsets)
 
 

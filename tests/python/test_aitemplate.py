@@ -1,5 +1,6 @@
 """AITemplate's Model, dimensions, modules, imports and errors."""
 
+import copy
 import importlib
 import json
 import os
@@ -18,6 +19,7 @@ from backends import home_of, on
 
 # isort: split
 from aitemplate.compiler import Model
+from aitemplate.compiler.base import _TorchConstantTensorData
 from aitemplate.frontend import JaggedDim
 from aitemplate.testing import benchmark_pt, jagged_utils, profile, test_utils
 from aitemplate.utils import shape_utils
@@ -72,7 +74,7 @@ def test_constants(backend, tmp_path):
     assert model.get_constant_names() == ["scale"]
     assert sorted(model.get_constant_names(unbound_constants_only=False)) == ["scale", "shift"]
     assert model.get_constant_folding_input_names(unbound_constants_only=False) == ["scale"]
-    with pytest.raises(ingot.WeightError, match="scale"):
+    with pytest.raises(ingot.WeightError, match=r"scale.*set_constant_with_tensor"):
         result()
     model.set_constant_with_tensor("scale", filled(3, 2, 2, device=device))
     assert result() == 7
@@ -87,6 +89,8 @@ def test_constants(backend, tmp_path):
     assert result() == 2
     model.swap_constants()
     assert result() == 9
+    with pytest.raises(ingot.WeightError, match="keeps no old constants"):
+        model.swap_constants()
 
     for name, tensor, message in [
         ("other", filled(1), "no constants named"),
@@ -120,6 +124,7 @@ def test_bad_calls(tmp_path):
             ([x], [filled(0, 2, 4)], "at least as many elements"),
             ([x], [filled(0, 4, 8).T], "contiguous"),
             ([x], [x.float()], "float32"),
+            ([x], [None], "is a NoneType"),
         ]:
             with pytest.raises(ingot.InputError, match=message) as caught:
                 model.run_with_tensors(inputs, outputs)
@@ -144,6 +149,48 @@ def test_a_script_reopens_a_model_by_its_path(tmp_path):
     command = [sys.executable, "-m", "ingot.aitemplate", tmp_path / "script.py", tmp_path / "model/test.so"]
     assert subprocess.check_output(command, text=True) == "__main__ [[7.0, 7.0, 7.0, 7.0]] False\n"
     assert "usage" in subprocess.run(command[:3], capture_output=True, text=True).stderr
+
+
+def test_a_script_has_the_layer_in_its_children_and_its_own_folder_for_the_current_one(tmp_path):
+    (tmp_path / "script.py").write_text(
+        "import multiprocessing, os, sys\n"
+        "from aitemplate.frontend import IntImm\n"
+        "def child(): print(IntImm(3).value(), os.getcwd() in sys.path)\n"
+        "if __name__ == '__main__': multiprocessing.get_context('spawn').Process(target=child).start()"
+    )
+    (elsewhere := tmp_path / "elsewhere").mkdir()
+    command = [sys.executable, "-m", "ingot.aitemplate", tmp_path / "script.py"]
+    assert subprocess.check_output(command, text=True, cwd=elsewhere) == "3 False\n"
+
+
+def bound(value, name=None):
+    constant = Tensor([2], name)
+    constant._bind_data(_TorchConstantTensorData(filled(value, 2)))
+    return constant
+
+
+def test_unnamed_constants_stay_apart_across_models(tmp_path):
+    x, a, b = given(2), bound(3), bound(100)
+    build(x * a, tmp_path, CPU), build(x * b, tmp_path, CPU)
+    assert run(build((x + b) * a + bound(7), tmp_path, CPU), [filled(1, 2)])[0].tolist() == [310, 310]
+
+
+def test_sizes_as_numbers(tmp_path):
+    x, table = given(IntVar([1, 3000], "n"), dtype="float32"), given(5000, name="table", dtype="float32")
+    n, tenth = ops.size()(x, 0), Tensor([], dtype="float32", value=0.1)
+    outputs = [x * -n, x * (n - 3000), x * (n * 1.0), x / ops.sqrt(n), x * (2 * tenth)]
+    model = build([*outputs, ops.dynamic_slice()(table, [-n], [None])], tmp_path, CPU)
+    ones, numbers = torch.ones(2049), torch.arange(5000.0)
+    wanted = [ones * factor for factor in (-2049, -951, 2049, 2049**-0.5, 0.2)]
+    torch.testing.assert_close(run(model, {"x": ones, "table": numbers}), [*wanted, numbers[-2049:]])
+
+
+def test_dimensions_are_equal_by_name_or_symbolic_value(tmp_path):
+    a, b = IntVar([1, 4], "a.b"), IntVar([1, 4], "a_b")
+    x, same = copy.deepcopy(given(a, b)), IntVar([1, 4], symbolic_value=b.symbolic_value())
+    assert (
+        run(build(x + ops.full()([same], 1), tmp_path, CPU), [filled(1, 2, 3)])[0].tolist() == [[2] * 3] * 2
+    )
 
 
 def test_another_file_is_refused(tmp_path):
@@ -201,6 +248,7 @@ def test_dynamic_jagged_tensors(tmp_path):
     batch = IntVar([1, 4], "batch")
     offsets = given(IntVar([2, 5]), name="offsets", dtype="int32")
     x = ops.make_jagged(batch, [JaggedDim(1, 3)])(given(IntVar([0, 12], "rows"), 2), [offsets])
+    x = ops.make_jagged(batch, [JaggedDim(0, 2)])(x, [offsets])
     y = x + given(batch, 1, 2, name="dense")
     assert y.is_jagged() and ops.gemm_rcr()(y, Tensor([4, 2])).is_jagged()
     model = build(padded := ops.jagged_to_padded_dense()(y), tmp_path, CPU)
@@ -256,7 +304,7 @@ X = given(2, 4, 4)
 REFUSED = {
     "dropout=0.1": lambda _: ops.mem_eff_attention(False, 0.1)(X, X, X),
     "position_sensitive": lambda _: ops.roi_align(1, 2, 2, 1.0, True, False)(X, X),
-    "mode is 'cubic'": lambda _: ops.upsampling2d(2, "cubic")(X),
+    "mode is 'cubic'": lambda _: ops.upsampling2d(2, "cubic")(given(1, 2, 2, 4)),
     "dim=0 is ambiguous": lambda _: ops.argmax()(X),
     "affine=False": lambda _: nn.GroupNorm(2, 4, affine=False),
     "layout='10'": lambda _: ops.gemm_rcr_permute((2,), "10")(X, given(4, 4)),
@@ -270,6 +318,17 @@ REFUSED = {
     "type 'half' is unknown": lambda _: Tensor([2], dtype="half"),
     "custom operator": lambda _: type("mine", (ops.Operator,), {})(),
     "cannot honour use_magic": lambda _: detect_target(use_fp16_acc=True, use_magic=True),
+    "use ops.reshape": lambda _: -with_attribute(-X, shape=given(4, 2, 4).shape()),
+    "cannot be an input": lambda _: -with_attribute(-X, is_input=True),
+    r"squeeze cannot take .*'dim': 5": lambda _: ops.squeeze(5)(X),
+    "broadcast|operand of 'add'": lambda _: ops.gemm_rcr_add()(X, given(4, 4), given(4, 8)),
+    "give .batch, height": lambda _: ops.upsampling2d(2, "nearest")(given(2, 2)),
+    "one dynamic first dimension": lambda _: ops.make_jagged(2, [JaggedDim(0, 2)])(X, [given(3)]),
+    "could be packed or padded": lambda _: (
+        ops.padded_dense_to_jagged(IntVar([4, 4]))(X, [given(3, dtype="int32")]) + given(4, 4)
+    ),
+    "'x' is an input": lambda folder: build(-X, folder, CPU, {"x": filled(1)}),
+    "have data of their own": lambda folder: build(bound(1, "w") + bound(2, "w"), folder, CPU),
     "debug_settings": lambda folder: build(-X, folder, CPU, debug_settings=object()),
     "is_output'. is not set": lambda folder: compile_model(-X, detect_target(), folder, "model"),
     "several inputs are named 'x'": lambda folder: build(X + given(4), folder, CPU),
@@ -303,6 +362,11 @@ def test_refusals(message, tmp_path):
 def test_a_missing_name_says_so(code):
     with pytest.raises((ImportError, AttributeError), match="Ingot's AITemplate layer lacks"):
         exec(code)
+
+
+def test_a_missing_attribute_says_so():
+    with pytest.raises(KeyError, match=r"lacks.*src_ops"):
+        X._attrs["src_ops"]
 
 
 def test_deep_paths():

@@ -14,7 +14,9 @@ def main() -> None:
         sys.exit(f"{problem}usage: python -m ingot.aitemplate script.py [arguments]")
     install()
     # As under `python script.py`, the script's neighbours can be imported.
-    sys.path.insert(0, os.path.dirname(os.path.realpath(sys.argv[0])))
+    if not getattr(sys.flags, "safe_path", sys.flags.isolated):
+        sys.path[0] = os.path.dirname(os.path.realpath(sys.argv[0]))
+    sys.path.insert(1, os.path.join(os.path.dirname(__file__), "_children"))
     runpy.run_path(sys.argv[0], run_name="__main__")
 
 

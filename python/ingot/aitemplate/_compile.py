@@ -4,16 +4,15 @@ from __future__ import annotations
 
 import collections
 import dataclasses
+import itertools
 import json
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from .. import _compile as ingot_compile
-from .. import _core, _tensors
+from .. import _tensors
+from .._compile import compile_with
 from .._core import graph as core
-from .._model import Model as IngotModel
-from .._progress import progress
 from ._constants import METADATA, Constant
 from ._dims import SYMBOL, static
 from ._dtypes import normalize_dtype
@@ -23,6 +22,8 @@ from ._target import Target
 from ._tensor import Builder, IntVarTensor, Step, Tensor, tensors_in
 
 __all__ = ["compile_model"]
+
+_numbers: dict[str, Iterator[int]] = collections.defaultdict(itertools.count)
 
 
 def _in_order(outputs: Sequence[Tensor]) -> list[Tensor]:
@@ -53,10 +54,17 @@ def _steps_of(outputs: Sequence[Tensor]) -> tuple[list[Step], list[Tensor]]:
     return sorted(steps, key=lambda step: step.serial), list(read)
 
 
+def _named(tensors: Sequence[Tensor], prefix: str) -> list[str]:
+    """A name stays on its tensor, which may be in later models too. So none is given out twice."""
+    taken = {x._attrs["name"] for x in tensors}
+    fresh = (name for i in _numbers[prefix] if (name := f"{prefix}_{i}") not in taken)
+    for x in tensors:
+        x._attrs["name"] = x._attrs["name"] or next(fresh)
+    return [x._attrs["name"] for x in tensors]
+
+
 def _name_all(tensors: Sequence[Tensor], prefix: str) -> list[str]:
-    for i, x in enumerate(tensors):
-        x._attrs["name"] = x._attrs["name"] or f"{prefix}_{i}"
-    names = [x._attrs["name"] for x in tensors]
+    names = _named(tensors, prefix)
     if repeated := [name for name, count in collections.Counter(names).items() if count > 1]:
         raise Refused(f"several {prefix}s are named '{repeated[0]}'; give each a name of its own")
     return names
@@ -74,6 +82,8 @@ class _Translation:
         self.leaves: dict[Tensor, core.Value] = {}
         self.results: dict[Step, list[core.Value]] = {}
         for x, name in zip(inputs, _name_all(inputs, "input"), strict=True):
+            if name in values:
+                raise Refused(f"'{name}' is an input, but `constants` gives it a value")
             self.leaves[x] = self.graph.input(
                 name, normalize_dtype(x.dtype()), self.builder.argument(x.shape())
             )
@@ -92,6 +102,7 @@ class _Translation:
             if not x._attrs["is_output"]:
                 raise Refused(f"{x} was passed to compile_model, but its _attrs['is_output'] is not set")
         for x in tensors:
+            x._refuse_edits()
             if x._attrs["is_output"] and x not in outputs:
                 raise Refused(f"{x} is marked as an output, but was not passed to compile_model")
 
@@ -99,13 +110,19 @@ class _Translation:
         self, tensors: list[Tensor], read: set[Tensor], folded: set[Tensor], values: Mapping[str, Any]
     ) -> None:
         weights: dict[str, core.Value] = {}
+        _named(tensors, "constant")
+        bound: dict[str, Any] = {}
+        for x in tensors:
+            name, data = x._attrs["name"], x._attrs["data"]
+            if data and bound.setdefault(name, data.tensor) is not data.tensor:
+                raise Refused(f"two constants are named '{name}', but have data of their own; rename one")
         # Tensors of one name are one constant, so those that are read come first.
-        for i, x in sorted(enumerate(tensors), key=lambda pair: pair[1] not in read):
-            name = x._attrs["name"] = x._attrs["name"] or f"constant_{i}"
+        for x in sorted(tensors, key=lambda x: x not in read):
+            name = x._attrs["name"]
             shape = [static(dim, f"a size of the constant '{name}'") for dim in x.shape()]
             dtype = normalize_dtype(x.dtype())
             if name not in self.constants:
-                value = values.get(name, x._attrs["data"] and x._attrs["data"].tensor)
+                value = values.get(name, bound.get(name))
                 facts = (value is not None, x in read, x in folded, x._attrs.get("assumed"))
                 constant = self.constants[name] = Constant(name, dtype, shape, *facts)
                 value = None if value is None else _tensors.lend(constant.checked(value), 0)
@@ -166,15 +183,12 @@ def compile_model(
     The options on profiling and optimising change nothing: Ingot tunes in its own way, and has its own cache.
     """
     refuse_options("compile_model", allocator_kind=allocator_kind, debug_settings=debug_settings)
+    if not isinstance(target, Target):
+        raise Refused(f"compile_model: the target is {target!r}; give the result of detect_target()")
     translation = _Translation([tensor] if isinstance(tensor, Tensor) else list(tensor), constants or {})
-    metadata = {METADATA: json.dumps([dataclasses.asdict(each) for each in translation.constants.values()])}
-    ingot_compile.locate_nvrtc()
-    with progress() as report:
-        options: Any = (True, None, None, [], False, ingot_compile.poison, report, None)
-        model = IngotModel(
-            _core.compile(translation.graph, target.target, "", target.device, metadata, *options)
-        )
-    folder = os.path.join(workdir, test_name)
+    notes = {METADATA: json.dumps([dataclasses.asdict(each) for each in translation.constants.values()])}
+    model = compile_with(translation.graph, target=target.asked, device=target.device or None, notes=notes)
+    folder = os.path.join(workdir, test_name.replace(",", "_"))
     os.makedirs(folder, exist_ok=True)
     model.save(path := os.path.join(folder, dll_name))
     return Model(path, num_runtimes, _compiled=model)

@@ -19,6 +19,12 @@ SYMBOL = re.compile(r"\b[A-Za-z_]\w*\b(?!\()")
 Ranges = dict[str, tuple[int, int]]
 
 _unnamed = itertools.count()
+_declared: Ranges = {}  # for an IntVar that is given another's symbolic value
+
+
+def _symbol_for(name: str) -> str:
+    """An identifier, which differs for different names."""
+    return re.sub(r"\W|^\d", lambda found: f"_{ord(found[0]):x}_", name, flags=re.ASCII)
 
 
 class DynamicProfileStrategy(enum.Enum):
@@ -50,9 +56,11 @@ class IntVar:
         if len(values) == 1:
             symbolic_value, values = values[0], values * 2
         elif symbolic_value is None:
-            symbol = re.sub(r"\W|^(?=\d)", "_", name, flags=re.ASCII) if name else f"_dim{next(_unnamed)}"
+            symbol = _symbol_for(name) if name else f"_dim{next(_unnamed)}"
             symbolic_value = core.Graph().dim(symbol, values[0], values[-1])
-            self._ranges[symbol] = (values[0], values[-1])
+            self._ranges[symbol] = _declared[symbol] = (values[0], values[-1])
+        else:
+            self._ranges = {s: _declared[s] for s in SYMBOL.findall(str(symbolic_value)) if s in _declared}
         self._attrs: dict[str, Any] = {"name": name, "values": values, "symbolic_value": symbolic_value}
 
     def lower_bound(self) -> int:
@@ -66,6 +74,9 @@ class IntVar:
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, (IntVar, int)) and repr(self) == repr(other)
+
+    def __deepcopy__(self, memo: Any) -> IntVar:
+        return self
 
     def __hash__(self) -> int:
         return hash(self.symbolic_value() if is_static(self) else repr(self))
@@ -168,10 +179,14 @@ def dim_of(size: Any, sources: Sequence[IntVar]) -> IntVar:
         return IntImm(int(text))
     if equal := [dim for dim in sources if repr(dim) == text]:
         return equal[0]
-    bounds = [max(0, -core.largest(-size)), max(0, core.largest(size))]
+    low, high = -core.largest(-size), core.largest(size)
+    if low == high:
+        return IntImm(low)
     ranges = ranges_of(sources)
     if any(symbol not in ranges for symbol in symbols):  # it depends on the data
-        return IntVar(bounds)
-    dim = IntVar(bounds, symbolic_value=size)
+        return IntVar([max(low, 0), high])
+    dim = IntVar([0, 1], symbolic_value=size)
+    # A size is not negative, but an index or a factor may always be.
+    dim._attrs["values"] = [max(low, 0) if high > 0 else low, high]
     dim._ranges = {symbol: ranges[symbol] for symbol in symbols}
     return dim

@@ -81,8 +81,9 @@ def elementwise(*args: Any, func_enum: Any) -> Tensor:
     except TypeError as error:
         raise Refused(f"{func_enum.name} cannot take {len(args)} operands: {error}") from None
     if all(isinstance(x, IntVarTensor) for x in tensors_in(args)):  # nothing has a type yet
-        dtype = args[0].dtype() if isinstance(args[0], Tensor) else "float16"
-        first = aten("scalar_tensor", args[0], dtype=as_type("float32"))
+        typed = [x.dtype() for x in args if isinstance(x, Tensor) and x.is_a_const_num()]
+        dtype = typed[0] if typed else "float32"  # half would round a size above 2048
+        first = aten("scalar_tensor", args[0], dtype=as_type(dtype if "int" in dtype else "float32"))
         return cast(function(first, *args[1:]), dtype)
     return function(*aligned_with_jagged(args))
 

@@ -1,5 +1,7 @@
 """Ingot's errors, in the classes that AITemplate's callers catch."""
 
+from typing import Any
+
 from .._errors import CompileError, Error, InputError, WeightError
 
 
@@ -21,6 +23,15 @@ class MissingName(Error, AttributeError):
 
 class MissingModule(Error, ImportError):
     """Not a ModuleNotFoundError, whose message `from package import name` would replace."""
+
+
+class MissingKey(Error, KeyError):
+    """An entry of `_attrs` that the layer lacks."""
+
+
+class Attributes(dict[str, Any]):
+    def __missing__(self, key: str) -> Any:
+        raise MissingKey(lacks(f"_attrs[{key!r}]"))
 
 
 def lacks(name: str) -> str:

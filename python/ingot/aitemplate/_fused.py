@@ -41,7 +41,8 @@ def _finish(y: Tensor, steps: Sequence[str], operands: Sequence[Tensor]) -> Tens
             y = ACTIVATIONS[step](y)
             continue
         other = next(remaining)
-        if other._rank() != y._rank() and count(other.shape()) == count(y.shape()):
+        has_the_rows = other.shape()[-1:] == y.shape()[-1:] and count(other.shape()) == count(y.shape())
+        if other._rank() != y._rank() and has_the_rows:
             other = reshape(other, y.shape())  # as where a residual kept the batch apart from the rows
         shape, y = y.shape(), aten(_BINARY[step], y, other)
         if y._rank() != len(shape) or any(a == 1 != b for a, b in zip(shape, y.shape(), strict=True)):

@@ -10,7 +10,7 @@ from typing import Any
 
 from ._dims import static
 from ._errors import Refused
-from ._operator import define, operator
+from ._operator import OPERATORS, define, operator
 from ._tensor import Tensor, aten
 from ._views import narrow
 
@@ -67,8 +67,21 @@ def depthwise_conv3d(
     return convolve(x, w, b, 3, stride, pad, dilate, group)
 
 
+class _DepthwiseConv3d(OPERATORS["depthwise_conv3d"]):  # type: ignore[misc,valid-type]
+    """The constructor and the call both have a parameter `bias`."""
+
+    def __call__(self, x: Tensor, w: Tensor, bias: Tensor | None = None) -> Any:
+        return super().__call__(x, w, bias)
+
+
+_DepthwiseConv3d.__name__ = "depthwise_conv3d"
+OPERATORS["depthwise_conv3d"] = _DepthwiseConv3d
+
+
 def pooling(name: str) -> Callable[..., Tensor]:
     def pool(x: Tensor, *, kernel_size: Any, stride: Any, pad: Any) -> Tensor:
+        if x._rank() != (rank := 5 if name.endswith("3d") else 4):
+            raise Refused(f"the input is {x.shape()}; it needs {rank} axes")
         window = {"kernel_size": kernel_size, "stride": stride, "padding": pad, "count_include_pad": True}
         return channels_last(aten(name, channels_first(x), **window))
 
@@ -82,6 +95,8 @@ define("avg_pool2d", pooling("avg_pool2d"))
 @operator
 def upsampling2d(x: Tensor, *, scale_factor: float, mode: str) -> Tensor:
     names = {"nearest": "upsample_nearest2d", "bilinear": "upsample_bilinear2d"}
+    if x._rank() != 4:
+        raise Refused(f"the input is {x.shape()}; give [batch, height, width, channels]")
     if mode not in names:
         raise Refused(f"mode is {mode!r}; give 'nearest' or 'bilinear'")
     return channels_last(

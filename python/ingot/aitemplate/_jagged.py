@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from ._dims import IntImm, IntVar, JaggedDim, JaggedIntVar
+from ._dims import IntImm, IntVar, JaggedDim, JaggedIntVar, is_static
 from ._errors import Refused
 from ._operator import operator
 from ._tensor import Tensor, as_type, aten, conform, tensors_in
@@ -51,6 +51,8 @@ def aligned_with_jagged(operands: Sequence[Any]) -> list[Any]:
         if not isinstance(x, Tensor) or x._rank() <= inner:
             return x
         if x._rank() == inner + 1 and x._size(0) == rows:
+            if is_static(rows) and not x.is_jagged():
+                raise Refused(f"{x} could be packed or padded; give {jagged[0]} a dynamic total_length")
             x.shape()[0] = rows  # it has the same rows, and so is jagged from now on
             return x
         padded = rows.get_max_dense_shape()
@@ -96,6 +98,12 @@ def make_jagged(
     check_sequence_lengths: bool = True,
 ) -> Any:
     sources = [source] if isinstance(source, Tensor) else list(source)
+    total = sources[0]._size(0)
+    if is_static(total) or any(x._size(0) != total for x in sources):
+        # A static one could not be told from a dense axis of that size.
+        raise Refused(f"the sources are {sources}; they need one dynamic first dimension")
+    if sources[0].is_jagged():  # as in AITemplate, they keep the offsets that they have
+        return source
     if not jagged_dims or len(offsets_list) != len(jagged_dims):
         raise Refused(f"there are {len(jagged_dims)} jagged_dims and {len(offsets_list)} tensors of offsets")
     for dim, offsets in zip(jagged_dims, offsets_list, strict=True):
@@ -104,10 +112,7 @@ def make_jagged(
         if offsets._rank() != 1 or not offsets.dtype().startswith("int"):
             raise Refused(f"the offsets are {offsets}; give a vector of int32 or int64")
         dim._attrs["offsets"] = offsets
-    total = sources[0]._size(0)
-    rows = JaggedIntVar(
-        jagged_dim(sources[0]).total_length() if sources[0].is_jagged() else total, batch_dim, jagged_dims
-    )
+    rows = JaggedIntVar(total, batch_dim, jagged_dims)
     batch = conform(narrow(offsets_list[0], 0, 1, None), [rows.batch_dim()])  # often nothing else gives it
     checks = _checks(rows, check_sequence_lengths)
     results = [conform(x, [rows, *x.shape()[1:]], batch, *checks) for x in sources]

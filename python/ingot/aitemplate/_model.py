@@ -13,6 +13,8 @@ import time
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import numpy as np
+
 from .. import _tensors
 from .._compile import load
 from .._core import graph as core
@@ -35,6 +37,10 @@ def _output_shapes(model: IngotModel, inputs: list[Any], stream: int) -> list[li
 
 def _fitted(name: str, buffer: Any, shape: Sequence[Any]) -> Any:
     """The start of the caller's memory, in the output's shape."""
+    if not (_tensors.is_torch(buffer) or isinstance(buffer, np.ndarray)):
+        raise BadCall(
+            f"output '{name}' is a {type(buffer).__name__}; give a PyTorch or NumPy tensor of {shape}"
+        )
     count = math.prod(shape)
     is_dense = buffer.is_contiguous() if _tensors.is_torch(buffer) else buffer.flags.c_contiguous
     if math.prod(buffer.shape) < count or not is_dense:
@@ -72,7 +78,7 @@ class Model:
         self._static_shapes = shapes if all(isinstance(n, int) for shape in shapes for n in shape) else None
         # Constants often come one at a time. They reach Ingot together, so that it prepares them once.
         self._pending: dict[str, Any] = {}
-        self._staged: dict[str, Any] = {}
+        self._staged: dict[str, Any] | None = None
         self._lock = threading.Lock()
 
     @property
@@ -88,7 +94,7 @@ class Model:
         return self._contexts[turn % len(self._contexts)]
 
     def close(self) -> None:
-        self._contexts, self._pending, self._staged = [], {}, {}
+        self._contexts, self._pending, self._staged = [], {}, None
 
     def __enter__(self) -> Model:
         return self
@@ -116,13 +122,14 @@ class Model:
             buffers = _in_order("output", outputs, self._outputs)
             shapes = self._static_shapes or _output_shapes(model, given, stream_ptr or 0)
             for i, buffer in enumerate(buffers):
-                if buffer.shape != tuple(shapes[i]):
+                if getattr(buffer, "shape", None) != tuple(shapes[i]):
                     buffers[i] = _fitted(self._outputs[i], buffer, shapes[i])
             results = model._execute(given, buffers, stream_ptr)
             if sync:
                 model.synchronize()
         except (InputError, WeightError) as error:
-            raise (BadCall if isinstance(error, InputError) else BadConstant)(str(error)) from None
+            message = str(error).replace("set_weights", "set_constant_with_tensor")
+            raise (BadCall if isinstance(error, InputError) else BadConstant)(message) from None
         return dict(zip(self._outputs, results, strict=True))
 
     def benchmark_with_tensors(
@@ -138,6 +145,8 @@ class Model:
     ) -> tuple[float, float, dict[str, Any]]:
         """The mean and deviation of a run's milliseconds over `repeat` bursts, and the outputs."""
         refuse_options("benchmark_with_tensors", num_threads=num_threads != 1 and num_threads)
+        if min(count, repeat) < 1:
+            raise BadCall(f"count is {count} and repeat is {repeat}; both must be at least 1")
         results = self.run_with_tensors(inputs, outputs, stream_ptr)
         times = []
         for _ in range(repeat):
@@ -223,7 +232,7 @@ class Model:
         if stream_ptr and any(_tensors.is_torch(x) and x.is_cuda for x in tensors.values()):
             sys.modules["torch"].cuda.ExternalStream(stream_ptr).synchronize()  # it may still be writing them
         with self._lock:
-            self._staged.update(self._checked(tensors))
+            self._staged = (self._staged or {}) | self._checked(tensors)
 
     def fold_constants(
         self, stream_ptr: int | None = None, sync: bool = True, double_buffer: bool = False
@@ -238,6 +247,10 @@ class Model:
         """Other threads may go on running meanwhile."""
         self.fold_constants()
         with self._lock:
-            if self._staged:
-                self._context(0).set_weights(self._staged)
-                self._staged = {}
+            if self._staged is None:
+                raise BadConstant(
+                    "the second buffer is empty, as a swap keeps no old constants; set them again with "
+                    "set_many_double_buffer_constants_with_tensors"
+                )
+            self._context(0).set_weights(self._staged)
+            self._staged = None

@@ -158,7 +158,9 @@ class Conv1d(Conv3d):
 
 @export
 class LayerNorm(_Affine):
-    def __init__(self, normalized_shape: Any, eps: float = 1e-5, dtype: str = "float16") -> None:
+    def __init__(
+        self, normalized_shape: Any, eps: float = 1e-5, dtype: str = "float16", **ignored: Any
+    ) -> None:
         self.eps, self.dim = eps, _sides(normalized_shape, 1)
         self.weight, self.bias = Parameter(self.dim, dtype), Parameter(self.dim, dtype)
         self.op = OPERATORS["layernorm"]()
@@ -177,6 +179,7 @@ class GroupNorm(_Affine):
         affine: bool = True,
         dtype: str = "float16",
         use_swish: bool = False,
+        **ignored: Any,
     ) -> None:
         if not affine:
             raise Refused("GroupNorm: affine=False is ambiguous, as AITemplate scales and shifts regardless")
@@ -192,7 +195,12 @@ class _BatchNorm(Module):
     """On the last axis, or with `permute_input_output` on the second."""
 
     def __init__(
-        self, num_features: int, eps: float = 1e-5, dtype: str = "float16", permute_input_output: bool = False
+        self,
+        num_features: int,
+        eps: float = 1e-5,
+        dtype: str = "float16",
+        permute_input_output: bool = False,
+        **ignored: Any,
     ) -> None:
         self.eps, self.permute_input_output = eps, permute_input_output
         for name in ("weight", "bias", "running_mean", "running_var"):

@@ -153,6 +153,11 @@ class ModuleList(_Container):
     def __setitem__(self, index: int, module: Any) -> None:
         self._modules[list(self._modules)[index]] = module
 
+    def __delitem__(self, index: int | slice) -> None:
+        modules = list(self)
+        del modules[index]
+        self._modules = {str(i): each for i, each in enumerate(modules)}
+
 
 class Sequential(ModuleList):
     def __init__(self, *args: Any) -> None:

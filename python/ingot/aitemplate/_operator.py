@@ -6,7 +6,8 @@ import inspect
 from collections.abc import Callable
 from typing import Any, ClassVar, TypeVar
 
-from ._errors import Refused
+from .._errors import Error
+from ._errors import Attributes, Refused
 from ._tensor import IntVarTensor, Tensor, aten, leaves, tensors_in
 
 __all__ = ["Operator"]
@@ -30,7 +31,7 @@ class Operator:
             self._given = dict(self._options.bind(*args, **kwargs).arguments)
         except TypeError as error:
             raise TypeError(f"{name}: {error}") from None
-        self._attrs: dict[str, Any] = {"op": name, "name": None}
+        self._attrs = Attributes(op=name, name=None)
 
     def _get_op_attributes(self) -> dict[str, Any]:
         return dict(self._given)
@@ -44,6 +45,11 @@ class Operator:
             result = type(self)._function(*args, **kwargs, **self._given)
         except Refused as error:
             raise Refused(f"{name}: {error}") from None
+        except Error:
+            raise
+        except (AttributeError, IndexError, TypeError, ValueError) as error:
+            given = {**kwargs, **self._given}
+            raise Refused(f"{name} cannot take the operands {list(args)} with {given}: {error}") from error
 
         def own(x: Any) -> Any:
             if isinstance(x, (list, tuple)):

@@ -28,6 +28,7 @@ _HINTS = {
 class Target:
     def __init__(self, target: str, device: str) -> None:
         self.target, self.device = _core.resolve_target(target, "", device), device
+        self.asked = target or None  # so that falling back to the CPU beside an unknown GPU warns
         self._arch = "90" if self.target == "sm_90" else "80"
 
     def name(self) -> str:

@@ -15,9 +15,9 @@ from typing import Any
 
 from .._core import graph as core
 from .._errors import CompileError
-from ._dims import SYMBOL, IntVar, JaggedIntVar, as_dim, dim_of, ranges_of
+from ._dims import SYMBOL, IntVar, JaggedIntVar, as_dim, dim_of, is_static, ranges_of
 from ._dtypes import get_dtype_size, normalize_dtype
-from ._errors import MissingName, Refused, lacks, refuse_options
+from ._errors import Attributes, MissingName, Refused, lacks, refuse_options
 
 __all__ = ["IntVarTensor", "Tensor", "_NumpyConstantTensorData", "_TorchConstantTensorData"]
 
@@ -69,16 +69,8 @@ class Tensor:
         refuse_options("Tensor", src_ops=src_ops, dst_ops=dst_ops, is_view_of=is_view_of)
         refuse_options("Tensor", check_nan_and_inf=check_nan_and_inf, check_outputs=check_outputs)
         normalize_dtype(dtype)
-        self._attrs: dict[str, Any] = {
-            "shape": [as_dim(size) for size in shape],
-            "name": name,
-            "dtype": dtype,
-            "is_input": is_input,
-            "is_output": is_output,
-            "value": value,
-            "data": None,
-            "depth": 0,
-        }
+        self._attrs = Attributes(shape=[as_dim(size) for size in shape], name=name, dtype=dtype, value=value)
+        self._attrs.update(is_input=is_input, is_output=is_output, data=None, depth=0)
         self._step: tuple[Step, int] | None = None  # and which of its results this is
         self._sources: list[Tensor] = []  # the operands of the AITemplate operator that made it
 
@@ -109,6 +101,17 @@ class Tensor:
         if self._step or self._attrs["is_input"]:
             raise Refused(f"only a constant can have data, and {self} is none")
         self._attrs["data"] = data
+
+    def _refuse_edits(self) -> None:
+        """Programs do write a result's shape, to rename its dynamic dimensions. That changes no value."""
+        if not self._step:
+            return
+        real, claimed = self._step[0].shapes[self._step[1]], self.shape()
+        pairs = zip(real, claimed, strict=False)
+        if len(real) != len(claimed) or any(is_static(a) and is_static(b) and a != b for a, b in pairs):
+            raise Refused(f"{self} is computed as {real}; use ops.reshape, not _attrs['shape']")
+        if self._attrs["is_input"]:
+            raise Refused(f"{self} is computed, so it cannot be an input")
 
     def _comes_from(self, sources: Sequence[Tensor]) -> None:
         self._sources = list(sources)
@@ -213,6 +216,7 @@ def aten_results(name: str, *args: Any, **kwargs: Any) -> list[Tensor]:
         if isinstance(leaf, (IntVar, IntVarTensor)):
             dims.append(as_dim(leaf))
         elif isinstance(leaf, Tensor):
+            leaf._refuse_edits()
             dims += leaf.shape()
 
     def stand_in(x: Tensor) -> core.Value:

@@ -2,8 +2,6 @@
 
 #include <algorithm>
 #include <bit>
-#include <cstdio>  // X
-#include <tuple>  // X
 
 #include "gpu/gpus.h"
 #include "runtime/transfer.h"
@@ -15,7 +13,6 @@ using Launches = std::vector<const plan::Launch*>;
 
 // A graph costs the host about as much as a direct launch, and a copy as much as a few updates of the graph.
 constexpr int kFewestInGraph = 4, kMostUpdatesForPort = 4;
-constexpr int kFewestInLegs = 20;
 
 bool lists(const std::vector<int>& buffers, int buffer) {
   return std::find(buffers.begin(), buffers.end(), buffer) != buffers.end();
@@ -41,19 +38,6 @@ std::vector<bool> lendable_buffers(const plan::Plan& plan, const Launches& launc
   return lendable;
 }
 
-// Where each leg ends. The last takes the launches that write outputs, so that the long one needs no update.
-std::vector<size_t> leg_ends(const plan::Plan& plan, const Launches& launches) {
-  size_t kFirstLeg = 8, kLastLeg = 3;  // X
-  if (FILE* file = std::fopen("/tmp/legs", "r")) std::ignore = std::fscanf(file, "%zu %zu", &kFirstLeg, &kLastLeg), std::fclose(file);  // X
-  if (launches.size() < kFewestInLegs) return {launches.size()};
-  const auto writes_output = [&](const plan::Launch* launch) {
-    return std::any_of(plan.outputs.begin(), plan.outputs.end(),
-                       [&](const plan::Port& port) { return lists(launch->writes, port.buffer); });
-  };
-  const size_t last = std::find_if(launches.end() - kLastLeg, launches.end(), writes_output) - launches.begin();
-  return {kFirstLeg, last, launches.size()};
-}
-
 }  // namespace
 
 Schedule::Schedule(const Program& program, gpu::Bindings bindings, gpu::Address arena, bool may_use_graph)
@@ -67,25 +51,18 @@ Schedule::Schedule(const Program& program, gpu::Bindings bindings, gpu::Address 
   bindings_.lent.assign(program.plan.buffers.size(), 0);
 
   std::vector<gpu::BoundLaunch> bound = program.bind_run(bindings_);
+  if (in_graph) {
+    graph_ = program.device->build(bound);
+  } else if (!bound.empty() && program.plan.target == "sm_90") {
+    // Every kernel for Hopper waits by itself, so it may overlap the caller's last.
+    bound[0].after = {{-1, true}};
+  }
   const auto any_lendable = [&](const std::vector<int>& buffers) {
     return std::any_of(buffers.begin(), buffers.end(), [&](int buffer) { return lendable_[buffer]; });
   };
-  size_t start = 0;
-  for (const size_t end : in_graph ? leg_ends(program.plan, active) : std::vector{active.size()}) {
-    if (end == start) continue;
-    Leg& leg = legs_.emplace_back();
-    if (start > 0) bound[start].after.clear();
-    if (in_graph && end - start >= kFewestInGraph) {
-      leg.graph = program.device->build({bound.data() + start, bound.data() + end});
-    } else if (start == 0 && program.plan.target == "sm_90") {
-      // Every kernel for Hopper waits by itself, so it may overlap the caller's last.
-      bound[0].after = {{-1, true}};
-    }
-    for (size_t i = start; i < end; ++i) {
-      if (!leg.graph || any_lendable(active[i]->reads) || any_lendable(active[i]->writes))
-        leg.launches.push_back({i - start, active[i], std::move(bound[i])});
-    }
-    start = end;
+  for (size_t i = 0; i < active.size(); ++i) {
+    if (!in_graph || any_lendable(active[i]->reads) || any_lendable(active[i]->writes))
+      launches_.push_back({i, active[i], std::move(bound[i])});
   }
 }
 
@@ -109,18 +86,16 @@ void Schedule::lend(const Call& call) {
 
 void Schedule::launch(gpu::Stream stream) {
   gpu::Device& device = *program_.device;
-  for (auto& [graph, launches] : legs_) {
-    for (auto& [position, launch, bound] : launches) {
-      program_.rebind(*launch, bindings_, bound);
-      if (!graph) {
-        device.launch(bound, stream);
-      } else if (bound.has_moved) {
-        device.update(graph, position, bound);
-      }
-      bound.has_moved = false;
+  for (auto& [position, launch, bound] : launches_) {
+    program_.rebind(*launch, bindings_, bound);
+    if (!graph_) {
+      device.launch(bound, stream);
+    } else if (bound.has_moved) {
+      device.update(graph_, position, bound);
     }
-    if (graph) device.replay(graph, stream);
+    bound.has_moved = false;
   }
+  if (graph_) device.replay(graph_, stream);
 }
 
 void Schedule::enqueue(const Call& call, bool poison) {

@@ -15,7 +15,6 @@ using ::testing::AllOf;
 using ::testing::Contains;
 using ::testing::ElementsAre;
 using ::testing::HasSubstr;
-using ::testing::IsSupersetOf;
 using ::testing::Not;
 
 // x [n] is doubled in place, and from 100 elements on doubled twice. A negative first element is a fault.
@@ -167,10 +166,11 @@ TEST_F(Driver, AShortRunWorksOnTheCallersTensors) {
 
 // A chain of dependent launches, each on one block more than the last. `readers` has the launch that reads
 // each input, and the last launch writes the output.
-plan::Plan chain_plan(const std::vector<int>& readers, int launches = 12) {
+plan::Plan chain_plan(const std::vector<int>& readers) {
+  constexpr int kLaunches = 12;
   plan::Plan plan{.target = "sm_90"};
   plan.kernels = {{"step", "", "binary", 32}};
-  for (int i = 0; i < launches; ++i) {
+  for (int i = 0; i < kLaunches; ++i) {
     plan.run.push_back({.grid = {i + 1, 1, 1}});
     if (i > 0) plan.run.back().after = {{i - 1, true}};
   }
@@ -194,17 +194,6 @@ TEST_F(Driver, AGraphFollowsTheCallersTensors) {
   x_ = std::vector<int>(4);
   EXPECT_THAT(call(*engine, 4),
               ElementsAre(HasSubstr("tiled"), "update step x 2", "replay on 0 of cuda:0", "record on 0"));
-}
-
-TEST_F(Driver, ALongRunStartsBeforeTheRestIsSent) {
-  plan::Plan plan = chain_plan({1}, 30);
-  plan.run[1].arguments = {plan::Pointer{0}};
-  const auto engine = make("", plan);
-  EXPECT_THAT(call(*engine, 4),
-              IsSupersetOf({"capture step x 8, dependent", "capture step x 9", "capture step x 29, dependent"}));
-  x_ = std::vector<int>(4);
-  EXPECT_THAT(call(*engine, 4), ElementsAre("update step x 2", "replay on 0 of cuda:0", "replay on 0 of cuda:0",
-                                            "launch step x 30 on 0", "record on 0"));
 }
 
 TEST_F(Driver, APortThatManyLaunchesUseIsCopied) {

@@ -46,10 +46,9 @@ std::unique_lock<std::mutex> DeviceWeights::admit(Arena& arena) {
 }
 
 // Models that share an arena lock theirs in the same order, that of the set.
-std::vector<std::unique_lock<std::mutex>> DeviceWeights::stop_readers() {
-  std::vector<std::unique_lock<std::mutex>> locks;
-  locks.emplace_back(gate_);
-  for (Arena* arena : readers_) locks.emplace_back(arena->mutex);
+DeviceWeights::Stopped DeviceWeights::stop_readers() {
+  Stopped locks{std::unique_lock(gate_)};
+  for (Arena* arena : readers_) locks.arenas.emplace_back(arena->mutex);
   for (Arena* arena : readers_) arena->wait();
   return locks;
 }

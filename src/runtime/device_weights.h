@@ -25,7 +25,13 @@ class DeviceWeights {
   std::unique_lock<std::mutex> admit(Arena& arena);
 
  private:
-  std::vector<std::unique_lock<std::mutex>> stop_readers();
+  // The gate opens last: until then no reader can leave and take its arena's mutex with it.
+  struct Stopped {
+    std::unique_lock<std::mutex> gate;
+    std::vector<std::unique_lock<std::mutex>> arenas;
+  };
+
+  Stopped stop_readers();
   void update_aside(const Preparation& work, const std::vector<HostTensor>& values);
   void update_in_place(const Preparation& work, const std::vector<HostTensor>& values);
 

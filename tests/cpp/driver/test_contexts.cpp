@@ -151,6 +151,24 @@ TEST_F(Contexts, EveryRunSeesOneSetOfWeights) {
   EXPECT_EQ(wrong, 0);
 }
 
+// For the sanitizers: an update holds each arena's lock, which goes with its context.
+TEST_F(Contexts, MayBeFreedDuringAnUpdate) {
+  const Handle shared = load();
+  for (int round = 0; round < 40; ++round) {
+    std::vector<Handle> contexts;
+    contexts.reserve(50);  // ThreadSanitizer follows 64 locks in a thread
+    for (int i = 0; i < 50; ++i) contexts.push_back(new_context(shared));
+    std::atomic<bool> done = false;
+    const std::jthread updater([&] {
+      while (!done) EXPECT_EQ(set_weights(shared, 2, 20), INGOT_OK);
+    });
+    for (; !contexts.empty(); std::this_thread::yield()) contexts.pop_back();
+    done = true;
+  }
+  EXPECT_EQ(set_weights(shared, 3, 30), INGOT_OK);
+  EXPECT_EQ(added(shared), 66);
+}
+
 TEST_F(Contexts, RunsGoOnWhileWeightsArePrepared) {
   const Handle model = load();
   int meanwhile = 0;

@@ -70,6 +70,7 @@ ingot_embed(ingot_emulator emulator/include ingot::emulator embedded_headers)
 ingot_library(compiler src/import src/passes src/codegen src/tune src/compiler)
 target_link_libraries(ingot_compiler PUBLIC ingot_ir)
 ingot_embed(ingot_compiler kernels ingot::codegen kernel_headers)
+ingot_embed(ingot_compiler src/tune/tables ingot::tune embedded_tables)
 
 # A compile spends its time in NVRTC, so optimising these two any further would only slow their own build.
 target_compile_options(ingot_ir PRIVATE $<$<CONFIG:Release>:-O1>)

@@ -17,12 +17,14 @@ from typing import Any
 
 import host_cost
 import torch
+import torch._inductor.compile_fx  # here, so that neither compiler's time has imports that they share
 from kernel_times import kernel_times
 from torch.utils._pytree import tree_leaves
 from turns import Turns
 from workloads import Inputs, Workload
 
 import ingot
+import ingot._torch
 from ingot._compile import compile_with
 from ingot._tensors import device_name
 
@@ -118,8 +120,6 @@ class Measurement:
         return float(start.elapsed_time(end)) / calls
 
     def compile_peer(self) -> None:
-        import torch._inductor.config
-
         torch._inductor.config.freezing = True
         peer = torch.compile(self.module, dynamic=False)
         with self.turns.compiling() as seconds:

@@ -99,7 +99,7 @@ def markdown(machine: dict[str, str], results: dict[str, Any]) -> str:
     lines += [
         "",
         "Pairs are Ingot / torch.compile. Times are medians of single calls. Errors are relative L2 against",
-        "PyTorch in fp32. The workloads compile side by side, and share the cores.",
+        "PyTorch in fp32.",
         "",
     ]
     if sets := speedups_by_set(results):

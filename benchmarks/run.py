@@ -1,7 +1,7 @@
 """Times Ingot and torch.compile in the same run, checks their outputs, and writes JSON and Markdown.
 
-Each workload has a process. First all build their models and compile both sides, side by side, taking turns
-on the GPU to tune. Then one at a time, with the machine to itself, each measures both.
+Each workload has a process, and they build their models side by side. Then both compilers are timed, one
+workload at a time. Ingot's other builds are compiled side by side. Last, each has the machine to measure on.
 """
 
 from __future__ import annotations
@@ -14,6 +14,7 @@ import platform
 import sys
 import tempfile
 import time
+from concurrent.futures import ThreadPoolExecutor
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
@@ -47,6 +48,7 @@ def parse_options() -> argparse.Namespace:
     parser.add_argument("--profile", action="store_true", help="add a table of kernels for each workload")
     parser.add_argument("--device", default="cuda:0", help="cuda:N or hip:N in fp16, or cpu in fp32")
     parser.add_argument("--rounds", type=int, default=100, help="timed calls of each side")
+    parser.add_argument("--jobs", type=int, default=1, help="workloads whose compiles are timed at once")
     parser.add_argument("--timeout", type=float, default=600, help="seconds for each stage of a workload")
     options = parser.parse_args()
     options.device = options.device.replace("hip", "cuda")  # as PyTorch names it
@@ -54,37 +56,46 @@ def parse_options() -> argparse.Namespace:
         parser.error(f"there is no workload {unknown[0]}; choose from {' '.join(choices)}")
     if options.device != "cpu" and not torch.cuda.is_available():
         parser.error("PyTorch finds no GPU; pass --device cpu to run without one")
-    if options.rounds < 1:
-        parser.error("--rounds must be at least 1")
+    if min(options.rounds, options.jobs) < 1:
+        parser.error("--rounds and --jobs must be at least 1")
     chosen = [name for choice in options.workloads for name in choices[choice]]
     options.workloads = list(dict.fromkeys(chosen or WORKLOADS))
     return options
 
 
 def work(name: str, options: argparse.Namespace, scratch: Path, parent: Connection) -> None:
-    """Sends its results so far when it is ready, and all of them once it has had its turn."""
+    """Sends its results so far after each stage, and waits for its next turn."""
+
+    def end_stage() -> None:
+        if options.device != "cpu":
+            torch.cuda.empty_cache()  # all the workloads share the GPU's memory
+        parent.send(measurement.result)
+        parent.recv()
+
     if not options.warm:
         for variable in ("INGOT_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR"):
             os.environ[variable] = tempfile.mkdtemp(dir=scratch)
     workload = WORKLOADS[name]
     measurement = Measurement(workload, options.device, scratch / "gpu.lock")
+    end_stage()
     with measurement.recording_failure("ingot"):
         measurement.compile_ingot("ingot")
+    if not options.no_peer:
+        with measurement.recording_failure("peer"):
+            measurement.compile_peer()
+    end_stage()
+    with measurement.recording_failure("ingot"):
         if options.sm80 and workload.set == "throughput":
             measurement.compile_ingot("sm_80", target="sm_80")
         if options.onnx:
             measurement.compile_from_onnx()
-    if not options.no_peer:
-        with measurement.recording_failure("peer"):
-            measurement.compile_peer()
     if options.untuned:
         with measurement.recording_failure("untuned"):
-            measurement.compile_ingot("untuned", choose=lambda names: 0)
+            measurement.compile_ingot("untuned", shortlist=0)
     if options.dynamic and workload.ranges:
         with measurement.recording_failure("dynamic"):
             measurement.compile_ingot("dynamic", dynamic_shapes=workload.ranges)
-    parent.send(measurement.result)
-    parent.recv()
+    end_stage()
     with measurement.recording_failure("ingot"):
         measurement.finish(options.rounds, options.profile, options.host)
     parent.send(measurement.result)
@@ -129,9 +140,8 @@ def main() -> int:
     options = parse_options()
     options.out.mkdir(parents=True, exist_ok=True)
     machine = describe_machine(options.device)
-    # Each of the peer's compile threads is a process that imports PyTorch.
-    threads = max(4 * int(machine["cores"]) // len(options.workloads), 1)
-    os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", str(min(threads, int(machine["cores"]))))
+    threads = max(int(machine["cores"]) // options.jobs, 1)
+    os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", str(threads))
     os.environ.setdefault("OMP_NUM_THREADS", machine["cores"] if options.device == "cpu" else "2")
     results: dict[str, Any] = {}
     start = time.monotonic()
@@ -140,6 +150,9 @@ def main() -> int:
         try:
             for worker in workers.values():
                 worker.receive(start + options.timeout)
+            for jobs in (options.jobs, len(workers)):
+                with ThreadPoolExecutor(jobs) as pool:
+                    list(pool.map(lambda worker: worker.take_turn(options.timeout), workers.values()))
             print(f"{time.monotonic() - start:4.0f} s  all are ready", file=sys.stderr)
             for name, worker in workers.items():
                 worker.take_turn(options.timeout)

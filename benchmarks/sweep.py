@@ -43,7 +43,7 @@ def parse_options() -> argparse.Namespace:
     parser.add_argument(
         "--resume", action="store_true", help="keep the results in --out, and skip those that passed"
     )
-    parser.add_argument("--untuned", action="store_true", help="let the cost model choose the kernels")
+    parser.add_argument("--untuned", action="store_true", help="choose the kernels as without a GPU")
     parser.add_argument("--profile", action="store_true", help="add the time of each launch to the JSON")
     options = parser.parse_args()
     if unknown := [pattern for pattern in options.models if not fnmatch.filter(NAMES, pattern)]:

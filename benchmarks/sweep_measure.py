@@ -104,8 +104,9 @@ def measure(name: str, options: argparse.Namespace, lock: Path) -> Iterator[dict
 
     with turns.compiling() as seconds:
         try:
-            choose = (lambda names: 0) if options.untuned else None
-            model = compile_with(module, (), inputs, device=options.device, choose=choose)
+            model = compile_with(
+                module, (), inputs, device=options.device, shortlist=0 if options.untuned else None
+            )
             facts = {"whole": True, **({"launches": len(model.kernels)} if on_gpu else {})}
         except ingot.CompileError as error:
             facts = {"whole": False, "refusal": str(error)}

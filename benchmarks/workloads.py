@@ -153,7 +153,7 @@ WORKLOADS = {
     "bert:64": Workload("BERT-base, 64 x 384", bert_encoder, tokens(64, 384), "throughput", _TEXT),
     "vit:64": Workload("ViT-B/16, batch 64", vit, images(64), "throughput", _IMAGES),
     "minilm:64": Workload("MiniLM-L6, 64 x 128", minilm, tokens(64, 128), "throughput", _TEXT),
-    "unet:2": unet("SD 1.5 UNet, 2 x 64 x 64", "1.5", 64, "throughput"),
+    "unet:2": unet("SD 1.5 UNet, 2 x 64 x 64", "1.5", 64, "throughput", ranges=(_LATENT_AXES, None, None)),
     "vae:1": Workload(
         "SD VAE decoder, 512 x 512",
         vae_decoder,

@@ -4,7 +4,7 @@
 function(ingot_embed target folder namespace function)
   set(root ${PROJECT_SOURCE_DIR}/${folder})
   set(output ${PROJECT_BINARY_DIR}/generated/${function}.cpp)
-  file(GLOB_RECURSE files CONFIGURE_DEPENDS ${root}/*.cuh ${root}/*.h)
+  file(GLOB_RECURSE files CONFIGURE_DEPENDS ${root}/*.cuh ${root}/*.h ${root}/*.txt)
   add_custom_command(OUTPUT ${output} DEPENDS ${files} ${CMAKE_CURRENT_FUNCTION_LIST_FILE} VERBATIM
     COMMAND ${CMAKE_COMMAND} -D "files=${files}" -D root=${root} -D output=${output} -D namespace=${namespace}
             -D function=${function} -P ${CMAKE_CURRENT_FUNCTION_LIST_FILE})

@@ -24,7 +24,8 @@ void fence_async_shared();
 void wait_for_earlier_kernels();
 void sync_block();
 void sync_threads(unsigned barrier, unsigned threads);
-void sync_cluster();
+void arrive_in_cluster();
+void wait_for_cluster();
 
 void sync_warp();
 void converge(const char* instruction);  // for those with no other effect here
@@ -44,6 +45,7 @@ void sync_wave();
 float wave_shuffle_xor(float value, unsigned lane_mask);
 void mfma(float* sums, const void* a, const void* b, Operands operands);
 
+void prefetch_bytes(const void* first, unsigned bytes);
 void barrier_init(unsigned barrier, unsigned arrivals);
 void barrier_arrive(unsigned barrier, unsigned bytes, bool may_be_remote);
 void barrier_wait(unsigned barrier, unsigned parity);

@@ -119,6 +119,7 @@ bool finish_earlier_kernels() {
 void run_cluster(unsigned index) {
   cluster.ready.clear();
   cluster.in_cluster_sync.clear();
+  cluster.arrivals = 0;
   cluster.before_earlier_kernels.clear();
   for (unsigned rank = 0; rank < cluster.grid.cluster; ++rank) {
     reset_block(cluster.blocks[rank], index * cluster.grid.cluster + rank, rank);

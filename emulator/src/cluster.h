@@ -8,6 +8,7 @@
 #include <deque>
 #include <functional>
 #include <map>
+#include <optional>
 #include <span>
 #include <vector>
 
@@ -29,6 +30,7 @@ struct Thread {
   Block* block = nullptr;
   unsigned index = 0;
   bool exited = false;
+  std::optional<unsigned> cluster_phase;              // between its arrival and its wait
   const char* waiting_in = "";                        // the instruction
   const Barrier* waiting_for = nullptr;               // in barrier_wait
   uint32_t fenced_at = 0;                             // Block::clock at its latest proxy fence
@@ -107,6 +109,7 @@ struct Cluster {
   Grid grid;
   std::vector<Block> blocks;
   Waiters ready, in_cluster_sync, before_earlier_kernels;
+  unsigned phase = 0, arrivals = 0;  // of the cluster's barrier
   Thread* current = nullptr;
   unsigned part = 0;
 };

@@ -1,5 +1,6 @@
 // Every way in which threads wait for each other.
 #include <cstring>
+#include <utility>
 
 #include "memory.h"
 
@@ -19,6 +20,13 @@ size_t alive_in_cluster() {
   size_t alive = 0;
   for (const Block& block : cluster.blocks) alive += block.alive;
   return alive;
+}
+
+void advance_cluster() {
+  if (cluster.arrivals < alive_in_cluster()) return;
+  cluster.arrivals = 0;
+  ++cluster.phase;
+  wake(cluster.in_cluster_sync);
 }
 
 void meet(Waiters& waiters, size_t threads, const char* instruction) {
@@ -85,7 +93,8 @@ void release_waiters() {
   }
   if (block.counts_all_threads && block.named_barriers[0].size() == block.alive)
     wake(block.named_barriers[0]);
-  if (cluster.in_cluster_sync.size() == alive_in_cluster()) wake(cluster.in_cluster_sync);
+  if (this_thread().cluster_phase) fault("exits between arrive_in_cluster and wait_for_cluster");
+  advance_cluster();
 }
 
 void sync_warp() { collective("sync_warp", nullptr, nullptr); }
@@ -107,7 +116,18 @@ void sync_threads(unsigned barrier, unsigned threads) {
   meet(block.named_barriers[barrier], threads, "sync_threads");
 }
 
-void sync_cluster() { meet(cluster.in_cluster_sync, alive_in_cluster(), "sync_cluster"); }
+void arrive_in_cluster() {
+  if (this_thread().cluster_phase) fault("arrives in its cluster twice without wait_for_cluster");
+  this_thread().cluster_phase = cluster.phase;
+  ++cluster.arrivals;
+  advance_cluster();
+}
+
+void wait_for_cluster() {
+  const std::optional<unsigned> phase = std::exchange(this_thread().cluster_phase, std::nullopt);
+  if (!phase) fault("waits for its cluster without arrive_in_cluster");
+  if (*phase == cluster.phase) wait_in(cluster.in_cluster_sync, "wait_for_cluster");
+}
 
 Barrier& barrier_at(Block& block, unsigned offset) {
   const auto found = block.barriers.find(offset);

@@ -132,6 +132,13 @@ void start_load(Box box, unsigned address, unsigned barrier) {
 
 void tma_prefetch(const TensorCopy& copy) { read_map(copy, "a TMA prefetch"); }
 
+void prefetch_bytes(const void* first, unsigned bytes) {
+  const auto address = reinterpret_cast<uintptr_t>(first);
+  if ((address | bytes) % 16 != 0)
+    fault("a prefetch of {} bytes at {:#x} is not aligned to 16", bytes, address);
+  check_global(address, bytes, false, "a prefetch");
+}
+
 void tma_load(const TensorCopy& copy, unsigned barrier) {
   start_load(resolve_box(copy, false, "a TMA load"), copy.shared, barrier);
 }

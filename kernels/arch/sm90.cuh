@@ -36,10 +36,12 @@ INGOT_DEVICE void grow_registers() {
 
 // Clusters. A block's rank is its index modulo the cluster's size.
 
-// Waits for every thread of the cluster that has not exited.
-INGOT_DEVICE void sync_cluster() {
-  asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory");
-}
+// The halves of a barrier for every thread of the cluster that has not exited. It publishes what precedes a
+// fence_barrier_init, and no other stores: that would cost a fence across the whole GPU.
+INGOT_DEVICE void arrive_in_cluster() { asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory"); }
+INGOT_DEVICE void wait_for_cluster() { asm volatile("barrier.cluster.wait;" ::: "memory"); }
+
+INGOT_DEVICE void sync_cluster() { arrive_in_cluster(), wait_for_cluster(); }
 
 INGOT_DEVICE u32 address_in_block(u32 address, u32 rank) {
   u32 remote;
@@ -99,6 +101,10 @@ INGOT_DEVICE void tma_prefetch(const TensorMap& map, Coordinates at) {
   asm volatile("cp.async.bulk.prefetch.tensor.4d.L2.global [%0, {%1, %2, %3, %4}];"
                :
                : "l"(&map), "r"(at.x), "r"(at.y), "r"(at.z), "r"(at.w));
+}
+
+INGOT_DEVICE void prefetch_bytes(const void* first, u32 bytes) {
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(first), "r"(bytes));
 }
 
 INGOT_DEVICE void tma_load(u32 to, const TensorMap& map, Coordinates at, u32 barrier) {

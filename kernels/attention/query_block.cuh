@@ -22,10 +22,13 @@ class QueryBlock : public Sequence<Config, kQueries> {
   u32 tiles;             // to visit
   u32 first_column = 0;  // of the values, which several blocks share where registers cannot hold a row
 
+  // `warp` counts from the first that works on these queries.
   template <class Problem>
-  INGOT_DEVICE explicit QueryBlock(const Problem& problem) {
-    u32 task = block_index() / Config::value_parts, part = 0;
-    first_column = block_index() % Config::value_parts * Config::value_size;
+  INGOT_DEVICE explicit QueryBlock(const Problem& problem, u32 index = block_index(),
+                                   u32 warp = thread_index() / Lanes::width)
+      : warp_(warp) {
+    u32 task = index / Config::value_parts, part = 0;
+    first_column = index % Config::value_parts * Config::value_size;
     if constexpr (Config::split) part = task % problem.splits(), task /= problem.splits();
     this->locate(problem, task);
     const int begin = this->first_key(first_query), end = this->last_key(first_query + kQueries - 1) + 1;
@@ -59,7 +62,7 @@ class QueryBlock : public Sequence<Config, kQueries> {
   template <class Problem>
   INGOT_DEVICE void mask(const Problem& problem, float (&scores)[kKeys / 16 * Lanes::held], u32 visit,
                          bool is_last) const {
-    const u32 warp_query = first_query + thread_index() / Lanes::width * 16;
+    const u32 warp_query = first_query + warp_ * 16;
     const u32 last_query = queries - 1, final_key = keys - 1, tile_key = first_key_of(visit);
     const u32 kind = kSparse ? list()[1 + visit] % 4 : kScored;
     const auto apply = [&](auto at_edge) {
@@ -109,7 +112,7 @@ class QueryBlock : public Sequence<Config, kQueries> {
   template <class Problem, class Sums>
   INGOT_DEVICE void write(const Problem& problem, const float (&sums)[Config::value_size / 16 * Lanes::held],
                           const RunningSoftmax<Config, Sums>& softmax) const {
-    const u32 first_row = first_query + thread_index() / Lanes::width * 16 + Lanes::first_row();
+    const u32 first_row = first_query + warp_ * 16 + Lanes::first_row();
     const u32 matrix = Config::split ? block_index() / Config::value_parts : batch;
     float scale[2] = {1, 1};
     INGOT_UNROLL
@@ -176,7 +179,7 @@ class QueryBlock : public Sequence<Config, kQueries> {
     if (lane == 0) list()[0] = kept;
   }
 
-  u32 first_tile_;
+  u32 warp_, first_tile_;
 };
 
 }  // namespace ingot

@@ -1,5 +1,5 @@
 // Matmul and convolution on Hopper. One producer thread fills a ring of stages by TMA; one or two consumer
-// warpgroups multiply from it with wgmma. Blocks are persistent, except under split-k.
+// warpgroups multiply from it with wgmma. Blocks are persistent, unless they split k or reuse the ring.
 #pragma once
 
 #include "matmul/sm90_epilogue.cuh"
@@ -7,15 +7,24 @@
 
 namespace ingot {
 
+// After it the other blocks' barriers exist, and their inboxes are free.
+template <class Config>
+INGOT_DEVICE void meet_for_exchange() {
+  if constexpr (Config::reuses_ring) arrive_in_cluster();
+  wait_for_cluster();
+}
+
 // Under split-k each block of the cluster owns the rows of some warps, and gets the others' sums for them.
 // They are added in a fixed order, so every run gives the same bits.
 template <class Config>
 INGOT_DEVICE void exchange_partial_sums(float (&sums)[Config::tile_n / 2], u32 rank, u32 warp, u32 lane) {
   using Layout = MatmulLayout<Config>;
   constexpr int kOthers = Config::split_k - 1;
-  const u32 shared = shared_address(shared_memory()), owner = warp % Config::split_k;
-  const u32 inbox = Layout::partials + warp / Config::split_k * kOthers * Layout::partial_bytes + lane * 16;
+  const u32 shared = shared_address(shared_memory()), owner = Layout::finisher_of(warp);
+  const u32 inbox =
+      Layout::partials + warp % Layout::finishing_warps * kOthers * Layout::partial_bytes + lane * 16;
   const u32 landed = shared + Layout::partials_landed + 8 * warp;
+  meet_for_exchange<Config>();
   if (rank != owner) {
     const u32 slot = rank - (rank > owner ? 1 : 0);
     const u32 to = address_in_block(shared + inbox + slot * Layout::partial_bytes, owner);
@@ -27,7 +36,7 @@ INGOT_DEVICE void exchange_partial_sums(float (&sums)[Config::tile_n / 2], u32 r
   }
   if (lane == 0) barrier_expect(landed, kOthers * Layout::partial_bytes);
   barrier_wait(landed, 0);
-  INGOT_UNROLL
+  INGOT_ROLLED
   for (int slot = 0; slot < kOthers; ++slot) {
     INGOT_UNROLL
     for (int i = 0; i < Config::tile_n / 2; i += 4) {
@@ -65,12 +74,12 @@ INGOT_DEVICE constexpr u32 turn_lanes() {
   return 1;
 }
 
-template <class Config, class Problem>
+template <class Config, class Epilogue, class Problem>
 INGOT_DEVICE void consume(const Problem& problem, const Schedule<Config>& schedule, u32 shared, u32 warp) {
   using Layout = MatmulLayout<Config>;
   constexpr u32 kTurns = Config::ping_pong ? 2 : 1;
   const u32 lane = thread_index() % 32, group = warp / 4;
-  const bool owns_rows = warp % Config::split_k == schedule.rank % Config::split_k;
+  const bool owns_rows = Layout::finisher_of(warp) == schedule.rank % Config::split_k;
   const auto release = [&](u32 stage) {
     const u32 empty = shared + Layout::empty + 8 * stage;
     if constexpr (Config::multicast > 1) {
@@ -80,8 +89,8 @@ INGOT_DEVICE void consume(const Problem& problem, const Schedule<Config>& schedu
     }
   };
 
-  WarpEpilogue<Config, Problem> epilogue(problem, warp, lane);
-  typename WarpEpilogue<Config, Problem>::Sums sums = {};
+  Epilogue epilogue(problem, warp, lane);
+  typename Epilogue::Sums sums = {};
   RingPosition<Config::stages> ring;
   u32 unit = schedule.first_unit, turn_parity = group ^ 1;
   if (Config::ping_pong && group == 1) unit += schedule.unit_stride, ring.skip(schedule.steps);
@@ -100,6 +109,8 @@ INGOT_DEVICE void consume(const Problem& problem, const Schedule<Config>& schedu
       barrier_wait(shared + Layout::turn + 8 * group, turn_parity);
       turn_parity ^= 1;
     }
+    // Or the compiler may put their zeros between the multiplications, which ptxas then serialises.
+    if constexpr (Config::split_k > 1) pin_registers(sums[0]);
     u32 previous = 0;
     INGOT_ROLLED
     for (u32 step = 0; step < schedule.steps; ++step, ring.advance()) {
@@ -123,11 +134,12 @@ INGOT_DEVICE void consume(const Problem& problem, const Schedule<Config>& schedu
 
     if constexpr (Config::split_k > 1) exchange_partial_sums<Config>(sums[0], schedule.rank, warp, lane);
     if (owns_rows) epilogue.finish(sums);
+    if constexpr (Config::split_k > 1 || Config::reuses_ring) break;
   }
   epilogue.drain();
 }
 
-template <class Config, class Problem>
+template <class Config, template <class, class> class Epilogue = WarpEpilogue, class Problem>
 INGOT_DEVICE void matmul(const Problem& problem) {
   using Layout = MatmulLayout<Config>;
   const u32 shared = shared_address(shared_memory()), warp = warp_uniform(thread_index() / 32);
@@ -150,11 +162,15 @@ INGOT_DEVICE void matmul(const Problem& problem) {
   }
   let_later_kernels_start();
   const Schedule<Config> schedule(problem);
-  if constexpr (Layout::cluster > 1) {
+  if constexpr (Config::multicast > 1) {
     sync_cluster();
   } else {
     sync_block();
   }
+  // A counted matmul has clusters with nothing to do.
+  const bool exchanges = Config::split_k > 1 && schedule.first_unit < schedule.units;
+  // All warps arrive here or none does: on an H100, a producer that arrived alone hung the block.
+  if (exchanges && !Config::reuses_ring) arrive_in_cluster();
 
   // A third warpgroup, mostly idle, exists only to hand its registers to the consumers.
   constexpr bool kTradeRegisters = Config::threads == 384;
@@ -163,9 +179,10 @@ INGOT_DEVICE void matmul(const Problem& problem) {
   if (warp >= Layout::warps) {
     if constexpr (kTradeRegisters) shrink_registers<kProducerRegisters>();
     if (warp == Layout::warps && elect_one()) produce(problem, schedule, shared);
+    if (exchanges) sync_warp(), meet_for_exchange<Config>();
   } else {
     if constexpr (kTradeRegisters) grow_registers<(504 - kProducerRegisters) / 2>();
-    consume(problem, schedule, shared, warp);
+    consume<Config, Epilogue<Config, Problem>>(problem, schedule, shared, warp);
   }
   // A block must stay while its partner can still arrive on its barriers.
   if constexpr (Config::multicast > 1) sync_cluster();

@@ -34,7 +34,7 @@ class WarpEpilogue {
   }
 
   INGOT_DEVICE void start() {
-    if constexpr (Config::has_norm) norms_.load(problem_, tile_.m, warp_, lane_);
+    if constexpr (Config::has_norm) norms_.load(problem_, tile_, warp_, lane_);
     if constexpr (shares_columns_early()) share_columns();
   }
 
@@ -80,6 +80,9 @@ class WarpEpilogue {
       INGOT_UNROLL
       for (int column = 0; column < Layout::strip_width; column += 16) {
         finish_block(sums[strip / kStripsAcross], strip, column, pairs[column / 16]);
+        if constexpr (Config::tma_store)
+          store_matrices(block_address<Layout::strip_width>(buffer(strip), lane_, column),
+                         pairs[column / 16]);
       }
       if constexpr (Config::tma_store) {
         fence_async_shared();
@@ -106,7 +109,7 @@ class WarpEpilogue {
     if (Config::tma_store && elect_one()) tma_wait_stores<0>();
   }
 
- private:
+ protected:
   static constexpr int kStripsAcross = Layout::out_n / Layout::strip_width;
   static constexpr int kColumnLoads = (Layout::out_n + 127) / 128;
   static_assert(!Config::tma_store || Layout::strips % Config::strip_buffers == 0);
@@ -120,7 +123,8 @@ class WarpEpilogue {
 
   INGOT_DEVICE u32 buffer(int strip) const {
     constexpr int kBuffers = Config::tma_store ? Config::strip_buffers : 1;
-    return shared_ + Layout::strip_buffers + (warp_ * kBuffers + strip % kBuffers) * Layout::strip_bytes;
+    return shared_ + Layout::strip_buffers +
+           (warp_ % Layout::finishing_warps * kBuffers + strip % kBuffers) * Layout::strip_bytes;
   }
 
   // With a norm the main loop has no registers to spare for them, and has to wait for loads anyway.
@@ -155,13 +159,13 @@ class WarpEpilogue {
   INGOT_DEVICE void finish_block(const float (&sums)[Config::tile_n / 2], int strip, int column,
                                  u32 (&pairs)[4]) const {
     const int in_tile = strip % kStripsAcross * Layout::strip_width + column;
-    const u32 address = block_address<Layout::strip_width>(buffer(strip), lane_, column);
     Vec<float, 4> columns[Config::column_operands + 1];
     INGOT_UNROLL
     for (int c = 0; c < Config::column_operands; ++c) {
       columns[c] = reinterpret_cast<const Vec<float, 4>*>(shared_columns(c) + in_tile)[lane_ % 4];
     }
-    if constexpr (Config::tile_operand) load_matrices(pairs, address);
+    if constexpr (Config::tile_operand)
+      load_matrices(pairs, block_address<Layout::strip_width>(buffer(strip), lane_, column));
 
     INGOT_UNROLL
     for (int pair = 0; pair < 4; ++pair) {
@@ -197,7 +201,6 @@ class WarpEpilogue {
         }
       }
     }
-    if constexpr (Config::tma_store) store_matrices(address, pairs);
   }
 
   const Problem& problem_;

@@ -26,18 +26,28 @@ struct MatmulLayout {
   static constexpr int strips = row_blocks * out_n / strip_width;
   static constexpr int partial_bytes = 16 * Config::tile_n * 4;  // one warp's sums
 
-  // Offsets. Codegen adds up the same parts, and the kernel checks that it agrees.
-  static constexpr int strip_buffers = Config::stages * stage_bytes;
-  static constexpr int partials = strip_buffers + warps * Config::strip_buffers * strip_bytes;
-  static constexpr int columns =
-      partials + blocks_of(warps, Config::split_k) * (Config::split_k - 1) * partial_bytes;
+  // Under split-k each block finishes the rows of some neighbouring warps, which have a scheduler each.
+  static constexpr int finishing_warps = blocks_of(warps, Config::split_k);
+  static INGOT_DEVICE u32 finisher_of(u32 warp) { return warp * Config::split_k / warps; }
+
+  // Offsets. Codegen adds up the same parts, and the kernel checks that it agrees. A block with one tile may
+  // use the ring's memory again: for its partial sums, or if it attends, for its strips.
+  static constexpr int ring_bytes = Config::stages * stage_bytes;
+  static constexpr int strips_bytes = finishing_warps * Config::strip_buffers * strip_bytes;
+  static constexpr int partials_bytes = finishing_warps * (Config::split_k - 1) * partial_bytes;
+  static constexpr int reused_bytes = !Config::reuses_ring ? 0
+                                      : Config::attends    ? strips_bytes
+                                                           : partials_bytes;
+  static constexpr int strip_buffers = Config::reuses_ring && Config::attends ? 0 : ring_bytes;
+  static constexpr int partials = Config::reuses_ring ? 0 : ring_bytes + strips_bytes;
+  static constexpr int columns = ring_bytes + strips_bytes + partials_bytes - reused_bytes;
   static constexpr int full = columns + Config::groups * Config::column_operands * out_n * 4;
   static constexpr int empty = full + 8 * Config::stages;
   static constexpr int turn = empty + 8 * Config::stages;
   static constexpr int tile_operand_landed = turn + 8 * 2;
   static constexpr int partials_landed = tile_operand_landed + 8 * warps;
   static constexpr int votes = partials_landed + 8 * warps;
-  static_assert(votes + 4 * warps <= Config::shared_bytes);
+  static_assert(votes + 4 * warps <= Config::shared_bytes && reused_bytes <= ring_bytes);
   static_assert(Config::split_k == 1 || (row_blocks == 1 && !Config::ping_pong && Config::multicast == 1));
 };
 

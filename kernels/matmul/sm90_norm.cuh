@@ -73,11 +73,12 @@ class RowNorms {
   static constexpr int kRows = 2 * Layout::row_blocks;
 
  public:
-  INGOT_DEVICE void load(const Problem& problem, u32 first_row, u32 warp, u32 lane) {
+  INGOT_DEVICE void load(const Problem& problem, Tile tile, u32 warp, u32 lane) {
     bool any_offset = false;
     INGOT_UNROLL
     for (int i = 0; i < kRows; ++i) {
-      const auto row = smaller<typename Problem::Index>(first_row + row_of(i, lane), problem.m() - 1);
+      const auto row = (Config::attends ? tile.batch * problem.m() : 0) +
+                       smaller<typename Problem::Index>(tile.m + row_of(i, lane), problem.m() - 1);
       if constexpr (Config::norm_parts == 0) {
         moments_[i] = problem.moments(0, row, 0);
       } else {

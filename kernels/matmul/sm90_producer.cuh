@@ -111,7 +111,8 @@ INGOT_DEVICE void produce(const Problem& problem, const Schedule<Config>& schedu
     }
     // With a single wave there is time for one row of tiles to bring the rest as far as L2.
     if constexpr (!Config::transposed_b && Config::multicast == 1) {
-      if (schedule.units <= schedule.unit_stride && schedule.tile(schedule.first_unit).m == 0) {
+      const Tile tile = schedule.tile(schedule.first_unit);
+      if (schedule.units <= schedule.unit_stride && (Config::attends ? tile.batch : tile.m) == 0) {
         for (u32 step = early; step < schedule.steps; ++step, ahead.advance()) ahead.prefetch_b();
       }
     }
@@ -139,6 +140,12 @@ INGOT_DEVICE void produce(const Problem& problem, const Schedule<Config>& schedu
     Walk next(problem, schedule, schedule.tile(unit));
     feed(next);
   }
+
+  // Memory would be idle while this kernel ends and the next starts.
+  const u32 share = blocks_of<u32>(problem.next_bytes(), 16 * block_count()) * 16,
+            first = block_index() * share;
+  if (first < problem.next_bytes())
+    prefetch_bytes(problem.next_weights() + first, smaller<u32>(share, problem.next_bytes() - first));
 }
 
 }  // namespace ingot

@@ -56,6 +56,7 @@ void add_candidates(Variant& variant, const Shared& problem, const Machine& mach
                               work.heads, work.queries, work.keys, problem->head_size().max(),
                               problem->value_size().max(), op.band.before, op.band.after, op.block_size,
                               op.score.steps.size(), op.is_packed() ? " packed" : "");
+  if (on_wgmma && !problem->parts) variant.attention = problem;
   variant.contents = contents_at(*problem, at);
   variant.candidates = on_wgmma ? sm90_attention_candidates(problem, at, most_keys)
                                 : tiled_attention_candidates(problem, at, machine);
@@ -136,11 +137,20 @@ Variants lower_attention(const Site& site) {
 
   constexpr int64_t kShort = 128;
   const Size keys = problem->longest_keys();
-  Variants variants = split_range(keys, {kShort},
-                                  {product(site.node->shape), problem->keys(), problem->head_size(),
-                                   problem->sequences(), product(problem->op.longest)});
-  for (Variant& variant : variants)
-    add_candidates(variant, problem, site.machine, &variant == &variants.back() ? keys.max() : kShort);
+  const Shape sizes{product(site.node->shape), problem->keys(), problem->head_size(), problem->sequences(),
+                    product(problem->op.longest)};
+  const Variants by_keys = split_range(keys, {kShort}, sizes);
+  Variants variants;
+  for (const Variant& range : by_keys) {
+    // Small blocks serve best while each can have a multiprocessor to itself.
+    SymbolValues lengths;
+    for (const Symbol& symbol : keys.symbols()) lengths[symbol.name] = range.sample.at(symbol.name);
+    for (Variant variant : split_range(problem->runs(64), {kMultiprocessors}, sizes, lengths)) {
+      variant.when = range.when & variant.when;
+      add_candidates(variant, problem, site.machine, &range == &by_keys.back() ? keys.max() : kShort);
+      variants.push_back(std::move(variant));
+    }
+  }
   split_keys(*problem, site, variants);
   return unless_empty(problem->keys(), problem->result, variants, plain);
 }

@@ -8,14 +8,13 @@ namespace ingot::codegen {
 namespace {
 
 // Every symbol the same fraction of the way up its range, on a logarithmic scale.
-SymbolValues sample_at(const Shape& sizes, double fraction) {
-  SymbolValues values;
+SymbolValues sample_at(const Shape& sizes, double fraction, SymbolValues values) {
   for (const Size& size : sizes) {
     for (const Symbol& symbol : size.symbols()) {
       const auto low = static_cast<double>(std::max<int64_t>(symbol.min, 1)),
                  high = static_cast<double>(symbol.max);
-      values[symbol.name] =
-          std::clamp<int64_t>(std::llround(low * std::pow(high / low, fraction)), symbol.min, symbol.max);
+      values.try_emplace(symbol.name, std::clamp<int64_t>(std::llround(low * std::pow(high / low, fraction)),
+                                                          symbol.min, symbol.max));
     }
   }
   return values;
@@ -44,21 +43,27 @@ Variants only(Rendered rendered) {
   return {{.candidates = {{.render = [rendered = std::move(rendered)] { return rendered; }}}}};
 }
 
-Variants split_range(const Size& measure, const std::vector<int64_t>& limits, const Shape& sizes) {
+Variants split_range(const Size& measure, const std::vector<int64_t>& limits, const Shape& sizes,
+                     const SymbolValues& fixed) {
   Variants variants;
-  Condition above;
+  int64_t least = measure.min();
+  const auto above = [&] { return variants.empty() ? Condition{} : at_least(measure, least); };
   for (const int64_t limit : limits) {
     // A range that covers less than a doubling is not worth a kernel.
-    if (limit < measure.min() || limit * 2 > measure.max()) continue;
+    if (limit * 2 > measure.max()) continue;
     double low = 0, high = 1;
     for (int i = 0; i < 20; ++i) {
       const double middle = (low + high) / 2;
-      (measure.evaluate(sample_at(sizes, middle)) <= limit ? low : high) = middle;
+      (measure.evaluate(sample_at(sizes, middle, fixed)) <= limit ? low : high) = middle;
     }
-    variants.push_back({.when = above & at_most(measure, limit), .sample = sample_at(sizes, low)});
-    above = at_least(measure, limit + 1);
+    // Nor is one that the sizes step over.
+    SymbolValues sample = sample_at(sizes, low, fixed);
+    if (const int64_t reached = measure.evaluate(sample); reached < least || reached > limit) continue;
+    variants.push_back(
+        {.when = above() & at_most(measure, limit), .sample = std::move(sample), .least = least});
+    least = limit + 1;
   }
-  variants.push_back({.when = above, .sample = sample_at(sizes, 1)});
+  variants.push_back({.when = above(), .sample = sample_at(sizes, 1, fixed), .least = least});
   return variants;
 }
 

@@ -111,8 +111,9 @@ inline Size divisor(const Size& size) { return size == 0 ? 1 : size; }
 // For a step that has nothing to tune.
 Variants only(Rendered rendered);
 // Splits the range of `measure` at the given values. Each variant gets its condition and a sample near the
-// top of its range, with values for every symbol of `sizes`.
-Variants split_range(const Size& measure, const std::vector<int64_t>& limits, const Shape& sizes);
+// top of its range, with values for every symbol of `sizes`. Those in `fixed` keep theirs.
+Variants split_range(const Size& measure, const std::vector<int64_t>& limits, const Shape& sizes,
+                     const SymbolValues& fixed = {});
 // The tiled kernels cannot run over an empty axis. Where `size` can be 0 while the result has elements,
 // `plain` serves.
 Variants unless_empty(const Size& size, const View& result, Variants fast,

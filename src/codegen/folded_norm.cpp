@@ -6,8 +6,8 @@
 namespace ingot::codegen {
 namespace {
 
-// A dynamic matmul changes kernels at the first of these, and a static one may merge up to the second.
-constexpr int64_t kFewestMerged = 513, kMostInPlace = 1024;
+// A dynamic matmul changes kernels there, so that none waits for a merge that it does not use.
+constexpr int64_t kMostInPlace = 2048;
 
 const Names kMomentsAt{"part", "row", "field"};
 
@@ -26,7 +26,7 @@ Variants lower_moment_merge(const FoldedNorm& norm) {
   writer.write_function(norm.merged, kMomentsAt, 2);
   Variants variants = only(writer.finish(
       {"merge_moments", "row_moments.cuh", "merge_row_moments", ceil_div(rows, kThreads / 4), kThreads}));
-  variants[0].when = at_least(rows, kFewestMerged);
+  variants[0].when = at_least(rows, kMostInPlace + 1);
   return variants;
 }
 

@@ -15,7 +15,8 @@ Variants lower_product(const Machine& machine, const Product& product) {
 }
 
 Variants split_by_rows(const Product& product) {
-  return split_range(product.batches() * product.m(), {128, 512, 2048, 8192, 65536},
+  return split_range(product.batches() * product.m(),
+                     {64, 128, 256, 512, 768, 1024, 2048, 4096, 8192, 16384, 65536},
                      {product.batches(), product.m(), ingot::product(product.b.layout.shape())});
 }
 

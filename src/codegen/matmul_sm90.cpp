@@ -1,55 +1,15 @@
 // Renders kernels/matmul/sm90.cuh.
+#include "codegen/matmul_sm90.h"
+
 #include <algorithm>
 #include <memory>
 
 #include "codegen/folded_norm.h"
 #include "codegen/map.h"
-#include "codegen/matmul.h"
-#include "codegen/matmul_tiles.h"
 #include "codegen/tma.h"
 
 namespace ingot::codegen {
 namespace {
-
-// How each of the epilogue's operands reaches it, and how the result leaves.
-struct Staging {
-  std::vector<int> places;  // in `staged`: the columns, the tile operand, the gate, a norm's mean and scale
-  std::vector<View> columns;
-  std::optional<View> tile;
-  bool tma_store = false;
-  std::optional<View> moments;
-};
-
-Staging plan_staging(const Product& product) {
-  const size_t most_columns = product.norm ? 6 : 3;
-  const Finish& finish = product.finish;
-  const auto moves_by_tma = [&](const View& view) {
-    return view.dtype == product.a.dtype && tma_can_describe(view) &&
-           divisible(product.n(), row_alignment(view.dtype));
-  };
-  Staging staging{.places = std::vector<int>(finish.operands.size(), -1),
-                  .tma_store = moves_by_tma(finish.result)};
-  const size_t loaded = finish.operands.size() - (product.norm ? 2 : 0);
-  for (size_t i = 0; i < loaded; ++i) {
-    const View& view = finish.operands[i];
-    if (product.gate && product.gate->operand == i) continue;
-    if (computed_type(view.dtype) == "float" && !varies_along(view.layout, 0) &&
-        !varies_along(view.layout, 1) && staging.columns.size() < most_columns) {
-      staging.places[i] = static_cast<int>(staging.columns.size());
-      staging.columns.push_back(view.regrouped({{2}}));
-    }
-  }
-  if (product.gate) staging.places[product.gate->operand] = static_cast<int>(staging.columns.size()) + 1;
-  for (size_t i = loaded; i < finish.operands.size(); ++i)
-    staging.places[i] = static_cast<int>(staging.columns.size() + 2 + i - loaded);
-  if (finish.moments && staging.tma_store) staging.moments = finish.moments->place();
-  for (size_t i = 0; i < loaded && staging.tma_store && !staging.tile; ++i) {
-    if (staging.places[i] >= 0 || !moves_by_tma(finish.operands[i])) continue;
-    staging.places[i] = static_cast<int>(staging.columns.size());
-    staging.tile = finish.operands[i];
-  }
-  return staging;
-}
 
 int instructions_in(const ir::Expr& expr) {
   int count = 0;
@@ -92,6 +52,8 @@ void render_config(Writer& writer, const Product& product, const Staging& stagin
                 "multicast = {};",
                 tiles.tile_m, tiles.tile_n, tiles.stages, tiles.groups, tiles.split_k, tiles.multicast));
   writer.flag("ping_pong", tiles.ping_pong);
+  writer.flag("attends", tiles.attends);
+  writer.flag("reuses_ring", tiles.reuses_ring);
   writer.flag("convolution", product.patches.has_value());
   writer.flag("gated", tiles.gated);
   writer.flag("transposed_b", product.transposed_b);
@@ -110,10 +72,59 @@ void render_config(Writer& writer, const Product& product, const Staging& stagin
   writer.constant("strip_buffers", tiles.strip_buffers);
 }
 
-Rendered render(const Product& product, const Staging& staging, const MatmulShape& shape,
-                const MatmulTiles& tiles) {
+}  // namespace
+
+Staging plan_staging(const Product& product, bool attends) {
+  const size_t most_columns = product.norm ? 6 : 3;
   const Finish& finish = product.finish;
-  Writer writer;
+  const auto moves_by_tma = [&](const View& view) {
+    return view.dtype == product.a.dtype && tma_can_describe(view) &&
+           divisible(product.n(), row_alignment(view.dtype));
+  };
+  Staging staging{.places = std::vector<int>(finish.operands.size(), -1),
+                  .tma_store = attends || moves_by_tma(finish.result)};
+  const size_t loaded = finish.operands.size() - (product.norm ? 2 : 0);
+  for (size_t i = 0; i < loaded; ++i) {
+    const View& view = finish.operands[i];
+    if (product.gate && product.gate->operand == i) continue;
+    if (computed_type(view.dtype) == "float" && !varies_along(view.layout, 0) &&
+        !varies_along(view.layout, 1) && staging.columns.size() < most_columns) {
+      staging.places[i] = static_cast<int>(staging.columns.size());
+      staging.columns.push_back(view.regrouped({{2}}));
+    }
+  }
+  if (product.gate) staging.places[product.gate->operand] = static_cast<int>(staging.columns.size()) + 1;
+  for (size_t i = loaded; i < finish.operands.size(); ++i)
+    staging.places[i] = static_cast<int>(staging.columns.size() + 2 + i - loaded);
+  if (finish.moments && staging.tma_store) staging.moments = finish.moments->place();
+  for (size_t i = 0; i < loaded && staging.tma_store && !attends && !staging.tile; ++i) {
+    if (staging.places[i] >= 0 || !moves_by_tma(finish.operands[i])) continue;
+    staging.places[i] = static_cast<int>(staging.columns.size());
+    staging.tile = finish.operands[i];
+  }
+  return staging;
+}
+
+MatmulShape shape_at(const Product& product, const Staging& staging, const SymbolValues& at) {
+  const Size steps = steps_of(product);
+  return {product.batches().evaluate(at),
+          product.m().evaluate(at),
+          product.n().evaluate(at) * (product.gate ? 2 : 1),
+          steps.evaluate(at),
+          steps.min(),
+          product.patches.has_value(),
+          product.transposed_b,
+          staging.tma_store,
+          staging.tile.has_value(),
+          product.gate.has_value(),
+          static_cast<int>(staging.columns.size()),
+          instructions_in(product.finish.expr) + (staging.moments ? 4 : 0),
+          product.norm.has_value()};
+}
+
+Entry render_sm90_product(Writer& writer, const Product& product, const Staging& staging,
+                          const MatmulTiles& tiles, bool merges_in_place) {
+  const Finish& finish = product.finish;
   render_config(writer, product, staging, tiles);
   if (product.patches) {
     render_patches(writer, product, *product.patches, tiles.tile_m);
@@ -121,20 +132,21 @@ Rendered render(const Product& product, const Staging& staging, const MatmulShap
     render_tensor_map(writer, "a", product.a, 64, tiles.tile_m);
   }
   const int b_rows = tiles.gated ? tiles.out_n() : tiles.tile_n / tiles.multicast;
-  render_tensor_map(writer, "b", product.b, 64, product.transposed_b ? 64 : b_rows);
+  if (!tiles.attends) render_tensor_map(writer, "b", product.b, 64, product.transposed_b ? 64 : b_rows);
   if (product.gate) render_tensor_map(writer, "gate", product.gate->b, 64, b_rows);
   if (staging.tile) render_tensor_map(writer, "tile", *staging.tile, tiles.strip_width(), 16);
   const int lanes = staging.tma_store || is_vector(finish.result.layout, 2, 2) ? 2 : 1;
   const Names coordinates{"batch", "row", "column"};
-  if (staging.tma_store) {
-    render_tensor_map(writer, "out", finish.result, tiles.strip_width(), 16, true);
-  } else {
+  if (!staging.tma_store) {
     writer.write_function(finish.result, coordinates, lanes);
+  } else if (!tiles.attends) {
+    render_tensor_map(writer, "out", finish.result, tiles.strip_width(), 16, true);
   }
+  writer.prefetch_functions(product.b);
 
   if (staging.moments)
     writer.write_function(*staging.moments, {"i", "row", "j"}, finish.moments->cell_width > 0 ? 1 : 2);
-  if (product.norm) render_norm(writer, *product.norm, merges_in_place(shape.m));
+  if (product.norm) render_norm(writer, *product.norm, merges_in_place);
 
   writer.member(formatted("static constexpr int lanes = {};", lanes));
   writer.size_function("batches", product.batches());
@@ -152,39 +164,35 @@ Rendered render(const Product& product, const Staging& staging, const MatmulShap
   const int cluster = tiles.split_k * tiles.multicast;
   const Size units = product.batches() * ceil_div(product.m(), int64_t{tiles.tile_m} * tiles.multicast) *
                      ceil_div(product.n(), tiles.out_n());
-  const Size clusters = tiles.split_k > 1 ? units : min(units, kMultiprocessors * tiles.resident / cluster);
-  return writer.finish({formatted("{}_{}", product.patches ? "convolution" : "matmul", tiles),
-                        "matmul/sm90.cuh", "matmul", clusters * cluster, tiles.threads(), tiles.shared_bytes,
-                        cluster, tiles.resident});
+  const Size clusters = tiles.split_k > 1 || tiles.reuses_ring
+                            ? units
+                            : min(units, kMultiprocessors * tiles.resident / cluster);
+  return {formatted("{}_{}", product.patches ? "convolution" : "matmul", tiles),
+          "matmul/sm90.cuh",
+          "matmul",
+          clusters * cluster,
+          tiles.threads(),
+          tiles.shared_bytes,
+          cluster,
+          tiles.resident};
 }
 
-}  // namespace
-
 Variants lower_sm90_product(const Product& product) {
-  const auto shared = std::make_shared<std::pair<Product, Staging>>(product, plan_staging(product));
-  const Staging& staging = shared->second;
-  const Size steps = steps_of(product);
+  const auto shared = std::make_shared<const Product>(product);
+  const auto staging = std::make_shared<const Staging>(plan_staging(product));
   Variants variants = split_by_rows(product);
   for (Variant& variant : variants) {
-    const SymbolValues& at = variant.sample;
-    const MatmulShape shape{product.batches().evaluate(at),
-                            product.m().evaluate(at),
-                            product.n().evaluate(at) * (product.gate ? 2 : 1),
-                            steps.evaluate(at),
-                            steps.min(),
-                            product.patches.has_value(),
-                            product.transposed_b,
-                            staging.tma_store,
-                            staging.tile.has_value(),
-                            product.gate.has_value(),
-                            static_cast<int>(staging.columns.size()),
-                            instructions_in(product.finish.expr) + (staging.moments ? 4 : 0),
-                            product.norm.has_value()};
+    const MatmulShape shape = shape_at(product, *staging, variant.sample);
+    const bool in_place = merges_in_place(variant.least);
     variant.problem = to_string(shape);
-    if (product.norm) variant.contents.push_back(plain_moments(*product.norm, merges_in_place(shape.m)));
+    variant.product = shared;
+    if (product.norm) variant.contents.push_back(plain_moments(*product.norm, in_place));
     for (const MatmulTiles& tiles : matmul_candidates(shape)) {
-      variant.candidates.push_back({to_string(tiles), estimate_seconds(shape, tiles), [shared, shape, tiles] {
-                                      return render(shared->first, shared->second, shape, tiles);
+      variant.candidates.push_back({to_string(tiles), estimate_seconds(shape, tiles), [=] {
+                                      Writer writer;
+                                      const Entry entry =
+                                          render_sm90_product(writer, *shared, *staging, tiles, in_place);
+                                      return writer.finish(entry);
                                     }});
     }
     sort_candidates(variant);

@@ -1,6 +1,7 @@
 #include "codegen/matmul_tiles.h"
 
 #include <algorithm>
+#include <bit>
 #include <cmath>
 
 #include "base/format.h"
@@ -27,13 +28,15 @@ std::vector<MatmulTiles> tile_shapes() {
 // Gives the ring what the other parts of kernels/matmul/sm90_layout.cuh leave. False if that is too little.
 bool divide_shared_memory(const MatmulShape& shape, MatmulTiles& tiles) {
   const int budget = (kSharedBytes + 1024) / tiles.resident - 1024;  // the driver keeps 1 KiB for each block
-  const int warps = tiles.groups * 4, stage = (tiles.tile_m + tiles.tile_n) * 128;
+  const int warps =
+      static_cast<int>(blocks_of(int64_t{tiles.groups} * 4, tiles.split_k));  // that finish rows
+  const int stage = (tiles.tile_m + tiles.tile_n) * 128;
   const int strips = tiles.sums() * (tiles.gated ? 1 : 2) / tiles.strip_width();
-  const int partials =
-      static_cast<int>(blocks_of(warps, tiles.split_k)) * (tiles.split_k - 1) * 16 * tiles.tile_n * 4;
+  const int partials = warps * (tiles.split_k - 1) * 16 * tiles.tile_n * 4;
   const int barriers = 384;
   const auto fixed_bytes = [&](int buffers) {
-    return warps * buffers * 16 * tiles.strip_width() * 2 + partials +
+    const int strip_bytes = warps * buffers * 16 * tiles.strip_width() * 2;
+    return (tiles.attends && tiles.reuses_ring ? 0 : strip_bytes) + (tiles.reuses_ring ? 0 : partials) +
            tiles.groups * shape.column_operands * tiles.out_n() * 4 + barriers;
   };
   const int64_t rounds = blocks_of(tile_count(shape, tiles), int64_t{kMultiprocessors} * tiles.resident);
@@ -44,8 +47,15 @@ bool divide_shared_memory(const MatmulShape& shape, MatmulTiles& tiles) {
   };
 
   tiles.strip_buffers = shape.tma_store ? strips : 0;
+  // Partial sums in the ring cost a barrier across the cluster, and may buy stages.
+  if (const int apart = stages_with(tiles.strip_buffers); tiles.split_k > 1 && apart < 5) {
+    tiles.reuses_ring = true;
+    const int stages = stages_with(tiles.strip_buffers);
+    tiles.reuses_ring = stages > apart && stages * stage >= partials;
+  }
   // Results can leave through fewer buffers, in turn, where that buys a stage.
-  for (int fewer = strips - 1; fewer >= 2 && shape.tma_store && !shape.tile_operand; --fewer) {
+  for (int fewer = strips - 1; fewer >= 2 && shape.tma_store && !shape.tile_operand && !tiles.attends;
+       --fewer) {
     const int stages = stages_with(tiles.strip_buffers);
     if (strips % fewer == 0 && stages < 5 && stages_with(fewer) > stages) tiles.strip_buffers = fewer;
   }
@@ -75,11 +85,17 @@ bool is_sensible(const MatmulShape& shape, const MatmulTiles& tiles) {
 
 }  // namespace
 
+// Problems that agree up to the semicolon are alike enough to share an entry of the shipped table.
 std::string to_string(const MatmulShape& shape) {
+  constexpr int64_t kManyRows = 65536;
+  const auto step =
+      std::max<int64_t>(static_cast<int64_t>(std::bit_floor(static_cast<uint64_t>(shape.m))) / 4, 64);
+  const int64_t rows = shape.m > kManyRows / 2 ? kManyRows : blocks_of(shape.m, step) * step;
   return formatted(
-      "{} {}x{}x{}x{}{}{}{}{}{} columns={} cost={}", shape.convolution ? "convolution" : "matmul",
-      shape.batches, shape.m, shape.n, shape.steps * 64, shape.transposed_b ? " transposed" : "",
+      "{} {}x{}x{}x{}{}{}{}{}{}; rows={}{} columns={} cost={}", shape.convolution ? "convolution" : "matmul",
+      shape.batches, rows, shape.n, shape.steps * 64, shape.transposed_b ? " transposed" : "",
       shape.tma_store ? "" : " scattered", shape.tile_operand ? " residual" : "", shape.gated ? " gated" : "",
+      shape.epilogue_cost >= 8 && !shape.tile_operand ? " activation" : "", shape.m,
       shape.normed ? " normed" : "", shape.column_operands, shape.epilogue_cost);
 }
 
@@ -103,6 +119,15 @@ std::vector<MatmulTiles> matmul_candidates(const MatmulShape& shape) {
     }
   }
   return candidates;
+}
+
+MatmulTiles attending_tiles(const MatmulShape& shape, int rows, bool ping_pong) {
+  MatmulTiles tiles{rows, 192, rows > 64 || ping_pong ? 2 : 1, ping_pong};
+  tiles.attends = true, tiles.reuses_ring = !ping_pong;
+  MatmulShape endless = shape;  // so that the ring fills shared memory, and can hold the strips
+  endless.steps = 1 << 20, endless.batches = 1;
+  divide_shared_memory(endless, tiles);
+  return tiles;
 }
 
 // In clocks of the busiest multiprocessor. The constants are a least-squares fit to the tuner's timings on an

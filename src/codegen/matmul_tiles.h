@@ -24,6 +24,8 @@ struct MatmulTiles {
   int resident = 1;  // blocks that fit on a multiprocessor
   int split_k = 1, multicast = 1;
   bool gated = false;
+  bool attends = false;
+  bool reuses_ring = false;  // for partial sums, or if it attends, for its strips
   int stages = 0, strip_buffers = 0, shared_bytes = 0;
 
   int sums() const { return tile_m * tile_n / 128 / (ping_pong ? 1 : groups); }  // registers of a thread
@@ -35,6 +37,8 @@ struct MatmulTiles {
 std::string to_string(const MatmulShape& shape);
 std::string to_string(const MatmulTiles& tiles);
 std::vector<MatmulTiles> matmul_candidates(const MatmulShape& shape);
+// For kernels/attention/projected.cuh.
+MatmulTiles attending_tiles(const MatmulShape& shape, int rows, bool ping_pong);
 double estimate_seconds(const MatmulShape& shape, const MatmulTiles& tiles);
 
 }  // namespace ingot::codegen

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <functional>
+#include <memory>
 
 #include "codegen/layout.h"
 #include "codegen/machine.h"
@@ -35,6 +36,10 @@ struct Rendered {
   plan::Launch launch;  // grid, arguments, reads and writes
   Pieces pieces;
   std::vector<Access> accesses;
+  // For a kernel that brings the next one's weights into L2: the first of two arguments, which say where they
+  // are and how many bytes to bring. Until link_prefetches, they name its own weights, and no bytes.
+  std::optional<size_t> prefetch;
+  int64_t weight_bytes = 0;
 };
 
 struct Candidate {
@@ -50,6 +55,9 @@ struct Content {
   std::function<int64_t(int64_t)> value;
 };
 
+struct Product;
+struct AttentionProblem;
+
 // How to do a step over one range of sizes.
 struct Variant {
   Condition when;
@@ -57,6 +65,10 @@ struct Variant {
   std::string problem;                // all that decides which candidate is fastest
   std::vector<Candidate> candidates;  // the best estimate first
   std::vector<Content> contents;
+  int64_t least = 0;  // of the measure that the range was split by
+  // On Hopper's own kernels, what they compute.
+  std::shared_ptr<const Product> product;
+  std::shared_ptr<const AttentionProblem> attention;
 };
 
 struct Step {
@@ -81,9 +93,13 @@ struct Program {
 };
 
 Program lower(const ir::Graph& graph, const Machine& machine);
+// Lets attention project its own queries, keys and values, at the sizes where that is faster.
+void fuse_projections(Program& program);
 // Lets small steps of the run that do not depend on each other share a launch. It takes for granted that no
 // element of a buffer is written twice.
 void group_steps(Program& program);
+// `run` has the kernels of each step of the run.
+void link_prefetches(const std::vector<std::vector<Rendered*>>& run);
 Rendered render_strided_copy();
 // Fills Plan::buffers and the sizes of the blocks, from the plan's ports, weights and launches.
 void plan_memory(const std::vector<BufferInfo>& buffers, plan::Plan& plan);

@@ -104,6 +104,16 @@ void Writer::write_function(const View& view, const Names& coordinates, int lane
     fail(ErrorKind::Internal, "a store of {} lanes is misaligned", lanes);
 }
 
+void Writer::prefetch_functions(const View& own) {
+  prefetch_ = fields_.size();
+  const int64_t width = size_of(own.dtype);
+  const bool is_known = own.is_weight && own.layout.is_static();
+  if (is_known) weight_bytes_ = (own.layout.span().constant() * width) / 16 * 16;
+  const plan::Pointer start{own.buffer, is_known ? own.layout.offset * width : 0};
+  function("const char* next_weights()", {formatted("return {};", add_field("const char*", 'p', start))});
+  function("u32 next_bytes()", {formatted("return {};", add_field("u32", 's', plan::Integer{0}))});
+}
+
 void Writer::tensor_map(const std::string& name, plan::TensorMap map, bool is_written) {
   add_once(is_written ? writes_ : reads_, map.base.buffer);
   fields_.push_back({"TensorMap", name, std::move(map)});
@@ -218,6 +228,7 @@ Rendered Writer::finish(const Entry& entry) const {
   rendered.pieces = {entry.header, entry.body, structs, entry.blocks_per_multiprocessor, is_counted_};
   rendered.kernel = {name, source, "", entry.threads, entry.shared_bytes, entry.cluster};
   rendered.launch.grid[0] = entry.blocks;
+  rendered.prefetch = prefetch_, rendered.weight_bytes = weight_bytes_;
   rendered.launch.reads = reads_;
   rendered.launch.writes = writes_;
   return rendered;

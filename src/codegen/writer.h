@@ -44,6 +44,8 @@ class Writer {
   // view's strides must not be negative.
   void address_functions(const std::string& name, const View& view, const Names& coordinates);
   void write_function(const View& view, const Names& coordinates, int lanes);
+  // `next_weights()` and `next_bytes()`: see Rendered::prefetch.
+  void prefetch_functions(const View& own);
   void tensor_map(const std::string& name, plan::TensorMap map, bool is_written);
 
   // Expressions, for use in those members.
@@ -71,6 +73,8 @@ class Writer {
   std::vector<int> reads_, writes_;
   bool wide_ = false;  // indices need 64 bits
   bool is_counted_ = false;
+  std::optional<size_t> prefetch_;
+  int64_t weight_bytes_ = 0;
 };
 
 // The members of Config that kernels/cores_*.cuh need. `rows` are the lengths of the operands' rows.

@@ -54,7 +54,7 @@ void Race::upload(const codegen::Content& content, const gpu::Bindings& bindings
 std::vector<float> Race::sample_result(const codegen::View& result, const gpu::Bindings& bindings) {
   if (!is_half(result.dtype) && result.dtype != DType::F32) return {};
   const int64_t width = size_of(result.dtype), span = result.layout.span().evaluate(bindings.symbols);
-  const int64_t count = std::min<int64_t>(span, 1 << 17);
+  const int64_t count = std::min<int64_t>(span, 1 << 15);
   const gpu::Address first =
       bindings.buffers[result.buffer] + result.layout.offset.evaluate(bindings.symbols) * width;
   std::vector<std::byte> bytes(count * width);

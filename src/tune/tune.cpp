@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <atomic>
+#include <deque>
 #include <sstream>
 #include <thread>
 
@@ -13,6 +14,7 @@
 #include "tune/nvrtc.h"
 #include "tune/race.h"
 #include "tune/rehearsal.h"
+#include "tune/table.h"
 
 namespace ingot::tune {
 
@@ -101,8 +103,9 @@ std::string machine_key(const codegen::Program& program, const Options& options)
                    codegen::kernel_headers_checksum());
 }
 
-// The cost models err, but not by half.
-size_t shortlist_of(const Variant& variant, size_t most) {
+// The cost models err, but not by half. With many ranges each gets fewer, which costs under 1% on average.
+size_t shortlist_of(const Step& step, const Variant& variant, size_t most) {
+  if (step.variants.size() > 4) most = (most * 5 + 7) / 8;
   const std::vector<Candidate>& all = variant.candidates;
   size_t count = 1;
   while (count < std::min(most, all.size()) && all[count].estimate < 1.5 * all[0].estimate) ++count;
@@ -118,7 +121,7 @@ void time_candidates(const codegen::Program& program, const Options& options, Ra
           variant.candidates[0].estimate > kLongestTimed || !rankings.try_emplace(variant.problem).second) {
         continue;
       }
-      const size_t count = shortlist_of(variant, options.shortlist);
+      const size_t count = shortlist_of(step, variant, options.shortlist);
       Contest contest{&step, &variant, machine_key(program, options) + variant.problem};
       for (size_t i = 0; i < count; ++i) contest.key += "\n" + variant.candidates[i].name;
       if (const std::optional<std::string> record = cache_get("choices", contest.key)) {
@@ -184,9 +187,13 @@ void try_in_place(const codegen::Program& program, const std::vector<Guard>& gua
     }
   }
   std::vector<plan::Kernel*> kernels;
-  for (Role& role : roles) {
-    for (Rendered& player : role.players) kernels.push_back(&player.kernel);
+  std::vector<std::vector<Rendered*>> run;
+  for (size_t i = 0; i < roles.size(); ++i) {
+    if (i == 0 || roles[i].step != roles[i - 1].step) run.emplace_back();
+    for (Rendered& player : roles[i].players)
+      kernels.push_back(&player.kernel), run.back().push_back(&player);
   }
+  codegen::link_prefetches(run);
   compile_all(kernels, program.machine, "compiling candidates", options);
   if (options.progress) options.progress("timing candidates", 0, 1);
   const std::map<std::string, size_t> cast = rehearse(*options.timer, program, roles, problems);
@@ -206,8 +213,8 @@ const Candidate& choose(const Variant& variant, const Rankings& rankings, const 
     return variant.candidates.at(options.choose(names));
   }
   const auto found = rankings.find(variant.problem);
-  return found == rankings.end() || found->second.empty() ? variant.candidates.at(0)
-                                                          : named(variant, found->second[0]);
+  const bool is_timed = found != rankings.end() && !found->second.empty();
+  return named(variant, is_timed ? found->second[0] : tabled_choice(variant.problem));
 }
 
 }  // namespace
@@ -215,11 +222,11 @@ const Candidate& choose(const Variant& variant, const Rankings& rankings, const 
 void choose_kernels(const codegen::Program& program, const Options& options, plan::Plan& plan) {
   Rankings rankings;
   try {
-    if (options.timer != nullptr && !options.choose) {
+    if (options.timer != nullptr && options.shortlist > 0 && !options.choose) {
       time_candidates(program, options, rankings);
       try_in_place(program, plan.guards, options, rankings);
     }
-  } catch (const gpu::OutOfMemory&) {  // tuning is optional: the cost model decides the rest
+  } catch (const gpu::OutOfMemory&) {  // tuning is optional: the table and the cost model decide the rest
   }
 
   std::map<std::string, int> by_source;
@@ -228,12 +235,24 @@ void choose_kernels(const codegen::Program& program, const Options& options, pla
     if (is_new) plan.kernels.push_back(kernel);
     return entry->second;
   };
+  std::deque<Rendered> kernels_chosen;
+  std::vector<std::vector<Rendered*>> run;
+  for (const Step& step : program.steps) {
+    run.emplace_back();
+    for (const Variant& variant : step.variants) {
+      if (variant.when.never()) continue;
+      kernels_chosen.push_back(choose(variant, rankings, options).render());
+      if (!step.result.is_weight) run.back().push_back(&kernels_chosen.back());
+    }
+  }
+  codegen::link_prefetches(run);
   for (const Step& step : program.steps) {
     const bool prepares = step.result.is_weight;
     std::vector<plan::Launch>& launches = prepares ? plan.prepare : plan.run;
     for (const Variant& variant : step.variants) {
       if (variant.when.never()) continue;
-      Rendered chosen = choose(variant, rankings, options).render();
+      Rendered chosen = std::move(kernels_chosen.front());
+      kernels_chosen.pop_front();
       plan::Launch& launch = chosen.launch;
       launch.kernel = index_of(chosen.kernel);
       launch.when = variant.when;

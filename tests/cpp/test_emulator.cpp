@@ -208,6 +208,12 @@ TEST_F(Emulator, SendsWithinACluster) {
   ASSERT_EQ(run_body(body), "no error");
   EXPECT_EQ(std::vector(out, out + 2), (std::vector{11.0F, 10.0F}));
   EXPECT_THAT(run_body(replaced(body, "sync_cluster();", "")), HasSubstr("of block 1 before barrier_init"));
+  const auto with = [&](const std::string& halves) {
+    return run_body(replaced(body, "sync_cluster();", halves));
+  };
+  EXPECT_EQ(with("arrive_in_cluster(); wait_for_cluster();"), "no error");
+  EXPECT_THAT(with("wait_for_cluster();"), HasSubstr("without arrive_in_cluster"));
+  EXPECT_THAT(with("sync_cluster(); arrive_in_cluster();"), HasSubstr("exits between"));
 }
 
 }  // namespace

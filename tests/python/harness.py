@@ -56,8 +56,8 @@ class Case:
         references, names, failures = self.references(self.inputs), [None], {}
 
         def choose(index, offered):
-            names[:] = offered
-            return index
+            names[:] = max(names, offered, key=len)
+            return min(index, len(offered) - 1)
 
         for index, _ in enumerate(names):
             model = self.compile(backend, choose=functools.partial(choose, index))

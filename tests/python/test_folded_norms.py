@@ -56,7 +56,14 @@ def test_a_norm_keeps_its_launch_where_that_is_faster(shape):
 
 
 @pytest.mark.parametrize(
-    ("rows", "width", "dynamic"), [(200, 1056, None), (2000, 1664, [{0: Dim("rows", min=1024, max=2000)}])]
+    ("rows", "width", "dynamic"),
+    [
+        (200, 1056, None),
+        *(
+            (rows, width, [{0: Dim("rows", min=1024, max=rows)}])
+            for rows, width in [(2000, 1664), (8200, 416)]
+        ),
+    ],
 )
 @pytest.mark.parametrize("gpu", [on("gpu", "sm_90")])
 def test_every_candidate(rows, width, dynamic, gpu):

@@ -53,6 +53,12 @@ def test_each_kind_of_matmul(hopper, candidate, shape):
     linear(*shape).check(hopper, candidate)
 
 
+@pytest.mark.parametrize(("candidate", "depth"), [("128x256_split2", 640), ("128x160_split4", 1288)])
+def test_partial_sums_that_land_in_the_ring(hopper, candidate, depth):
+    (kernel,) = linear(130, 264, depth).check(hopper, candidate).kernels
+    assert "reuses_ring = true" in kernel.source
+
+
 @pytest.mark.parametrize(
     "candidate",
     ["128x256_warps8_depth64", "128x128_warps4_depth128", "256x64_warps4_depth64", "32x32_warps4_depth128"],

@@ -15,11 +15,15 @@ struct Coordinates {
 };
 
 using emulator::address_in_block;
+using emulator::arrive_in_cluster;
 using emulator::barrier_init;
 using emulator::barrier_wait;
 using emulator::fence_async_shared;
-using emulator::sync_cluster;
+using emulator::prefetch_bytes;
 using emulator::sync_threads;
+using emulator::wait_for_cluster;
+
+inline void sync_cluster() { arrive_in_cluster(), wait_for_cluster(); }
 
 // PTX does not say which lane is elected, so a kernel that counts on lane 0 should fail here.
 inline bool elect_one() {

@@ -1,0 +1,97 @@
+"""Tunes common layers on an H100, and writes the table that compiles without a GPU choose from."""
+
+from __future__ import annotations
+
+import argparse
+import os
+import tempfile
+from pathlib import Path
+
+import torch
+from products import ChannelsLast
+from torch import nn
+from torch.export import Dim
+
+from ingot._compile import compile_with
+
+MOST_ROWS = 65536  # each range of rows up to it gets an entry
+SIDE = 8  # of the images, whose number makes the rows
+TRANSFORMER_WIDTHS = (384, 512, 768, 1024, 1280)
+BOTTLENECK_WIDTHS = (64, 128, 256, 512)
+CONVOLUTION_WIDTHS = (64, 128, 256, 320, 512, 640, 1280)
+SHORTLIST = 12
+SEAL_BYTES = 16  # a cache entry starts with its checksum
+
+
+Inputs = list[torch.Tensor]
+
+
+class Layer(nn.Module):
+    """With or without a residual."""
+
+    def __init__(self, *modules: nn.Module) -> None:
+        super().__init__()
+        self.body = nn.Sequential(*modules)
+
+    def forward(self, inputs: Inputs) -> torch.Tensor:
+        return sum(inputs[1:], self.body(inputs[0]))
+
+
+def linear(depth: int, width: int, *after: nn.Module, residual: bool = False) -> tuple[Layer, Inputs]:
+    inputs = [torch.zeros(2, depth), torch.zeros(2, width)]
+    return Layer(nn.Linear(depth, width), *after), inputs[: 1 + residual]
+
+
+def catalogue() -> list[tuple[Layer, Inputs]]:
+    layers = []
+    for width in TRANSFORMER_WIDTHS:
+        layers += [linear(width, 3 * width), linear(width, width, residual=True)]
+        layers += [linear(width, 4 * width, nn.GELU()), linear(4 * width, width, residual=True)]
+    for width in BOTTLENECK_WIDTHS:
+        layers += [linear(4 * width, width, nn.ReLU()), linear(width, 4 * width, residual=True)]
+    for width in CONVOLUTION_WIDTHS:
+        convolution = ChannelsLast(width, width, 3, padding=1)
+        layers.append((Layer(convolution, nn.ReLU()), [torch.zeros(2, SIDE, SIDE, width)]))
+    return layers
+
+
+def tune(layer: Layer, inputs: Inputs) -> None:
+    axes = {0: Dim("count", min=1, max=MOST_ROWS // inputs[0][0, ..., 0].numel())}
+    compile_with(
+        layer.half().eval(),
+        ([x.half() for x in inputs],),
+        dynamic_shapes=([axes] * len(inputs),),
+        target="sm_90",
+        device="cuda:0",
+        shortlist=SHORTLIST,
+    )
+
+
+def winners(cache: Path) -> list[str]:
+    """A record has the problem on its first line, and the best candidate on its second."""
+    records = (path.read_text()[SEAL_BYTES:].splitlines() for path in (cache / "choices").iterdir())
+    return sorted(
+        f"{problem.partition(';')[0]}; {best.split()[0]}"
+        for problem, best, *_ in records
+        if problem.startswith(("matmul ", "convolution "))
+    )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--out", type=Path, default=Path(__file__).parents[1] / "src/tune/tables/sm_90.txt")
+    out = parser.parse_args().out
+    if not torch.cuda.is_available():
+        parser.error("PyTorch finds no GPU")
+    with tempfile.TemporaryDirectory() as cache:
+        os.environ["INGOT_CACHE_DIR"] = cache
+        for layer, inputs in catalogue():
+            tune(layer, inputs)
+        lines = winners(Path(cache))
+    heading = f"# Made by benchmarks/make_table.py on an {torch.cuda.get_device_name()}."
+    out.write_text("\n".join([heading, *lines, ""]))
+    print(f"{out} has {len(lines)} choices")
+
+
+if __name__ == "__main__":
+    main()

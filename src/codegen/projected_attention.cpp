@@ -75,6 +75,8 @@ std::optional<Fusion> match(const Product& projection, const AttentionProblem& a
     if (i < 3 ? !third : attention.inputs[i].buffer == projected.buffer) return std::nullopt;
     if (third) fusion.panels[i] = *third;
   }
+  // Results replace the queries, so those must not be the keys or values too.
+  if (std::count(fusion.panels.begin(), fusion.panels.end(), fusion.panels[0]) > 1) return std::nullopt;
   Finish& finish = fusion.product.finish;
   std::vector<View*> views{&finish.result};
   for (View& operand : finish.operands) views.push_back(&operand);

@@ -66,6 +66,11 @@ def test_the_thirds_may_come_in_any_order(hopper):
     layer(FULL, 50, 1, 64, order=(2, 0, 1)).check(hopper, uses="projected")
 
 
+@pytest.mark.parametrize("order", [(0, 0, 2), (0, 1, 0), (0, 1, 1)], ids=str)
+def test_a_third_that_serves_twice(hopper, order):
+    layer(FULL, 100, 1, 64, depth=16, order=order).check(hopper)
+
+
 def test_separate_projections_with_a_mask_and_a_bias(hopper):
     def function(x, mask, wq, wk, wv, bias):
         scores = bias.masked_fill(~mask[:, None, None], -math.inf)

@@ -40,6 +40,10 @@ def floor_us(summary: str, later: Sequence[str]) -> float:
         operations = 2 * results * math.prod(b[1:])
         read = min(math.prod(a), results // b[0] * math.prod(b[1:-1]) * a[-1])  # a stride may skip pixels
         elements = read + math.prod(b) + results
+    elif kind == "projection":  # with its attention
+        rows = a[0] * a[2]
+        operations = 2 * rows * math.prod(b) + 4 * math.prod(a) * a[2]
+        elements = rows * b[1] + math.prod(b) + math.prod(a)
     elif kind == "attention":
         operations, elements = 4 * math.prod(a) * b[-2], 2 * (math.prod(a) + math.prod(b))
     return max(operations / OPERATIONS_PER_US, 2 * elements / BYTES_PER_US)

@@ -19,7 +19,7 @@ SIDE = 8  # of the images, whose number makes the rows
 TRANSFORMER_WIDTHS = (384, 512, 768, 1024, 1280)
 BOTTLENECK_WIDTHS = (64, 128, 256, 512)
 CONVOLUTION_WIDTHS = (64, 128, 256, 320, 512, 640, 1280)
-SHORTLIST = 12
+SHORTLIST = 8
 SEAL_BYTES = 16  # a cache entry starts with its checksum
 
 

@@ -17,7 +17,8 @@ void link_prefetches(const std::vector<std::vector<Rendered*>>& run) {
       plan::Launch& launch = kernel->launch;
       auto& pointer = std::get<plan::Pointer>(launch.arguments[*kernel->prefetch]);
       if (kernel->weight_bytes > 0) own = {pointer, std::min(kernel->weight_bytes, kMostBytes)};
-      if (!next) continue;
+      // Beside few blocks, the next kernel is resident early and fetches for itself.
+      if (!next || launch.grid[0].max() <= kMultiprocessors / 2) continue;
       pointer = next->first;
       if (std::find(launch.reads.begin(), launch.reads.end(), pointer.buffer) == launch.reads.end())
         launch.reads.push_back(pointer.buffer);

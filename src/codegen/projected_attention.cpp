@@ -135,15 +135,15 @@ Rendered render(const Fusion& fusion, const MatmulTiles& tiles) {
   return rendered;
 }
 
-// Both estimates are clocks on an H100, times its multiprocessors. They are sizes, so that a dynamic model
-// can compare them at each call.
+// Both estimates follow timings of either form on an H100. They are clocks, times its multiprocessors. They
+// are sizes, so that a dynamic model can compare them at each call.
 Size fused_clocks(const Fusion& fusion, const MatmulTiles& tiles) {
   const Size rounds = ceil_div(fusion.tiles(), kMultiprocessors);
-  const int64_t loop = fusion.steps() * std::max(tiles.tile_m * 13 / 2, 600);
+  const int64_t loop = fusion.steps() * std::max(tiles.tile_m * 13 / 2, tiles.ping_pong ? 680 : 450);
   const Size tail = 1000 + 12 * tiles.tile_m + fusion.length() * (tiles.tile_m * fusion.heads_each() / 8);
   constexpr int64_t kStart = 3000;
-  return kMultiprocessors * (tiles.ping_pong ? kStart + loop + tail + (rounds - 1) * max(loop, tail)
-                                             : rounds * (kStart + loop + tail));
+  const Size first = kStart + loop + tail;
+  return kMultiprocessors * (tiles.ping_pong ? first + (rounds - 1) * max(loop, tail) : first);
 }
 
 Size separate_clocks(const Fusion& fusion) {
@@ -161,13 +161,12 @@ Variants fused_variants(const std::shared_ptr<const Fusion>& fusion, const Symbo
     for (const bool ping_pong : {false, true}) {
       // Ping-pong hides one tile's attention behind the next one's projection. The longest tiles are too
       // large.
-      const bool has_both = rows < kLongest;
-      if (ping_pong && !has_both) continue;
+      if (ping_pong && rows == kLongest) continue;
       const Condition is_one_wave = at_most(fusion->tiles(), kMultiprocessors);
       const MatmulTiles tiles = attending_tiles(shape, rows, ping_pong);
       const Size clocks = fused_clocks(*fusion, tiles);
       Condition when = at_least(length, rows / 2 + 1) & at_most(length, rows) & at_least(fusion->tiles(), 1);
-      if (has_both) when = when & (ping_pong ? !is_one_wave : is_one_wave);
+      when = when & (ping_pong ? !is_one_wave : is_one_wave);
       when = when & at_most(clocks, separate_clocks(*fusion));
       if (when.never()) continue;
       const double seconds = static_cast<double>(clocks.evaluate(sample)) / kMultiprocessors / kClockHertz;
@@ -222,9 +221,12 @@ void fuse_projections(Program& program) {
     fusion->projection = projecting.variants[0].candidates.at(0).render();
     fusion->attending = attending.variants[0].candidates.at(0).render();
 
+    const std::string summary =
+        formatted("projection + attention, {} x {}", attention->inputs[0].layout.shape(),
+                  Shape{projection->n(), projection->a.layout.size(2)});
     Step& fused = added[i];
     fused = {fused_variants(std::make_shared<Fusion>(std::move(*fusion)), attending.variants[0].sample),
-             attending.result, attending.layers, "projection + " + attending.summary};
+             attending.result, attending.layers, summary};
     ir::add_layers(fused.layers, projecting.layers);
     for (const Variant& taken : fused.variants) {
       for (Step* step : {&projecting, &attending}) {

@@ -89,15 +89,17 @@ class Stage {
 bool is_short_run(const codegen::Program& program, const SymbolValues& sizes) {
   constexpr double kLaunch = 1.5e-6, kEachByteWritten = 1e-12;
   double seconds = 0;
+  int launches = 0;
   for (const codegen::Step& step : program.steps) {
     for (const codegen::Variant& variant : step.variants) {
       if (step.result.is_weight || !variant.when.holds(sizes)) continue;
+      ++launches;
       const int64_t bytes = product(step.result.layout.shape()).evaluate(sizes) * size_of(step.result.dtype);
       seconds +=
           std::max(variant.candidates[0].estimate, kLaunch + kEachByteWritten * static_cast<double>(bytes));
     }
   }
-  return seconds < kShortRun;
+  return launches > 1 && seconds < kShortRun;
 }
 
 std::map<std::string, size_t> rehearse(gpu::Device& device, const codegen::Program& program,

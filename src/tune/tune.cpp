@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <atomic>
 #include <deque>
+#include <set>
 #include <sstream>
 #include <thread>
 
@@ -103,9 +104,9 @@ std::string machine_key(const codegen::Program& program, const Options& options)
                    codegen::kernel_headers_checksum());
 }
 
-// The cost models err, but not by half. With many ranges each gets fewer, which costs under 1% on average.
-size_t shortlist_of(const Step& step, const Variant& variant, size_t most) {
-  if (step.variants.size() > 4) most = (most * 5 + 7) / 8;
+// The cost models err, but not by half. Among many problems each gets fewer, which costs under 1% on average.
+size_t shortlist_of(const Variant& variant, size_t most, size_t problems) {
+  if (problems > 16) most = (most * 5 + 7) / 8;
   const std::vector<Candidate>& all = variant.candidates;
   size_t count = 1;
   while (count < std::min(most, all.size()) && all[count].estimate < 1.5 * all[0].estimate) ++count;
@@ -114,6 +115,10 @@ size_t shortlist_of(const Step& step, const Variant& variant, size_t most) {
 
 // Ranks the candidates of each problem that has a choice.
 void time_candidates(const codegen::Program& program, const Options& options, Rankings& rankings) {
+  std::set<std::string> problems;
+  for (const Step& step : program.steps) {
+    for (const Variant& variant : step.variants) problems.insert(variant.problem);
+  }
   std::vector<Contest> contests;
   for (const Step& step : program.steps) {
     for (const Variant& variant : step.variants) {
@@ -121,7 +126,7 @@ void time_candidates(const codegen::Program& program, const Options& options, Ra
           variant.candidates[0].estimate > kLongestTimed || !rankings.try_emplace(variant.problem).second) {
         continue;
       }
-      const size_t count = shortlist_of(step, variant, options.shortlist);
+      const size_t count = shortlist_of(variant, options.shortlist, problems.size());
       Contest contest{&step, &variant, machine_key(program, options) + variant.problem};
       for (size_t i = 0; i < count; ++i) contest.key += "\n" + variant.candidates[i].name;
       if (const std::optional<std::string> record = cache_get("choices", contest.key)) {

@@ -1,6 +1,7 @@
 """Runs a whole Stable Diffusion 1.5 pipeline in fp16, with random weights, in PyTorch and then through Ingot.
 
-Prints JSON: each side's time, peak device memory and error against fp32, and the time of a LoRA swap.
+Prints JSON: each side's time, peak device memory and error against fp32, and for each of three LoRAs
+the time of the swap and of the pipeline after it.
 """
 
 from __future__ import annotations
@@ -8,6 +9,7 @@ from __future__ import annotations
 import argparse
 import gc
 import json
+import statistics
 import sys
 import time
 from collections.abc import Callable
@@ -47,12 +49,15 @@ def main() -> None:
         size = {"height": options.side, "width": options.side, "num_inference_steps": steps}
         return pipe("a cat", latents=latents.to(pipe.unet.dtype), output_type="pt", **size).images.cpu()
 
+    def seconds() -> float:
+        return statistics.median(timed(draw) for _ in range(3))
+
     def measure() -> dict[str, Any]:
         gc.collect()
         torch.cuda.empty_cache()
         result = {"error": relative_error(draw(), exact)}
         if on_gpu:  # memory is at its peak, since neither allocator gives any back
-            result |= {"device_mb": device_mb(), "seconds": timed(draw)}
+            result |= {"device_mb": device_mb(), "seconds": seconds()}
         return result
 
     exact = draw()
@@ -61,14 +66,14 @@ def main() -> None:
     start = time.perf_counter()
     ingot.diffusers.accelerate(pipe, options.side, options.side, device=options.device)
     compile_s = time.perf_counter() - start
-    results["ingot"] = measure() | {"compile_s": compile_s}
+    results["ingot"] = measure() | {"compile_s": compile_s, "lora_swaps_s": [], "seconds_with_lora": []}
 
     # The first call after a change merges the adapter and sets the weights.
-    layers, swaps = ["to_q", "to_k", "to_v", "to_out.0"], []
+    layers = ["to_q", "to_k", "to_v", "to_out.0"]
     for name in ("first", "second", "third"):
         pipe.unet.add_adapter(peft.LoraConfig(r=32, target_modules=layers, init_lora_weights=False), name)
-        swaps.append(timed(lambda: draw(1)) - timed(lambda: draw(1)))
-    results["ingot"] |= {"lora_swaps_s": swaps, "seconds_with_lora": timed(draw)}
+        results["ingot"]["lora_swaps_s"].append(timed(lambda: draw(1)) - timed(lambda: draw(1)))
+        results["ingot"]["seconds_with_lora"].append(seconds())
     print(json.dumps(results, indent=1))
 
 

@@ -14,6 +14,7 @@ namespace ingot::python {
 // dense memory is shared instead.
 HostTensor to_host_tensor(nanobind::handle tensor, bool borrows = false);
 
+void bind_dictionaries(nanobind::module_& core);
 void bind_graph(nanobind::module_& core);
 void bind_tensor(nanobind::module_& core);
 void bind_model(nanobind::module_& core);

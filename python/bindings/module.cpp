@@ -63,6 +63,7 @@ NB_MODULE(_core, core) {
   nb::set_leak_warnings(false);  // a model in a global may rightly outlive the interpreter
   nb::register_exception_translator(ingot::python::translate);
   ingot::python::bind_environment(core);
+  ingot::python::bind_dictionaries(core);
   ingot::python::bind_graph(core);
   ingot::python::bind_probe(core);
   ingot::python::bind_tensor(core);

@@ -1,9 +1,11 @@
 """ingot.diffusers.accelerate on tiny pipelines, against the same pipelines in PyTorch."""
 
+import gc
 import logging
 import pathlib
 import runpy
 import sys
+import weakref
 
 import diffusers
 import peft
@@ -152,6 +154,38 @@ def test_a_pipeline_that_has_an_adapter_already(config, is_merged):
     fast.unet.disable_adapters(), plain.unet.disable_adapters()
     assert_same(fast, plain)
     assert fast.unet.forward.models
+
+
+@pytest.mark.parametrize("backend", [BACKENDS[0], on("gpu", "sm_90")])
+def test_every_kind_of_adapter_is_merged_where_the_pipeline_runs(backend, said):
+    plain = stable_diffusion()
+    fast = accelerated(plain, said, **backend)
+    on_layers = {"r": 2, "target_modules": ["to_k", "conv2"]}
+    kinds = {
+        "lora": peft.LoraConfig(**on_layers, init_lora_weights=False),
+        "dora": peft.LoraConfig(**on_layers, init_lora_weights=False, use_dora=True),
+        "loha": peft.LoHaConfig(**on_layers, init_weights=False),
+        "lokr": peft.LoKrConfig(**on_layers, init_weights=False),
+        "oft": peft.OFTConfig(oft_block_size=4, target_modules=["to_v"], init_weights=False),
+    }
+    without = images(plain)
+    for name, config in kinds.items():
+        for pipe in (fast, plain):
+            torch.manual_seed(1)
+            pipe.unet.add_adapter(config, name)
+        exact = images(plain)
+        assert (exact - without).abs().max() > 1e-3, name
+        assert_accurate(images(fast).cpu(), exact, exact)
+        assert fast.unet.forward.models and said() == []
+        fast.unload_lora_weights(), plain.unload_lora_weights()
+
+
+def test_a_pipeline_that_is_dropped_frees_its_models(said):
+    fast = accelerated(stable_diffusion(), said)
+    model = weakref.ref(fast.unet.forward.models[0][1])
+    del fast
+    gc.collect()
+    assert model() is None
 
 
 def test_autocast_changes_nothing_inside_a_part(said):

@@ -51,6 +51,11 @@ class Engine:
     @property
     def memory(self) -> tuple[int, int, int, int]: ...
 
+class Dictionaries:
+    def __init__(self, dictionaries: Sequence[dict[Any, Any]], /) -> None: ...
+    def are_unchanged(self) -> bool:
+        """Whether each still has the very same keys and values."""
+
 def compile(
     source: graph.Graph,
     target: str,

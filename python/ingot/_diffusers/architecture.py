@@ -103,7 +103,7 @@ def describe(root: nn.Module) -> str:
     return repr(sorted(described, key=lambda each: each[0]))
 
 
-def shallow_copy(module: nn.Module) -> Any:
+def _shallow_copy(module: nn.Module) -> Any:
     """With tables of children, tensors and hooks of its own, and without what Ingot has put in."""
     twin = object.__new__(type(module))
     for name, value in vars(module).items():
@@ -115,7 +115,7 @@ def shallow_copy(module: nn.Module) -> Any:
 def skeleton(module: Any, dtype: torch.dtype) -> nn.Module:
     """A copy to trace, on the host and in `dtype`. Nothing writes its weights, so they take no memory."""
     module = module.get_base_layer() if is_adapted(module) else module
-    twin = shallow_copy(module)
+    twin = _shallow_copy(module)
     twin.training = False
     for table in (twin._parameters, twin._buffers):
         for name, x in table.items():

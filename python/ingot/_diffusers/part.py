@@ -197,8 +197,10 @@ class Part:
     def _set_weights(self, models: list[Model], names: set[str]) -> None:
         """The models borrow the tensors. One that is then written is set again before the next run."""
         self._watch = None
-        with torch.no_grad(), torch.autocast("cpu", enabled=False):
-            values = dict(weights.values(self.module, self._scale, names if models else set()))
+        with torch.no_grad():
+            values = dict(
+                weights.values(self.module, self._scale, names if models else set(), self._component.home)
+            )
         for model in models if values else ():
             model._engine.set_weights([(name, _tensors.lend(x, 0)) for name, x in values.items()], True)
         # Lending a tensor looks like writing it, so the versions are read afterwards.

@@ -2,18 +2,17 @@
 
 from __future__ import annotations
 
-import itertools
-import operator
 from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import nn
 
+from .._core import Dictionaries
 from .._errors import CompileError
 from .._torch_export import explained
 from .._torch_stamps import is_marked, stamp
-from .architecture import layers, shallow_copy, tensors
+from .architecture import layers, tensors
 
 
 def _tables(root: nn.Module) -> Iterator[Any]:
@@ -36,8 +35,7 @@ class Watch:
     Python."""
 
     def __init__(self, root: nn.Module) -> None:
-        self._tables = list(_tables(root))
-        self._values = self._read()
+        self._tables = Dictionaries(list(_tables(root)))
         self._tensors = [*root.parameters(), *root.buffers()]
         for tensor in self._tensors:
             stamp(tensor)
@@ -48,12 +46,8 @@ class Watch:
         readers: Any = vars(torch._C)["_data_address"], torch.Tensor.storage_offset, torch.Tensor.stride
         return [list(map(read, self._tensors)) for read in readers]
 
-    def _read(self) -> list[Any]:
-        return list(itertools.chain.from_iterable(map(dict.values, self._tables)))
-
     def is_current(self) -> bool:
-        values = self._read()
-        is_same = len(values) == len(self._values) and all(map(operator.is_, values, self._values))
+        is_same = self._tables.are_unchanged()
         return is_same and all(map(is_marked, self._tensors)) and self._locate() == self._places
 
 
@@ -98,22 +92,47 @@ def versions(root: nn.Module, scale: float) -> dict[str, Any]:
     return found
 
 
-def _merged(adapter: Any, names: list[str], scale: float) -> nn.Module:
-    """A copy of the base layer in fp32, into which PEFT has merged the adapters."""
-    twin, base = shallow_copy(adapter), shallow_copy(adapter.get_base_layer())
-    for name, x in tensors(base).items():
-        base._parameters[name] = nn.Parameter(x.to(torch.float32, copy=True), requires_grad=False)
-    twin.base_layer, twin.merged_adapters, twin._caches = base, [], {}
+def _widened(module: nn.Module, device: torch.device, dtype: torch.dtype) -> Any:
+    """A copy with tensors of its own."""
+
+    def copied(x: torch.Tensor) -> torch.Tensor:
+        # Crossing to a GPU first, in the narrower type, spares the host the conversion.
+        return x.detach().to(device).to(dtype if x.is_floating_point() else x.dtype, copy=True)
+
+    twin = object.__new__(type(module))
+    vars(twin).update(
+        vars(module),
+        _parameters={
+            name: None if x is None else nn.Parameter(copied(x), requires_grad=False)
+            for name, x in module._parameters.items()
+        },
+        _buffers={name: None if x is None else copied(x) for name, x in module._buffers.items()},
+        _modules={
+            name: None if x is None else _widened(x, device, dtype) for name, x in module._modules.items()
+        },
+    )
+    return twin
+
+
+def _merged(adapter: Any, names: list[str], scale: float, device: torch.device) -> nn.Module:
+    """A copy of the base layer, into which PEFT has merged the adapters."""
+    # A GPU may multiply fp32 as tf32, which has the digits of a 16-bit weight only.
+    is_half = all(x.itemsize == 2 for x in adapter.get_base_layer().parameters())
+    twin = _widened(adapter, device, torch.float32 if is_half else torch.float64)
+    twin.merged_adapters, twin._caches = [], {}
     twin.scaling = {name: own * scale for name, own in _scales(adapter).items()}
-    with explained("merge an adapter into its layer"):
+    with explained("merge an adapter into its layer"), torch.autocast(device.type, enabled=False):
         twin.merge(adapter_names=names)
-    return base  # type: ignore[no-any-return]
+    return twin.get_base_layer()  # type: ignore[no-any-return]
 
 
-def values(root: nn.Module, scale: float, wanted: set[str]) -> Iterator[tuple[str, torch.Tensor]]:
-    """On the host. One without an adapter is the module's own tensor, not a copy."""
+def values(
+    root: nn.Module, scale: float, wanted: set[str], device: torch.device
+) -> Iterator[tuple[str, torch.Tensor]]:
+    """On the host, after merging on `device`. One without an adapter is the module's own, not a copy."""
     for path, module, adapter in layers(root):
         own = {name: x for name, x in tensors(module).items() if path + name in wanted}
-        source = _merged(adapter, names, scale) if own and (names := _applied(adapter, path)) else module
+        names = _applied(adapter, path) if own else []
+        source = _merged(adapter, names, scale, device) if names else module
         for name, x in own.items():
-            yield path + name, tensors(source)[name].detach().to("cpu", x.dtype)
+            yield path + name, tensors(source)[name].detach().to(x.dtype).cpu()

@@ -20,6 +20,7 @@ TRANSFORMER_WIDTHS = (384, 512, 768, 1024, 1280)
 BOTTLENECK_WIDTHS = (64, 128, 256, 512)
 CONVOLUTION_WIDTHS = (64, 128, 256, 320, 512, 640, 1280)
 SHORTLIST = 8
+LEAST_MICROSECONDS = 12  # a shorter launch depends on its neighbours, and the cost model chooses it better
 SEAL_BYTES = 16  # a cache entry starts with its checksum
 
 
@@ -73,7 +74,7 @@ def winners(cache: Path) -> list[str]:
     return sorted(
         f"{problem.partition(';')[0]}; {best.split()[0]}"
         for problem, best, *_ in records
-        if problem.startswith(("matmul ", "convolution "))
+        if problem.startswith(("matmul ", "convolution ")) and float(best.split()[1]) >= LEAST_MICROSECONDS
     )
 
 

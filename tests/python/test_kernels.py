@@ -54,13 +54,13 @@ def test_each_kind_of_matmul(hopper, candidate, shape):
     linear(*shape).check(hopper, candidate)
 
 
-@pytest.mark.parametrize("rows", [250, 768, 2048])
+@pytest.mark.parametrize("rows", [8000, 16384, 65536])
 def test_without_a_gpu_the_table_chooses(rows):
     lines = (Path(__file__).parents[2] / "src/tune/tables/sm_90.txt").read_text().splitlines()
     table = dict(line.split("; ") for line in lines[1:])
     case = Case(F.linear, [randn(rows, 384)], [randn(1152, 384), randn(1152)])
     (kernel,) = case.compile({"target": "sm_90"}, shortlist=0).kernels
-    assert kernel.name == "ingot_matmul_" + table[f"matmul 1x{max(rows, 256)}x1152x384"]
+    assert kernel.name == "ingot_matmul_" + table[f"matmul 1x{max(rows, 8192)}x1152x384"]
 
 
 @pytest.mark.parametrize(("candidate", "depth"), [("128x256_split2", 640), ("128x160_split4", 1288)])

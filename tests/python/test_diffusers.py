@@ -180,6 +180,30 @@ def test_every_kind_of_adapter_is_merged_where_the_pipeline_runs(backend, said):
         fast.unload_lora_weights(), plain.unload_lora_weights()
 
 
+def test_adapters_of_two_kinds_on_one_layer_go_to_pytorch(said):
+    plain = stable_diffusion()
+    fast, on_layers = accelerated(plain, said), {"r": 2, "target_modules": ["to_v", "conv2"]}
+    for pipe in (fast, plain):
+        torch.manual_seed(1)
+        pipe.unet.add_adapter(peft.LoraConfig(**on_layers, init_lora_weights=False), "inner")
+        pipe.unet.add_adapter(peft.LoHaConfig(**on_layers, init_weights=False), "outer")
+        pipe.unet.set_adapter("inner")
+    assert_same(fast, plain)
+    (message,) = said()
+    assert "has adapters of two kinds" in message
+
+
+def test_an_idle_adapter_is_not_read(said):
+    plain = stable_diffusion()
+    plain.load_lora_weights(lora(plain, 1), adapter_name="used")
+    fast = accelerated(plain, said)
+    config = peft.LoraConfig(r=2, target_modules=["to_v"])
+    peft.inject_adapter_in_model(config, fast.unet, "idle", low_cpu_mem_usage=True)  # it has no values yet
+    fast.unet.set_adapter("used")
+    assert_same(fast, plain, cross_attention_kwargs={"scale": 0.5})
+    assert said() == []
+
+
 def test_a_pipeline_that_is_dropped_frees_its_models(said):
     fast = accelerated(stable_diffusion(), said)
     model = weakref.ref(fast.unet.forward.models[0][1])

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Iterator
 from typing import Any
 
@@ -12,7 +13,7 @@ from .._core import Dictionaries
 from .._errors import CompileError
 from .._torch_export import explained
 from .._torch_stamps import is_marked, stamp
-from .architecture import layers, tensors
+from .architecture import is_adapted, layers, tensors
 
 
 def _tables(root: nn.Module) -> Iterator[Any]:
@@ -65,6 +66,10 @@ def _applied(adapter: Any, path: str) -> list[str]:
     """The adapters that the layer's forward would add to its base."""
     if adapter is None:
         return []
+    if is_adapted(adapter.base_layer):
+        raise CompileError(
+            f"'{path.rstrip('.')}' has adapters of two kinds, one around the other; unload one"
+        )
     if adapter.disable_adapters and adapter.merged:
         adapter.unmerge()
     if adapter.disable_adapters or adapter.merged:
@@ -92,25 +97,23 @@ def versions(root: nn.Module, scale: float) -> dict[str, Any]:
     return found
 
 
-def _widened(module: nn.Module, device: torch.device, dtype: torch.dtype) -> Any:
-    """A copy with tensors of its own."""
+def _widened(module: nn.Module, idle: set[str], device: torch.device, dtype: torch.dtype) -> Any:
+    """A copy with tensors of its own, but for those of the `idle` adapters."""
+    kept = idle if isinstance(module, (nn.ModuleDict, nn.ParameterDict)) else ()
 
-    def copied(x: torch.Tensor) -> torch.Tensor:
+    def copied(name: str, x: Any) -> Any:
+        if x is None or name in kept:
+            return x
+        if isinstance(x, nn.Module):
+            return _widened(x, idle, device, dtype)
         # Crossing to a GPU first, in the narrower type, spares the host the conversion.
-        return x.detach().to(device).to(dtype if x.is_floating_point() else x.dtype, copy=True)
+        value = x.detach().to(device).to(dtype if x.is_floating_point() else x.dtype, copy=True)
+        return nn.Parameter(value, requires_grad=False) if isinstance(x, nn.Parameter) else value
 
     twin = object.__new__(type(module))
-    vars(twin).update(
-        vars(module),
-        _parameters={
-            name: None if x is None else nn.Parameter(copied(x), requires_grad=False)
-            for name, x in module._parameters.items()
-        },
-        _buffers={name: None if x is None else copied(x) for name, x in module._buffers.items()},
-        _modules={
-            name: None if x is None else _widened(x, device, dtype) for name, x in module._modules.items()
-        },
-    )
+    vars(twin).update(vars(module))
+    for table in ("_parameters", "_buffers", "_modules"):
+        vars(twin)[table] = {name: copied(name, x) for name, x in vars(module)[table].items()}
     return twin
 
 
@@ -118,10 +121,13 @@ def _merged(adapter: Any, names: list[str], scale: float, device: torch.device) 
     """A copy of the base layer, into which PEFT has merged the adapters."""
     # A GPU may multiply fp32 as tf32, which has the digits of a 16-bit weight only.
     is_half = all(x.itemsize == 2 for x in adapter.get_base_layer().parameters())
-    twin = _widened(adapter, device, torch.float32 if is_half else torch.float64)
-    twin.merged_adapters, twin._caches = [], {}
-    twin.scaling = {name: own * scale for name, own in _scales(adapter).items()}
+    dtype = torch.float32 if is_half or device.type == "cpu" else torch.float64
     with explained("merge an adapter into its layer"), torch.autocast(device.type, enabled=False):
+        twin = _widened(adapter, set(adapter._all_available_adapter_names()) - set(names), device, dtype)
+        # Merging also writes the layer's notes, and removes the hooks that it has handles for.
+        vars(twin).update({name: copy.copy(x) for name, x in vars(twin).items() if type(x) in (dict, list)})
+        twin.merged_adapters, twin._caches, twin.hook_handles = [], {}, []
+        twin.scaling = {name: own * scale for name, own in _scales(adapter).items()}
         twin.merge(adapter_names=names)
     return twin.get_base_layer()  # type: ignore[no-any-return]
 

@@ -78,6 +78,8 @@ std::string spilled_bytes_in(const std::string& log) {
 std::string run_compiler(const Nvrtc& nvrtc, const plan::Kernel& kernel, bool is_hopper) {
   std::vector options{is_hopper ? "-arch=sm_90a" : "-arch=sm_80", "-std=c++20", "-default-device",
                       "--ptxas-options=-v"};
+  // It shortens the front end, which NVRTC runs for one thread at a time. Users may want what it leaves out.
+  if (kernel.source.find(codegen::kUsersCode) == std::string::npos) options.push_back("--minimal");
   if (nvrtc.has_cache) options.push_back("--no-cache");  // a hit in it would come without ptxas's report
   const std::vector<std::string> made = nvrtc.rtc.compile(kernel, options, {"PTX", "CUBIN"});
   return spilled_bytes_in(made[0]) + ' ' + (is_hopper ? std::string(1, '\0') : made[1]) + made[2];

@@ -86,33 +86,30 @@ class Stage {
 
 }  // namespace
 
-bool is_short_run(const codegen::Program& program, const SymbolValues& sizes) {
-  constexpr double kLaunch = 1.5e-6, kEachByteWritten = 1e-12;
-  double seconds = 0;
-  int launches = 0;
-  for (const codegen::Step& step : program.steps) {
-    for (const codegen::Variant& variant : step.variants) {
-      if (step.result.is_weight || !variant.when.holds(sizes)) continue;
-      ++launches;
-      const int64_t bytes = product(step.result.layout.shape()).evaluate(sizes) * size_of(step.result.dtype);
-      seconds +=
-          std::max(variant.candidates[0].estimate, kLaunch + kEachByteWritten * static_cast<double>(bytes));
-    }
-  }
-  return launches > 1 && seconds < kShortRun;
-}
+bool is_short(const RunEstimate& run) { return run.launches > 1 && run.seconds < kShortRun; }
 
 std::map<std::string, size_t> rehearse(gpu::Device& device, const codegen::Program& program,
                                        const std::vector<Role>& roles,
                                        const std::vector<const codegen::Variant*>& problems) {
   Stage stage(device, program, roles);
+  const auto role_of = [&](const codegen::Variant* variant) -> const Role& {
+    return *std::ranges::find(roles, variant, &Role::variant);
+  };
   std::map<std::string, size_t> cast;
+  // The races' winners may suit each other so badly that no single change helps.
+  std::map<SymbolValues, std::vector<const codegen::Variant*>> by_sizes;
+  for (const codegen::Variant* variant : problems) by_sizes[variant->sample].push_back(variant);
+  for (const auto& [sizes, variants] : by_sizes) {
+    std::map<std::string, size_t> untimed = cast;
+    for (const codegen::Variant* variant : variants) untimed[variant->problem] = role_of(variant).untimed;
+    const std::vector<double> seconds = stage.time({stage.build(sizes, cast), stage.build(sizes, untimed)});
+    if (seconds[1] < seconds[0]) cast = untimed;
+  }
   // A change may make another worth while, so there is a second round.
   bool changed = true;
   for (int round = 0; round < 2 && std::exchange(changed, false); ++round) {
     for (const codegen::Variant* variant : problems) {
-      const Role& role = *std::find_if(roles.begin(), roles.end(),
-                                       [&](const Role& each) { return each.variant == variant; });
+      const Role& role = role_of(variant);
       std::vector<gpu::Executable> runs;
       std::map<std::string, size_t> trial = cast;
       for (size_t i = 0; i < role.players.size(); ++i) {

@@ -4,6 +4,7 @@
 
 #include "codegen/program.h"
 #include "gpu/device.h"
+#include "tune/shortlist.h"
 
 namespace ingot::tune {
 
@@ -11,11 +12,12 @@ namespace ingot::tune {
 struct Role {
   const codegen::Step* step;
   const codegen::Variant* variant;
+  size_t untimed = 0;                      // the player that would serve without a GPU, or else the first
   std::vector<codegen::Rendered> players;  // the same candidates, in the same order, for all of one problem
 };
 
-// Whether the run is short enough at these sizes for that to matter.
-bool is_short_run(const codegen::Program& program, const SymbolValues& sizes);
+// Whether the run is short enough for that to matter.
+bool is_short(const RunEstimate& run);
 
 // For each of the problems in turn, times the run with each player. Returns which was best. `roles` are in
 // the order of the run, and their kernels have binaries.

@@ -1,21 +1,17 @@
 #include "tune/tune.h"
 
 #include <algorithm>
-#include <atomic>
 #include <deque>
 #include <set>
 #include <sstream>
-#include <thread>
 
 #include "base/format.h"
-#include "base/parallel.h"
 #include "codegen/headers.h"
-#include "tune/amd_compiler.h"
+#include "tune/binaries.h"
 #include "tune/cache.h"
-#include "tune/nvrtc.h"
 #include "tune/race.h"
 #include "tune/rehearsal.h"
-#include "tune/table.h"
+#include "tune/shortlist.h"
 
 namespace ingot::tune {
 
@@ -29,37 +25,10 @@ namespace {
 constexpr double kLongestTimed = 0.02;  // seconds; a race runs each entrant dozens of times
 constexpr double kFinalistMargin = 1.4;
 
-// Gives each kernel its binary. Equal sources are compiled once.
-void compile_all(const std::vector<plan::Kernel*>& kernels, const codegen::Machine& machine,
-                 const std::string& stage, const Options& options) {
-  std::map<std::string, std::vector<plan::Kernel*>> by_source;
-  for (plan::Kernel* kernel : kernels) by_source[kernel->source].push_back(kernel);
-  std::vector<std::vector<plan::Kernel*>*> jobs;
-  jobs.reserve(by_source.size());
-  for (auto& entry : by_source) jobs.push_back(&entry.second);
-
-  const auto caller = std::this_thread::get_id();
-  const int total = static_cast<int>(jobs.size());
-  std::atomic<int> done = 0;
-  parallel_for(total, [&](int64_t i) {
-    plan::Kernel& first = *jobs[i]->front();
-    if (machine.cdna) {
-      compile_for_amd(first, machine.target);
-    } else {
-      compile_kernel(first, machine.is_hopper);
-    }
-    for (plan::Kernel* kernel : *jobs[i]) {
-      if (kernel != &first) *kernel = first;
-    }
-    const int count = ++done;
-    if (options.progress && std::this_thread::get_id() == caller) options.progress(stage, count, total);
-  });
-  if (options.progress && total > 0) options.progress(stage, total, total);
-}
-
 struct Contest {
   const Step* step;
   const Variant* variant;
+  std::vector<const Candidate*> candidates;
   std::string key;
   std::vector<Rendered> entrants;
 };
@@ -71,7 +40,7 @@ std::string record_of(const Contest& contest, const std::vector<double>& seconds
   std::multimap<std::pair<bool, double>, std::string> ranking;
   for (size_t i = 0; i < seconds.size(); ++i) {
     ranking.emplace(std::pair(contest.entrants[i].kernel.spilled_bytes > 0, seconds[i]),
-                    contest.variant->candidates[i].name);
+                    contest.candidates[i]->name);
   }
   std::string record = contest.variant->problem + "\n";
   for (const auto& [rank, name] : ranking) record += formatted("{} {:.2f}\n", name, rank.second * 1e6);
@@ -93,32 +62,32 @@ std::vector<std::string> finalists_in(const std::string& record) {
   return names;
 }
 
-const Candidate& named(const Variant& variant, const std::string& name) {
-  const auto found = std::find_if(variant.candidates.begin(), variant.candidates.end(),
-                                  [&](const Candidate& each) { return each.name == name; });
-  return found != variant.candidates.end() ? *found : variant.candidates.at(0);
-}
-
 std::string machine_key(const codegen::Program& program, const Options& options) {
   return formatted("{} {}\n{}\n", options.timer->name(), program.machine.is_hopper,
                    codegen::kernel_headers_checksum());
 }
 
-// The cost models err, but not by half. Among many problems each gets fewer, which costs under 1% on average.
-size_t shortlist_of(const Variant& variant, size_t most, size_t problems) {
-  if (problems > 16) most = (most * 5 + 7) / 8;
-  const std::vector<Candidate>& all = variant.candidates;
-  size_t count = 1;
-  while (count < std::min(most, all.size()) && all[count].estimate < 1.5 * all[0].estimate) ++count;
-  return count;
+// Those of the steps without a choice, each once. The processor is free for them while the GPU times others.
+std::vector<plan::Kernel> certain_kernels(const codegen::Program& program) {
+  std::vector<plan::Kernel> kernels;
+  std::set<std::string> sources;
+  for (const bool prepares : {false, true}) {
+    for (const Step& step : program.steps) {
+      for (const Variant& variant : step.variants) {
+        if (step.result.is_weight != prepares || variant.when.never() || variant.candidates.size() > 1)
+          continue;
+        plan::Kernel kernel = variant.candidates.at(0).render().kernel;
+        if (sources.insert(kernel.source).second) kernels.push_back(std::move(kernel));
+      }
+    }
+  }
+  kernels.push_back(codegen::render_strided_copy().kernel);
+  return kernels;
 }
 
 // Ranks the candidates of each problem that has a choice.
 void time_candidates(const codegen::Program& program, const Options& options, Rankings& rankings) {
-  std::set<std::string> problems;
-  for (const Step& step : program.steps) {
-    for (const Variant& variant : step.variants) problems.insert(variant.problem);
-  }
+  std::map<SymbolValues, RunEstimate> runs;
   std::vector<Contest> contests;
   for (const Step& step : program.steps) {
     for (const Variant& variant : step.variants) {
@@ -126,14 +95,15 @@ void time_candidates(const codegen::Program& program, const Options& options, Ra
           variant.candidates[0].estimate > kLongestTimed || !rankings.try_emplace(variant.problem).second) {
         continue;
       }
-      const size_t count = shortlist_of(variant, options.shortlist, problems.size());
-      Contest contest{&step, &variant, machine_key(program, options) + variant.problem};
-      for (size_t i = 0; i < count; ++i) contest.key += "\n" + variant.candidates[i].name;
+      const RunEstimate& run = runs.try_emplace(variant.sample, program, variant.sample).first->second;
+      Contest contest{&step, &variant, shortlist(variant, run, options.shortlist),
+                      machine_key(program, options) + variant.problem};
+      for (const Candidate* candidate : contest.candidates) contest.key += "\n" + candidate->name;
       if (const std::optional<std::string> record = cache_get("choices", contest.key)) {
         rankings[variant.problem] = finalists_in(*record);
         continue;
       }
-      for (size_t i = 0; i < count; ++i) contest.entrants.push_back(variant.candidates[i].render());
+      for (const Candidate* candidate : contest.candidates) contest.entrants.push_back(candidate->render());
       contests.push_back(std::move(contest));
     }
   }
@@ -146,6 +116,7 @@ void time_candidates(const codegen::Program& program, const Options& options, Ra
   compile_all(kernels, program.machine, "compiling candidates", options);
   int done = 0;
   if (options.progress) options.progress("timing candidates", done, static_cast<int>(contests.size()));
+  const std::jthread meanwhile = compile_meanwhile(certain_kernels(program), program.machine);
   Race race(*options.timer, program);
   for (const Contest& contest : contests) {
     const std::string record =
@@ -170,7 +141,7 @@ void try_in_place(const codegen::Program& program, const std::vector<Guard>& gua
       const auto holds = [&](const Guard& guard) { return guard.condition.holds(variant.sample); };
       is_tried[variant.problem] = rankings[variant.problem].size() > 1 &&
                                   std::all_of(guards.begin(), guards.end(), holds) &&
-                                  is_short_run(program, variant.sample);
+                                  is_short(RunEstimate(program, variant.sample));
       if (is_tried[variant.problem]) problems.push_back(&variant);
     }
   }
@@ -186,8 +157,10 @@ void try_in_place(const codegen::Program& program, const std::vector<Guard>& gua
     for (const Variant& variant : step.variants) {
       if (step.result.is_weight || variant.when.never()) continue;
       std::vector<std::string> names = rankings[variant.problem];
+      const std::string& untimed = untimed_choice(variant).name;
+      if (names.empty()) names = {untimed};
       if (!is_tried[variant.problem]) names.resize(1);
-      roles.push_back({&step, &variant});
+      roles.push_back({&step, &variant, (std::ranges::find(names, untimed) - names.begin()) % names.size()});
       for (const std::string& name : names) roles.back().players.push_back(named(variant, name).render());
     }
   }
@@ -219,7 +192,7 @@ const Candidate& choose(const Variant& variant, const Rankings& rankings, const 
   }
   const auto found = rankings.find(variant.problem);
   const bool is_timed = found != rankings.end() && !found->second.empty();
-  return named(variant, is_timed ? found->second[0] : tabled_choice(variant.problem));
+  return is_timed ? named(variant, found->second[0]) : untimed_choice(variant);
 }
 
 }  // namespace

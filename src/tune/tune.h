@@ -7,7 +7,7 @@ namespace ingot::tune {
 
 struct Options {
   gpu::Device* timer = nullptr;  // with none, the table and the cost model decide
-  int shortlist = 0;             // how many of the best estimates are timed; with 0, nothing is
+  int shortlist = 0;             // the most candidates that are timed for one problem; with 0, none is
   std::function<int(const std::vector<std::string>& names)> choose;  // overrides both
   std::function<void(const std::string& stage, int done, int total)> progress;
 };

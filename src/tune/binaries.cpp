@@ -1,0 +1,56 @@
+#include "tune/binaries.h"
+
+#include <atomic>
+
+#include "base/parallel.h"
+#include "tune/amd_compiler.h"
+#include "tune/nvrtc.h"
+
+namespace ingot::tune {
+namespace {
+
+void compile_for(const codegen::Machine& machine, plan::Kernel& kernel) {
+  if (machine.cdna) {
+    compile_for_amd(kernel, machine.target);
+  } else {
+    compile_kernel(kernel, machine.is_hopper);
+  }
+}
+
+}  // namespace
+
+void compile_all(const std::vector<plan::Kernel*>& kernels, const codegen::Machine& machine,
+                 const std::string& stage, const Options& options) {
+  std::map<std::string, std::vector<plan::Kernel*>> by_source;
+  for (plan::Kernel* kernel : kernels) by_source[kernel->source].push_back(kernel);
+  std::vector<std::vector<plan::Kernel*>*> jobs;
+  jobs.reserve(by_source.size());
+  for (auto& entry : by_source) jobs.push_back(&entry.second);
+
+  const auto caller = std::this_thread::get_id();
+  const int total = static_cast<int>(jobs.size());
+  std::atomic<int> done = 0;
+  parallel_for(total, [&](int64_t i) {
+    plan::Kernel& first = *jobs[i]->front();
+    compile_for(machine, first);
+    for (plan::Kernel* kernel : *jobs[i]) {
+      if (kernel != &first) *kernel = first;
+    }
+    const int count = ++done;
+    if (options.progress && std::this_thread::get_id() == caller) options.progress(stage, count, total);
+  });
+  if (options.progress && total > 0) options.progress(stage, total, total);
+}
+
+std::jthread compile_meanwhile(std::vector<plan::Kernel> kernels, const codegen::Machine& machine) {
+  return std::jthread([kernels = std::move(kernels), machine](const std::stop_token& stop) mutable {
+    try {
+      parallel_for(std::ssize(kernels), [&](int64_t i) {
+        if (!stop.stop_requested()) compile_for(machine, kernels[i]);
+      });
+    } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): compile_all will meet it again
+    }
+  });
+}
+
+}  // namespace ingot::tune

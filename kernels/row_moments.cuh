@@ -27,15 +27,4 @@ INGOT_DEVICE Vec<float, 2> merge_row_parts(const Problem& problem, typename Prob
   return {origin + mean, maximum(variance, 0.0F)};
 }
 
-// With many rows, merging once costs less than merging in every tile that reads them.
-template <class Config, class Problem>
-INGOT_DEVICE void merge_row_moments(const Problem& problem) {
-  using Index = typename Problem::Index;
-  const Index row = static_cast<Index>(block_index()) * (Config::threads / 4) + thread_index() / 4;
-  let_later_kernels_start();
-  wait_for_earlier_kernels();
-  const auto merged = merge_row_parts<Config::parts>(problem, smaller(row, problem.rows() - 1));
-  if (row < problem.rows() && thread_index() % 4 == 0) problem.write(0, row, 0, merged);
-}
-
 }  // namespace ingot

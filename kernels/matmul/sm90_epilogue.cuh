@@ -34,8 +34,11 @@ class WarpEpilogue {
   }
 
   INGOT_DEVICE void start() {
-    if constexpr (Config::has_norm) norms_.load(problem_, tile_, warp_, lane_);
-    if constexpr (shares_columns_early()) share_columns();
+    if constexpr (Config::has_norm) {
+      norms_.load(problem_, tile_, warp_, lane_);
+      // With a norm the main loop has no registers to spare for them, and has to wait for loads anyway.
+      share_columns();
+    }
   }
 
   // The whole warpgroup calls it for each stage, before multiplying.
@@ -61,8 +64,11 @@ class WarpEpilogue {
 
   // The whole warpgroup calls it, while the last multiplications run.
   INGOT_DEVICE void prepare_finish() {
-    if constexpr (Config::has_norm) norms_.settle();
-    if constexpr (!shares_columns_early()) share_columns();
+    if constexpr (Config::has_norm) {
+      norms_.settle();
+    } else {
+      share_columns();
+    }
   }
 
   INGOT_DEVICE void finish(const Sums& sums) {
@@ -125,12 +131,6 @@ class WarpEpilogue {
     constexpr int kBuffers = Config::tma_store ? Config::strip_buffers : 1;
     return shared_ + Layout::strip_buffers +
            (warp_ % Layout::finishing_warps * kBuffers + strip % kBuffers) * Layout::strip_bytes;
-  }
-
-  // With a norm the main loop has no registers to spare for them, and has to wait for loads anyway.
-  static INGOT_DEVICE constexpr bool shares_columns_early() {
-    if constexpr (Config::has_norm) return Config::norm_centres_a || Config::norm_parts > 0;
-    return false;
   }
 
   INGOT_DEVICE void share_columns() const {

@@ -79,11 +79,7 @@ class RowNorms {
     for (int i = 0; i < kRows; ++i) {
       const auto row = (Config::attends ? tile.batch * problem.m() : 0) +
                        smaller<typename Problem::Index>(tile.m + row_of(i, lane), problem.m() - 1);
-      if constexpr (Config::norm_parts == 0) {
-        moments_[i] = problem.moments(0, row, 0);
-      } else {
-        moments_[i] = merge_row_parts<Config::norm_parts>(problem, row);
-      }
+      moments_[i] = merge_row_parts<Config::norm_parts>(problem, row);
       any_offset = any_offset || is_offset(i);
     }
     if constexpr (Config::norm_centres_a) centres_ = any_in_group(any_offset, warp, lane);

@@ -169,6 +169,9 @@ void bind_import(nb::module_& module) {
   module.def("add_guard", [](Graph& graph, const Condition& condition, const std::string& text) {
     importer::add_guard(graph.ir(), {condition, text});
   });
+  module.def("set_example", [](Graph& graph, const Size& size, int64_t value) {
+    importer::set_example(graph.ir(), size, value);
+  });
   module.def("conform", &conform);
 }
 

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch.export import ExportedProgram
+from torch.utils import _pytree as pytree
 
 from . import _operators, _structure  # noqa: F401 (a .pt2 file may hold Ingot's operators)
 from ._core.graph import Graph
@@ -68,6 +69,7 @@ def trace(
     guards = [] if export else list(given._guards_code)
     program, decomposed = lower(given)
 
+    examples = export.examples if export else pytree.tree_leaves(given.example_inputs)
     transcriber = Transcriber(program, dims)
     positional, arguments = transcriber.add_inputs(export)
     paths = []
@@ -77,6 +79,7 @@ def trace(
             export, decomposed = paths[0].export, paths[0].decomposed
             transcriber = Transcriber(paths[0].program, dims)
             transcriber.add_inputs(export)
+    transcriber.set_examples(examples)
     transcriber.add_weights(with_values=with_weights)
     transcriber.add_operators(keep_assertions=export is None)
     result = transcriber.add_outputs()

@@ -302,6 +302,7 @@ class Export:
             self._leaves, self._structure = pytree.tree_flatten((args, kwargs))
             self.dims = [specs.get(id(leaf), {}) for leaf in self._leaves]
             self.jagged = pad_examples(self._leaves, self.dims, bounds)
+            self.examples = list(self._leaves)
             for i, (leaf, dims) in enumerate(zip(self._leaves, self.dims, strict=True)):
                 if isinstance(leaf, torch.Tensor):
                     shape = [_example_size(size, dims.get(axis)) for axis, size in enumerate(leaf.shape)]

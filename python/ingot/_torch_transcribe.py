@@ -287,6 +287,13 @@ class Transcriber(OperatorTranscriber):
             self.input_shapes[i] = self.values[nodes[i].name].shape
             _structure.mark_jagged(trees.values(), port, len(names), jagged.axes[i])
 
+    def set_examples(self, leaves: Sequence[Any]) -> None:
+        """Has the tuner favour the sizes of these flat inputs."""
+        for i, leaf in enumerate(leaves):
+            for size, value in zip(self.input_shapes.get(i, ()), getattr(leaf, "shape", ()), strict=False):
+                if isinstance(size, core.Size) and isinstance(value, int):
+                    core.set_example(self.graph, size, value)
+
     def add_weights(self, *, with_values: bool) -> None:
         state, constants = self.program.state_dict, self.program.constants
         tied: dict[Any, list[str]] = {}

@@ -139,15 +139,15 @@ Variants lower_attention(const Site& site) {
   const Size keys = problem->longest_keys();
   const Shape sizes{product(site.node->shape), problem->keys(), problem->head_size(), problem->sequences(),
                     product(problem->op.longest)};
-  const Variants by_keys = split_range(keys, {kShort}, sizes);
   Variants variants;
-  for (const Variant& range : by_keys) {
+  for (const Variant& range : split_range(keys, {.wanted = {kShort}, .example = site.example}, sizes)) {
     // Small blocks serve best while each can have a multiprocessor to itself.
     SymbolValues lengths;
     for (const Symbol& symbol : keys.symbols()) lengths[symbol.name] = range.sample.at(symbol.name);
-    for (Variant variant : split_range(problem->runs(64), {kMultiprocessors}, sizes, lengths)) {
+    for (Variant variant : split_range(
+             problem->runs(64), {.wanted = {kMultiprocessors}, .example = site.example}, sizes, lengths)) {
       variant.when = range.when & variant.when;
-      add_candidates(variant, problem, site.machine, &range == &by_keys.back() ? keys.max() : kShort);
+      add_candidates(variant, problem, site.machine, range.most);
       variants.push_back(std::move(variant));
     }
   }

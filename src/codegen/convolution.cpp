@@ -60,13 +60,19 @@ Variants lower_tiled(const Site& site, const Finish& finish, Patches patches) {
   const bool is_grouped = finish.result.layout.size(0) != 1;
   if (!is_grouped && is_pointwise(patches)) {
     const std::vector<std::vector<int>> matrix{{}, {0, 1, 2}, {3}};
-    return lower_product(site.machine, {tma_operand(site.inputs[0].regrouped(matrix), site),
-                                        tma_operand(filter.regrouped(matrix), site), finish});
+    return lower_product(site.machine, {.a = tma_operand(site.inputs[0].regrouped(matrix), site),
+                                        .b = tma_operand(filter.regrouped(matrix), site),
+                                        .finish = finish,
+                                        .example = site.example});
   }
   View input = plain_strided(site.inputs[0], site);
   const View taps = !is_grouped && merge_row_of_taps(input, patches) ? filter.regrouped({{1}, {0}, {2, 3}})
                                                                      : filter.regrouped({{1, 2}, {0}, {3}});
-  return lower_product(site.machine, {input, plain_strided(taps, site), finish, false, patches});
+  return lower_product(site.machine, {.a = input,
+                                      .b = plain_strided(taps, site),
+                                      .finish = finish,
+                                      .patches = patches,
+                                      .example = site.example});
 }
 
 // [batch, m, n] with the groups as the batch. Fails where a view splits its channels some other way.

@@ -75,7 +75,7 @@ Variants lower_depthwise(const Site& site) {
     problem.weights = site.copy(problem.weights, dense(problem.weights.layout.shape()));
 
   constexpr int64_t kFewElements = 1 << 19;
-  Variants variants = split_range(product(shape), {kFewElements}, shape);
+  Variants variants = split_range(product(shape), {.wanted = {kFewElements}, .example = site.example}, shape);
   for (Variant& variant : variants) {
     for (int lanes = widest; lanes >= std::max(widest / 4, 1); lanes /= 2) {
       for (int columns = 1; columns <= 8 && columns * lanes <= 32; columns *= 2) {

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <bit>
 #include <cmath>
+#include <utility>
 
 namespace ingot::codegen {
 namespace {
@@ -19,6 +20,59 @@ SymbolValues sample_at(const Shape& sizes, double fraction, SymbolValues values)
   }
   return values;
 }
+
+// Adjoining ranges of a measure that cover all its values.
+class Ranges {
+ public:
+  Ranges(const Size& measure, const Shape& sizes, const SymbolValues& fixed)
+      : measure_(measure), sizes_(sizes), fixed_(fixed) {
+    parts_.push_back({.sample = sample_at(sizes, 1, fixed), .least = measure.min(), .most = measure.max()});
+  }
+
+  // Not if it would leave less than a doubling, or a part that the sizes step over.
+  void cut_if_worthwhile(int64_t limit) {
+    const SymbolValues sample = sample_up_to(limit);
+    const int64_t reached = measure_.evaluate(sample);
+    if (limit * 2 <= measure_.max() && reached >= parts_.back().least && reached <= limit) cut(limit);
+  }
+
+  // Leaves a part that ends at `limit`. What is left above joins the next part, unless it has the sample.
+  void cut(int64_t limit, const std::optional<SymbolValues>& sample = {}) {
+    auto upper =
+        std::find_if(parts_.begin(), parts_.end(), [&](const Variant& x) { return x.most >= limit; });
+    if (upper == parts_.end() || limit < upper->least) return;
+    const bool is_below = measure_.evaluate(upper->sample) <= limit;
+    Variant lower{.sample = sample.value_or(is_below ? upper->sample : sample_up_to(limit)),
+                  .least = upper->least,
+                  .most = limit};
+    if (upper->most == limit || (is_below && upper + 1 != parts_.end())) upper = parts_.erase(upper);
+    if (upper != parts_.end()) upper->least = limit + 1;
+    parts_.insert(upper, std::move(lower));
+  }
+
+  Variants variants() && {
+    for (size_t i = 1; i < parts_.size(); ++i) {
+      parts_[i].when = at_least(measure_, parts_[i].least);
+      parts_[i - 1].when = parts_[i - 1].when & !parts_[i].when;
+    }
+    return std::move(parts_);
+  }
+
+ private:
+  SymbolValues sample_up_to(int64_t limit) const {
+    double low = 0, high = 1;
+    for (int i = 0; i < 20; ++i) {
+      const double middle = (low + high) / 2;
+      (measure_.evaluate(sample_at(sizes_, middle, fixed_)) <= limit ? low : high) = middle;
+    }
+    return sample_at(sizes_, low, fixed_);
+  }
+
+  const Size& measure_;
+  const Shape& sizes_;
+  const SymbolValues& fixed_;
+  Variants parts_;
+};
 
 }  // namespace
 
@@ -43,28 +97,14 @@ Variants only(Rendered rendered) {
   return {{.candidates = {{.render = [rendered = std::move(rendered)] { return rendered; }}}}};
 }
 
-Variants split_range(const Size& measure, const std::vector<int64_t>& limits, const Shape& sizes,
-                     const SymbolValues& fixed) {
-  Variants variants;
-  int64_t least = measure.min();
-  const auto above = [&] { return variants.empty() ? Condition{} : at_least(measure, least); };
-  for (const int64_t limit : limits) {
-    // A range that covers less than a doubling is not worth a kernel.
-    if (limit * 2 > measure.max()) continue;
-    double low = 0, high = 1;
-    for (int i = 0; i < 20; ++i) {
-      const double middle = (low + high) / 2;
-      (measure.evaluate(sample_at(sizes, middle, fixed)) <= limit ? low : high) = middle;
-    }
-    // Nor is one that the sizes step over.
-    SymbolValues sample = sample_at(sizes, low, fixed);
-    if (const int64_t reached = measure.evaluate(sample); reached < least || reached > limit) continue;
-    variants.push_back(
-        {.when = above() & at_most(measure, limit), .sample = std::move(sample), .least = least});
-    least = limit + 1;
-  }
-  variants.push_back({.when = above(), .sample = sample_at(sizes, 1, fixed), .least = least});
-  return variants;
+Variants split_range(const Size& measure, const Cuts& cuts, const Shape& sizes, const SymbolValues& fixed) {
+  Ranges ranges(measure, sizes, fixed);
+  for (const int64_t limit : cuts.wanted) ranges.cut_if_worthwhile(limit);
+  const bool is_known = sample_at(sizes, 1, cuts.example) == cuts.example;
+  if (is_known && std::ranges::includes(cuts.example, fixed) && measure.evaluate(cuts.example) > 0)
+    ranges.cut(measure.evaluate(cuts.example), cuts.example);
+  for (const int64_t limit : cuts.needed) ranges.cut(limit);
+  return std::move(ranges).variants();
 }
 
 Variants unless_empty(const Size& size, const View& result, Variants fast,

@@ -1,6 +1,8 @@
 // A file for each family of kernels. Each turns one node and the views of its operands into variants.
 #pragma once
 
+#include <set>
+
 #include "codegen/program.h"
 
 namespace ingot::codegen {
@@ -17,7 +19,8 @@ struct Live {
 // `cell_width`, of each cell of that many columns, as [2, rows / kCellPixels, cells].
 struct MomentsWanted {
   int cell_width = 0;
-  std::function<View()> place;  // a kernel that will store them asks it where
+  int64_t most_rows = INT64_MAX;  // beyond it they are not read
+  std::function<View()> place;    // a kernel that will store them asks it where
 };
 constexpr int kCellPixels = 16;
 
@@ -39,9 +42,11 @@ struct Gate {
   View b;
 };
 
-// A norm that a matmul applies itself: its view of the norm's result holds the norm's input.
+// A norm that a matmul applies itself, to the norm's input. Beyond `most_rows` it reads the norm's result.
 struct FoldedNorm {
-  View parts, merged;  // [parts, rows, 2], and one part for the whole row
+  View input;
+  View parts;  // the moments, [parts, rows, 2]
+  int64_t most_rows = 0;
   bool is_rms = false;
   double epsilon = 0;
   std::optional<size_t> operand;  // of the epilogue; without one, it is the left operand
@@ -50,6 +55,7 @@ struct FoldedNorm {
 
 struct Site {
   Machine machine;
+  SymbolValues example;  // as in the graph
   ir::Value node;
   std::vector<View> inputs;
   Finish finish;
@@ -110,9 +116,15 @@ inline Size divisor(const Size& size) { return size == 0 ? 1 : size; }
 
 // For a step that has nothing to tune.
 Variants only(Rendered rendered);
-// Splits the range of `measure` at the given values. Each variant gets its condition and a sample near the
-// top of its range, with values for every symbol of `sizes`. Those in `fixed` keep theirs.
-Variants split_range(const Size& measure, const std::vector<int64_t>& limits, const Shape& sizes,
+// Where a range of sizes changes kernels. Each value is the last of a part.
+struct Cuts {
+  std::vector<int64_t> wanted;  // ascending; each is made only where it is worth a kernel
+  std::set<int64_t> needed;
+  SymbolValues example;  // if given, a part ends there and is tuned there
+};
+// Each variant gets its condition and a sample near the top of its range, with values for every symbol of
+// `sizes`. Those in `fixed` keep theirs.
+Variants split_range(const Size& measure, const Cuts& cuts, const Shape& sizes,
                      const SymbolValues& fixed = {});
 // The tiled kernels cannot run over an empty axis. Where `size` can be 0 while the result has elements,
 // `plain` serves.

@@ -6,30 +6,6 @@
 namespace ingot::codegen {
 namespace {
 
-// A dynamic matmul changes kernels there, so that none waits for a merge that it does not use.
-constexpr int64_t kMostInPlace = 2048;
-
-const Names kMomentsAt{"part", "row", "field"};
-
-}  // namespace
-
-bool merges_in_place(int64_t rows) { return rows <= kMostInPlace; }
-
-Variants lower_moment_merge(const FoldedNorm& norm) {
-  constexpr int kThreads = 128;
-  const Size rows = norm.parts.layout.size(1);
-  if (merges_in_place(rows.max())) return {};
-  Writer writer;
-  writer.constant("parts", norm.parts.layout.size(0).constant());
-  writer.size_function("rows", rows);
-  writer.load_function("moments", norm.parts, kMomentsAt, 2);
-  writer.write_function(norm.merged, kMomentsAt, 2);
-  Variants variants = only(writer.finish(
-      {"merge_moments", "row_moments.cuh", "merge_row_moments", ceil_div(rows, kThreads / 4), kThreads}));
-  variants[0].when = at_least(rows, kMostInPlace + 1);
-  return variants;
-}
-
 void apply_in_epilogue(const FoldedNorm& norm, const std::optional<Gate>& gate, Finish& finish) {
   using ir::Fn;
   ir::Expr given = std::exchange(finish.expr, {});
@@ -65,17 +41,29 @@ void apply_in_epilogue(const FoldedNorm& norm, const std::optional<Gate>& gate, 
   }
 }
 
-Content plain_moments(const FoldedNorm& norm, bool in_place) {
-  return {in_place ? norm.parts : norm.merged,
-          [](int64_t i) { return i % 2 * std::bit_cast<int32_t>(1.0F); }};
+}  // namespace
+
+Product form_at(Product product, int64_t rows) {
+  Finish& finish = product.finish;
+  if (finish.moments && rows > finish.moments->most_rows) finish.moments.reset();
+  if (product.norm && rows > product.norm->most_rows) product.norm.reset();
+  if (const std::optional<FoldedNorm>& norm = product.norm) {
+    (norm->operand ? finish.operands[*norm->operand] : product.a) = norm->input;
+    apply_in_epilogue(*norm, product.gate, finish);
+  }
+  return product;
 }
 
-void render_norm(Writer& writer, const FoldedNorm& norm, bool in_place) {
-  writer.constant("norm_parts", in_place ? norm.parts.layout.size(0).constant() : 0);
+Content plain_moments(const FoldedNorm& norm) {
+  return {norm.parts, [](int64_t i) { return i % 2 * std::bit_cast<int32_t>(1.0F); }};
+}
+
+void render_norm(Writer& writer, const FoldedNorm& norm) {
+  writer.constant("norm_parts", norm.parts.layout.size(0).constant());
   writer.flag("norm_is_rms", norm.is_rms);
   writer.flag("norm_centres_a", !norm.is_rms && !norm.operand);
   writer.configure(formatted("static constexpr float epsilon = {};", literal(norm.epsilon, DType::F32)));
-  writer.load_function("moments", in_place ? norm.parts : norm.merged, kMomentsAt, 2);
+  writer.load_function("moments", norm.parts, {"part", "row", "field"}, 2);
 }
 
 }  // namespace ingot::codegen

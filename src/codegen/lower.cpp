@@ -10,7 +10,6 @@
 #include "base/format.h"
 #include "codegen/counted.h"
 #include "codegen/families.h"
-#include "codegen/folded_norm.h"
 #include "codegen/moments.h"
 #include "codegen/tma.h"
 #include "codegen/work.h"
@@ -124,11 +123,16 @@ class Lowering {
     }
   }
 
-  // The moments of many rows are merged once, here.
+  // It keeps a launch for the sizes with many rows, if there are any.
   View lower_folded(const Value& node, const FoldedNorm& norm) {
-    if (Variants merge = lower_moment_merge(norm); !merge.empty())
-      emit(std::move(merge), norm.merged, formatted("merge moments, {}", norm.parts.layout.shape()), {});
-    return views_.at(node->inputs[0]);
+    const Condition is_needed = at_least(node->shape[0], norm.most_rows + 1);
+    if (is_needed.never()) return norm.input;
+    View result = place_of(node);
+    Variants variants = lower_kernel(node, result);
+    std::erase_if(variants, [&](const Variant& variant) { return variant.most <= norm.most_rows; });
+    for (Variant& variant : variants) variant.when = variant.when & is_needed;
+    emit(std::move(variants), result, describe(*node), work_for(node, result));
+    return result;
   }
 
   std::optional<FoldedNorm> norm_for(const Value& node, const std::optional<Gate>& gate) {
@@ -300,6 +304,7 @@ class Lowering {
     }
     const Site site{
         program_.machine,
+        graph_.example,
         node,
         views_of(node->inputs),
         {node->epilogue.expr, ir::infer(*node).dtype, operands, result, live_of(node),
@@ -348,7 +353,9 @@ class Lowering {
     }
     if (node->is<op::Pointwise>() && node->inputs.empty() && !places_.contains(node))
       return lower_filling(node);
-    if (const std::optional<FoldedNorm> norm = moments_.fold(node)) return lower_folded(node, *norm);
+    if (node->is<op::Normalize>()) {
+      if (const auto norm = moments_.fold(node, views_.at(node->inputs[0]))) return lower_folded(node, *norm);
+    }
     View result = place_of(node);
     if (product(node->shape).max() > 0)
       emit(lower_kernel(node, result), result, describe(*node), work_for(node, result));

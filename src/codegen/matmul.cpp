@@ -1,7 +1,6 @@
 #include "codegen/matmul.h"
 
 #include "codegen/epilogue.h"
-#include "codegen/folded_norm.h"
 #include "codegen/tma.h"
 
 namespace ingot::codegen {
@@ -15,8 +14,11 @@ Variants lower_product(const Machine& machine, const Product& product) {
 }
 
 Variants split_by_rows(const Product& product) {
-  return split_range(product.batches() * product.m(),
-                     {64, 128, 256, 512, 768, 1024, 2048, 4096, 8192, 16384, 65536},
+  Cuts cuts{.wanted = {64, 128, 256, 512, 768, 1024, 2048, 4096, 8192, 16384, 65536},
+            .example = product.example};
+  if (product.norm) cuts.needed.insert(product.norm->most_rows);
+  if (product.finish.moments) cuts.needed.insert(product.finish.moments->most_rows);
+  return split_range(product.batches() * product.m(), cuts,
                      {product.batches(), product.m(), ingot::product(product.b.layout.shape())});
 }
 
@@ -84,7 +86,11 @@ Variants lower_matmul(const Site& site) {
   Product product{tma_operand(a, site), is_transposed ? transposed : tma_operand(b, site), finish,
                   is_transposed};
   if (site.gate) product.gate = {site.gate->operand, tma_operand(site.gate->b.regrouped(groups), site)};
-  if ((product.norm = site.norm)) apply_in_epilogue(*site.norm, site.gate, product.finish);
+  product.example = site.example;
+  if ((product.norm = site.norm)) {
+    const View input = site.norm->input.regrouped(groups);
+    product.norm->input = site.norm->operand ? input : tma_operand(input, site);
+  }
   return unless_empty(k, finish.result, lower_product(site.machine, product), plain);
 }
 

@@ -19,7 +19,8 @@ struct Product {
   bool transposed_b = false;
   std::optional<Patches> patches;
   std::optional<Gate> gate;
-  std::optional<FoldedNorm> norm;  // `finish` already applies it
+  std::optional<FoldedNorm> norm;
+  SymbolValues example;
 
   Size batches() const { return finish.result.layout.size(0); }
   Size m() const { return finish.result.layout.size(1); }

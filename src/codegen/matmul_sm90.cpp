@@ -75,7 +75,7 @@ void render_config(Writer& writer, const Product& product, const Staging& stagin
 }  // namespace
 
 Staging plan_staging(const Product& product, bool attends) {
-  const size_t most_columns = product.norm ? 6 : 3;
+  const size_t most_columns = product.norm ? 6 : 4;
   const Finish& finish = product.finish;
   const auto moves_by_tma = [&](const View& view) {
     return view.dtype == product.a.dtype && tma_can_describe(view) &&
@@ -123,7 +123,7 @@ MatmulShape shape_at(const Product& product, const Staging& staging, const Symbo
 }
 
 Entry render_sm90_product(Writer& writer, const Product& product, const Staging& staging,
-                          const MatmulTiles& tiles, bool merges_in_place) {
+                          const MatmulTiles& tiles) {
   const Finish& finish = product.finish;
   render_config(writer, product, staging, tiles);
   if (product.patches) {
@@ -146,7 +146,7 @@ Entry render_sm90_product(Writer& writer, const Product& product, const Staging&
 
   if (staging.moments)
     writer.write_function(*staging.moments, {"i", "row", "j"}, finish.moments->cell_width > 0 ? 1 : 2);
-  if (product.norm) render_norm(writer, *product.norm, merges_in_place);
+  if (product.norm) render_norm(writer, *product.norm);
 
   writer.member(formatted("static constexpr int lanes = {};", lanes));
   writer.size_function("batches", product.batches());
@@ -178,20 +178,25 @@ Entry render_sm90_product(Writer& writer, const Product& product, const Staging&
 }
 
 Variants lower_sm90_product(const Product& product) {
-  const auto shared = std::make_shared<const Product>(product);
-  const auto staging = std::make_shared<const Staging>(plan_staging(product));
+  std::shared_ptr<const Product> shared;
+  std::shared_ptr<const Staging> staging;
+  const auto ends_before = [](const auto& part, int64_t rows) { return part && part->most_rows == rows - 1; };
   Variants variants = split_by_rows(product);
   for (Variant& variant : variants) {
-    const MatmulShape shape = shape_at(product, *staging, variant.sample);
-    const bool in_place = merges_in_place(variant.least);
+    if (!shared || ends_before(product.norm, variant.least) ||
+        ends_before(product.finish.moments, variant.least)) {
+      shared = std::make_shared<const Product>(form_at(product, variant.least));
+      staging = std::make_shared<const Staging>(plan_staging(*shared));
+    }
+    const MatmulShape shape = shape_at(*shared, *staging, variant.sample);
     variant.problem = to_string(shape);
     variant.product = shared;
-    if (product.norm) variant.contents.push_back(plain_moments(*product.norm, in_place));
+    if (shared->norm) variant.contents.push_back(plain_moments(*shared->norm));
     for (const MatmulTiles& tiles : matmul_candidates(shape)) {
       variant.candidates.push_back({to_string(tiles), estimate_seconds(shape, tiles), [=] {
                                       Writer writer;
                                       const Entry entry =
-                                          render_sm90_product(writer, *shared, *staging, tiles, in_place);
+                                          render_sm90_product(writer, *shared, *staging, tiles);
                                       return writer.finish(entry);
                                     }});
     }

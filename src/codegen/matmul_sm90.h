@@ -19,6 +19,6 @@ Staging plan_staging(const Product& product, bool attends = false);
 MatmulShape shape_at(const Product& product, const Staging& staging, const SymbolValues& at);
 // Returns how to launch it. If the tiles attend, the caller renders the maps `b` and `out`.
 Entry render_sm90_product(Writer& writer, const Product& product, const Staging& staging,
-                          const MatmulTiles& tiles, bool merges_in_place);
+                          const MatmulTiles& tiles);
 
 }  // namespace ingot::codegen

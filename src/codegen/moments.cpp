@@ -3,7 +3,7 @@
 #include <algorithm>
 
 #include "codegen/folded_norm.h"
-#include "codegen/matmul.h"
+#include "passes/passes.h"
 
 namespace ingot::codegen {
 namespace {
@@ -48,6 +48,12 @@ bool can_apply(const Machine& machine, const ir::Node& user, const ir::Value& no
   return is_wgmma_linear(machine, user) && std::count(operands.begin(), operands.end(), norm) == 1;
 }
 
+int64_t most_rows_for(const ir::Value& norm, const std::vector<ir::Value>& users) {
+  int64_t columns = 0;
+  for (const ir::Value& user : users) columns += user->inputs[0] == norm ? user->shape[1].constant() : 0;
+  return passes::most_folded_rows(columns);
+}
+
 }  // namespace
 
 MomentPlan::MomentPlan(const Machine& machine, const ir::Graph& graph, const std::vector<ir::Value>& order,
@@ -66,7 +72,14 @@ MomentPlan::MomentPlan(const Machine& machine, const ir::Graph& graph, const std
     }
   }
   for (const ir::Value& root : ir::roots_of(graph)) users_.erase(root);
-  for (const auto& entry : users_) requests_[source_of(entry.first)] = {};
+  std::erase_if(users_, [](const auto& entry) {
+    return entry.first->shape[0].min() > most_rows_for(entry.first, entry.second);
+  });
+  for (const auto& entry : users_) requests_[source_of(entry.first)] = {.most_rows = 0};
+  for (const auto& [norm, users] : users_) {
+    int64_t& most = requests_.at(source_of(norm)).most_rows;
+    most = std::max(most, most_rows_for(norm, users));
+  }
 }
 
 std::optional<MomentsWanted> MomentPlan::wanted_from(const ir::Value& product) {
@@ -77,8 +90,9 @@ std::optional<MomentsWanted> MomentPlan::wanted_from(const ir::Value& product) {
   const Shape shape = request.cell_width > 0
                           ? Shape{2, floor_div(rows, kCellPixels), floor_div(width, request.cell_width)}
                           : Shape{floor_div(width, kPartWidth), rows, 2};
-  return MomentsWanted{request.cell_width,
-                       [this, &request, shape] { return request.stored.emplace(allocate_(shape)); }};
+  return MomentsWanted{request.cell_width, request.most_rows, [this, &request, shape] {
+                         return request.stored ? *request.stored : request.stored.emplace(allocate_(shape));
+                       }};
 }
 
 std::optional<View> MomentPlan::cells_for(const ir::Value& group_norm) const {
@@ -89,14 +103,14 @@ std::optional<View> MomentPlan::cells_for(const ir::Value& group_norm) const {
   return suits ? found->second.stored : std::nullopt;
 }
 
-std::optional<FoldedNorm> MomentPlan::fold(const ir::Value& norm) {
+std::optional<FoldedNorm> MomentPlan::fold(const ir::Value& norm, const View& input) {
   if (!users_.contains(norm)) return std::nullopt;
   const std::optional<View>& parts = requests_.at(source_of(norm)).stored;
   const std::vector<ir::Value>& users = users_.at(norm);
   const auto is_taken = [&](const ir::Value& user) { return folded_.contains(user); };
   if (!parts || std::any_of(users.begin(), users.end(), is_taken)) return std::nullopt;
   const auto& op = *norm->as<ir::op::Normalize>();
-  FoldedNorm folded{*parts, allocate_({1, norm->shape[0], 2}), op.kind == ir::op::Normalize::Kind::Rms,
+  FoldedNorm folded{input, *parts, most_rows_for(norm, users), op.kind == ir::op::Normalize::Kind::Rms,
                     op.epsilon};
   for (const ir::Value& user : users) (folded_[user] = folded).operand = place_in_epilogue(*user, norm);
   return folded;

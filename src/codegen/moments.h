@@ -17,13 +17,15 @@ class MomentPlan {
 
   std::optional<MomentsWanted> wanted_from(const ir::Value& product);
   std::optional<View> cells_for(const ir::Value& group_norm) const;
-  // Leaves the norm to its users, if its moments have been stored and none of them has another to apply.
-  std::optional<FoldedNorm> fold(const ir::Value& norm);
+  // Leaves few rows of the norm to its users, if its moments have been stored and none of them has another to
+  // apply.
+  std::optional<FoldedNorm> fold(const ir::Value& norm, const View& input);
   std::optional<FoldedNorm> applied_by(const ir::Value& matmul) const;
 
  private:
   struct Request {
     int cell_width = 0;
+    int64_t most_rows = INT64_MAX;
     std::optional<View> stored;
   };
 

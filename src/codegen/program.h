@@ -65,7 +65,7 @@ struct Variant {
   std::string problem;                // all that decides which candidate is fastest
   std::vector<Candidate> candidates;  // the best estimate first
   std::vector<Content> contents;
-  int64_t least = 0;  // of the measure that the range was split by
+  int64_t least = 0, most = INT64_MAX;  // of the measure that the range was split by
   // On Hopper's own kernels, what they compute.
   std::shared_ptr<const Product> product;
   std::shared_ptr<const AttentionProblem> attention;

@@ -21,6 +21,7 @@ struct Fusion {
   std::array<int, 3> panels{};  // of q, k and v
   View out;                     // [sequence, row, heads * head size]
   Rendered projection, attending;
+  Condition when;  // the projection has this form
 
   Size length() const { return attention.queries(); }
   int64_t width() const { return out.layout.size(2).constant(); }
@@ -110,7 +111,7 @@ void render_weight_map(Writer& writer, const Fusion& fusion) {
 
 Rendered render(const Fusion& fusion, const MatmulTiles& tiles) {
   Writer writer;
-  Entry entry = render_sm90_product(writer, fusion.product, fusion.staging, tiles, true);
+  Entry entry = render_sm90_product(writer, fusion.product, fusion.staging, tiles);
   render_weight_map(writer, fusion);
   render_tensor_map(writer, "out", fusion.out, kPanel, 16, true);
   const int64_t longest = std::min<int64_t>(fusion.length().max(), tiles.tile_m);
@@ -167,12 +168,31 @@ Variants fused_variants(const std::shared_ptr<const Fusion>& fusion, const Symbo
       const Size clocks = fused_clocks(*fusion, tiles);
       Condition when = at_least(length, rows / 2 + 1) & at_most(length, rows) & at_least(fusion->tiles(), 1);
       when = when & (ping_pong ? !is_one_wave : is_one_wave);
-      when = when & at_most(clocks, separate_clocks(*fusion));
+      when = when & fusion->when & at_most(clocks, separate_clocks(*fusion));
       if (when.never()) continue;
       const double seconds = static_cast<double>(clocks.evaluate(sample)) / kMultiprocessors / kClockHertz;
       variants.push_back(
           {when, sample, "", {{"", seconds, [fusion, tiles] { return render(*fusion, tiles); }}}});
     }
+  }
+  return variants;
+}
+
+// A projection has two forms if it applies a norm only to few rows.
+Variants fuse_each_form(const Variants& projections, const Variant& attending) {
+  Variants variants;
+  for (auto first = projections.begin(), end = first; first != projections.end(); first = end) {
+    end =
+        std::find_if(first, projections.end(), [&](const Variant& x) { return x.product != first->product; });
+    std::optional<Fusion> fusion =
+        first->product ? match(*first->product, *attending.attention) : std::nullopt;
+    if (!fusion) continue;
+    const Size rows = first->product->m();
+    fusion->when = at_least(rows, first->least) & at_most(rows, std::prev(end)->most);
+    fusion->projection = first->candidates.at(0).render();
+    fusion->attending = attending.candidates.at(0).render();
+    std::ranges::move(fused_variants(std::make_shared<Fusion>(std::move(*fusion)), attending.sample),
+                      std::back_inserter(variants));
   }
   return variants;
 }
@@ -215,18 +235,15 @@ void fuse_projections(Program& program) {
         users.writers[buffer].size() != 1)
       continue;
     Step& projecting = program.steps[users.writers[buffer][0]];
-    const std::shared_ptr<const Product>& projection = projecting.variants.at(0).product;
-    std::optional<Fusion> fusion = projection ? match(*projection, *attention) : std::nullopt;
-    if (!fusion) continue;
-    fusion->projection = projecting.variants[0].candidates.at(0).render();
-    fusion->attending = attending.variants[0].candidates.at(0).render();
+    Variants variants = fuse_each_form(projecting.variants, attending.variants[0]);
+    if (variants.empty()) continue;
 
+    const std::shared_ptr<const Product>& projection = projecting.variants[0].product;
     const std::string summary =
         formatted("projection + attention, {} x {}", attention->inputs[0].layout.shape(),
                   Shape{projection->n(), projection->a.layout.size(2)});
     Step& fused = added[i];
-    fused = {fused_variants(std::make_shared<Fusion>(std::move(*fusion)), attending.variants[0].sample),
-             attending.result, attending.layers, summary};
+    fused = {std::move(variants), attending.result, attending.layers, summary};
     ir::add_layers(fused.layers, projecting.layers);
     for (const Variant& taken : fused.variants) {
       for (Step* step : {&projecting, &attending}) {

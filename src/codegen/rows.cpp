@@ -116,7 +116,7 @@ Variants lower_normalize(const Site& site) {
 
   // With few rows latency counts, so a row is spread over more threads and blocks.
   constexpr int64_t kFewRows = 1024;
-  Variants variants = split_range(rows, {kFewRows}, {rows});
+  Variants variants = split_range(rows, {.wanted = {kFewRows}}, {rows});
   for (Variant& variant : variants) {
     const bool few = rows.evaluate(variant.sample) <= kFewRows;
     const int most_held = few && vectors > 96 ? 2 : 4;

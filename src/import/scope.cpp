@@ -72,6 +72,17 @@ void require_equal(const Size& a, const Size& b) {
   if (a != b) require(equal(a, b), formatted("{} == {}", a, b));
 }
 
+void set_example(ir::Graph& graph, const Size& size, int64_t value) {
+  const std::vector<Symbol> symbols = size.symbols();
+  if (symbols.size() != 1) return;
+  const Symbol& symbol = symbols[0];
+  const auto at = [&](int64_t x) { return size.evaluate({{symbol.name, x}}); };
+  const int64_t step = at(symbol.min + 1) - at(symbol.min);
+  const int64_t solved = symbol.min + (value - at(symbol.min)) / std::max<int64_t>(step, 1);
+  if (solved >= symbol.min && solved <= symbol.max && at(solved) == value)
+    graph.example.try_emplace(symbol.name, solved);
+}
+
 Value conform(const Value& x, int axis, const Size& size) {
   if (x->shape[axis] == size) return x;
   if (equal(x->shape[axis], size).never()) refuse("axis {} of {} must have size {}", axis, x->shape, size);

@@ -30,6 +30,9 @@ void add_guard(ir::Graph& graph, const Guard& guard);
 void require(const Condition& condition, const std::string& text);
 void require_equal(const Size& a, const Size& b);
 
+// Records that an input's axis had this size in the example, if that tells the value of one symbol.
+void set_example(ir::Graph& graph, const Size& size, int64_t value);
+
 // x, with its sizes required to equal these, and then written as these.
 Value conform(const Value& x, int axis, const Size& size);
 Value conform(Value x, const Shape& shape);

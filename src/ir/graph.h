@@ -114,6 +114,7 @@ struct Graph {
   std::vector<Counted> counted;
   std::vector<Value> checks;  // computed for their faults alone
   std::optional<Jagged> jagged;
+  SymbolValues example;  // sizes that a call is likely to have, for some symbols. Only speed depends on them
 };
 
 // What must be computed: the counts, the checks, then the outputs.

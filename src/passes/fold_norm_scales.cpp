@@ -92,12 +92,10 @@ bool is_foldable(const Value& node, const Users& users) {
          ends_product(source, users);
 }
 
-// Folding saves a launch and costs each reader's epilogue some work. On an H100 that pays only this far.
 bool gains(const std::vector<Value>& linears) {
-  constexpr int64_t kMostRows = 1024, kMostResults = 3 << 20;
-  Size results = 0;
-  for (const Value& linear : linears) results = results + product(linear->shape);
-  return !linears.empty() && linears[0]->shape[0].min() <= kMostRows && results.min() <= kMostResults;
+  int64_t columns = 0;
+  for (const Value& linear : linears) columns += linear->shape[1].constant();
+  return !linears.empty() && linears[0]->shape[0].min() <= most_folded_rows(columns);
 }
 
 Value along_rows(Reduction kind, const Value& matrix) {
@@ -128,6 +126,11 @@ Value folded_linear(const Value& bare, const ScaledNorm& found, const Value& wei
 }
 
 }  // namespace
+
+int64_t most_folded_rows(int64_t columns) {
+  constexpr int64_t kMostRows = 1024, kMostResults = 3 << 20;
+  return std::min(kMostRows, kMostResults / std::max<int64_t>(columns, 1));
+}
 
 void fold_norm_scales(Graph& graph) {
   const Users users(graph);

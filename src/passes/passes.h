@@ -44,4 +44,8 @@ void fuse_epilogues(ir::Graph& graph);
 void fold_upsampling(ir::Graph& graph);
 void nest_concatenations(ir::Graph& graph);
 
+// Folding a norm saves a launch, and costs work in the epilogue of each linear layer that reads it. On an
+// H100 that pays up to this many rows, if those layers have `columns` results for each.
+int64_t most_folded_rows(int64_t columns);
+
 }  // namespace ingot::passes

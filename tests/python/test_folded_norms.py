@@ -10,6 +10,7 @@ from torch.export import Dim
 from accuracy import assert_accurate, relative_error
 from backends import HOPPER, on
 from harness import UNTIMED, Case, randn
+from ingot._tools.contents import launches_of
 
 
 @pytest.fixture(params=HOPPER)
@@ -31,8 +32,8 @@ def block(rows, width, hidden, *, exact=False, scale=1.0, **options):
     return Case(function, [randn(rows, width)], [first, *norm, *rest], **options)
 
 
-def launches(model):
-    return [kernel.name.split("_")[1] for kernel in model.kernels]
+def launches(model, **sizes):
+    return [launch["name"].split("_")[1] for launch in launches_of(model, sizes)]
 
 
 @pytest.mark.parametrize(
@@ -42,12 +43,24 @@ def test_each_kind_of_matmul(hopper, candidate, shape):
     assert launches(block(*shape).check(hopper, candidate)) == ["matmul"] * 3
 
 
-def test_many_rows_have_their_moments_merged_once(hopper):
-    case = block(8600, 96, 72, dynamic=[{0: Dim("rows", min=1024, max=8600)}])
-    wanted = "128x64_pingpong"
-    model = case.compile(hopper, choose=lambda names: names.index(wanted) if wanted in names else 0)
-    assert launches(model) == ["matmul", "merge", "matmul", "matmul"] and wanted in model.kernels[-1].name
-    assert_accurate(model(*case.inputs), *case.references(case.inputs), operator=True)
+@pytest.mark.parametrize("example", [9, 1000, 1500])
+def test_a_range_of_rows_folds_only_the_few(hopper, example):
+    case = block(example, 96, 72, dynamic=[{0: Dim("rows", min=2, max=1500)}])
+    model = case.check(hopper, more=[[randn(rows, 96)] for rows in (1024, 1025)])
+    assert launches(model, rows=1024) == ["matmul"] * 3
+    assert launches(model, rows=1025) == ["matmul", "norm", "matmul", "matmul"]
+
+
+def test_two_norms_that_stop_folding_at_different_rows(hopper):
+    def function(x, first, gamma, wide, narrow, last):
+        normed = F.layer_norm(F.linear(x, first), (32,), gamma)
+        summed = F.linear(F.linear(normed, wide), narrow) + normed
+        return F.linear(F.layer_norm(summed, (32,), gamma), last)
+
+    weights = [randn(32, 32), randn(32), randn(4096, 32) / 6, randn(32, 4096) / 64, randn(8, 32)]
+    case = Case(function, [randn(5, 32)], weights, dynamic=[{0: Dim("rows", min=2, max=1100)}])
+    model = case.check(hopper, more=[[randn(rows, 32)] for rows in (769, 1025)])
+    assert [launches(model, rows=rows).count("norm") for rows in (768, 769, 1024, 1025)] == [0, 1, 1, 2]
 
 
 @pytest.mark.parametrize("shape", [(1025, 64, 64), (1000, 64, 4096)], ids=["many rows", "many results"])
@@ -55,19 +68,10 @@ def test_a_norm_keeps_its_launch_where_that_is_faster(shape):
     assert launches(block(*shape).compile(UNTIMED)) == ["matmul", "norm", "matmul", "matmul"]
 
 
-@pytest.mark.parametrize(
-    ("rows", "width", "dynamic"),
-    [
-        (200, 1056, None),
-        *(
-            (rows, width, [{0: Dim("rows", min=1024, max=rows)}])
-            for rows, width in [(2000, 1664), (8200, 416)]
-        ),
-    ],
-)
+@pytest.mark.parametrize(("rows", "width"), [(200, 1056), (1000, 2944)])
 @pytest.mark.parametrize("gpu", [on("gpu", "sm_90")])
-def test_every_candidate(rows, width, dynamic, gpu):
-    case = block(rows, width, width, exact=True, dynamic=dynamic)
+def test_every_candidate(rows, width, gpu):
+    case = block(rows, width, width, exact=True)
     case.inputs[0][::7] += 500
     assert "norm" not in launches(case.compile(UNTIMED))
     assert case.check_every_candidate(gpu) > 3

@@ -9,6 +9,7 @@ from torch.export import Dim
 
 from backends import HOPPER, on
 from harness import UNTIMED, Case, randn
+from ingot._tools.contents import launches_of
 
 FULL = 128  # blocks. With far fewer, two launches are faster
 
@@ -81,8 +82,7 @@ def test_separate_projections_with_a_mask_and_a_bias(hopper):
     Case(function, [randn(FULL // 2, 70, 64), mask], weights).check(hopper, uses="projected")
 
 
-@pytest.mark.parametrize(("batch", "length"), [(FULL, 45), (FULL, 200), (2 * FULL, 60)])
-def test_after_a_folded_norm_of_rows_far_from_zero(hopper, batch, length):
+def after_a_norm(batch, length, heads, **options):
     def function(x, first, gamma, beta, weight):
         return attend(
             *F.linear(F.layer_norm(F.linear(x, first), (96,), gamma, beta), weight).chunk(3, -1), 64
@@ -91,9 +91,21 @@ def test_after_a_folded_norm_of_rows_far_from_zero(hopper, batch, length):
     x = randn(batch, length, 96)
     x[:, ::7] += 500
     x[:, -1] = 60000  # rows past the end borrow these statistics, which would make infinities of them
-    weights = [torch.eye(96), randn(96), randn(96), randn(192, 96) / 10]
-    case = Case(function, [x], weights, dynamic=[{0: Dim("batch", min=2, max=batch)}])
-    assert "norm" not in names(case.check(hopper, uses="projected"))
+    weights = [torch.eye(96), randn(96), randn(96), randn(192 * heads, 96) / 10]
+    return Case(function, [x], weights, **options)
+
+
+@pytest.mark.parametrize("sizes", [(8, 45, 16), (8, 100, 16), (16, 60, 16)], ids=str)
+def test_after_a_folded_norm_of_rows_far_from_zero(hopper, sizes):
+    assert "norm" not in names(after_a_norm(*sizes).check(hopper, uses="projected"))
+
+
+def test_after_a_norm_that_is_folded_for_few_rows(hopper):
+    case = after_a_norm(16, 64, 8, dynamic=[{0: Dim("batch", min=2, max=17)}])
+    model = case.check(hopper, more=[[randn(17, 64, 96)]])
+    for batch, norms in (16, 0), (17, 1):
+        kinds = [launch["kind"] for launch in launches_of(model, {"batch": batch})]
+        assert kinds == ["matmul", *["normalize"] * norms, "projection"]
 
 
 def test_a_sequence_never_sees_its_neighbours(hopper):

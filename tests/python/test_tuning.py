@@ -1,0 +1,75 @@
+"""Where the tuner spends its effort."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch.export import Dim
+
+import ingot
+from accuracy import assert_accurate
+from backends import HOPPER
+from harness import UNTIMED, Case, WithWeights, randn
+from ingot._compile import compile_with
+from ingot._tools.contents import launches_of
+
+SEAL_BYTES = 16  # a cache entry starts with its checksum
+
+
+def names_at(model, **sizes):
+    return [launch["name"] for launch in launches_of(model, sizes)]
+
+
+def layer(x, first, second):
+    heads = F.linear(x, first).unflatten(-1, (-1, 80)).transpose(1, 2)
+    return F.linear(F.scaled_dot_product_attention(heads, heads, heads).transpose(1, 2).flatten(2), second)
+
+
+@pytest.mark.parametrize(("batch", "length"), [(1, 20), (3, 57), (5, 140)])
+def test_a_range_has_the_kernels_of_a_static_model_at_its_example(batch, length):
+    parts = layer, [randn(batch, length, 512)], [randn(1280, 512), randn(512, 1280)]
+    axes = {0: Dim("batch", min=1, max=8), 1: Dim("length", min=2, max=200)}
+    dynamic = Case(*parts, dynamic=[axes]).compile(UNTIMED)
+    assert names_at(dynamic, batch=batch, length=length) == names_at(Case(*parts).compile(UNTIMED))
+
+
+def test_the_example_of_an_exported_program_with_a_derived_size():
+    case = Case(F.linear, [randn(2 * 68 + 1, 512)], [randn(2048, 512)])
+    shapes = {"inputs": ({0: 2 * Dim("half", min=2, max=500) + 1},)}
+    program = torch.export.export(WithWeights(F.linear, case.weights), case.inputs, dynamic_shapes=shapes)
+    model = compile_with(program, **UNTIMED)
+    (name,) = model.dims
+    assert names_at(model, **{name: 68}) == names_at(case.compile(UNTIMED)) != names_at(model, **{name: 69})
+
+
+@pytest.mark.parametrize("example", [1, 2, 21, 22, 43, 50])
+def test_each_size_of_a_range_has_one_kernel(example):
+    case = Case(F.linear, [randn(example, 3, 64)], [randn(64, 64)], dynamic=[{0: Dim("n", min=1, max=50)}])
+    model = case.compile(UNTIMED)
+    assert {len(names_at(model, n=n)) for n in range(1, 51)} == {1}
+
+
+def test_an_example_outside_the_range_is_passed_over():
+    case = Case(F.linear, [randn(300, 64)], [randn(64, 64)], dynamic=[{0: Dim("n", min=1, max=400)}])
+    module = WithWeights(F.linear, case.weights)
+    model = ingot.compile(
+        module, case.inputs, dynamic_shapes=case.dynamic_shapes, dims={"n": (1, 9)}, device="emulator"
+    )
+    x = case.inputs[0][:9]
+    assert_accurate(model(x), *case.references([x]), operator=True)
+
+
+@pytest.mark.parametrize("backend", HOPPER)
+def test_a_problem_that_repeats_gets_more_candidates(backend, tmp_path, monkeypatch):
+    def function(x, once, often):
+        x = F.linear(x, once)
+        for _ in range(24):
+            x = F.linear(x, often)
+        return x
+
+    monkeypatch.setenv("INGOT_CACHE_DIR", str(tmp_path))
+    case = Case(function, [randn(70, 128)], [randn(64, 128) / 11, torch.eye(64).roll(1, 0)])
+    model = case.compile(backend, shortlist=3)
+    assert_accurate(model(*case.inputs), *case.references(case.inputs), operator=True)
+    records = [path.read_text()[SEAL_BYTES:].splitlines() for path in tmp_path.glob("choices/*")]
+    entrants = {problem.split(";")[0]: len(times) for problem, *times in records}
+    assert entrants == {"matmul 1x128x64x128": 2, "matmul 1x128x64x64": 3}

@@ -60,11 +60,6 @@ class ChannelsLast(nn.Conv2d):
         return super().forward(x.permute(0, 3, 1, 2)).permute(0, 2, 3, 1)
 
 
-class SideBySide(nn.ModuleList):
-    def forward(self, inputs: list[torch.Tensor]) -> list[torch.Tensor]:
-        return [module(x) for module, x in zip(self, inputs, strict=True)]
-
-
 def linear(rows: int, columns: int, depth: int) -> Problem:
     module = nn.Linear(depth, columns).half().eval()
     return Problem(f"Linear, {rows} x {columns} x {depth}", module, torch.randn(rows, depth).half())
@@ -101,8 +96,6 @@ def measure(problem: Problem) -> dict[str, Any]:
 
 def report(problems: list[Problem]) -> bool:
     """Returns whether all are accurate."""
-    # One model compiles every candidate side by side, and leaves the tuner's choices in the cache.
-    ingot.compile(SideBySide(each.module for each in problems).eval(), ([each.input for each in problems],))
     rows = []
     for row in map(measure, problems):
         rows.append(row)

@@ -21,8 +21,8 @@ INGOT_DEVICE void pin_registers(float (&values)[kCount]) {
   for (int i = 0; i < kCount; ++i) asm volatile("" : "+f"(values[i])::"memory");
 }
 
-// d[64, n] = a[64, 16] b[n, 16]' + (accumulate ? d : 0), where n is twice the length of d. `b` is a
-// shared-memory descriptor, k-major unless kTransposeB; `a` is a k-major descriptor or four registers.
+// d[64, n] = a[64, 16] b[n, 16]' + (accumulate ? d : 0), where n is twice the length of d. `a` and `b` are
+// shared-memory descriptors, k-major unless kTransposeB.
 
 // clang-format off
 #define INGOT_BIND(i) "+f"(d[i]), "+f"(d[(i) + 1]), "+f"(d[(i) + 2]), "+f"(d[(i) + 3]), \
@@ -75,34 +75,19 @@ INGOT_DEVICE void pin_registers(float (&values)[kCount]) {
   }
 
 // After n come the numbers of the operands that follow the accumulators.
-#define INGOT_WGMMA(n, flag, ib, transpose, a0, a1, a2, a3)                                           \
-  template <class Half, bool kTransposeB>                                                             \
-  INGOT_DEVICE void wgmma(float (&d)[(n) / 2], u64 a, u64 b, bool accumulate) {                       \
-    INGOT_ISSUE_TYPED(n, flag, "%" #a0 ", %" #ib ", p, 1, 1, 0, %" #transpose, "l"(a))                \
-  }                                                                                                   \
-  template <class Half, bool kTransposeB>                                                             \
-  INGOT_DEVICE void wgmma(float (&d)[(n) / 2], const u32 (&a)[4], u64 b, bool accumulate) {           \
-    INGOT_ISSUE_TYPED(n, flag,                                                                        \
-                      "{%" #a0 ", %" #a1 ", %" #a2 ", %" #a3 "}, %" #ib ", p, 1, 1, %" #transpose,    \
-                      "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]))                                     \
+#define INGOT_WGMMA(n, flag, ib, transpose, ia)                                       \
+  template <class Half, bool kTransposeB>                                             \
+  INGOT_DEVICE void wgmma(float (&d)[(n) / 2], u64 a, u64 b, bool accumulate) {       \
+    INGOT_ISSUE_TYPED(n, flag, "%" #ia ", %" #ib ", p, 1, 1, 0, %" #transpose, "l"(a)) \
   }
 
-INGOT_WGMMA(16, 8, 9, 10, 11, 12, 13, 14)
-INGOT_WGMMA(32, 16, 17, 18, 19, 20, 21, 22)
-INGOT_WGMMA(48, 24, 25, 26, 27, 28, 29, 30)
-INGOT_WGMMA(64, 32, 33, 34, 35, 36, 37, 38)
-INGOT_WGMMA(80, 40, 41, 42, 43, 44, 45, 46)
-INGOT_WGMMA(96, 48, 49, 50, 51, 52, 53, 54)
-INGOT_WGMMA(112, 56, 57, 58, 59, 60, 61, 62)
-INGOT_WGMMA(128, 64, 65, 66, 67, 68, 69, 70)
-INGOT_WGMMA(144, 72, 73, 74, 75, 76, 77, 78)
-INGOT_WGMMA(160, 80, 81, 82, 83, 84, 85, 86)
-INGOT_WGMMA(176, 88, 89, 90, 91, 92, 93, 94)
-INGOT_WGMMA(192, 96, 97, 98, 99, 100, 101, 102)
-INGOT_WGMMA(208, 104, 105, 106, 107, 108, 109, 110)
-INGOT_WGMMA(224, 112, 113, 114, 115, 116, 117, 118)
-INGOT_WGMMA(240, 120, 121, 122, 123, 124, 125, 126)
-INGOT_WGMMA(256, 128, 129, 130, 131, 132, 133, 134)
+INGOT_WGMMA(32, 16, 17, 18, 19)
+INGOT_WGMMA(64, 32, 33, 34, 35)
+INGOT_WGMMA(96, 48, 49, 50, 51)
+INGOT_WGMMA(128, 64, 65, 66, 67)
+INGOT_WGMMA(160, 80, 81, 82, 83)
+INGOT_WGMMA(192, 96, 97, 98, 99)
+INGOT_WGMMA(256, 128, 129, 130, 131)
 // clang-format on
 
 }  // namespace ingot

@@ -3,6 +3,7 @@
 // reaches global memory.
 #pragma once
 
+#include "arch/sm90_wgmma_attention.cuh"
 #include "attention/query_block.cuh"
 #include "matmul/sm90.cuh"
 

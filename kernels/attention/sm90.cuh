@@ -3,6 +3,7 @@
 // another's multiplications. There is no producer warp: its registers would cost a resident block.
 #pragma once
 
+#include "arch/sm90_wgmma_attention.cuh"
 #include "attention/query_block.cuh"
 #include "tiles_sm90.cuh"
 

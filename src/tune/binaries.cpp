@@ -1,5 +1,6 @@
 #include "tune/binaries.h"
 
+#include <algorithm>
 #include <atomic>
 
 #include "base/parallel.h"
@@ -26,6 +27,8 @@ void compile_all(const std::vector<plan::Kernel*>& kernels, const codegen::Machi
   std::vector<std::vector<plan::Kernel*>*> jobs;
   jobs.reserve(by_source.size());
   for (auto& entry : by_source) jobs.push_back(&entry.second);
+  // The longest first, or it may end up running alone.
+  std::ranges::stable_sort(jobs, std::greater(), [](const auto* job) { return job->front()->source.size(); });
 
   const auto caller = std::this_thread::get_id();
   const int total = static_cast<int>(jobs.size());

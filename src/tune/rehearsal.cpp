@@ -10,7 +10,7 @@ namespace ingot::tune {
 namespace {
 
 constexpr double kShortRun = 1e-3, kLeastGain = 0.3e-6;  // seconds; less is noise
-constexpr int kTakes = 5;
+constexpr int kTakes = 5, kLoneCalls = 16;
 
 // Memory holds noise, and some kernels trust the integers that they read. Those that race do not.
 bool is_safe_on_noise(const codegen::Program& program, const Role& role) {
@@ -52,9 +52,10 @@ class Stage {
       gpu::Function& function = functions_[player.kernel.source];
       if (!function) function = device_.load(player.kernel, codegen::kernel_headers());
       launches.push_back(gpu::bind(device_, player.launch, function, bindings_));
-      if (launches.size() > 1)
-        launches.back().after = {{static_cast<int>(launches.size()) - 2, program_.machine.is_hopper}};
     }
+    // A lone kernel's neighbour is its next call.
+    if (launches.size() == 1) launches = std::vector(kLoneCalls, launches[0]);
+    for (int i = 1; i < std::ssize(launches); ++i) launches[i].after = {{i - 1, program_.machine.is_hopper}};
     return device_.build(launches);
   }
 
@@ -86,7 +87,7 @@ class Stage {
 
 }  // namespace
 
-bool is_short(const RunEstimate& run) { return run.launches > 1 && run.seconds < kShortRun; }
+bool is_short(const RunEstimate& run) { return run.seconds < kShortRun; }
 
 std::map<std::string, size_t> rehearse(gpu::Device& device, const codegen::Program& program,
                                        const std::vector<Role>& roles,

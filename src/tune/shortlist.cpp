@@ -25,7 +25,6 @@ RunEstimate::RunEstimate(const codegen::Program& program, const SymbolValues& si
           std::max(variant.candidates[0].estimate, kLaunch + kEachByteWritten * static_cast<double>(bytes));
       by_problem[variant.problem] += own;
       seconds += own;
-      ++launches;
     }
   }
 }

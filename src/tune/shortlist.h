@@ -16,7 +16,6 @@ struct RunEstimate {
 
   std::map<std::string, double> by_problem;
   double seconds = 0;
-  int launches = 0;
 };
 
 // The untimed choice first, and more of the others the larger the problem's share of `run` is.

@@ -72,6 +72,12 @@ target_link_libraries(ingot_compiler PUBLIC ingot_ir)
 ingot_embed(ingot_compiler kernels ingot::codegen kernel_headers)
 ingot_embed(ingot_compiler src/tune/tables ingot::tune embedded_tables)
 
+# The compiler starts it from its own folder.
+add_executable(ingot-nvrtc src/helper/nvrtc.cpp)
+target_link_libraries(ingot-nvrtc PRIVATE ingot_internal ingot_compiler)
+set_target_properties(ingot-nvrtc PROPERTIES
+  RUNTIME_OUTPUT_DIRECTORY ${CMAKE_LIBRARY_OUTPUT_DIRECTORY} INSTALL_RPATH "$ORIGIN" BUILD_WITH_INSTALL_RPATH ON)
+
 # A compile spends its time in NVRTC, so optimising these two any further would only slow their own build.
 target_compile_options(ingot_ir PRIVATE $<$<CONFIG:Release>:-O1>)
 target_compile_options(ingot_compiler PRIVATE $<$<CONFIG:Release>:-O1>)

@@ -8,6 +8,7 @@ include(CMakePackageConfigHelpers)
 
 install(TARGETS ingot_runtime ingot_ir ingot_compiler EXPORT ingot INCLUDES DESTINATION ${CMAKE_INSTALL_INCLUDEDIR})
 install(TARGETS ingot_cpu ingot_emulator)
+install(TARGETS ingot-nvrtc DESTINATION ${CMAKE_INSTALL_LIBDIR})
 install(DIRECTORY include/ingot TYPE INCLUDE)
 
 file(RELATIVE_PATH include_from_lib /${CMAKE_INSTALL_LIBDIR} /${CMAKE_INSTALL_INCLUDEDIR})

@@ -1,12 +1,20 @@
 #include "tune/nvrtc.h"
 
 #include <dlfcn.h>
+#include <sys/mman.h>
+#include <unistd.h>
 
 #include <filesystem>
+#include <fstream>
+#include <iostream>
 #include <mutex>
+#include <semaphore>
 
 #include "base/format.h"
+#include "base/process.h"
 #include "codegen/headers.h"
+#include "gpu/library.h"
+#include "plan/disk.h"
 #include "tune/cache.h"
 #include "tune/rtc.h"
 
@@ -85,7 +93,48 @@ std::string run_compiler(const Nvrtc& nvrtc, const plan::Kernel& kernel, bool is
   return spilled_bytes_in(made[0]) + ' ' + (is_hopper ? std::string(1, '\0') : made[1]) + made[2];
 }
 
+// The same in a process of its own, which replaces the source in a file with the result.
+std::optional<std::string> run_helper(const Nvrtc& nvrtc, const plan::Kernel& kernel, bool is_hopper) {
+  const int descriptor = memfd_create("kernel", MFD_CLOEXEC);
+  const std::shared_ptr<void> owner(nullptr, [&](void* /*unused*/) { close(descriptor); });
+  const std::string file = formatted("/proc/{}/fd/{}", getpid(), descriptor);
+  Dl_info library{};
+  dladdr(nvrtc.rtc.find("Version"), &library);
+  const bool succeeded =
+      std::ofstream(file) << kernel.source << std::flush &&
+      run_program({gpu::companion_path("ingot-nvrtc"), library.dli_fname, codegen::kernel_headers_checksum(),
+                   is_hopper ? "sm_90" : "sm_80", file})
+          .succeeded;
+  return succeeded ? std::optional(std::string(plan::map_file(file).bytes)) : std::nullopt;
+}
+
+// NVRTC's front end serves one thread of a process at a time, so 16 threads would take thrice as long as 16
+// processes. What a helper fails at is done here, which raises the error.
+std::string run_anywhere(const Nvrtc& nvrtc, const plan::Kernel& kernel, bool is_hopper) {
+  static std::counting_semaphore<> places(2);
+  if (places.try_acquire()) {
+    const std::shared_ptr<void> owner(nullptr, [](void* /*unused*/) { places.release(); });
+    return run_compiler(nvrtc, kernel, is_hopper);
+  }
+  const std::optional<std::string> code = run_helper(nvrtc, kernel, is_hopper);
+  return code ? *code : run_compiler(nvrtc, kernel, is_hopper);
+}
+
 }  // namespace
+
+int run_nvrtc_helper(const std::vector<std::string>& arguments) {
+  try {
+    // An upgrade may have replaced this program while its caller ran.
+    if (arguments.size() != 4 || arguments[1] != codegen::kernel_headers_checksum())
+      fail(ErrorKind::Internal, "ingot-nvrtc serves only the Ingot library that it came with");
+    const plan::Kernel kernel{.source = std::string(plan::map_file(arguments[3]).bytes)};
+    const std::string code = run_compiler(open({arguments[0]}), kernel, arguments[2] == "sm_90");
+    return std::ofstream(arguments[3], std::ios::binary) << code << std::flush ? 0 : 1;
+  } catch (const Error& error) {
+    std::cerr << error.what() << '\n';
+    return 1;
+  }
+}
 
 void set_nvrtc_path(const std::string& library) {
   const std::lock_guard lock(loader().mutex);
@@ -104,7 +153,7 @@ void compile_kernel(plan::Kernel& kernel, bool is_hopper) {
                                     codegen::checksum_of_included(kernel.source), kernel.source);
   std::optional<std::string> code = cache_get("kernels", key);
   if (!code) {
-    code = run_compiler(nvrtc, kernel, is_hopper);
+    code = run_anywhere(nvrtc, kernel, is_hopper);
     cache_put("kernels", key, *code);
   }
   const size_t ptx = code->find(' ') + 1, binary = code->find('\0') + 1;

@@ -46,6 +46,23 @@ def test_a_kernel_is_compiled_once(tmp_path, monkeypatch):
     assert cache_after(lambda x: x * 3) > first
 
 
+def test_helper_processes_make_the_same_files(tmp_path, monkeypatch):
+    def saved(width, folder):
+        graph = ingot.Graph()
+        graph.output("y", graph.layer_norm(graph.input("x", "float32", [4, width]), epsilon=1e-5))
+        ingot.compile(graph, target="sm_80", device="emulator").save(folder / f"{width}.ingot")
+        return (folder / f"{width}.ingot").read_bytes()
+
+    def compiled_by(threads):
+        monkeypatch.setenv("INGOT_CACHE_DIR", str(folder := tmp_path / str(threads)))
+        with ThreadPoolExecutor(threads) as pool:
+            return list(pool.map(lambda width: saved(width, folder), range(100, 108)))
+
+    alone, before = compiled_by(1), os.times().children_user
+    assert compiled_by(8) == alone
+    assert os.times().children_user > before + 0.05
+
+
 def test_a_cache_that_is_contended_damaged_or_unwritable_changes_no_result(tmp_path, monkeypatch):
     def compile_and_check(_=None):
         model = compile_with(affine_graph(), target="sm_80", device="emulator", shortlist=2)

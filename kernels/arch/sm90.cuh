@@ -138,6 +138,17 @@ INGOT_DEVICE void tma_load_im2col(u32 to, const TensorMap& map, Coordinates at, 
       : "memory");
 }
 
+INGOT_DEVICE void tma_load_im2col_multicast(u32 to, const TensorMap& map, Coordinates at, u16 offset_w,
+                                            u16 offset_h, u32 barrier, u16 ranks) {
+  asm volatile(
+      "cp.async.bulk.tensor.4d.shared::cluster.global.im2col.mbarrier::complete_tx::bytes.multicast::cluster"
+      " [%0], [%1, {%2, %3, %4, %5}], [%6], {%7, %8}, %9;"
+      :
+      : "r"(to), "l"(&map), "r"(at.x), "r"(at.y), "r"(at.z), "r"(at.w), "r"(barrier), "h"(offset_w),
+        "h"(offset_h), "h"(ranks)
+      : "memory");
+}
+
 // Each thread that wrote shared memory needs this before TMA or wgmma reads it.
 INGOT_DEVICE void fence_async_shared() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 

@@ -7,17 +7,18 @@
 
 namespace ingot {
 
-// After it the other blocks' barriers exist, and their inboxes are free.
+// After it the other blocks' barriers exist, and their inboxes are free. A team has met at its start.
 template <class Config>
 INGOT_DEVICE void meet_for_exchange() {
   if constexpr (Config::reuses_ring) arrive_in_cluster();
-  wait_for_cluster();
+  if constexpr (Config::reuses_ring || MatmulLayout<Config>::team == 1) wait_for_cluster();
 }
 
 // Under split-k each block of the cluster owns the rows of some warps, and gets the others' sums for them.
 // They are added in a fixed order, so every run gives the same bits.
 template <class Config>
-INGOT_DEVICE void exchange_partial_sums(float (&sums)[Config::tile_n / 2], u32 rank, u32 warp, u32 lane) {
+INGOT_DEVICE void exchange_partial_sums(float (&sums)[Config::tile_n / 2], const Schedule<Config>& schedule,
+                                        u32 warp, u32 lane) {
   using Layout = MatmulLayout<Config>;
   constexpr int kOthers = Config::split_k - 1;
   const u32 shared = shared_address(shared_memory()), owner = Layout::finisher_of(warp);
@@ -25,10 +26,10 @@ INGOT_DEVICE void exchange_partial_sums(float (&sums)[Config::tile_n / 2], u32 r
       Layout::partials + warp % Layout::finishing_warps * kOthers * Layout::partial_bytes + lane * 16;
   const u32 landed = shared + Layout::partials_landed + 8 * warp;
   meet_for_exchange<Config>();
-  if (rank != owner) {
-    const u32 slot = rank - (rank > owner ? 1 : 0);
-    const u32 to = address_in_block(shared + inbox + slot * Layout::partial_bytes, owner);
-    const u32 barrier = address_in_block(landed, owner);
+  if (schedule.part != owner) {
+    const u32 slot = schedule.part - (schedule.part > owner ? 1 : 0), rank = schedule.rank_with(owner);
+    const u32 to = address_in_block(shared + inbox + slot * Layout::partial_bytes, rank);
+    const u32 barrier = address_in_block(landed, rank);
     INGOT_UNROLL
     for (int i = 0; i < Config::tile_n / 2; i += 4)
       send(to + i * 128, barrier, sums[i], sums[i + 1], sums[i + 2], sums[i + 3]);
@@ -79,11 +80,14 @@ INGOT_DEVICE void consume(const Problem& problem, const Schedule<Config>& schedu
   using Layout = MatmulLayout<Config>;
   constexpr u32 kTurns = Config::ping_pong ? 2 : 1;
   const u32 lane = thread_index() % 32, group = warp / 4;
-  const bool owns_rows = Layout::finisher_of(warp) == schedule.rank % Config::split_k;
+  const bool owns_rows = Layout::finisher_of(warp) == schedule.part;
+  // A block may leave once it has had the releases that it waits for, so it must get no others.
+  int refills = schedule.refills();
   const auto release = [&](u32 stage) {
     const u32 empty = shared + Layout::empty + 8 * stage;
-    if constexpr (Config::multicast > 1) {
-      if (lane < Config::multicast) barrier_arrive_remote(address_in_block(empty, lane));
+    if constexpr (Layout::team > 1) {
+      if (refills-- > 0 && lane < Layout::team)
+        barrier_arrive_remote(address_in_block(empty, schedule.part * Layout::team + lane));
     } else if (lane == 0) {
       barrier_arrive(empty);
     }
@@ -93,7 +97,8 @@ INGOT_DEVICE void consume(const Problem& problem, const Schedule<Config>& schedu
   typename Epilogue::Sums sums = {};
   RingPosition<Config::stages> ring;
   u32 unit = schedule.first_unit, turn_parity = group ^ 1;
-  if (Config::ping_pong && group == 1) unit += schedule.unit_stride, ring.skip(schedule.steps);
+  const auto skip_tile = [&] { ring.skip(schedule.steps), refills -= static_cast<int>(schedule.steps); };
+  if (Config::ping_pong && group == 1) unit += schedule.unit_stride, skip_tile();
   const auto aim = [&] {
     if (unit < schedule.units) epilogue.aim_at(schedule.tile(unit));
   };
@@ -124,15 +129,15 @@ INGOT_DEVICE void consume(const Problem& problem, const Schedule<Config>& schedu
     }
     if constexpr (Config::ping_pong) {
       if (lane < turn_lanes<Config>()) barrier_arrive(shared + Layout::turn + 8 * (group ^ 1));
-      ring.skip(schedule.steps);
     }
     epilogue.prepare_finish();
     wgmma_wait<0>();
     INGOT_UNROLL
     for (int block = 0; block < Layout::row_blocks; ++block) pin_registers(sums[block]);
     release(previous);
+    if constexpr (Config::ping_pong) skip_tile();
 
-    if constexpr (Config::split_k > 1) exchange_partial_sums<Config>(sums[0], schedule.rank, warp, lane);
+    if constexpr (Config::split_k > 1) exchange_partial_sums<Config>(sums[0], schedule, warp, lane);
     if (owns_rows) epilogue.finish(sums);
     if constexpr (Config::split_k > 1 || Config::reuses_ring) break;
   }
@@ -153,7 +158,7 @@ INGOT_DEVICE void matmul(const Problem& problem) {
   if (const u32 i = thread_index(); i < 32) {
     if (i < Config::stages) {
       barrier_init(shared + Layout::full + 8 * i, 1);
-      barrier_init(shared + Layout::empty + 8 * i, Layout::tile_groups * 4 * Config::multicast);
+      barrier_init(shared + Layout::empty + 8 * i, Layout::tile_groups * 4 * Layout::team);
     }
     if (i < 2) barrier_init(shared + Layout::turn + 8 * i, 4 * turn_lanes<Config>());
     if (i < 2 * Layout::warps)
@@ -162,7 +167,7 @@ INGOT_DEVICE void matmul(const Problem& problem) {
   }
   let_later_kernels_start();
   const Schedule<Config> schedule(problem);
-  if constexpr (Config::multicast > 1) {
+  if constexpr (Layout::team > 1) {
     sync_cluster();
   } else {
     sync_block();
@@ -170,7 +175,7 @@ INGOT_DEVICE void matmul(const Problem& problem) {
   // A counted matmul has clusters with nothing to do.
   const bool exchanges = Config::split_k > 1 && schedule.first_unit < schedule.units;
   // All warps arrive here or none does: on an H100, a producer that arrived alone hung the block.
-  if (exchanges && !Config::reuses_ring) arrive_in_cluster();
+  if (exchanges && !Config::reuses_ring && Layout::team == 1) arrive_in_cluster();
 
   // A third warpgroup, mostly idle, exists only to hand its registers to the consumers.
   constexpr bool kTradeRegisters = Config::threads == 384;
@@ -184,8 +189,6 @@ INGOT_DEVICE void matmul(const Problem& problem) {
     if constexpr (kTradeRegisters) grow_registers<(504 - kProducerRegisters) / 2>();
     consume<Config, Epilogue<Config, Problem>>(problem, schedule, shared, warp);
   }
-  // A block must stay while its partner can still arrive on its barriers.
-  if constexpr (Config::multicast > 1) sync_cluster();
 }
 
 }  // namespace ingot

@@ -13,7 +13,10 @@ struct MatmulLayout {
   static constexpr int tile_groups = Config::ping_pong ? 1 : Config::groups;
   static constexpr int row_blocks = Config::tile_m / tile_groups / 64;
   static constexpr int warps = Config::groups * 4;
-  static constexpr int cluster = Config::multicast * Config::split_k;
+  // A team's blocks have neighbouring tiles, and each loads a share of their common operands for all. A
+  // cluster has a team for each part of k.
+  static constexpr int team = Config::team_m * Config::team_n;
+  static constexpr int cluster = team * Config::split_k;
 
   // With a gate, the first half of a tile's columns are the matmul's and the second half the gate's. So a
   // thread has both sums for each of its results.
@@ -48,17 +51,17 @@ struct MatmulLayout {
   static constexpr int partials_landed = tile_operand_landed + 8 * warps;
   static constexpr int votes = partials_landed + 8 * warps;
   static_assert(votes + 4 * warps <= Config::shared_bytes && reused_bytes <= ring_bytes);
-  static_assert(Config::split_k == 1 || (row_blocks == 1 && !Config::ping_pong && Config::multicast == 1));
+  static_assert(Config::split_k == 1 || (row_blocks == 1 && !Config::ping_pong));
 };
 
 struct Tile {
   int m, n, batch;
 };
 
-// A cluster works through units: a tile, or with multicast several tiles that share their columns.
+// A cluster works through units: a tile, or the tiles of a team.
 template <class Config>
 struct Schedule {
-  u32 rank, first_unit, unit_stride, units, units_m, units_n;
+  u32 rank, part, first_unit, unit_stride, units, units_m, units_n;
   u32 first_step, steps;  // of 64 along k
 
   template <class Problem>
@@ -67,19 +70,38 @@ struct Schedule {
     rank = block_index() % kCluster;
     first_unit = block_index() / kCluster;
     unit_stride = block_count() / kCluster;
-    units_m = blocks_of<u32>(problem.live(), Config::tile_m * Config::multicast);
-    units_n = blocks_of<u32>(problem.n(), MatmulLayout<Config>::out_n);
+    units_m = blocks_of<u32>(problem.live(), Config::tile_m * Config::team_m);
+    units_n = blocks_of<u32>(problem.n(), MatmulLayout<Config>::out_n * Config::team_n);
     units = units_m * units_n * problem.batches();
-    const u32 part = rank % Config::split_k, all_steps = problem.steps();
+    part = rank / MatmulLayout<Config>::team;
+    const u32 all_steps = problem.steps();
     first_step = all_steps * part / Config::split_k;
     steps = all_steps * (part + 1) / Config::split_k - first_step;
   }
 
   INGOT_DEVICE Tile tile(u32 unit) const {
-    const TilePlace place = banded_tile<8 / Config::multicast>(unit, units_m, units_n);
-    const u32 row = place.row * Config::multicast + rank % Config::multicast;
-    return {static_cast<int>(row * Config::tile_m),
-            static_cast<int>(place.column * MatmulLayout<Config>::out_n), static_cast<int>(place.batch)};
+    const TilePlace place = banded_tile<8 / Config::team_m>(unit, units_m, units_n);
+    const u32 row = place.row * Config::team_m + team_row();
+    const u32 column = place.column * Config::team_n + team_column();
+    return {static_cast<int>(row * Config::tile_m), static_cast<int>(column * MatmulLayout<Config>::out_n),
+            static_cast<int>(place.batch)};
+  }
+
+  INGOT_DEVICE u32 team_row() const { return rank % Config::team_m; }
+  INGOT_DEVICE u32 team_column() const { return rank / Config::team_m % Config::team_n; }
+  // The blocks that need the same a as this one, and the same b, as a bit for each rank.
+  INGOT_DEVICE u16 sharers_of_a() const {
+    constexpr u32 kFirstRow = ((1 << MatmulLayout<Config>::team) - 1) / ((1 << Config::team_m) - 1);
+    return kFirstRow << (rank - team_column() * Config::team_m);
+  }
+  INGOT_DEVICE u16 sharers_of_b() const { return ((1 << Config::team_m) - 1) << (rank - team_row()); }
+  // The block with the same tile, and another part of k.
+  INGOT_DEVICE u32 rank_with(u32 other_part) const {
+    return other_part * MatmulLayout<Config>::team + rank % MatmulLayout<Config>::team;
+  }
+  // How many stages of the ring are filled for a second time or later. It is negative if the ring has spares.
+  INGOT_DEVICE int refills() const {
+    return static_cast<int>(blocks_of<u32>(units - first_unit, unit_stride) * steps) - Config::stages;
   }
 };
 

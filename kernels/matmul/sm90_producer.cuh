@@ -9,9 +9,15 @@ namespace ingot {
 // Its batch is the group.
 template <class Config, class Problem>
 class OperandWalk {
+  // How many rows of each operand this block loads, for all that share it.
+  static constexpr int kShareOfA = Config::tile_m / Config::team_n,
+                       kShareOfB = Config::tile_n / Config::team_m;
+
  public:
   INGOT_DEVICE OperandWalk(const Problem& problem, const Schedule<Config>& schedule, Tile tile)
-      : problem_(problem), rank_(schedule.rank), k_(static_cast<int>(schedule.first_step) * kPanelWidth) {
+      : problem_(problem), schedule_(schedule), k_(static_cast<int>(schedule.first_step) * kPanelWidth) {
+    tile.m += static_cast<int>(schedule.team_column()) * kShareOfA;
+    if constexpr (!Config::gated) tile.n += static_cast<int>(schedule.team_row()) * kShareOfB;
     if constexpr (Config::convolution) {
       using Window = typename Problem::Window;
       const u32 pixel = tile.m, width = problem.out_width(), height = problem.out_height();
@@ -30,13 +36,20 @@ class OperandWalk {
 
   INGOT_DEVICE void load_a(u32 stage, u32 barrier) const {
     const Coordinates at{a_.x + k_, a_.y, a_.z, a_.w};
+    const u32 to = stage + schedule_.team_column() * kShareOfA * kRowBytes;
     if constexpr (Config::convolution) {
       using Window = typename Problem::Window;
-      const u32 tap = b_.z;
-      tma_load_im2col(stage, problem_.a, at, tap % Window::taps_w * Window::dilation_w,
-                      tap / Window::taps_w * Window::dilation_h, barrier);
+      const u32 tap = b_.z, right = tap % Window::taps_w * Window::dilation_w,
+                down = tap / Window::taps_w * Window::dilation_h;
+      if constexpr (Config::team_n > 1) {
+        tma_load_im2col_multicast(to, problem_.a, at, right, down, barrier, schedule_.sharers_of_a());
+      } else {
+        tma_load_im2col(to, problem_.a, at, right, down, barrier);
+      }
+    } else if constexpr (Config::team_n > 1) {
+      tma_load_multicast(to, problem_.a, at, barrier, schedule_.sharers_of_a());
     } else {
-      tma_load(stage, problem_.a, at, barrier);
+      tma_load(to, problem_.a, at, barrier);
     }
   }
 
@@ -50,10 +63,9 @@ class OperandWalk {
     } else if constexpr (Config::gated) {
       load_half(0, problem_.b, to, barrier);
       load_half(1, problem_.gate, to + MatmulLayout<Config>::out_n * kRowBytes, barrier);
-    } else if constexpr (Config::multicast > 1) {
-      const int row = static_cast<int>(rank_) * (Config::tile_n / Config::multicast);
-      tma_load_multicast(to + row * kRowBytes, problem_.b, {k_, b_.y + row, b_.z, b_.w}, barrier,
-                         (1 << Config::multicast) - 1);
+    } else if constexpr (Config::team_m > 1) {
+      tma_load_multicast(to + schedule_.team_row() * kShareOfB * kRowBytes, problem_.b,
+                         {k_, b_.y, b_.z, b_.w}, barrier, schedule_.sharers_of_b());
     } else {
       tma_load(to, problem_.b, {k_, b_.y, b_.z, b_.w}, barrier);
     }
@@ -72,13 +84,13 @@ class OperandWalk {
   }
 
  private:
-  // Under multicast, each of the two blocks loads one half for both.
+  // In a team, each of two blocks loads one half for both.
   INGOT_DEVICE void load_half(u32 half, const TensorMap& map, u32 to, u32 barrier) const {
-    static_assert(Config::multicast <= 2);
-    if constexpr (Config::multicast == 1) {
+    static_assert(Config::team_m <= 2);
+    if constexpr (Config::team_m == 1) {
       tma_load(to, map, {k_, b_.y, b_.z, b_.w}, barrier);
-    } else if (half == rank_) {
-      tma_load_multicast(to, map, {k_, b_.y, b_.z, b_.w}, barrier, 3);
+    } else if (half == schedule_.team_row()) {
+      tma_load_multicast(to, map, {k_, b_.y, b_.z, b_.w}, barrier, schedule_.sharers_of_b());
     }
   }
 
@@ -87,7 +99,7 @@ class OperandWalk {
   }
 
   const Problem& problem_;
-  u32 rank_;
+  const Schedule<Config>& schedule_;
   int k_;
   Coordinates a_, b_;
 };
@@ -110,9 +122,10 @@ INGOT_DEVICE void produce(const Problem& problem, const Schedule<Config>& schedu
       ahead.load_b(shared + step * Layout::stage_bytes, full);
     }
     // With a single wave there is time for one row of tiles to bring the rest as far as L2.
-    if constexpr (!Config::transposed_b && Config::multicast == 1) {
+    if constexpr (!Config::transposed_b) {
       const Tile tile = schedule.tile(schedule.first_unit);
-      if (schedule.units <= schedule.unit_stride && (Config::attends ? tile.batch : tile.m) == 0) {
+      if (schedule.units <= schedule.unit_stride &&
+          (Config::attends ? tile.batch == 0 : tile.m < Config::tile_m * Config::team_m)) {
         for (u32 step = early; step < schedule.steps; ++step, ahead.advance()) ahead.prefetch_b();
       }
     }

@@ -47,10 +47,10 @@ void render_patches(Writer& writer, const Product& product, const Patches& patch
 
 void render_config(Writer& writer, const Product& product, const Staging& staging, const MatmulTiles& tiles) {
   writer.configure(formatted("using Half = {};", stored_type(product.a.dtype)));
-  writer.configure(
-      formatted("static constexpr int tile_m = {}, tile_n = {}, stages = {}, groups = {}, split_k = {}, "
-                "multicast = {};",
-                tiles.tile_m, tiles.tile_n, tiles.stages, tiles.groups, tiles.split_k, tiles.multicast));
+  writer.configure(formatted(
+      "static constexpr int tile_m = {}, tile_n = {}, stages = {}, groups = {}, split_k = {}, "
+      "team_m = {}, team_n = {};",
+      tiles.tile_m, tiles.tile_n, tiles.stages, tiles.groups, tiles.split_k, tiles.team_m, tiles.team_n));
   writer.flag("ping_pong", tiles.ping_pong);
   writer.flag("attends", tiles.attends);
   writer.flag("reuses_ring", tiles.reuses_ring);
@@ -127,11 +127,11 @@ Entry render_sm90_product(Writer& writer, const Product& product, const Staging&
   const Finish& finish = product.finish;
   render_config(writer, product, staging, tiles);
   if (product.patches) {
-    render_patches(writer, product, *product.patches, tiles.tile_m);
+    render_patches(writer, product, *product.patches, tiles.tile_m / tiles.team_n);
   } else {
-    render_tensor_map(writer, "a", product.a, 64, tiles.tile_m);
+    render_tensor_map(writer, "a", product.a, 64, tiles.tile_m / tiles.team_n);
   }
-  const int b_rows = tiles.gated ? tiles.out_n() : tiles.tile_n / tiles.multicast;
+  const int b_rows = tiles.gated ? tiles.out_n() : tiles.tile_n / tiles.team_m;
   if (!tiles.attends) render_tensor_map(writer, "b", product.b, 64, product.transposed_b ? 64 : b_rows);
   if (product.gate) render_tensor_map(writer, "gate", product.gate->b, 64, b_rows);
   if (staging.tile) render_tensor_map(writer, "tile", *staging.tile, tiles.strip_width(), 16);
@@ -161,9 +161,9 @@ Entry render_sm90_product(Writer& writer, const Product& product, const Staging&
                   {formatted("return {{{}}};", join(columns, ", "))});
   render_epilogue(writer, finish, coordinates, lanes, &staging.places);
 
-  const int cluster = tiles.split_k * tiles.multicast;
-  const Size units = product.batches() * ceil_div(product.m(), int64_t{tiles.tile_m} * tiles.multicast) *
-                     ceil_div(product.n(), tiles.out_n());
+  const int cluster = tiles.cluster();
+  const Size units = product.batches() * ceil_div(product.m(), int64_t{tiles.tile_m} * tiles.team_m) *
+                     ceil_div(product.n(), tiles.out_n() * tiles.team_n);
   const Size clusters = tiles.split_k > 1 || tiles.reuses_ring
                             ? units
                             : min(units, kMultiprocessors * tiles.resident / cluster);

@@ -1,6 +1,7 @@
 #include "codegen/matmul_tiles.h"
 
 #include <algorithm>
+#include <array>
 #include <bit>
 #include <cmath>
 
@@ -10,9 +11,17 @@
 namespace ingot::codegen {
 namespace {
 
+constexpr std::array<std::pair<int, int>, 8> kTeams{
+    {{1, 1}, {2, 1}, {1, 2}, {2, 2}, {1, 4}, {4, 1}, {2, 4}, {4, 2}}};
+
 int64_t tile_count(const MatmulShape& shape, const MatmulTiles& tiles) {
-  return shape.batches * blocks_of(shape.m, int64_t{tiles.tile_m} * tiles.multicast) * tiles.multicast *
-         blocks_of(shape.n, tiles.tile_n);
+  return shape.batches * blocks_of(shape.m, int64_t{tiles.tile_m} * tiles.team_m) * tiles.team_m *
+         blocks_of(shape.n, int64_t{tiles.tile_n} * tiles.team_n) * tiles.team_n;
+}
+
+// A cluster lies within one group of multiprocessors, and large ones do not fill those evenly.
+int blocks_in_a_wave(int cluster) {
+  return cluster <= 2 ? kMultiprocessors : cluster == 3 ? 117 : cluster == 6 ? 102 : 120;
 }
 
 std::vector<MatmulTiles> tile_shapes() {
@@ -64,9 +73,23 @@ bool divide_shared_memory(const MatmulShape& shape, MatmulTiles& tiles) {
   return tiles.stages >= (shape.steps <= 2 ? 2 : std::min(useful, 3));
 }
 
+bool is_sensible_team(const MatmulShape& shape, const MatmulTiles& tiles) {
+  constexpr int kLargestCluster = 8;  // that every Hopper GPU can run
+  const int64_t blocks = tile_count(shape, tiles) * tiles.split_k;
+  const int64_t rows = blocks_of(shape.m, tiles.tile_m), columns = blocks_of(shape.n, tiles.tile_n);
+  if (tiles.cluster() > kLargestCluster || tiles.resident > 1 || shape.steps < 4 ||
+      blocks < kMultiprocessors / 3)
+    return false;
+  if ((shape.transposed_b && tiles.team_m > 1) || (tiles.gated && tiles.team_m > 2)) return false;
+  // Only pairs fill the GPU. Larger clusters pay where one wave runs long.
+  if (tiles.cluster() > 2 && (blocks > kMultiprocessors || shape.steps < 8 * tiles.split_k)) return false;
+  const auto wastes = [](int64_t count, int team) { return blocks_of(count, team) * team * 4 > count * 5; };
+  return !wastes(rows, tiles.team_m) && !wastes(columns, tiles.team_n);
+}
+
 bool is_sensible(const MatmulShape& shape, const MatmulTiles& tiles) {
   const int64_t count = tile_count(shape, tiles);
-  if (shape.transposed_b && (tiles.tile_n % 64 != 0 || tiles.multicast > 1)) return false;
+  if (shape.transposed_b && tiles.tile_n % 64 != 0) return false;
   if (tiles.out_n() % 32 != 0) return false;
   if (tiles.resident == 2 && tiles.sums() > (tiles.groups == 1 ? 96 : 48)) return false;  // it would spill
   if (tiles.sums() > 128 && !shape.tma_store) return false;
@@ -74,12 +97,10 @@ bool is_sensible(const MatmulShape& shape, const MatmulTiles& tiles) {
       tiles.tile_m >= 2 * std::max<int64_t>(shape.m, 64))
     return false;
   if (tiles.ping_pong && count <= kMultiprocessors) return false;
-  if (tiles.multicast > 1 &&
-      (count < kMultiprocessors / 2 || shape.m <= tiles.tile_m || shape.steps < 4 || tiles.resident > 1))
-    return false;
+  if (tiles.team() > 1 && !is_sensible_team(shape, tiles)) return false;
   if (tiles.split_k == 1) return true;
-  return !tiles.ping_pong && tiles.multicast == 1 && tiles.tile_m == 64 * tiles.groups &&
-         tiles.split_k <= 4 * tiles.groups && shape.least_steps >= 2 * int64_t{tiles.split_k} &&
+  return !tiles.ping_pong && tiles.tile_m == 64 * tiles.groups && tiles.split_k <= 4 * tiles.groups &&
+         shape.least_steps >= 2 * int64_t{tiles.split_k} &&
          count * tiles.split_k <= int64_t{kMultiprocessors} * tiles.resident;
 }
 
@@ -103,7 +124,7 @@ std::string to_string(const MatmulTiles& tiles) {
   return formatted("{}x{}{}{}{}{}{}", tiles.tile_m, tiles.tile_n, tiles.gated ? "_gated" : "",
                    tiles.ping_pong ? "_pingpong" : "", tiles.resident > 1 ? "_paired" : "",
                    tiles.split_k > 1 ? formatted("_split{}", tiles.split_k) : "",
-                   tiles.multicast > 1 ? "_multicast" : "");
+                   tiles.team() > 1 ? formatted("_multicast{}x{}", tiles.team_m, tiles.team_n) : "");
 }
 
 std::vector<MatmulTiles> matmul_candidates(const MatmulShape& shape) {
@@ -111,10 +132,12 @@ std::vector<MatmulTiles> matmul_candidates(const MatmulShape& shape) {
   for (MatmulTiles tiles : tile_shapes()) {
     tiles.gated = shape.gated;
     for (const int resident : {1, 2}) {
-      for (const auto& [split_k, multicast] :
-           {std::pair{1, 1}, {1, 2}, {2, 1}, {3, 1}, {4, 1}, {6, 1}, {8, 1}}) {
-        tiles.resident = resident, tiles.split_k = split_k, tiles.multicast = multicast;
-        if (is_sensible(shape, tiles) && divide_shared_memory(shape, tiles)) candidates.push_back(tiles);
+      for (const int split_k : {1, 2, 3, 4, 6, 8}) {
+        for (const auto& [team_m, team_n] : kTeams) {
+          tiles.resident = resident, tiles.split_k = split_k, tiles.team_m = team_m, tiles.team_n = team_n;
+          if (MatmulTiles filled = tiles; is_sensible(shape, filled) && divide_shared_memory(shape, filled))
+            candidates.push_back(filled);
+        }
       }
     }
   }
@@ -138,13 +161,13 @@ double estimate_seconds(const MatmulShape& shape, const MatmulTiles& tiles) {
   const auto slowest = [](double a, double b) { return std::pow(std::pow(a, 4) + std::pow(b, 4), 0.25); };
   const double m = tiles.tile_m, n = tiles.tile_n;
   const int64_t blocks = tile_count(shape, tiles) * tiles.split_k;
-  // Large clusters do not fit every group of multiprocessors evenly.
-  const double rounds = real(blocks_of(blocks, tiles.split_k > 2 ? 112 : kMultiprocessors));
+  const double rounds = real(blocks_of(blocks, blocks_in_a_wave(tiles.cluster())));
   const double steps = real(blocks_of(shape.steps, tiles.split_k));
   const double busy = std::min(1.0, real(blocks) / kMultiprocessors);
 
   const double multiply = std::max(m * n / 32, m + m * n / 64 + 0.3 * (m + n));  // or shared memory's traffic
-  const double fetch = (m + n * (tiles.multicast > 1 ? 0.77 : 1)) * (0.45 + 2.16 * busy);
+  const double fetch =
+      (m * (0.33 + 0.67 / tiles.team_n) + n * (0.55 + 0.45 / tiles.team_m)) * (0.45 + 2.16 * busy);
   const double latency = 143 + 1040.0 / (tiles.stages - 1) / (rounds > 1 ? tiles.resident : 1);
   const bool starves = tiles.stages <= 3 && steps > 3 && tiles.resident == 1;
   const double loop = steps * slowest(slowest(multiply, fetch), latency) * (starves ? 1.11 : 1);
@@ -158,8 +181,7 @@ double estimate_seconds(const MatmulShape& shape, const MatmulTiles& tiles) {
       real(shape.n * (shape.tile_operand ? 2 : 1)) + real(shape.steps * 64) / (shape.convolution ? 9 : 1);
   const double memory = real(shape.batches * shape.m) * row_elements * 2 / 1900;
   const bool blocks_next_kernel = tiles.shared_bytes > kSharedBytes / 2 && blocks > kMultiprocessors / 2;
-  const double start = 1500 + 1170 * busy + (blocks_next_kernel ? 1010 : 0) +
-                       (tiles.multicast > 1 ? 1770 : 0) +
+  const double start = 1500 + 1170 * busy + (blocks_next_kernel ? 1010 : 0) + (tiles.team() > 1 ? 550 : 0) +
                        (tiles.split_k > 1 ? 250 * tiles.split_k + 0.11 * m * n : 0);
   return (start + slowest(work, memory)) / kClockHertz;
 }

@@ -22,12 +22,15 @@ struct MatmulTiles {
   int tile_m = 0, tile_n = 0, groups = 1;
   bool ping_pong = false;
   int resident = 1;  // blocks that fit on a multiprocessor
-  int split_k = 1, multicast = 1;
+  int split_k = 1;
+  int team_m = 1, team_n = 1;  // tiles along each axis that share their loads, by multicast
   bool gated = false;
   bool attends = false;
   bool reuses_ring = false;  // for partial sums, or if it attends, for its strips
   int stages = 0, strip_buffers = 0, shared_bytes = 0;
 
+  int team() const { return team_m * team_n; }
+  int cluster() const { return team() * split_k; }
   int sums() const { return tile_m * tile_n / 128 / (ping_pong ? 1 : groups); }  // registers of a thread
   int threads() const { return groups == 2 && sums() > 96 ? 384 : groups * 128 + 32; }
   int out_n() const { return gated ? tile_n / 2 : tile_n; }

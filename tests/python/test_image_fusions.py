@@ -89,7 +89,7 @@ def geglu(m, n, k, **options):
     [
         ("64x64_gated_split2", (77, 72, 300)),
         ("128x256_gated", (200, 136, 70)),
-        ("128x192_gated_multicast", (2200, 296, 200)),
+        ("128x192_gated_multicast2x1", (2200, 296, 200)),
         ("64x128_gated_pingpong", (4400, 72, 40)),
         ("64x64_gated", (5, 21, 9)),
     ],

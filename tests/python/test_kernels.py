@@ -45,9 +45,12 @@ def either(request):
         ("128x96_split8", (130, 104, 1100)),
         ("128x256", (200, 264, 130)),
         ("256x64", (300, 72, 70)),
-        ("128x32_multicast", (1100, 264, 200)),
+        ("128x32_multicast2x1", (1100, 264, 200)),
+        ("128x64_multicast1x2", (1100, 616, 200)),
+        ("64x32_split2_multicast2x2", (250, 230, 1100)),
+        ("64x32_multicast4x2", (500, 170, 520)),
         ("64x64_pingpong", (8600, 136, 72)),
-        ("128x64_pingpong_multicast", (17000, 72, 200)),
+        ("128x64_pingpong_multicast2x1", (17000, 72, 200)),
     ],
 )
 def test_each_kind_of_matmul(hopper, candidate, shape):

@@ -71,6 +71,12 @@ inline void tma_load_im2col(u32 to, const TensorMap& map, Coordinates at, u16 of
   emulator::tma_load({&map, {at.x, at.y, at.z, at.w}, to, true, offset_w, offset_h}, barrier);
 }
 
+inline void tma_load_im2col_multicast(u32 to, const TensorMap& map, Coordinates at, u16 offset_w,
+                                      u16 offset_h, u32 barrier, u16 ranks) {
+  emulator::tma_load_multicast({&map, {at.x, at.y, at.z, at.w}, to, true, offset_w, offset_h}, barrier,
+                               ranks);
+}
+
 inline void tma_store(const TensorMap& map, Coordinates at, u32 from) {
   emulator::tma_store({&map, {at.x, at.y, at.z, at.w}, from});
 }

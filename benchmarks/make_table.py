@@ -19,7 +19,6 @@ SIDE = 8  # of the images, whose number makes the rows
 TRANSFORMER_WIDTHS = (384, 512, 768, 1024, 1280)
 BOTTLENECK_WIDTHS = (64, 128, 256, 512)
 CONVOLUTION_WIDTHS = (64, 128, 256, 320, 512, 640, 1280)
-SHORTLIST = 8
 LEAST_MICROSECONDS = 12  # a shorter launch depends on its neighbours, and the cost model chooses it better
 SEAL_BYTES = 16  # a cache entry starts with its checksum
 
@@ -64,7 +63,6 @@ def tune(layer: Layer, inputs: Inputs) -> None:
         dynamic_shapes=([axes] * len(inputs),),
         target="sm_90",
         device="cuda:0",
-        shortlist=SHORTLIST,
     )
 
 

@@ -79,16 +79,16 @@ template <class Config, class Problem>
 INGOT_DEVICE void normalize(const Problem& problem) {
   using Index = typename Problem::Index;
   using Number = typename Config::Number;
-  const Index wanted =
-      static_cast<Index>(block_index()) * (Config::threads / Config::team) + thread_index() / Config::team;
+  constexpr Index kRows = Config::threads / Config::team;
+  const auto block = static_cast<Index>(block_index());
+  const Index first = (problem.backwards() ? (problem.rows() - 1) / kRows - block : block) * kRows;
+  const Index wanted = first + thread_index() / Config::team;
   // Spare threads repeat the last row, since every thread must join the reductions.
   const Index row = smaller(wanted, problem.rows() - 1);
   const Number share = 1 / static_cast<Number>(problem.length());
   let_later_kernels_start();
   wait_for_earlier_kernels();
-  if (Config::counted &&
-      static_cast<Index>(block_index()) * (Config::threads / Config::team) >= problem.live())
-    return;
+  if (Config::counted && first >= problem.live()) return;
   const RowShare<Config, Problem> mine(problem, row);
   const auto write = [&](auto function) {
     if (row == wanted) mine.write(function);

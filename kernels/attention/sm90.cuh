@@ -38,7 +38,7 @@ class AttentionBlock {
         shared_(shared_address(shared_memory())),
         warp_(warp_uniform(thread_index() / 32)),
         lane_(thread_index() % 32),
-        block_(problem) {}
+        block_(problem, problem.backwards() ? block_count() - 1 - block_index() : block_index()) {}
 
   INGOT_DEVICE void run() {
     if (block_.is_idle()) return;

@@ -63,9 +63,10 @@ template <class Config>
 struct Schedule {
   u32 rank, part, first_unit, unit_stride, units, units_m, units_n;
   u32 first_step, steps;  // of 64 along k
+  bool backwards;
 
   template <class Problem>
-  INGOT_DEVICE explicit Schedule(const Problem& problem) {
+  INGOT_DEVICE explicit Schedule(const Problem& problem) : backwards(problem.backwards()) {
     constexpr u32 kCluster = MatmulLayout<Config>::cluster;
     rank = block_index() % kCluster;
     first_unit = block_index() / kCluster;
@@ -80,7 +81,8 @@ struct Schedule {
   }
 
   INGOT_DEVICE Tile tile(u32 unit) const {
-    const TilePlace place = banded_tile<8 / Config::team_m>(unit, units_m, units_n);
+    const TilePlace place =
+        banded_tile<8 / Config::team_m>(backwards ? units - 1 - unit : unit, units_m, units_n);
     const u32 row = place.row * Config::team_m + team_row();
     const u32 column = place.column * Config::team_n + team_column();
     return {static_cast<int>(row * Config::tile_m), static_cast<int>(column * MatmulLayout<Config>::out_n),

@@ -25,6 +25,10 @@ Rendered render(const AttentionProblem& problem, const HopperTiles& tiles) {
   render_tensor_map(writer, "k", problem.inputs[1], 64, tiles.keys);
   render_tensor_map(writer, "v", problem.inputs[2], 64, tiles.keys);
   if (!problem.parts) render_tensor_map(writer, "out", problem.result, 64, 16, true);
+  // The others' blocks differ in length, and the longest must start first.
+  const bool is_even = !problem.parts && !problem.op.is_packed() &&
+                       problem.op.band.before == ir::Band::kAll && problem.op.band.after == ir::Band::kAll;
+  writer.direction_function(is_even ? 3 * product(problem.result.layout.shape()) : 0);
   render_query_block(writer, problem, tiles.keys, problem.parts || problem.op.is_packed());
   return writer.finish({"attention_" + name_of(tiles), "attention/sm90.cuh", "attention",
                         problem.blocks(tiles.groups * 64), tiles.groups * 128, tiles.shared_bytes, 1,

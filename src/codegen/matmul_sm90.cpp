@@ -143,6 +143,8 @@ Entry render_sm90_product(Writer& writer, const Product& product, const Staging&
     render_tensor_map(writer, "out", finish.result, tiles.strip_width(), 16, true);
   }
   writer.prefetch_functions(product.b);
+  writer.direction_function(
+      max(ingot::product(product.a.layout.shape()), ingot::product(finish.result.layout.shape())));
 
   if (staging.moments)
     writer.write_function(*staging.moments, {"i", "row", "j"}, finish.moments->cell_width > 0 ? 1 : 2);

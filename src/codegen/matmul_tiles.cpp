@@ -11,8 +11,7 @@
 namespace ingot::codegen {
 namespace {
 
-constexpr std::array<std::pair<int, int>, 8> kTeams{
-    {{1, 1}, {2, 1}, {1, 2}, {2, 2}, {1, 4}, {4, 1}, {2, 4}, {4, 2}}};
+constexpr std::array<std::pair<int, int>, 6> kTeams{{{1, 1}, {2, 1}, {1, 2}, {2, 2}, {1, 4}, {4, 1}}};
 
 int64_t tile_count(const MatmulShape& shape, const MatmulTiles& tiles) {
   return shape.batches * blocks_of(shape.m, int64_t{tiles.tile_m} * tiles.team_m) * tiles.team_m *
@@ -165,24 +164,24 @@ double estimate_seconds(const MatmulShape& shape, const MatmulTiles& tiles) {
   const double steps = real(blocks_of(shape.steps, tiles.split_k));
   const double busy = std::min(1.0, real(blocks) / kMultiprocessors);
 
-  const double multiply = std::max(m * n / 32, m + m * n / 64 + 0.3 * (m + n));  // or shared memory's traffic
+  const double multiply = std::max(m * n / 32, m + m * n / 64 + 0.2 * (m + n));  // or shared memory's traffic
   const double fetch =
-      (m * (0.33 + 0.67 / tiles.team_n) + n * (0.55 + 0.45 / tiles.team_m)) * (0.45 + 2.16 * busy);
-  const double latency = 143 + 1040.0 / (tiles.stages - 1) / (rounds > 1 ? tiles.resident : 1);
+      (m * (0.35 + 0.65 / tiles.team_n) + n * (0.55 + 0.45 / tiles.team_m)) * (0.32 + 2 * busy);
+  const double latency = 100 + 1060.0 / (tiles.stages - 1) / (rounds > 1 ? tiles.resident : 1);
   const bool starves = tiles.stages <= 3 && steps > 3 && tiles.resident == 1;
-  const double loop = steps * slowest(slowest(multiply, fetch), latency) * (starves ? 1.11 : 1);
+  const double loop = steps * slowest(slowest(multiply, fetch), latency) * (starves ? 1.1 : 1);
   const double epilogue =
-      m * tiles.out_n() * ((shape.tma_store ? 0.078 : 0.26) + 0.014 * shape.epilogue_cost);
+      m * tiles.out_n() * ((shape.tma_store ? 0.08 : 0.25) + 0.0093 * shape.epilogue_cost);
   const double hidden = rounds > 1 && (tiles.ping_pong || tiles.resident > 1) ? std::min(loop, epilogue) : 0;
-  const double cold_weights = rounds == 1 ? std::max(steps - tiles.stages, 0.0) * n * 0.25 : 0;
-  const double work = rounds * (loop + epilogue - 0.73 * hidden) + hidden + cold_weights;
+  const double cold_weights = rounds == 1 ? std::max(steps - tiles.stages, 0.0) * n * 0.15 : 0;
+  const double work = rounds * (loop + epilogue - 0.8 * hidden) + hidden + cold_weights;
 
   const double row_elements =
       real(shape.n * (shape.tile_operand ? 2 : 1)) + real(shape.steps * 64) / (shape.convolution ? 9 : 1);
-  const double memory = real(shape.batches * shape.m) * row_elements * 2 / 1900;
+  const double memory = real(shape.batches * shape.m) * row_elements * 2 / 1780;
   const bool blocks_next_kernel = tiles.shared_bytes > kSharedBytes / 2 && blocks > kMultiprocessors / 2;
-  const double start = 1500 + 1170 * busy + (blocks_next_kernel ? 1010 : 0) + (tiles.team() > 1 ? 550 : 0) +
-                       (tiles.split_k > 1 ? 250 * tiles.split_k + 0.11 * m * n : 0);
+  const double start = 1420 + 2030 * busy + (blocks_next_kernel ? 1200 : 0) + (tiles.team() > 1 ? 450 : 0) +
+                       (tiles.split_k > 1 ? 240 * tiles.split_k + 0.124 * m * n : 0);
   return (start + slowest(work, memory)) / kClockHertz;
 }
 

@@ -37,9 +37,10 @@ struct Rendered {
   Pieces pieces;
   std::vector<Access> accesses;
   // For a kernel that brings the next one's weights into L2: the first of two arguments, which say where they
-  // are and how many bytes to bring. Until link_prefetches, they name its own weights, and no bytes.
+  // are and how many bytes to bring. Until link_neighbours, they name its own weights, and no bytes.
   std::optional<size_t> prefetch;
   int64_t weight_bytes = 0;
+  std::optional<size_t> direction;  // the argument that makes it go through its rows backwards
 };
 
 struct Candidate {
@@ -99,7 +100,7 @@ void fuse_projections(Program& program);
 // element of a buffer is written twice.
 void group_steps(Program& program);
 // `run` has the kernels of each step of the run.
-void link_prefetches(const std::vector<std::vector<Rendered*>>& run);
+void link_neighbours(const std::vector<std::vector<Rendered*>>& run);
 Rendered render_strided_copy();
 // Fills Plan::buffers and the sizes of the blocks, from the plan's ports, weights and launches.
 void plan_memory(const std::vector<BufferInfo>& buffers, plan::Plan& plan);

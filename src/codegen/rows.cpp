@@ -133,6 +133,7 @@ Variants lower_normalize(const Site& site) {
     writer.constant("team", team);
     writer.constant("held", held <= 4 ? held : 0);
     writer.flag("quick", is_half(finish.result.dtype) && input.dtype != DType::F64);
+    writer.direction_function(few ? 0 : rows * length);
     render_input(writer, input, lanes);
     writer.live_function(finish.live, rows);
     render_finish(writer, finish, {"row", "at"}, lanes);

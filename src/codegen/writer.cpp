@@ -114,6 +114,14 @@ void Writer::prefetch_functions(const View& own) {
   function("u32 next_bytes()", {formatted("return {};", add_field("u32", 's', plan::Integer{0}))});
 }
 
+void Writer::direction_function(const Size& elements) {
+  constexpr int64_t kAlwaysInL2 = 4 << 20;
+  if (elements.max() > kAlwaysInL2) direction_ = fields_.size();
+  function(
+      "bool backwards()",
+      {formatted("return {};", direction_ ? add_field("u32", 's', plan::Integer{0}) + " != 0" : "false")});
+}
+
 void Writer::tensor_map(const std::string& name, plan::TensorMap map, bool is_written) {
   add_once(is_written ? writes_ : reads_, map.base.buffer);
   fields_.push_back({"TensorMap", name, std::move(map)});
@@ -228,7 +236,7 @@ Rendered Writer::finish(const Entry& entry) const {
   rendered.pieces = {entry.header, entry.body, structs, entry.blocks_per_multiprocessor, is_counted_};
   rendered.kernel = {name, source, "", entry.threads, entry.shared_bytes, entry.cluster};
   rendered.launch.grid[0] = entry.blocks;
-  rendered.prefetch = prefetch_, rendered.weight_bytes = weight_bytes_;
+  rendered.prefetch = prefetch_, rendered.weight_bytes = weight_bytes_, rendered.direction = direction_;
   rendered.launch.reads = reads_;
   rendered.launch.writes = writes_;
   return rendered;

@@ -46,6 +46,8 @@ class Writer {
   void write_function(const View& view, const Names& coordinates, int lanes);
   // `next_weights()` and `next_bytes()`: see Rendered::prefetch.
   void prefetch_functions(const View& own);
+  // `backwards()`: see Rendered::direction. It is always false if the largest operand has few `elements`.
+  void direction_function(const Size& elements);
   void tensor_map(const std::string& name, plan::TensorMap map, bool is_written);
 
   // Expressions, for use in those members.
@@ -73,7 +75,7 @@ class Writer {
   std::vector<int> reads_, writes_;
   bool wide_ = false;  // indices need 64 bits
   bool is_counted_ = false;
-  std::optional<size_t> prefetch_;
+  std::optional<size_t> prefetch_, direction_;
   int64_t weight_bytes_ = 0;
 };
 

@@ -15,7 +15,7 @@
 namespace ingot::compiler {
 namespace {
 
-constexpr int kShortlist = 8;
+constexpr int kShortlist = 12;
 
 std::optional<passes::Precision> conversion_of(const Options& options) {
   const bool narrows = options.precision == "fp16" || options.precision == "bf16";

@@ -171,7 +171,7 @@ void try_in_place(const codegen::Program& program, const std::vector<Guard>& gua
     for (Rendered& player : roles[i].players)
       kernels.push_back(&player.kernel), run.back().push_back(&player);
   }
-  codegen::link_prefetches(run);
+  codegen::link_neighbours(run);
   compile_all(kernels, program.machine, "compiling candidates", options);
   if (options.progress) options.progress("timing candidates", 0, 1);
   const std::map<std::string, size_t> cast = rehearse(*options.timer, program, roles, problems);
@@ -223,7 +223,7 @@ void choose_kernels(const codegen::Program& program, const Options& options, pla
       if (!step.result.is_weight) run.back().push_back(&kernels_chosen.back());
     }
   }
-  codegen::link_prefetches(run);
+  codegen::link_neighbours(run);
   for (const Step& step : program.steps) {
     const bool prepares = step.result.is_weight;
     std::vector<plan::Launch>& launches = prepares ? plan.prepare : plan.run;

@@ -72,7 +72,7 @@ target_link_libraries(ingot_compiler PUBLIC ingot_ir)
 ingot_embed(ingot_compiler kernels ingot::codegen kernel_headers)
 ingot_embed(ingot_compiler src/tune/tables ingot::tune embedded_tables)
 
-# The compiler starts it from its own folder.
+# The compiler looks for it beside the runtime library.
 add_executable(ingot-nvrtc src/helper/nvrtc.cpp)
 target_link_libraries(ingot-nvrtc PRIVATE ingot_internal ingot_compiler)
 set_target_properties(ingot-nvrtc PROPERTIES

@@ -89,7 +89,7 @@ def compile_with(
     """`compile`, which can also leave a module's weights unset, give `dump` each stage's name and graph, and
     keep `notes` in the file's metadata.
 
-    The last three options are for tests: to skip the passes, pick candidates, or say how many are timed.
+    The last three options are for tests: to skip the passes, pick candidates, or limit how many are timed.
     """
     chosen = _core.resolve_target(_text(target), _text(precision), _text(device))
     if chosen == "cpu" and target is None and device is None and (found := _core.list_gpus()):

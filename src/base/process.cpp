@@ -11,7 +11,7 @@
 
 namespace ingot {
 
-Finished run_program(std::vector<std::string> words) {
+Finished run_program(std::vector<std::string> words, int input) {
   std::vector<char*> pointers(words.size() + 1);
   for (size_t i = 0; i < words.size(); ++i) pointers[i] = words[i].data();
   std::array<int, 2> ends{};
@@ -20,6 +20,7 @@ Finished run_program(std::vector<std::string> words) {
   posix_spawn_file_actions_init(&actions);
   for (const int stream : {STDOUT_FILENO, STDERR_FILENO})
     posix_spawn_file_actions_adddup2(&actions, ends[1], stream);
+  if (input != STDIN_FILENO) posix_spawn_file_actions_adddup2(&actions, input, STDIN_FILENO);
   pid_t process = 0;
   const int error = posix_spawnp(&process, pointers[0], &actions, nullptr, pointers.data(), environ);
   posix_spawn_file_actions_destroy(&actions);

@@ -10,7 +10,7 @@ struct Finished {
   std::string output;  // both streams; or why it did not start
 };
 
-// Runs a program from PATH, without a shell, and waits for it.
-Finished run_program(std::vector<std::string> words);
+// Runs a program from PATH, without a shell, and waits for it. `input` is a descriptor for it to read.
+Finished run_program(std::vector<std::string> words, int input = 0);
 
 }  // namespace ingot

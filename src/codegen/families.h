@@ -122,8 +122,8 @@ struct Cuts {
   std::set<int64_t> needed;
   SymbolValues example;  // if given, a part ends there and is tuned there
 };
-// Each variant gets its condition and a sample near the top of its range, with values for every symbol of
-// `sizes`. Those in `fixed` keep theirs.
+// Each variant gets its condition and a sample, with values for every symbol of `sizes`: the example, or else
+// sizes near the top of its range. The symbols in `fixed` keep their values.
 Variants split_range(const Size& measure, const Cuts& cuts, const Shape& sizes,
                      const SymbolValues& fixed = {});
 // The tiled kernels cannot run over an empty axis. Where `size` can be 0 while the result has elements,

@@ -25,7 +25,8 @@ struct Options {
   bool optimize = true;          // tests compare against the graph as imported, on `cpu`
   Chooser choose;                // for tests
   Progress progress;
-  std::optional<int> shortlist;  // how many candidates of each kernel are timed; if set, on the emulator too
+  std::optional<int>
+      shortlist;  // the most candidates that are timed for a problem; if set, on the emulator too
   std::vector<std::string> keep_fp32;  // layers that `precision` leaves alone, with all inside them
   bool remove_padding = false;
   Dump dump;

@@ -97,13 +97,14 @@ std::string run_compiler(const Nvrtc& nvrtc, const plan::Kernel& kernel, bool is
 std::optional<std::string> run_helper(const Nvrtc& nvrtc, const plan::Kernel& kernel, bool is_hopper) {
   const int descriptor = memfd_create("kernel", MFD_CLOEXEC);
   const std::shared_ptr<void> owner(nullptr, [&](void* /*unused*/) { close(descriptor); });
-  const std::string file = formatted("/proc/{}/fd/{}", getpid(), descriptor);
+  const std::string file = formatted("/proc/self/fd/{}", descriptor);
   Dl_info library{};
   dladdr(nvrtc.rtc.find("Version"), &library);
   const bool succeeded =
       std::ofstream(file) << kernel.source << std::flush &&
       run_program({gpu::companion_path("ingot-nvrtc"), library.dli_fname, codegen::kernel_headers_checksum(),
-                   is_hopper ? "sm_90" : "sm_80", file})
+                   is_hopper ? "sm_90" : "sm_80", "/proc/self/fd/0"},
+                  descriptor)
           .succeeded;
   return succeeded ? std::optional(std::string(plan::map_file(file).bytes)) : std::nullopt;
 }

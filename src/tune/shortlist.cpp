@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "ingot/error.h"
 #include "tune/table.h"
 
 namespace ingot::tune {
@@ -15,12 +16,22 @@ const codegen::Candidate& untimed_choice(const codegen::Variant& variant) {
   return named(variant, tabled_choice(variant.problem));
 }
 
+bool holds_at(const Condition& condition, const SymbolValues& sample) {
+  try {
+    return condition.holds(sample);
+  } catch (const Error&) {
+    return false;
+  }
+}
+
 RunEstimate::RunEstimate(const codegen::Program& program, const SymbolValues& sizes) {
   constexpr double kLaunch = 1.5e-6, kEachByteWritten = 1e-12;
   for (const codegen::Step& step : program.steps) {
     for (const codegen::Variant& variant : step.variants) {
-      if (step.result.is_weight || !variant.when.holds(sizes)) continue;
-      const int64_t bytes = product(step.result.layout.shape()).evaluate(sizes) * size_of(step.result.dtype);
+      if (step.result.is_weight || !holds_at(variant.when, sizes)) continue;
+      const Size elements = product(step.result.layout.shape());
+      const int64_t bytes =
+          holds_at(at_least(elements, 1), sizes) ? elements.evaluate(sizes) * size_of(step.result.dtype) : 0;
       const double own =
           std::max(variant.candidates[0].estimate, kLaunch + kEachByteWritten * static_cast<double>(bytes));
       by_problem[variant.problem] += own;

@@ -10,6 +10,9 @@ const codegen::Candidate& named(const codegen::Variant& variant, const std::stri
 // The table's choice, or else the cost model's.
 const codegen::Candidate& untimed_choice(const codegen::Variant& variant);
 
+// A sample may break the model's guards, and a size may then divide by zero. Nothing holds there.
+bool holds_at(const Condition& condition, const SymbolValues& sample);
+
 // Estimated seconds of a run at some sizes.
 struct RunEstimate {
   RunEstimate(const codegen::Program& program, const SymbolValues& sizes);

@@ -91,7 +91,7 @@ void time_candidates(const codegen::Program& program, const Options& options, Ra
   std::vector<Contest> contests;
   for (const Step& step : program.steps) {
     for (const Variant& variant : step.variants) {
-      if (step.result.is_weight || variant.candidates.size() < 2 || !variant.when.holds(variant.sample) ||
+      if (step.result.is_weight || variant.candidates.size() < 2 || !holds_at(variant.when, variant.sample) ||
           variant.candidates[0].estimate > kLongestTimed || !rankings.try_emplace(variant.problem).second) {
         continue;
       }
@@ -137,8 +137,8 @@ void try_in_place(const codegen::Program& program, const std::vector<Guard>& gua
     for (const Variant& variant : step.variants) {
       if (step.result.is_weight || rankings[variant.problem].empty()) continue;
       key += variant.problem + "\n";
-      if (is_tried.contains(variant.problem) || !variant.when.holds(variant.sample)) continue;
-      const auto holds = [&](const Guard& guard) { return guard.condition.holds(variant.sample); };
+      if (is_tried.contains(variant.problem) || !holds_at(variant.when, variant.sample)) continue;
+      const auto holds = [&](const Guard& guard) { return holds_at(guard.condition, variant.sample); };
       is_tried[variant.problem] = rankings[variant.problem].size() > 1 &&
                                   std::all_of(guards.begin(), guards.end(), holds) &&
                                   is_short(RunEstimate(program, variant.sample));

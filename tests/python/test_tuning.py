@@ -59,6 +59,19 @@ def test_an_example_outside_the_range_is_passed_over():
 
 
 @pytest.mark.parametrize("backend", HOPPER)
+def test_a_sample_at_which_another_step_would_divide_by_zero(backend):
+    def function(x, z, w):
+        a, b = x.shape[0], z.shape[0]
+        torch._check(a >= b)
+        return F.linear(x, w), z[: b // (a // b)] + 1
+
+    axes = [{0: Dim("a", min=2, max=260)}, {0: Dim("b", min=2, max=100)}]
+    case = Case(function, [randn(40, 64), randn(10, 8)], [randn(64, 64) / 8], dynamic=axes)
+    model = case.compile(backend, shortlist=2)
+    assert_accurate(model(*case.inputs), *case.references(case.inputs), operator=True)
+
+
+@pytest.mark.parametrize("backend", HOPPER)
 def test_a_problem_that_repeats_gets_more_candidates(backend, tmp_path, monkeypatch):
     def function(x, once, often):
         x = F.linear(x, once)

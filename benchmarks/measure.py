@@ -27,6 +27,7 @@ import ingot
 import ingot._torch
 from ingot._compile import compile_with
 from ingot._tensors import device_name
+from ingot._torch_export import stored_order
 
 Run = Callable[[], Any]
 
@@ -88,6 +89,15 @@ class Measurement:
         with self.device:
             return tuple(x.to(self.dtype) if x.is_floating_point() else x for x in inputs())
 
+    def largest_inputs(self) -> Inputs:
+        """At the top of the workload's ranges."""
+
+        def grown(x: torch.Tensor, axes: dict[int, Any] | None) -> torch.Tensor:
+            shape = [axes[i].max if axes and i in axes else size for i, size in enumerate(x.shape)]
+            return torch.empty_permuted(shape, stored_order(x), dtype=x.dtype, device=x.device)
+
+        return tuple(map(grown, self.inputs[0], self.workload.ranges))
+
     def compared(self, result: Any) -> list[torch.Tensor]:
         if not self.workload.remove_padding:
             return tree_leaves(result)
@@ -147,13 +157,13 @@ class Measurement:
             self.models["onnx"] = ingot.compile(exported.model_proto, device=device_name(self.device))
         self.result["onnx"] = {"launches": len(self.models["onnx"].kernels)}
 
-    def compile_ingot(self, side: str, **options: Any) -> None:
+    def compile_ingot(self, side: str, example: Inputs | None = None, **options: Any) -> None:
         ours = self.result.setdefault(side, {})
         options.setdefault("dynamic_shapes", self.workload.dynamic_shapes)
         with self.turns.compiling() as seconds, host_growth() as host_bytes:
             model = self.models[side] = compile_with(
                 self.module,
-                self.inputs[0],
+                example or self.inputs[0],
                 device=device_name(self.device),
                 remove_padding=self.workload.remove_padding,
                 **options,

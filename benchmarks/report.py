@@ -13,7 +13,8 @@ from floors import kernel_rows
 
 Side = dict[str, Any]
 
-OUR_SIDES = ("ingot", "sm_80", "onnx", "untuned", "dynamic")
+OTHER_BUILDS = {"untuned": "Untuned", "dynamic": "Dynamic", "elsewhere": "Dynamic, from the largest example"}
+OUR_SIDES = ("ingot", "sm_80", "onnx", *OTHER_BUILDS)
 
 
 def read_results(paths: Iterable[Path]) -> tuple[dict[str, str], dict[str, Any]]:
@@ -77,11 +78,11 @@ def _set_row(name: str, speedups: dict[str, float]) -> dict[str, str]:
 
 def _further_row(result: dict[str, Any]) -> dict[str, str]:
     row = {"Workload": result["title"]}
-    for name in ("untuned", "dynamic"):
+    for name, title in OTHER_BUILDS.items():
         side, cell = result.get(name, {}), "-"
         if "ms" in side:
             cell = f"{side['ms']:.3f} ({side['ms'] / result['ingot']['ms'] - 1:+.0%})"
-        row[f"{name.capitalize()} (ms)"] = cell if side.get("accurate", True) else f"{cell} **inaccurate**"
+        row[f"{title} (ms)"] = cell if side.get("accurate", True) else f"{cell} **inaccurate**"
     host = result.get("host", {})
     for title, key in (("Host, from Python (us)", "python_us"), ("Host, from C (us)", "c_us")):
         row[title] = f"{host[key]:.1f}" if key in host else "-"

@@ -40,7 +40,11 @@ def parse_options() -> argparse.Namespace:
     )
     parser.add_argument("--onnx", action="store_true", help="time each model as compiled from ONNX too")
     parser.add_argument("--untuned", action="store_true", help="time each as compiled without a GPU too")
-    parser.add_argument("--dynamic", action="store_true", help="time each with dynamic batch and length too")
+    parser.add_argument(
+        "--dynamic",
+        action="store_true",
+        help="time each with dynamic sizes too, compiled on the timed inputs and on the largest",
+    )
     parser.add_argument(
         "--host", action="store_true", help="time what a call costs the host, in Python and C"
     )
@@ -95,6 +99,10 @@ def work(name: str, options: argparse.Namespace, scratch: Path, parent: Connecti
     if options.dynamic and workload.ranges:
         with measurement.recording_failure("dynamic"):
             measurement.compile_ingot("dynamic", dynamic_shapes=workload.ranges)
+        with measurement.recording_failure("elsewhere"):
+            measurement.compile_ingot(
+                "elsewhere", measurement.largest_inputs(), dynamic_shapes=workload.ranges
+            )
     end_stage()
     with measurement.recording_failure("ingot"):
         measurement.finish(options.rounds, options.profile, options.host)

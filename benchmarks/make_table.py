@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import os
+import re
 import tempfile
 from pathlib import Path
 
@@ -66,13 +67,19 @@ def tune(layer: Layer, inputs: Inputs) -> None:
     )
 
 
+def stands_for_its_entry(problem: str) -> bool:
+    """An entry serves up to the rows in its name. A winner at fewer may need a further wave there."""
+    named = re.match(r"(?:matmul|convolution) \d+x(\d+)x.*; rows=(\d+)", problem)
+    return named is not None and named[1] == named[2]
+
+
 def winners(cache: Path) -> list[str]:
     """A record has the problem on its first line, and the best candidate on its second."""
     records = (path.read_text()[SEAL_BYTES:].splitlines() for path in (cache / "choices").iterdir())
     return sorted(
         f"{problem.partition(';')[0]}; {best.split()[0]}"
         for problem, best, *_ in records
-        if problem.startswith(("matmul ", "convolution ")) and float(best.split()[1]) >= LEAST_MICROSECONDS
+        if stands_for_its_entry(problem) and float(best.split()[1]) >= LEAST_MICROSECONDS
     )
 
 

@@ -135,12 +135,11 @@ Variants lower_attention(const Site& site) {
       problem->inputs[i] = tma_operand(site.inputs[i], site);
   }
 
-  constexpr int64_t kShort = 128;
   const Size keys = problem->longest_keys();
   const Shape sizes{product(site.node->shape), problem->keys(), problem->head_size(), problem->sequences(),
                     product(problem->op.longest)};
   Variants variants;
-  for (const Variant& range : split_range(keys, {.wanted = {kShort}, .example = site.example}, sizes)) {
+  for (const Variant& range : split_range(keys, {.wanted = {64, 128}, .example = site.example}, sizes)) {
     // Small blocks serve best while each can have a multiprocessor to itself.
     SymbolValues lengths;
     for (const Symbol& symbol : keys.symbols()) lengths[symbol.name] = range.sample.at(symbol.name);

@@ -31,7 +31,7 @@ class Ranges {
 
   // Not if it would leave less than a doubling, or a part that the sizes step over.
   void cut_if_worthwhile(int64_t limit) {
-    const SymbolValues sample = sample_up_to(limit);
+    const SymbolValues sample = sample_below(limit);
     const int64_t reached = measure_.evaluate(sample);
     if (limit * 2 <= measure_.max() && reached >= parts_.back().least && reached <= limit) cut(limit);
   }
@@ -42,7 +42,7 @@ class Ranges {
         std::find_if(parts_.begin(), parts_.end(), [&](const Variant& x) { return x.most >= limit; });
     if (upper == parts_.end() || limit < upper->least) return;
     const bool is_below = measure_.evaluate(upper->sample) <= limit;
-    Variant lower{.sample = sample.value_or(is_below ? upper->sample : sample_up_to(limit)),
+    Variant lower{.sample = sample.value_or(is_below ? upper->sample : sample_below(limit)),
                   .least = upper->least,
                   .most = limit};
     if (upper->most == limit || (is_below && upper + 1 != parts_.end())) upper = parts_.erase(upper);
@@ -59,14 +59,7 @@ class Ranges {
   }
 
  private:
-  SymbolValues sample_up_to(int64_t limit) const {
-    double low = 0, high = 1;
-    for (int i = 0; i < 20; ++i) {
-      const double middle = (low + high) / 2;
-      (measure_.evaluate(sample_at(sizes_, middle, fixed_)) <= limit ? low : high) = middle;
-    }
-    return sample_at(sizes_, low, fixed_);
-  }
+  SymbolValues sample_below(int64_t limit) const { return sample_up_to(measure_, limit, sizes_, fixed_); }
 
   const Size& measure_;
   const Shape& sizes_;
@@ -95,6 +88,31 @@ int power_of_two(int64_t least, int most) {
 
 Variants only(Rendered rendered) {
   return {{.candidates = {{.render = [rendered = std::move(rendered)] { return rendered; }}}}};
+}
+
+SymbolValues sample_up_to(const Size& measure, int64_t limit, const Shape& sizes, const SymbolValues& fixed) {
+  double low = 0, high = 1;
+  for (int i = 0; i < 20; ++i) {
+    const double middle = (low + high) / 2;
+    (measure.evaluate(sample_at(sizes, middle, fixed)) <= limit ? low : high) = middle;
+  }
+  // A step of one symbol may be too long where another's still fits. A kernel that is tuned well below the
+  // limit may need a further wave at the limit.
+  SymbolValues sample = sample_at(sizes, low, fixed);
+  for (const Symbol& symbol : measure.symbols()) {
+    if (fixed.contains(symbol.name)) continue;
+    int64_t fits = sample.at(symbol.name);
+    for (int64_t most = symbol.max; fits < most;) {
+      const int64_t middle = sample[symbol.name] = most - (most - fits) / 2;
+      if (measure.evaluate(sample) <= limit) {
+        fits = middle;
+      } else {
+        most = middle - 1;
+      }
+    }
+    sample[symbol.name] = fits;
+  }
+  return sample;
 }
 
 Variants split_range(const Size& measure, const Cuts& cuts, const Shape& sizes, const SymbolValues& fixed) {

@@ -18,8 +18,7 @@ Variants split_by_rows(const Product& product) {
             .example = product.example};
   if (product.norm) cuts.needed.insert(product.norm->most_rows);
   if (product.finish.moments) cuts.needed.insert(product.finish.moments->most_rows);
-  return split_range(product.batches() * product.m(), cuts,
-                     {product.batches(), product.m(), ingot::product(product.b.layout.shape())});
+  return split_range(product.rows(), cuts, product.sizes());
 }
 
 bool suits_tiles(const Finish& finish, const Size& k) {

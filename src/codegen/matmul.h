@@ -25,6 +25,8 @@ struct Product {
   Size batches() const { return finish.result.layout.size(0); }
   Size m() const { return finish.result.layout.size(1); }
   Size n() const { return finish.result.layout.size(2); }
+  Size rows() const { return batches() * m(); }
+  Shape sizes() const { return {batches(), m(), product(b.layout.shape())}; }  // that choose the kernel
   std::optional<Live> live() const { return batches() == 1 ? finish.live : std::nullopt; }
 };
 

@@ -179,6 +179,21 @@ Entry render_sm90_product(Writer& writer, const Product& product, const Staging&
           tiles.resident};
 }
 
+void add_sm90_candidates(Variant& variant) {
+  const MatmulShape shape = shape_at(*variant.product, *variant.staging, variant.sample);
+  variant.problem = to_string(shape);
+  for (const MatmulTiles& tiles : matmul_candidates(shape)) {
+    variant.candidates.push_back({to_string(tiles), estimate_seconds(shape, tiles),
+                                  [product = variant.product, staging = variant.staging, tiles] {
+                                    Writer writer;
+                                    const Entry entry =
+                                        render_sm90_product(writer, *product, *staging, tiles);
+                                    return writer.finish(entry);
+                                  }});
+  }
+  sort_candidates(variant);
+}
+
 Variants lower_sm90_product(const Product& product) {
   std::shared_ptr<const Product> shared;
   std::shared_ptr<const Staging> staging;
@@ -190,19 +205,9 @@ Variants lower_sm90_product(const Product& product) {
       shared = std::make_shared<const Product>(form_at(product, variant.least));
       staging = std::make_shared<const Staging>(plan_staging(*shared));
     }
-    const MatmulShape shape = shape_at(*shared, *staging, variant.sample);
-    variant.problem = to_string(shape);
-    variant.product = shared;
+    variant.product = shared, variant.staging = staging;
     if (shared->norm) variant.contents.push_back(plain_moments(*shared->norm));
-    for (const MatmulTiles& tiles : matmul_candidates(shape)) {
-      variant.candidates.push_back({to_string(tiles), estimate_seconds(shape, tiles), [=] {
-                                      Writer writer;
-                                      const Entry entry =
-                                          render_sm90_product(writer, *shared, *staging, tiles);
-                                      return writer.finish(entry);
-                                    }});
-    }
-    sort_candidates(variant);
+    add_sm90_candidates(variant);
   }
   return variants;
 }

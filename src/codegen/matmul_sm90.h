@@ -15,10 +15,13 @@ struct Staging {
   std::optional<View> moments;
 };
 
+// If the product stores moments this allocates their buffer, so it works only while its step is lowered.
 Staging plan_staging(const Product& product, bool attends = false);
 MatmulShape shape_at(const Product& product, const Staging& staging, const SymbolValues& at);
 // Returns how to launch it. If the tiles attend, the caller renders the maps `b` and `out`.
 Entry render_sm90_product(Writer& writer, const Product& product, const Staging& staging,
                           const MatmulTiles& tiles);
+// For a variant that has its product, staging and sample.
+void add_sm90_candidates(Variant& variant);
 
 }  // namespace ingot::codegen

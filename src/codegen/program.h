@@ -57,6 +57,7 @@ struct Content {
 };
 
 struct Product;
+struct Staging;
 struct AttentionProblem;
 
 // How to do a step over one range of sizes.
@@ -69,6 +70,7 @@ struct Variant {
   int64_t least = 0, most = INT64_MAX;  // of the measure that the range was split by
   // On Hopper's own kernels, what they compute.
   std::shared_ptr<const Product> product;
+  std::shared_ptr<const Staging> staging;
   std::shared_ptr<const AttentionProblem> attention;
 };
 
@@ -99,6 +101,9 @@ void fuse_projections(Program& program);
 // Lets small steps of the run that do not depend on each other share a launch. It takes for granted that no
 // element of a buffer is written twice.
 void group_steps(Program& program);
+// Cuts the Hopper matmul's ranges further where that pays. Only steps with the same ranges can be grouped, so
+// it comes after that.
+void refine_ranges(Program& program);
 // `run` has the kernels of each step of the run.
 void link_neighbours(const std::vector<std::vector<Rendered*>>& run);
 Rendered render_strided_copy();

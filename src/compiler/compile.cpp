@@ -69,7 +69,11 @@ void refuse_device_code(const ir::Graph& graph) {
 
 void add_kernels(const ir::Graph& graph, const Options& options, plan::Plan& plan) {
   codegen::Program program = codegen::lower(graph, codegen::machine_for(options.target, options.precision));
-  if (options.optimize) codegen::fuse_projections(program), codegen::group_steps(program);
+  if (options.optimize) {
+    codegen::fuse_projections(program);
+    codegen::group_steps(program);
+    codegen::refine_ranges(program);
+  }
   for (size_t i = 0; i < plan.inputs.size(); ++i) plan.inputs[i].buffer = program.inputs[i];
   for (size_t i = 0; i < plan.outputs.size(); ++i) plan.outputs[i].buffer = program.outputs[i];
   for (size_t i = 0; i < plan.weights.size(); ++i) plan.weights[i].buffer = program.weights[i];

@@ -48,6 +48,38 @@ def test_each_size_of_a_range_has_one_kernel(example):
     assert {len(names_at(model, n=n)) for n in range(1, 51)} == {1}
 
 
+def tile_at(model, **sizes):
+    (name,) = names_at(model, **sizes)
+    return name.split("_")[2]
+
+
+def long_linear(rows, dynamic=None):
+    return Case(F.linear, [randn(*rows, 3072)], [randn(768, 3072)], dynamic=dynamic)
+
+
+def test_a_range_is_cut_where_other_tiles_are_much_better():
+    axes = {0: Dim("batch", min=1, max=64), 1: Dim("length", min=2, max=128)}
+    model = long_linear((64, 128), [axes]).compile(UNTIMED)
+    for batch, length in [(5, 128), (12, 128), (36, 128)]:
+        static = long_linear((batch, length)).compile(UNTIMED)
+        assert tile_at(model, batch=batch, length=length) == tile_at(static)
+    assert {len(names_at(model, batch=b, length=n)) for b in range(1, 65) for n in (2, 63, 64, 65, 128)} == {
+        1
+    }
+
+
+@pytest.mark.parametrize("hopper", HOPPER)
+def test_both_sides_of_each_further_cut(hopper):
+    def block(x, first, second):
+        x = x + F.linear(x, first)
+        return F.linear(F.layer_norm(x, x.shape[-1:]), second)
+
+    weights = [randn(512, 512) / 23, randn(1536, 512) / 23]
+    case = Case(block, [randn(512, 512)], weights, dynamic=[{0: Dim("n", min=257, max=512)}])
+    model = case.check(hopper, more=[[randn(n, 512)] for n in (257, 320, 321, 384, 385, 448, 449)])
+    assert names_at(model, n=257) != names_at(model, n=512)
+
+
 def test_an_example_outside_the_range_is_passed_over():
     case = Case(F.linear, [randn(300, 64)], [randn(64, 64)], dynamic=[{0: Dim("n", min=1, max=400)}])
     module = WithWeights(F.linear, case.weights)

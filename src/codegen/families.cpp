@@ -5,6 +5,8 @@
 #include <cmath>
 #include <utility>
 
+#include "ingot/error.h"
+
 namespace ingot::codegen {
 namespace {
 
@@ -31,20 +33,19 @@ class Ranges {
 
   // Not if it would leave less than a doubling, or a part that the sizes step over.
   void cut_if_worthwhile(int64_t limit) {
-    const SymbolValues sample = sample_below(limit);
-    const int64_t reached = measure_.evaluate(sample);
-    if (limit * 2 <= measure_.max() && reached >= parts_.back().least && reached <= limit) cut(limit);
+    const std::optional<SymbolValues> sample = sample_up_to(measure_, limit, sizes_, fixed_);
+    if (sample && limit * 2 <= measure_.max() && measure_.evaluate(*sample) >= parts_.back().least)
+      cut(limit);
   }
 
   // Leaves a part that ends at `limit`. What is left above joins the next part, unless it has the sample.
-  void cut(int64_t limit, const std::optional<SymbolValues>& sample = {}) {
+  void cut(int64_t limit, std::optional<SymbolValues> sample = {}) {
     auto upper =
         std::find_if(parts_.begin(), parts_.end(), [&](const Variant& x) { return x.most >= limit; });
     if (upper == parts_.end() || limit < upper->least) return;
     const bool is_below = measure_.evaluate(upper->sample) <= limit;
-    Variant lower{.sample = sample.value_or(is_below ? upper->sample : sample_below(limit)),
-                  .least = upper->least,
-                  .most = limit};
+    if (!sample && !is_below) sample = sample_up_to(measure_, limit, sizes_, fixed_);
+    Variant lower{.sample = sample.value_or(upper->sample), .least = upper->least, .most = limit};
     if (upper->most == limit || (is_below && upper + 1 != parts_.end())) upper = parts_.erase(upper);
     if (upper != parts_.end()) upper->least = limit + 1;
     parts_.insert(upper, std::move(lower));
@@ -59,8 +60,6 @@ class Ranges {
   }
 
  private:
-  SymbolValues sample_below(int64_t limit) const { return sample_up_to(measure_, limit, sizes_, fixed_); }
-
   const Size& measure_;
   const Shape& sizes_;
   const SymbolValues& fixed_;
@@ -90,27 +89,36 @@ Variants only(Rendered rendered) {
   return {{.candidates = {{.render = [rendered = std::move(rendered)] { return rendered; }}}}};
 }
 
-SymbolValues sample_up_to(const Size& measure, int64_t limit, const Shape& sizes, const SymbolValues& fixed) {
+std::optional<SymbolValues> sample_up_to(const Size& measure, int64_t limit, const Shape& sizes,
+                                         const SymbolValues& fixed) {
+  const auto fits = [&](const SymbolValues& sample) {
+    try {
+      for (const Size& size : sizes) size.evaluate(sample);
+      return measure.evaluate(sample) <= limit;
+    } catch (const Error&) {
+      return false;  // the sample breaks a guard, and a size divides by zero
+    }
+  };
   double low = 0, high = 1;
   for (int i = 0; i < 20; ++i) {
     const double middle = (low + high) / 2;
-    (measure.evaluate(sample_at(sizes, middle, fixed)) <= limit ? low : high) = middle;
+    (fits(sample_at(sizes, middle, fixed)) ? low : high) = middle;
   }
+  SymbolValues sample = sample_at(sizes, low, fixed);
+  if (!fits(sample)) return std::nullopt;
   // A step of one symbol may be too long where another's still fits. A kernel that is tuned well below the
   // limit may need a further wave at the limit.
-  SymbolValues sample = sample_at(sizes, low, fixed);
   for (const Symbol& symbol : measure.symbols()) {
     if (fixed.contains(symbol.name)) continue;
-    int64_t fits = sample.at(symbol.name);
-    for (int64_t most = symbol.max; fits < most;) {
-      const int64_t middle = sample[symbol.name] = most - (most - fits) / 2;
-      if (measure.evaluate(sample) <= limit) {
-        fits = middle;
+    SymbolValues probe = sample;
+    for (int64_t most = symbol.max; sample[symbol.name] < most;) {
+      probe[symbol.name] = most - (most - sample[symbol.name]) / 2;
+      if (fits(probe)) {
+        sample = probe;
       } else {
-        most = middle - 1;
+        most = probe[symbol.name] - 1;
       }
     }
-    sample[symbol.name] = fits;
   }
   return sample;
 }

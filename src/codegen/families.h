@@ -122,9 +122,9 @@ struct Cuts {
   std::set<int64_t> needed;
   SymbolValues example;  // if given, a part ends there and is tuned there
 };
-// Values for every symbol of `sizes` that bring `measure` close to `limit`, and over it only if all do.
-SymbolValues sample_up_to(const Size& measure, int64_t limit, const Shape& sizes,
-                          const SymbolValues& fixed = {});
+// Values for every symbol of `sizes` that bring `measure` close to `limit`, and not over it.
+std::optional<SymbolValues> sample_up_to(const Size& measure, int64_t limit, const Shape& sizes,
+                                         const SymbolValues& fixed = {});
 // Each variant gets its condition and a sample, with values for every symbol of `sizes`: the example, or else
 // sizes near the top of its range. The symbols in `fixed` keep their values.
 Variants split_range(const Size& measure, const Cuts& cuts, const Shape& sizes,

@@ -67,7 +67,8 @@ struct Variant {
   std::string problem;                // all that decides which candidate is fastest
   std::vector<Candidate> candidates;  // the best estimate first
   std::vector<Content> contents;
-  int64_t least = 0, most = INT64_MAX;  // of the measure that the range was split by
+  int64_t least = 0, most = INT64_MAX;                   // of the measure that the range was split by
+  std::function<void(std::vector<Candidate>&)> account;  // makes new candidates report the step's work too
   // On Hopper's own kernels, what they compute.
   std::shared_ptr<const Product> product;
   std::shared_ptr<const Staging> staging;

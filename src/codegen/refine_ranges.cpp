@@ -30,24 +30,25 @@ Variants refined(const Variant& whole) {
   MatmulTiles tiles = best_tiles(shape_at(product, *whole.staging, whole.sample));
   for (int64_t reached = rows.evaluate(whole.sample); reached > std::max<int64_t>(whole.least, 64);) {
     const int64_t limit = limit_below(reached);
-    const SymbolValues sample = sample_up_to(rows, limit, product.sizes());
-    reached = rows.evaluate(sample);
-    if (reached > limit || reached < std::max<int64_t>(whole.least, 1)) break;
-    const MatmulShape shape = shape_at(product, *whole.staging, sample);
+    std::optional<SymbolValues> sample = sample_up_to(rows, limit, product.sizes());
+    if (!sample) break;
+    reached = rows.evaluate(*sample);
+    if (reached < std::max<int64_t>(whole.least, 1)) break;
+    sample->insert(whole.sample.begin(), whole.sample.end());  // the model's other dimensions
+    const MatmulShape shape = shape_at(product, *whole.staging, *sample);
     const MatmulTiles best = best_tiles(shape);
     if (estimate_seconds(shape, tiles) <= kToleratedLoss * estimate_seconds(shape, best)) continue;
 
     tiles = best;
     parts.back().least = limit + 1;
     parts.back().when = parts.back().when & at_least(rows, limit + 1);
-    parts.push_back({.when = whole.when & at_most(rows, limit),
-                     .sample = sample,
-                     .contents = whole.contents,
-                     .least = whole.least,
-                     .most = limit,
-                     .product = whole.product,
-                     .staging = whole.staging});
-    add_sm90_candidates(parts.back());
+    Variant& lower = parts.emplace_back(whole);
+    lower.when = whole.when & at_most(rows, limit);
+    lower.most = limit;
+    lower.sample = *sample;
+    lower.candidates.clear();
+    add_sm90_candidates(lower);
+    lower.account(lower.candidates);
   }
   return parts;
 }

@@ -99,14 +99,18 @@ Work work_of(const ir::Node& node, const std::vector<View>& inputs, const std::v
 
 void account_for(std::vector<Variant>& variants, Work work, const std::shared_ptr<const Shape>& contents) {
   const auto shared = std::make_shared<const Work>(std::move(work));
-  for (Variant& variant : variants) {
-    for (Candidate& candidate : variant.candidates) {
+  const auto wrap = [shared, contents](std::vector<Candidate>& candidates) {
+    for (Candidate& candidate : candidates) {
       candidate.render = [render = std::move(candidate.render), shared, contents] {
         Rendered rendered = render();
         account(rendered, *shared, *contents);
         return rendered;
       };
     }
+  };
+  for (Variant& variant : variants) {
+    variant.account = wrap;
+    wrap(variant.candidates);
   }
 }
 

@@ -78,6 +78,21 @@ def test_both_sides_of_each_further_cut(hopper):
     case = Case(block, [randn(512, 512)], weights, dynamic=[{0: Dim("n", min=257, max=512)}])
     model = case.check(hopper, more=[[randn(n, 512)] for n in (257, 320, 321, 384, 385, 448, 449)])
     assert names_at(model, n=257) != names_at(model, n=512)
+    for n in range(257, 513, 32):
+        assert launches_of(model, {"n": n})[-1]["operations"] == 2 * n * 512 * 1536
+
+
+@pytest.mark.parametrize("backend", HOPPER)
+def test_a_further_cut_is_tuned_beside_dimensions_that_its_matmul_lacks(backend):
+    def function(x, z, w):
+        return F.linear(x[:, 0], w), z + 1
+
+    axes = [{0: Dim("n", min=2, max=100), 1: Dim("s", min=2, max=9)}, {0: Dim("t", min=2, max=9)}]
+    case = Case(function, [randn(100, 3, 64), randn(5, 8)], [randn(4352, 64) / 8], dynamic=axes)
+    assert names_at(untimed := case.compile(UNTIMED), n=64) != names_at(untimed, n=100)
+    model = case.compile(backend, shortlist=2)
+    inputs = case.inputs[0][:64], case.inputs[1]
+    assert_accurate(model(*inputs), *case.references(inputs), operator=True)
 
 
 def test_an_example_outside_the_range_is_passed_over():
@@ -90,15 +105,17 @@ def test_an_example_outside_the_range_is_passed_over():
     assert_accurate(model(x), *case.references([x]), operator=True)
 
 
+@pytest.mark.parametrize("in_the_matmul", [False, True])
 @pytest.mark.parametrize("backend", HOPPER)
-def test_a_sample_at_which_another_step_would_divide_by_zero(backend):
+def test_a_sample_at_which_a_size_would_divide_by_zero(backend, in_the_matmul):
     def function(x, z, w):
         a, b = x.shape[0], z.shape[0]
         torch._check(a >= b)
-        return F.linear(x, w), z[: b // (a // b)] + 1
+        z = z[: b // (a // b)]
+        return (F.linear(z, w), x + 1) if in_the_matmul else (F.linear(x, w), z + 1)
 
     axes = [{0: Dim("a", min=2, max=260)}, {0: Dim("b", min=2, max=100)}]
-    case = Case(function, [randn(40, 64), randn(10, 8)], [randn(64, 64) / 8], dynamic=axes)
+    case = Case(function, [randn(40, 64), randn(10, 64)], [randn(64, 64) / 8], dynamic=axes)
     model = case.compile(backend, shortlist=2)
     assert_accurate(model(*case.inputs), *case.references(case.inputs), operator=True)
 

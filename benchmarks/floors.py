@@ -49,14 +49,20 @@ def floor_us(summary: str, later: Sequence[str]) -> float:
     return max(operations / OPERATIONS_PER_US, 2 * elements / BYTES_PER_US)
 
 
-def kernel_rows(summaries: Sequence[str], kernels: Sequence[tuple[str, float]]) -> list[dict[str, str]]:
-    """A row for each summary, the largest gap first, and one for the total. Times are sums over a run."""
+def kernel_rows(
+    summaries: Sequence[str], kernels: Sequence[tuple[str, float]], is_packed: bool
+) -> list[dict[str, str]]:
+    """A row for each summary, the largest gap first, and one for the total. Times are sums over a run.
+
+    A packed model has no floors, since its summaries count the padding that it skips.
+    """
     launched = [(name, us) for name, us in kernels if not name.startswith(_COPIES)]
     if len(launched) != len(summaries):  # they describe the largest shape, and another was timed
         summaries = [name for name, _ in launched]
     groups = collections.defaultdict(list)
     for i, (name, us) in enumerate(launched):
-        groups[summaries[i]].append((name, us, floor_us(summaries[i], summaries[i + 1 :])))
+        floor = 0 if is_packed else floor_us(summaries[i], summaries[i + 1 :])
+        groups[summaries[i]].append((name, us, floor))
     for name, us in kernels:
         if name.startswith(_COPIES):
             groups["copies of inputs and outputs"].append(("", us, 0))

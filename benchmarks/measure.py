@@ -220,6 +220,8 @@ class Measurement:
                 self.result["host"]["c_us"] = host_cost.from_c(model, self.inputs)
         if profile:
             ours["summaries"] = [kernel.summary for kernel in model.kernels]
+            if self.workload.remove_padding:
+                ours["is_packed"] = True
             for side, run in runs.items():
                 self.result[side]["kernels_us"] = kernel_times(run)
 

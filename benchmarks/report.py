@@ -130,7 +130,7 @@ def markdown(machine: dict[str, str], results: dict[str, Any]) -> str:
     for result in results.values():
         if kernels := result["ingot"].get("kernels_us"):
             lines += [""] * bool(lines[-1]) + [f"### {result['title']}", ""]
-            lines += table(kernel_rows(result["ingot"]["summaries"], kernels))
+            lines += table(kernel_rows(result["ingot"]["summaries"], kernels, "is_packed" in result["ingot"]))
     return "\n".join(lines).rstrip() + "\n"
 
 

@@ -22,7 +22,7 @@ from process_memory import device_mb
 
 import ingot
 
-sys.path.append(str(Path(__file__).parents[1] / "tests/python"))
+sys.path.append(str(Path(__file__).parents[1] / "tests/python/support"))
 from accuracy import relative_error
 from pipelines import full_pipeline
 

@@ -22,7 +22,7 @@ from turns import Turns
 import ingot
 from ingot._compile import compile_with
 
-sys.path.append(str(Path(__file__).parents[1] / "tests/python"))
+sys.path.append(str(Path(__file__).parents[1] / "tests/python/support"))
 from accuracy import assert_accurate, converted, randomize
 
 ROUNDS, BURST = 12, 3

@@ -14,7 +14,7 @@ from torch import nn
 from torch.export import Dim
 from torch.utils._pytree import tree_leaves
 
-sys.path.append(str(Path(__file__).parents[1] / "tests/python"))
+sys.path.append(str(Path(__file__).parents[1] / "tests/python/support"))
 
 Inputs = tuple[torch.Tensor, ...]
 

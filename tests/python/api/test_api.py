@@ -1,5 +1,6 @@
 """The Python interface: kinds of tensor, options and errors."""
 
+import inspect
 import os
 import pty
 import subprocess
@@ -35,7 +36,8 @@ class Foreign:
 
 
 def python(code, **options):
-    prelude = f"import sys; sys.path.insert(0, {os.path.dirname(__file__)!r}); import ingot, small_graphs\n"
+    support = os.path.dirname(inspect.getfile(rows))
+    prelude = f"import sys; sys.path.insert(0, {support!r}); import ingot, small_graphs\n"
     return subprocess.run([sys.executable, "-c", prelude + code], check=True, **options)
 
 

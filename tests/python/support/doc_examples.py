@@ -27,7 +27,7 @@ import doc_stand_ins
 import ingot
 from ingot._cli import main
 
-ROOT = Path(__file__).parents[2]
+ROOT = Path(__file__).parents[3]
 PREFIX = Path(ingot._core.__file__).parent
 DEFAULT_ADDRESS = re.compile(r"(127\.0\.0\.1|localhost):8000")
 
@@ -181,7 +181,7 @@ class Reader(contextlib.ExitStack):
         """Ray is slow to start and has tests of its own, so a plain server on a free port stands in."""
         from ingot._serve import cluster, command
         from ingot._serve.gateway import Gateway, Limits
-        from test_serve_protocol import Replicas
+        from serve_replicas import Replicas
 
         with (
             mock.patch.multiple(cluster, connected=contextlib.nullcontext, require_ray=mock.Mock()),

@@ -20,7 +20,7 @@ import ingot
 from backends import BACKENDS
 from small_graphs import affine, affine_graph, affine_weights, rows
 
-FIXTURES = Path(__file__).parents[1] / "fixtures"
+FIXTURES = Path(__file__).parents[2] / "fixtures"
 
 
 def test_a_loaded_model_is_the_saved_one(backend, tmp_path):

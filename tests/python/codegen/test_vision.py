@@ -173,7 +173,7 @@ def test_rois_from_several_levels(backend):
 
 
 def test_mask_rcnn(backend, request):
-    detector = runpy.run_path(str(Path(__file__).parents[2] / "examples/mask_rcnn.py"))["Detector"]
+    detector = runpy.run_path(str(Path(__file__).parents[3] / "examples/mask_rcnn.py"))["Detector"]
     if backend["device"] == "emulator" and not request.config.getoption("--full"):
         pytest.skip("long: run with --full")
     backbone = resnet_fpn_backbone(backbone_name="resnet18", weights=None, trainable_layers=5)

@@ -24,7 +24,7 @@ from ingot._compile import compile_with
 from small_graphs import affine_graph
 
 pytestmark = pytest.mark.amd
-ROOT = Path(__file__).parents[2]
+ROOT = Path(__file__).parents[3]
 TARGETS = ["gfx90a", "gfx942"]
 
 
@@ -128,7 +128,7 @@ def with_hip_headers(*arguments):
 
 
 def test_the_declarations_are_those_of_amd():
-    with_hip_headers("-fsyntax-only", ROOT / "tests/python/hip/declarations.cpp")
+    with_hip_headers("-fsyntax-only", ROOT / "tests/python/support/hip/declarations.cpp")
 
 
 def python_with_rocm(folder, *arguments):
@@ -171,7 +171,7 @@ def test_hiprtc_compiles_where_rocm_is(real_rocm, tmp_path):
 @pytest.fixture(scope="module")
 def stand_in(tmp_path_factory):
     (folder := tmp_path_factory.mktemp("rocm") / "lib").mkdir()
-    source = ROOT / "tests/python/hip/stand_in.cpp"
+    source = ROOT / "tests/python/support/hip/stand_in.cpp"
     with_hip_headers("-shared", "-fPIC", source, "-o", folder / "libamdhip64.so.6")
     return folder.parent
 

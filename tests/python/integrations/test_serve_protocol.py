@@ -13,23 +13,10 @@ from ingot._model import Port
 from ingot._serve.batching import plan_batching
 from ingot._serve.gateway import Gateway, Limits
 from ingot._serve.protocol import DATATYPES, Refusal, configuration, decode, numpy_type
-from ingot._serve.runner import Runner
 from ingot._serve.source import Source
+from serve_replicas import Replicas
 
 INFER, JSON_LENGTH, LIMIT = "/v2/models/m/infer", "Inference-Header-Content-Length", 200_000
-
-
-class Replicas:
-    def __init__(self, source):
-        self.runner, self.is_stuck = Runner(source, None), False
-
-    async def infer(self, inputs, outputs):
-        while self.is_stuck:
-            await asyncio.sleep(0)
-        return self.runner.run([inputs])[0]
-
-    async def are_ready(self):
-        return not self.is_stuck
 
 
 class Server:

@@ -14,7 +14,7 @@ from onnx.reference import ReferenceEvaluator
 import ingot
 from ingot import _cli, _onnx
 
-PAGE = pathlib.Path(__file__).parents[2] / "docs/onnx.md"
+PAGE = pathlib.Path(__file__).parents[3] / "docs/onnx.md"
 
 
 def parse(signature, body, opset=18, functions="", **initializers):

@@ -191,7 +191,7 @@ def joined(folder):
 
 
 def example(folder):
-    script = Path(__file__).parents[2] / "examples" / "embed_dataset.py"
+    script = Path(__file__).parents[3] / "examples" / "embed_dataset.py"
     subprocess.run(
         [sys.executable, script, folder / "texts.txt", folder / "out", "--model", folder], check=True
     )

@@ -24,7 +24,7 @@ pair.register_fake(lambda x, y, *, limit: (x + y > limit, torch.empty_like(x)))
 
 @pytest.fixture
 def example():
-    return runpy.run_path(str(Path(__file__).parents[2] / "examples/custom_operator.py"))
+    return runpy.run_path(str(Path(__file__).parents[3] / "examples/custom_operator.py"))
 
 
 @pytest.fixture

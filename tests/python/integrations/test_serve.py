@@ -16,8 +16,8 @@ import pytest
 import ingot
 from ingot._serve import cluster, command
 
-HERE = Path(__file__).parent
-BENCHMARKS = HERE.parents[1] / "benchmarks"
+SCENARIOS = Path(__file__).parents[1] / "support/serve_scenarios.py"
+BENCHMARKS = Path(__file__).parents[3] / "benchmarks"
 
 
 def need(*modules):
@@ -36,7 +36,7 @@ def play(scenario, folder):
     if environment.pop("PYTHONDONTWRITEBYTECODE", None):  # each of a dozen processes would compile Ray anew
         environment["PYTHONPYCACHEPREFIX"] = str(folder / "bytecode")
     result = subprocess.run(
-        [*isolated, sys.executable, HERE / "serve_scenarios.py", scenario, folder],
+        [*isolated, sys.executable, SCENARIOS, scenario, folder],
         env=environment,
         capture_output=True,
         text=True,

@@ -30,7 +30,7 @@ from ingot.diffusers import accelerate
 from pipelines import stable_diffusion, twin
 from small_graphs import affine_graph
 
-EXAMPLES = pathlib.Path(__file__).parents[2] / "examples"
+EXAMPLES = pathlib.Path(__file__).parents[3] / "examples"
 
 pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning", "ignore:Already found a `peft_config`")
 

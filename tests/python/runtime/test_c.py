@@ -12,7 +12,7 @@ import pytest
 import ingot
 from small_graphs import affine, affine_weights
 
-ROOT = Path(__file__).parents[2]
+ROOT = Path(__file__).parents[3]
 PREFIX = Path(ingot._core.__file__).parent
 
 

@@ -56,7 +56,7 @@ def test_each_kind_of_matmul(hopper, candidate, shape):
 
 @pytest.mark.parametrize("rows", [8000, 16384, 65536])
 def test_without_a_gpu_the_table_chooses(rows):
-    lines = (Path(__file__).parents[2] / "src/tune/tables/sm_90.txt").read_text().splitlines()
+    lines = (Path(__file__).parents[3] / "src/tune/tables/sm_90.txt").read_text().splitlines()
     table = dict(line.split("; ") for line in lines[1:])
     case = Case(F.linear, [randn(rows, 384)], [randn(1152, 384), randn(1152)])
     (kernel,) = case.compile({"target": "sm_90"}, shortlist=0).kernels

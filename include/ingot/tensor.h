@@ -9,9 +9,11 @@
 
 namespace ingot {
 
+// The values are those of ingot_dtype in the C API, so a new type goes at the end.
 enum class DType { Bool, U8, I8, I16, I32, I64, F16, BF16, F32, F64 };
 
-int size_of(DType type);
+int size_of(DType type);                          // bytes from one element to the next
+int64_t bytes_for(DType type, int64_t elements);  // of a dense tensor, rounded up to whole bytes
 bool is_float(DType type);
 bool is_half(DType type);  // F16 or BF16
 // NumPy's and PyTorch's names: "bool", "uint8", "int64", "float16", "bfloat16".
@@ -27,7 +29,7 @@ struct HostTensor {
   // The contents are not initialised.
   static HostTensor allocate(DType dtype, std::vector<int64_t> shape);
   int64_t elements() const;
-  int64_t bytes() const { return elements() * size_of(dtype); }
+  int64_t bytes() const { return bytes_for(dtype, elements()); }
 };
 
 using Weights = std::map<std::string, HostTensor>;

@@ -7,6 +7,7 @@
 #include <array>
 
 #include "base/format.h"
+#include "base/types.h"
 #include "bindings.h"
 #include "runtime/layout.h"
 #include "threads.h"
@@ -19,13 +20,11 @@ namespace {
 
 using Code = nb::dlpack::dtype_code;
 
-constexpr nb::dlpack::dtype scalar(Code code, uint8_t bits) { return {static_cast<uint8_t>(code), bits, 1}; }
-
-// As in DType.
-constexpr std::array kTypes{scalar(Code::Bool, 8),   scalar(Code::UInt, 8),    scalar(Code::Int, 8),
-                            scalar(Code::Int, 16),   scalar(Code::Int, 32),    scalar(Code::Int, 64),
-                            scalar(Code::Float, 16), scalar(Code::Bfloat, 16), scalar(Code::Float, 32),
-                            scalar(Code::Float, 64)};
+nb::dlpack::dtype dlpack_type(DType type) {
+  Code code = is_signed_integer(type) ? Code::Int : is_integer(type) ? Code::UInt : Code::Bool;
+  if (is_float(type)) code = type == DType::BF16 ? Code::Bfloat : Code::Float;
+  return {static_cast<uint8_t>(code), static_cast<uint8_t>(bits_of(type)), 1};
+}
 
 bool try_import(nb::handle tensor, bool writable, nb::ndarray<nb::ro>& array) {
   if (!writable) return nb::try_cast(tensor, array, false);
@@ -38,10 +37,12 @@ bool try_import(nb::handle tensor, bool writable, nb::ndarray<nb::ro>& array) {
 }  // namespace
 
 std::string describe(const nb::dlpack::dltensor& tensor, std::string_view gpu, TensorView& view) {
-  const auto* type = std::find(kTypes.begin(), kTypes.end(), tensor.dtype);
-  if (type == kTypes.end()) return "has a type that Ingot does not support; convert it";
+  const auto* type = std::ranges::find_if(kTypeTraits, [&](const TypeTraits& row) {
+    return row.bits == tensor.dtype.bits && dlpack_type(row.type) == tensor.dtype;
+  });
+  if (type == kTypeTraits.end()) return "has a type that Ingot does not support; convert it";
   view.data = tensor.data;
-  view.dtype = static_cast<DType>(type - kTypes.begin());
+  view.dtype = type->type;
   view.shape.assign(tensor.shape, tensor.shape + tensor.ndim);
   view.strides.assign(tensor.strides, tensor.strides + tensor.ndim);
   switch (tensor.device.device_type) {
@@ -124,7 +125,7 @@ nb::object lend(const TensorView& tensor, std::shared_ptr<void> owner, bool is_h
   const std::vector<size_t> shape(tensor.shape.begin(), tensor.shape.end());
   const bool on_host = tensor.device == TensorView::kHost;
   return nb::cast(nb::ndarray<nb::array_api>(tensor.data, shape.size(), shape.data(), capsule, nullptr,
-                                             kTypes.at(static_cast<size_t>(tensor.dtype)),
+                                             dlpack_type(tensor.dtype),
                                              on_host  ? nb::device::cpu::value
                                              : is_hip ? nb::device::rocm::value
                                                       : nb::device::cuda::value,
@@ -142,8 +143,8 @@ void bind_tensor(nb::module_& core) {
   core.def("as_bfloat16", [](const nb::ndarray<const int16_t, nb::device::cpu>& bits) {
     const std::vector<size_t> shape(bits.shape_ptr(), bits.shape_ptr() + bits.ndim());
     return nb::ndarray<nb::array_api>(const_cast<int16_t*>(bits.data()), shape.size(), shape.data(),
-                                      nb::cast(bits), bits.stride_ptr(),
-                                      kTypes[static_cast<size_t>(DType::BF16)], nb::device::cpu::value);
+                                      nb::cast(bits), bits.stride_ptr(), dlpack_type(DType::BF16),
+                                      nb::device::cpu::value);
   });
   core.def("convert_floats", [](nb::handle tensor, const std::string& dtype) {
     const HostTensor from = to_host_tensor(tensor);

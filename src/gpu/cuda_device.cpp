@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "base/format.h"
+#include "base/types.h"
 #include "gpu/cuda_driver.h"
 #include "gpu/tensor_map.h"
 #include "gpu/trace.h"
@@ -81,15 +82,13 @@ std::string launching(const BoundLaunch& launch) {
 }
 
 CUtensorMapDataType data_type(DType dtype) {
-  switch (dtype) {
-    case DType::F16: return CU_TENSOR_MAP_DATA_TYPE_FLOAT16;
-    case DType::BF16: return CU_TENSOR_MAP_DATA_TYPE_BFLOAT16;
-    case DType::F32: return CU_TENSOR_MAP_DATA_TYPE_FLOAT32;
-    case DType::F64: return CU_TENSOR_MAP_DATA_TYPE_FLOAT64;
-    case DType::I16: return CU_TENSOR_MAP_DATA_TYPE_UINT16;
-    case DType::I32: return CU_TENSOR_MAP_DATA_TYPE_INT32;
-    case DType::I64: return CU_TENSOR_MAP_DATA_TYPE_INT64;
-    default: return CU_TENSOR_MAP_DATA_TYPE_UINT8;
+  if (is_half(dtype))
+    return dtype == DType::F16 ? CU_TENSOR_MAP_DATA_TYPE_FLOAT16 : CU_TENSOR_MAP_DATA_TYPE_BFLOAT16;
+  switch (size_of(dtype)) {
+    case 1: return CU_TENSOR_MAP_DATA_TYPE_UINT8;
+    case 2: return CU_TENSOR_MAP_DATA_TYPE_UINT16;
+    case 4: return is_float(dtype) ? CU_TENSOR_MAP_DATA_TYPE_FLOAT32 : CU_TENSOR_MAP_DATA_TYPE_INT32;
+    default: return is_float(dtype) ? CU_TENSOR_MAP_DATA_TYPE_FLOAT64 : CU_TENSOR_MAP_DATA_TYPE_INT64;
   }
 }
 

@@ -31,9 +31,9 @@ Term sign(const Term& x) {
 
 Term shifted(const Term& x, const Term& bits, bool left) {
   const DType dtype = (x + bits).dtype();
-  if (is_float(dtype) || dtype == DType::Bool) refuse("a shift needs integers, not {}", dtype);
+  if (!is_integer(dtype)) refuse("a shift needs integers, not {}", dtype);
   const Term wide = as_type(as_type(x, dtype), DType::I64), count = as_type(bits, DType::I64);
-  const Term stays = call(Fn::And, {is_at_most(0, count), is_less(count, left ? 8 * size_of(dtype) : 63)});
+  const Term stays = call(Fn::And, {is_at_most(0, count), is_less(count, left ? bits_of(dtype) : 63)});
   const Term factor = call(Fn::Pow, {2, count});
   return as_type(left ? where(stays, wide * factor, 0)
                       : where(stays, call(Fn::FloorDiv, {wide, factor}), where(is_less(wide, 0), -1, 0)),

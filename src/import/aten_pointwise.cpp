@@ -47,10 +47,8 @@ Term raise(Op op) {
 // A bound that a narrow integer cannot hold must not wrap around.
 Term bound_for(const Term& x, const Argument& bound) {
   const DType dtype = x.dtype();
-  if (!bound.is<Size>() || is_float(dtype) || dtype == DType::Bool || dtype == DType::I64)
-    return bound.term();
-  const int64_t count = int64_t{1} << (8 * size_of(dtype)), lowest = dtype == DType::U8 ? 0 : -count / 2;
-  return min(max(bound.size(), lowest), lowest + count - 1);
+  if (!bound.is<Size>() || !is_integer(dtype) || dtype == DType::I64) return bound.term();
+  return min(max(bound.size(), min_integer(dtype)), max_integer(dtype));
 }
 
 Term clamp(Term x, const Argument& low, const Argument& high) {

@@ -17,9 +17,7 @@ namespace op = ir::op;
 Term loser(DType dtype, bool in_maximum) {
   if (is_float(dtype)) return std::numeric_limits<double>::infinity() * (in_maximum ? -1 : 1);
   if (dtype == DType::Bool) return Term::boolean(!in_maximum);
-  if (dtype == DType::U8) return in_maximum ? 0 : 255;
-  const int64_t largest = INT64_MAX >> (64 - 8 * size_of(dtype));
-  return Size(in_maximum ? -largest - 1 : largest);
+  return Size(in_maximum ? min_integer(dtype) : max_integer(dtype));
 }
 
 class Bounder {

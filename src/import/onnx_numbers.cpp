@@ -1,7 +1,6 @@
 #include "import/onnx_numbers.h"
 
 #include <algorithm>
-#include <bit>
 #include <cmath>
 
 #include "base/condition.h"
@@ -14,17 +13,12 @@ using ir::Fn;
 using Result = std::optional<Number>;
 using Shares = Quotient::Shares;
 
-int digits_of(DType dtype) {
-  if (is_half(dtype)) return dtype == DType::F16 ? 11 : 8;
-  return dtype == DType::F32 ? 24 : 53;
-}
-
 double rounded(double x, DType dtype) {
   if (dtype == DType::F64 || x == 0 || !std::isfinite(x)) return x;
-  const bool is_f16 = dtype == DType::F16;
-  const int unit = std::max(std::ilogb(x), is_f16 ? -14 : -126) + 1 - digits_of(dtype);
+  const TypeTraits& type = traits_of(dtype);
+  const int unit = std::max(std::ilogb(x), 1 - type.max_exponent()) + 1 - type.digits;
   const double near = std::ldexp(std::nearbyint(std::ldexp(x, -unit)), unit);
-  return std::abs(near) < (is_f16 ? 0x1p16 : 0x1p128) ? near : std::copysign(HUGE_VAL, x);
+  return std::abs(near) < std::ldexp(2, type.max_exponent()) ? near : std::copysign(HUGE_VAL, x);
 }
 
 bool is_within(const Size& x, int bits) {
@@ -33,9 +27,7 @@ bool is_within(const Size& x, int bits) {
 
 // Nothing where the type would wrap it.
 Result as_integer(const Size& x, DType dtype) {
-  const bool fits = dtype == DType::U8 ? x.min() >= 0 && is_within(x, 8)
-                                       : dtype == DType::I64 || is_within(x, 8 * size_of(dtype) - 1);
-  return fits ? Result(x) : std::nullopt;
+  return x.min() >= min_integer(dtype) && x.max() <= max_integer(dtype) ? Result(x) : std::nullopt;
 }
 
 Size truth(const Condition& condition) { return min(max(condition.margin + 1, 0), 1); }
@@ -116,7 +108,7 @@ Result as_float(Size numerator, Size denominator, DType dtype) {
   if (numerator.is_constant() && denominator.is_constant())
     return rounded(static_cast<double>(numerator.constant()) / static_cast<double>(denominator.constant()),
                    dtype);
-  if (!is_within(numerator, digits_of(dtype) - 1)) return std::nullopt;
+  if (!is_within(numerator, traits_of(dtype).digits - 1)) return std::nullopt;
   const bool is_exact = denominator.is_constant() && std::has_single_bit<uint64_t>(denominator.constant());
   return Quotient{numerator, denominator, is_exact ? Shares::Value : Shares::FloorAndCeiling};
 }
@@ -185,7 +177,8 @@ Result converted(const Number& x, DType dtype) {
     return whole ? as_integer(*whole, dtype) : std::nullopt;
   }
   const Quotient& quotient = std::get<Quotient>(x);
-  if (is_float(dtype)) return is_within(quotient.numerator, digits_of(dtype) - 1) ? Result(x) : std::nullopt;
+  if (is_float(dtype))
+    return is_within(quotient.numerator, traits_of(dtype).digits - 1) ? Result(x) : std::nullopt;
   if (dtype == DType::Bool) return compared(Fn::NotEqual, quotient.numerator, 0);
   return as_integer(to_whole(Fn::Trunc, quotient).value(), dtype);
 }
@@ -194,13 +187,6 @@ Result selected(const Size& condition, const Number& then, const Number& otherwi
   if (condition.is_constant()) return condition == 1 ? then : otherwise;
   if (!std::holds_alternative<Size>(then)) return std::nullopt;
   return std::get<Size>(otherwise) + condition * (std::get<Size>(then) - std::get<Size>(otherwise));
-}
-
-double from_f16(uint16_t bits) {
-  const int exponent = bits >> 10 & 31, fraction = bits & 1023;
-  double magnitude = std::ldexp(exponent == 0 ? fraction : fraction + 1024, std::max(exponent, 1) - 25);
-  if (exponent == 31) magnitude = fraction == 0 ? HUGE_VAL : std::nan("");
-  return bits >> 15 != 0 ? -magnitude : magnitude;
 }
 
 }  // namespace
@@ -239,21 +225,8 @@ std::optional<double> as_constant(const Number& number) {
 }
 
 Number element_of(const HostTensor& tensor, int64_t index) {
-  const void* data = tensor.data.get();
-  switch (tensor.dtype) {
-    case DType::Bool: return Size(static_cast<const uint8_t*>(data)[index] != 0);
-    case DType::U8: return Size(static_cast<const uint8_t*>(data)[index]);
-    case DType::I8: return Size(static_cast<const int8_t*>(data)[index]);
-    case DType::I16: return Size(static_cast<const int16_t*>(data)[index]);
-    case DType::I32: return Size(static_cast<const int32_t*>(data)[index]);
-    case DType::I64: return Size(static_cast<const int64_t*>(data)[index]);
-    case DType::F16: return from_f16(static_cast<const uint16_t*>(data)[index]);
-    case DType::BF16:
-      return double{std::bit_cast<float>(uint32_t{static_cast<const uint16_t*>(data)[index]} << 16)};
-    case DType::F32: return double{static_cast<const float*>(data)[index]};
-    case DType::F64: break;
-  }
-  return static_cast<const double*>(data)[index];
+  if (is_float(tensor.dtype)) return load_float(tensor, index);
+  return Size(load_integer(tensor, index));
 }
 
 }  // namespace ingot::importer::onnx

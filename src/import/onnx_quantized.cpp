@@ -22,11 +22,11 @@ Value spread(Op op, int position) {
 }
 
 Value saturated(const Term& scaled, const Value& zero, DType dtype) {
-  if (dtype < DType::U8 || dtype > DType::I16)
+  if (!is_integer(dtype) || bits_of(dtype) > 16)
     refuse("cannot quantise to {}; use uint8, int8 or int16", dtype);
-  const int levels = 1 << (8 * size_of(dtype)), least = dtype == DType::U8 ? 0 : -levels / 2;
   const Term whole = call(Fn::Round, {scaled});
-  return build(minimum(maximum(zero ? whole + as_type(zero, DType::F32) : whole, least), least + levels - 1),
+  return build(minimum(maximum(zero ? whole + as_type(zero, DType::F32) : whole, Size(min_integer(dtype))),
+                       Size(max_integer(dtype))),
                dtype);
 }
 

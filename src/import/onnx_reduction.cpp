@@ -9,9 +9,7 @@ namespace {
 Value extreme_of_none(Reduction kind, const Shape& shape, DType dtype) {
   const bool is_max = kind == Reduction::Max;
   if (is_float(dtype)) return ir::full(shape, is_max ? -kInfinity : kInfinity, dtype);
-  if (dtype <= DType::U8) return ir::full(shape, Size(is_max ? 0 : (dtype == DType::Bool ? 1 : 255)), dtype);
-  const int64_t largest = INT64_MAX >> (64 - 8 * size_of(dtype));
-  return ir::full(shape, Size(is_max ? -largest - 1 : largest), dtype);
+  return ir::full(shape, Size(is_max ? min_integer(dtype) : max_integer(dtype)), dtype);
 }
 
 // The axes stay.

@@ -141,10 +141,4 @@ Term to_float(const Term& x) { return is_float(x.dtype()) ? x : as_type(x, DType
 Value build(const Term& term) { return build(term, term.dtype()); }
 Value build(const Term& term, DType dtype) { return TermAlgebra().build(term, dtype); }
 
-DType promote(DType a, DType b) {
-  if (a > b) std::swap(a, b);
-  if (a == DType::U8 && b == DType::I8) return DType::I16;
-  return a == DType::F16 && b == DType::BF16 ? DType::F32 : b;
-}
-
 }  // namespace ingot::importer

@@ -38,8 +38,6 @@ Value build(const Term& term);
 Value build(const Term& term,
             DType dtype);  // stored in this type, with a Cast only where storing cannot convert
 
-DType promote(DType a, DType b);
-
 inline Term operator-(const Term& x) { return call(Fn::Neg, {x}); }
 inline Term operator+(const Term& a, const Term& b) { return call(Fn::Add, {a, b}); }
 inline Term operator-(const Term& a, const Term& b) { return call(Fn::Sub, {a, b}); }

@@ -39,8 +39,6 @@ std::vector<int> resolve_axes(std::vector<int> axes, int rank) {
   return axes;
 }
 
-DType wider(DType a, DType b) { return a != b && is_half(a) && is_half(b) ? DType::F32 : std::max(a, b); }
-
 }  // namespace
 
 Value input(std::string name, DType dtype, Shape shape, std::vector<int> order) {
@@ -73,7 +71,7 @@ Value apply(Fn fn, std::vector<Value> operands) {
   DType dtype = DType::Bool;
   for (int i = 0; i < std::ssize(operands); ++i) {
     arguments.push_back(expr.operand(i, operands[i]->dtype));
-    dtype = wider(dtype, operands[i]->dtype);
+    dtype = promote(dtype, operands[i]->dtype);
   }
   expr.apply(fn, is_comparison(fn) ? DType::Bool : dtype, std::move(arguments));
   return pointwise(std::move(expr), std::move(operands));

@@ -5,8 +5,7 @@
 #include <variant>
 #include <vector>
 
-#include "ingot/size.h"
-#include "ingot/tensor.h"
+#include "base/types.h"
 
 namespace ingot::ir {
 

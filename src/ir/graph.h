@@ -50,9 +50,6 @@ struct Node {
     return is<op::Reshape>() || is<op::Permute>() || is<op::Slice>() || is<op::Broadcast>();
   }
   bool is_leaf() const { return is<op::Input>() || is<op::Weight>() || is<op::Iota>(); }
-  bool takes_epilogue() const {
-    return !is_leaf() && !is_view() && !is<op::Pointwise>() && !is<op::Concat>() && !is<op::Custom>();
-  }
   std::vector<Value> operands() const;  // the inputs, then the epilogue's
 };
 

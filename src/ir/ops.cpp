@@ -1,17 +1,53 @@
 #include "ir/ops.h"
 
 namespace ingot::ir {
+namespace {
 
-std::string name_of(const Op& op) {
-  constexpr std::array kNames{
-      "input",       "weight",    "iota",   "pointwise",     "reshape",          "permute",
-      "slice",       "broadcast", "pad",    "concat",        "gather",           "blend",
-      "scatter",     "sort",      "reduce", "scan",          "normalize",        "matmul",
-      "convolution", "pool",      "search", "check_offsets", "reduce_sequences", "attention",
-      "suppress",    "roi_align", "check",  "custom"};
-  static_assert(kNames.size() == std::variant_size_v<Op>);
-  return kNames.at(op.index());
+struct OpTraits {
+  const char* name;
+  bool takes_epilogue = false;
+};
+
+const OpTraits& traits_of(const Op& op) {
+  // In the order of Op.
+  static constexpr auto kTraits = std::to_array<OpTraits>({
+      {"input"},
+      {"weight"},
+      {"iota"},
+      {"pointwise"},
+      {"reshape"},
+      {"permute"},
+      {"slice"},
+      {"broadcast"},
+      {"pad", true},
+      {"concat"},
+      {"gather", true},
+      {"blend", true},
+      {"scatter", true},
+      {"sort", true},
+      {"reduce", true},
+      {"scan", true},
+      {"normalize", true},
+      {"matmul", true},
+      {"convolution", true},
+      {"pool", true},
+      {"search", true},
+      {"check_offsets"},
+      {"reduce_sequences", true},
+      {"attention"},
+      {"suppress", true},
+      {"roi_align", true},
+      {"check", true},
+      {"custom"},
+  });
+  static_assert(kTraits.size() == std::variant_size_v<Op>);
+  return kTraits.at(op.index());
 }
+
+}  // namespace
+
+std::string name_of(const Op& op) { return traits_of(op).name; }
+bool takes_epilogue(const Op& op) { return traits_of(op).takes_epilogue; }
 
 std::string to_string(Reduction kind) {
   constexpr std::array kNames{"sum", "mean", "product", "min", "max", "argmin", "argmax"};

@@ -194,13 +194,18 @@ struct ReduceSequences {
 
 // softmax(score(scale * q k')) v. The inputs are, in this order:
 //
-// - q [batch, heads, queries, d], k [batch, heads, keys, d] and v [batch, heads, keys, dv], of one float
-// type.
-// - If packed, the offsets of the queries and those of the keys. The batch is then 1, and each sequence
-//   attends to itself. Below, batch counts sequences, and queries and keys count within one, up to `longest`.
-// - If `block_size` is not 0, the layout: [batch, heads, blocks of queries, blocks of keys], Bool or U8. A
-//   block of 0 is hidden, and in a block of 2 `score` is left out.
-// - The operands of `score` after the score itself, each [batch, heads, queries, keys].
+//   Input       Present             Shape                                               Type
+//   q           always              [batch, heads, queries, d]                          a float
+//   k           always              [batch, heads, keys, d]                             as q
+//   v           always              [batch, heads, keys, dv]                            as q
+//   2 offsets   if packed           [batch + 1], for the queries and then for the keys  I32
+//   layout      if block_size > 0   [batch, heads, blocks of queries, blocks of keys]   Bool or U8
+//   operands    as `score` needs    [batch, heads, queries, keys]                       any
+//
+// If packed, q, k and v hold all sequences in a batch of 1, and each sequence attends to itself. For the
+// other inputs, batch then counts sequences, and queries and keys count within one, up to `longest`.
+// A block of 0 in the layout is hidden, and in a block of 2 `score` is left out. The first operand of `score`
+// is the score itself, which is no input.
 struct Attention {
   // Which queries get weights of zero, of those whose softmax is NaN.
   enum class Zeroed {
@@ -263,6 +268,7 @@ using Op =
                  op::ReduceSequences, op::Attention, op::Suppress, op::RoiAlign, op::Check, op::Custom>;
 
 std::string name_of(const Op& op);  // "matmul"; stored files use these names
+bool takes_epilogue(const Op& op);  // whether its kernels can apply one to their result
 std::string to_string(Reduction kind);
 std::string to_string(Merge kind);
 std::string to_string(op::Normalize::Kind kind);

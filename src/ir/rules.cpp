@@ -177,7 +177,7 @@ struct Rules {
     Shape shape = node.inputs[1]->shape;
     for (int i = first; i < first + count; ++i) {
       const Node& index = *node.inputs[i];
-      if (is_float(index.dtype) || index.dtype == DType::Bool) illegal("indices must be integers");
+      if (!is_integer(index.dtype)) illegal("indices must be integers");
       if (index.shape != shape) illegal("the indices differ in shape");
     }
     if (summed < 0 || summed > std::ssize(shape)) illegal("the indices lack {} axes of taps", summed);
@@ -301,8 +301,7 @@ struct Rules {
 
   Type operator()(const op::CheckOffsets& op) const {
     const Node& x = only_input();
-    if (x.rank() != 1 || is_float(x.dtype) || x.dtype == DType::Bool)
-      illegal("expected a vector of integers");
+    if (x.rank() != 1 || !is_integer(x.dtype)) illegal("expected a vector of integers");
     if (op.rows.max() > INT32_MAX)
       illegal("there may be {} tokens; the limit is {}", op.rows.max(), INT32_MAX);
     return {DType::I32, x.shape};
@@ -342,7 +341,8 @@ struct Rules {
       if (op.block_size < 0 || op.block_size % 16 != 0) illegal("the block size must be a multiple of 16");
       const Node& layout = *node.inputs[op.layout_input()];
       const Shape blocks = layout_shape(scores, op.block_size);
-      if (layout.dtype > DType::U8 || layout.shape != blocks) illegal("the layout must be bool{}", blocks);
+      if ((layout.dtype != DType::Bool && layout.dtype != DType::U8) || layout.shape != blocks)
+        illegal("the layout must be bool{}", blocks);
     }
     const std::vector<Value> operands(node.inputs.begin() + op.first_score_input(), node.inputs.end());
     if (!op.score.empty() && !mixes(check_expr(op.score, {dtype}, operands, scores), dtype))
@@ -399,11 +399,11 @@ void check(const Node& node) {
   const Epilogue& epilogue = node.epilogue;
   const bool has_epilogue = !epilogue.expr.empty() || !epilogue.operands.empty();
   if (has_epilogue) {
-    if (!node.takes_epilogue()) rules.illegal("it cannot have an epilogue");
+    if (!takes_epilogue(node.op)) rules.illegal("it cannot have an epilogue");
     type.dtype = check_expr(epilogue.expr, {type.dtype}, epilogue.operands, type.shape);
   }
   if (!node.overflow.empty() &&
-      (node.dtype != DType::F16 || !(node.takes_epilogue() || node.is<op::Pointwise>())))
+      (node.dtype != DType::F16 || !(takes_epilogue(node.op) || node.is<op::Pointwise>())))
     rules.illegal("it rounds nothing to float16, so it cannot overflow");
   const bool copies = node.is_view() || node.is<op::Concat>() || (node.is<op::Pad>() && !has_epilogue);
   if (node.shape != type.shape || (copies ? node.dtype != type.dtype : !mixes(node.dtype, type.dtype))) {

@@ -20,8 +20,10 @@ Known compute(const ir::Step& step, double a, double b) {
   switch (step.fn) {
     case Fn::Cast:
       if (is_bool) return a != 0;
-      return a == 0 || std::abs(a) == 1 || std::isinf(a) || step.dtype >= DType::F32 ? Known(a)
-                                                                                     : std::nullopt;
+      return a == 0 || std::abs(a) == 1 || std::isinf(a) ||
+                     (is_float(step.dtype) && bits_of(step.dtype) >= 32)
+                 ? Known(a)
+                 : std::nullopt;
     case Fn::Not: return is_bool ? Known(a == 0) : std::nullopt;
     case Fn::And: return is_bool ? Known(a * b) : std::nullopt;
     case Fn::Or: return is_bool ? Known(std::max(a, b)) : std::nullopt;
@@ -59,8 +61,7 @@ Known fold(const ir::Step& step, const std::vector<Known>& arguments) {
 
 bool jumps(const ir::Step& step) {
   return (step.fn >= Fn::Floor && step.fn <= Fn::Trunc) ||
-         (step.fn >= Fn::Fmod && step.fn <= Fn::Remainder) ||
-         (step.fn == Fn::Cast && !is_float(step.dtype) && step.dtype != DType::Bool);
+         (step.fn >= Fn::Fmod && step.fn <= Fn::Remainder) || (step.fn == Fn::Cast && is_integer(step.dtype));
 }
 
 }  // namespace ingot::passes

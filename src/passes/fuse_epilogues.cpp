@@ -12,16 +12,13 @@ using namespace ir;
 
 namespace {
 
-bool takes_epilogue(const Node& node) {
-  return node.takes_epilogue() && !node.is<op::Attention>() && !node.is<op::CheckOffsets>() &&
-         node.epilogue.expr.empty();
-}
+bool has_room_for_epilogue(const Node& node) { return takes_epilogue(node.op) && node.epilogue.expr.empty(); }
 
 }  // namespace
 
 bool is_epilogue(const Value& pointwise, const Users& users) {
   return std::any_of(pointwise->inputs.begin(), pointwise->inputs.end(), [&](const Value& input) {
-    return takes_epilogue(*input) && users.only(input) && input->is_constant == pointwise->is_constant;
+    return has_room_for_epilogue(*input) && users.only(input) && input->is_constant == pointwise->is_constant;
   });
 }
 
@@ -34,7 +31,7 @@ void fuse_epilogues(Graph& graph) {
     Value anchor;
     for (size_t i = 0; i < node->inputs.size(); ++i) {
       const Value& input = node->inputs[i];
-      const bool fits = takes_epilogue(*input) && users.only(old->inputs[i]) == old &&
+      const bool fits = has_room_for_epilogue(*input) && users.only(old->inputs[i]) == old &&
                         input->is_constant == node->is_constant;
       if (fits && (!anchor || depths.of(input) > depths.of(anchor))) anchor = input;
     }

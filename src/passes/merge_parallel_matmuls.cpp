@@ -3,6 +3,7 @@
 // Each column keeps its own sum. A layer without a bias gets zeros, which can only turn -0 into 0.
 #include <algorithm>
 
+#include "ir/rules.h"
 #include "passes/passes.h"
 #include "passes/rewrite.h"
 #include "passes/views.h"
@@ -53,7 +54,7 @@ Value stack(const Value& input, const std::vector<Linear>& siblings) {
   std::vector<Value> weights, biases;
   for (const Linear& linear : siblings) {
     weights.push_back(linear.matmul->inputs[1]);
-    const DType wide = is_half(dtype) ? DType::F32 : dtype;
+    const DType wide = computed_as(dtype);
     if (biased == siblings.end()) continue;
     biases.push_back(linear.bias ? cast(linear.bias, wide) : full({linear.matmul->shape[1]}, Size(0), wide));
   }

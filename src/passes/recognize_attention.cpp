@@ -129,7 +129,7 @@ class Recognizer {
     if (path.empty()) return {};
     // Wider heads have only the plain kernel, which two matmuls would beat.
     const Value& q = path[0]->inputs[0];
-    return q->dtype == second->dtype && q->shape.back().max() * size_of(q->dtype) <= 1024
+    return q->dtype == second->dtype && bytes_for(q->dtype, q->shape.back().max()) <= 1024
                ? Written{path, guarded != weights}
                : Written{};
   }

@@ -15,8 +15,7 @@ namespace {
 
 // A model holds its constants as its own type rounds them.
 bool is_near(const Formula& x, double wanted, DType dtype) {
-  double rounding = dtype == DType::F64 ? 0x1p-52 : 0x1p-23;
-  if (is_half(dtype)) rounding = dtype == DType::F16 ? 0x1p-11 : 0x1p-8;
+  const double rounding = std::ldexp(is_half(dtype) ? 1 : 2, -traits_of(dtype).digits);
   return x.number() && std::abs(*x.number() - wanted) <= wanted * rounding;
 }
 

@@ -204,9 +204,7 @@ class WidthAnalysis {
       };
       if (node->is_constant || (node->is_view() && any_in(weights))) weights.insert(node);
       // Halves count only to 256 or 2048.
-      const auto is_number = [](const Value& x) {
-        return x->dtype != DType::Bool && (!is_float(x->dtype) || x->dtype == DType::F64);
-      };
+      const auto is_number = [](const Value& x) { return is_integer(x->dtype) || x->dtype == DType::F64; };
       const bool is_rounded = factors_of(*node) > 0 || node->is<op::Normalize>() || any_in(narrow);
       const bool is_raw =
           raw.contains(node) || any_in(raw) || sums(*node) || has_extreme_constant(*node) ||

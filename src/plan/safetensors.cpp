@@ -1,36 +1,31 @@
 #include "plan/safetensors.h"
 
 #include <algorithm>
-#include <array>
 #include <cstring>
 
 #include "base/format.h"
+#include "base/types.h"
 #include "plan/json.h"
 
 namespace ingot::plan {
 namespace {
 
 constexpr uint64_t kMaxHeaderBytes = 100'000'000;  // the format's own limit
-constexpr std::array<std::string_view, 10> kTypeNames{"BOOL", "U8",  "I8",   "I16", "I32",
-                                                      "I64",  "F16", "BF16", "F32", "F64"};  // as in DType
 
 HostTensor read_tensor(const std::string& name, const Json& entry, const FileBytes& file,
                        std::string_view data) {
   const auto type = entry.at("dtype").get<std::string>();
-  const auto* known = std::find(kTypeNames.begin(), kTypeNames.end(), type);
-  if (known == kTypeNames.end()) fail(ErrorKind::File, "tensor '{}' has the unsupported type {}", name, type);
-  HostTensor tensor{static_cast<DType>(known - kTypeNames.begin())};
+  const auto* known = std::ranges::find(kTypeTraits, type, &TypeTraits::stored_name);
+  if (known == kTypeTraits.end())
+    fail(ErrorKind::File, "tensor '{}' has the unsupported type {}", name, type);
+  HostTensor tensor{known->type};
   for (const Json& size : entry.at("shape").get_ref<const Json::array_t&>())
     tensor.shape.push_back(integer_of<int64_t>(size));
-  int64_t bytes = size_of(tensor.dtype);
-  for (const int64_t size : tensor.shape) {
-    if (size < 0 || __builtin_mul_overflow(bytes, size, &bytes)) {
-      fail(ErrorKind::File, "tensor '{}' has the impossible shape {}", name, tensor.shape);
-    }
-  }
+  const std::optional<int64_t> bytes = checked_bytes_for(tensor.dtype, tensor.shape);
+  if (!bytes) fail(ErrorKind::File, "tensor '{}' has the impossible shape {}", name, tensor.shape);
   const Json& offsets = entry.at("data_offsets");
   const auto begin = integer_of<uint64_t>(offsets.at(0)), end = integer_of<uint64_t>(offsets.at(1));
-  if (begin > end || end - begin != static_cast<uint64_t>(bytes)) {
+  if (begin > end || end - begin != static_cast<uint64_t>(*bytes)) {
     fail(ErrorKind::File, "the offsets of tensor '{}' disagree with its shape {}", name, tensor.shape);
   }
   if (end > data.size()) fail(ErrorKind::File, "it is cut short within tensor '{}'; copy it again", name);
@@ -91,8 +86,8 @@ void write_safetensors(const std::string& path, const Safetensors& contents) {
   // The format allows no gaps, so wide types go first: that aligns every tensor to its element.
   for (const int width : {8, 4, 2, 1}) {
     for (const auto& [name, tensor] : contents.tensors) {
-      if (size_of(tensor.dtype) != width) continue;
-      header[name] = {{"dtype", kTypeNames.at(static_cast<size_t>(tensor.dtype))},
+      if (bytes_for(tensor.dtype, 1) != width) continue;
+      header[name] = {{"dtype", traits_of(tensor.dtype).stored_name},
                       {"shape", tensor.shape},
                       {"data_offsets", {offset, offset + tensor.bytes()}}};
       offset += tensor.bytes();

@@ -6,6 +6,7 @@
 
 #include "base/format.h"
 #include "base/overloaded.h"
+#include "base/types.h"
 
 namespace ingot::plan {
 namespace {
@@ -68,10 +69,8 @@ void validate_weights(const Plan& plan) {
     for (const std::string& name : weight.names)
       require(names.insert(name).second, name, "names two weights");
     const std::string& name = weight.names.front();
-    int64_t bytes = size_of(weight.dtype);
-    for (const int64_t size : weight.shape) {
-      require(size >= 0 && !__builtin_mul_overflow(bytes, size, &bytes), name, "has an impossible shape");
-    }
+    const std::optional<int64_t> bytes = checked_bytes_for(weight.dtype, weight.shape);
+    require(bytes.has_value(), name, "has an impossible shape");
     if (weight.buffer == -1) continue;
     const Buffer& buffer = buffer_at(plan, weight.buffer, name);
     require(!holds_activations(buffer.storage) && bytes <= buffer.bytes, name, "does not fit its buffer");

@@ -147,21 +147,12 @@ struct StepRunner {
   }
 };
 
-template <class Narrow>
-void wrap_to(int64_t* values, int64_t count) {
-  std::transform(values, values + count, values, [](int64_t x) { return int64_t{static_cast<Narrow>(x)}; });
-}
-
 // Unlike floats, integers take their type's range at every step.
 void wrap(const Registers& registers, int index, DType dtype, int64_t count) {
-  switch (dtype) {
-    case DType::Bool: return wrap_to<bool>(registers.of<int64_t>(index), count);
-    case DType::U8: return wrap_to<uint8_t>(registers.of<int64_t>(index), count);
-    case DType::I8: return wrap_to<int8_t>(registers.of<int64_t>(index), count);
-    case DType::I16: return wrap_to<int16_t>(registers.of<int64_t>(index), count);
-    case DType::I32: return wrap_to<int32_t>(registers.of<int64_t>(index), count);
-    default: return;
-  }
+  if (is_float(dtype) || bits_of(dtype) == 64) return;
+  int64_t* values = registers.of<int64_t>(index);
+  std::transform(values, values + count, values,
+                 [&](int64_t x) { return dtype == DType::Bool ? int64_t{x != 0} : wrap_integer(dtype, x); });
 }
 
 template <class T>

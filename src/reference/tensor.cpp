@@ -3,6 +3,7 @@
 #include <functional>
 #include <numeric>
 
+#include "ir/rules.h"
 #include "reference/blocks.h"
 #include "reference/half.h"
 
@@ -127,10 +128,7 @@ Tensor Tensor::without_leading_axes(int count) const {
       dtype, {shape.begin() + count, shape.end()}, {strides.begin() + count, strides.end()}, offset, storage};
 }
 
-DType lane_of(DType dtype) {
-  if (!is_float(dtype)) return DType::I64;
-  return is_half(dtype) ? DType::F32 : dtype;
-}
+DType lane_of(DType dtype) { return is_float(dtype) ? ir::computed_as(dtype) : DType::I64; }
 
 Elements::Elements(const Tensor& tensor) : merged_(merge_axes(tensor)) {}
 

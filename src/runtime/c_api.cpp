@@ -2,6 +2,7 @@
 #include <deque>
 
 #include "base/format.h"
+#include "base/types.h"
 #include "ingot/ingot.h"
 #include "runtime/engine.h"
 #include "runtime/layout.h"
@@ -115,7 +116,7 @@ int ingot_api_version(void) { return INGOT_API_VERSION; }
 const char* ingot_last_error(void) { return last_error.c_str(); }
 
 size_t ingot_dtype_size(ingot_dtype dtype) {
-  return static_cast<unsigned>(dtype) <= INGOT_FLOAT64 ? size_of(static_cast<DType>(dtype)) : 0;
+  return static_cast<unsigned>(dtype) < kTypeTraits.size() ? size_of(static_cast<DType>(dtype)) : 0;
 }
 
 ingot_status ingot_load(const char* path, const char* device, ingot_model** model) {

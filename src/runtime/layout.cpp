@@ -1,12 +1,12 @@
 #include "runtime/layout.h"
 
 #include <algorithm>
-#include <bit>
 #include <cmath>
 #include <cstring>
 #include <numeric>
 
 #include "base/parallel.h"
+#include "base/types.h"
 
 namespace ingot::runtime {
 namespace {
@@ -32,56 +32,6 @@ void copy_axis(const CopyAxes& axes, size_t axis, std::byte* to, const std::byte
                      : bytes == 4 ? copy_row<4>
                                   : copy_row<8>;
     row(to, to_step, from, from_step, count);
-  }
-}
-
-// A 16-bit float, by the number of its fraction bits.
-struct SmallFloat {
-  int fraction_bits;
-  int bias() const { return (1 << (14 - fraction_bits)) - 1; }
-  int infinity() const { return 0x7FFF >> fraction_bits << fraction_bits; }
-
-  double decode(uint16_t bits) const {
-    const int magnitude = bits & 0x7FFF, exponent = std::max(magnitude >> fraction_bits, 1);
-    double value =
-        std::ldexp(magnitude - ((exponent - 1) << fraction_bits), exponent - bias() - fraction_bits);
-    if (magnitude >= infinity()) value = magnitude == infinity() ? INFINITY : NAN;
-    return (bits & 0x8000) != 0 ? -value : value;
-  }
-
-  uint16_t encode(double value) const {
-    if (std::isnan(value)) return 0x7FFF;
-    const int sign = std::signbit(value) ? 0x8000 : 0;
-    if (std::isinf(value)) return sign | infinity();
-    const int exponent = std::max(value == 0 ? -bias() : std::ilogb(value), 1 - bias());
-    // A fraction that rounds up to the next power of two carries into the exponent by itself.
-    const auto units =
-        static_cast<int>(std::nearbyint(std::ldexp(std::abs(value), fraction_bits - exponent)));
-    return sign | std::min(((exponent + bias() - 1) << fraction_bits) + units, infinity());
-  }
-};
-
-SmallFloat small_float(DType dtype) { return {dtype == DType::F16 ? 10 : 7}; }
-
-template <class T>
-T load(const HostTensor& tensor, int64_t index) {
-  T value;  // a file's tensors need not be aligned
-  std::memcpy(&value, static_cast<const std::byte*>(tensor.data.get()) + index * sizeof(T), sizeof(T));
-  return value;
-}
-
-double load_float(const HostTensor& tensor, int64_t index) {
-  if (is_half(tensor.dtype)) return small_float(tensor.dtype).decode(load<uint16_t>(tensor, index));
-  return tensor.dtype == DType::F32 ? load<float>(tensor, index) : load<double>(tensor, index);
-}
-
-void store_float(const HostTensor& tensor, int64_t index, double value) {
-  if (is_half(tensor.dtype)) {
-    static_cast<uint16_t*>(tensor.data.get())[index] = small_float(tensor.dtype).encode(value);
-  } else if (tensor.dtype == DType::F32) {
-    static_cast<float*>(tensor.data.get())[index] = static_cast<float>(value);
-  } else {
-    static_cast<double*>(tensor.data.get())[index] = value;
   }
 }
 

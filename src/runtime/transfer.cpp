@@ -13,7 +13,7 @@ namespace {
 gpu::Address address_of(const TensorView& tensor) { return std::bit_cast<gpu::Address>(tensor.data); }
 
 int64_t checked_bytes(const Program& program, const TensorView& tensor, const plan::Port& port) {
-  const int64_t bytes = count_elements(tensor.shape) * size_of(tensor.dtype);
+  const int64_t bytes = bytes_for(tensor.dtype, count_elements(tensor.shape));
   if (bytes > program.plan.buffers[port.buffer].bytes) {
     fail(ErrorKind::Internal, "'{}' of shape {} does not fit its buffer", port.name, tensor.shape);
   }

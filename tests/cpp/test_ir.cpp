@@ -92,6 +92,16 @@ TEST(Rules, RefuseWhatIsProvablyWrong) {
   for (const auto& [action, message] : rows) EXPECT_THAT(refusal(action), HasSubstr(message));
 }
 
+TEST(Rules, RefuseAnEpilogueThatNoKernelWouldApply) {
+  const Value x = half({batch, 2, side, 8}), offsets = input("offsets", DType::I32, {3});
+  const Value custom = make_node({op::Custom{"f", "", 1}, {x}, x->dtype, x->shape});
+  for (const Value& value : {attention({}, {x, x, x}), check_offsets(offsets, 8, 8), concat({x, x}, 0),
+                             apply(Fn::Neg, {x}), custom, x})
+    EXPECT_THAT(refusal([&] { with_relu_epilogue(value); }), HasSubstr("cannot have an epilogue"));
+  for (const Value& value : {matmul(x, x), reduce(Reduction::Sum, x, {1})})
+    EXPECT_FALSE(with_relu_epilogue(value)->epilogue.expr.empty());
+}
+
 TEST(Rules, AcceptWhatGuardsMayMakeRight) {
   EXPECT_EQ(reshape(half({side}), {floor_div(side, 2), 2})->rank(), 2);
   EXPECT_EQ(slice(half({side}), 0, 0, 16)->shape, Shape{16});

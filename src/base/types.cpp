@@ -1,0 +1,130 @@
+#include "base/types.h"
+
+#include <algorithm>
+#include <cmath>
+#include <cstring>
+
+#include "base/format.h"
+
+namespace ingot {
+namespace {
+
+static_assert(std::ranges::all_of(kTypeTraits,
+                                  [](const TypeTraits& row) { return &traits_of(row.type) == &row; }),
+              "the rows are in the order of DType");
+
+bool holds_values_of(const TypeTraits& wide, const TypeTraits& narrow) {
+  const bool has_range = wide.kind == TypeKind::Float ? wide.max_exponent() >= narrow.max_exponent()
+                                                      : min_integer(wide.type) <= min_integer(narrow.type);
+  return has_range && wide.digits >= narrow.digits;
+}
+
+// A 16-bit float, by the number of its fraction bits.
+struct SmallFloat {
+  int fraction_bits;
+  int bias() const { return (1 << (14 - fraction_bits)) - 1; }
+  int infinity() const { return 0x7FFF >> fraction_bits << fraction_bits; }
+
+  double decode(uint16_t bits) const {
+    const int magnitude = bits & 0x7FFF, exponent = std::max(magnitude >> fraction_bits, 1);
+    double value =
+        std::ldexp(magnitude - ((exponent - 1) << fraction_bits), exponent - bias() - fraction_bits);
+    if (magnitude >= infinity()) value = magnitude == infinity() ? INFINITY : NAN;
+    return (bits & 0x8000) != 0 ? -value : value;
+  }
+
+  uint16_t encode(double value) const {
+    if (std::isnan(value)) return 0x7FFF;
+    const int sign = std::signbit(value) ? 0x8000 : 0;
+    if (std::isinf(value)) return sign | infinity();
+    const int exponent = std::max(value == 0 ? -bias() : std::ilogb(value), 1 - bias());
+    // A fraction that rounds up to the next power of two carries into the exponent by itself.
+    const auto units =
+        static_cast<int>(std::nearbyint(std::ldexp(std::abs(value), fraction_bits - exponent)));
+    return sign | std::min(((exponent + bias() - 1) << fraction_bits) + units, infinity());
+  }
+};
+
+SmallFloat small_float(DType type) { return {traits_of(type).digits - 1}; }
+
+template <class T>
+T load_element(const HostTensor& tensor, int64_t index) {
+  T value{};  // a file's tensors need not be aligned
+  std::memcpy(&value, static_cast<const std::byte*>(tensor.data.get()) + index * sizeof(T), sizeof(T));
+  return value;
+}
+
+}  // namespace
+
+bool is_float(DType type) { return traits_of(type).kind == TypeKind::Float; }
+bool is_half(DType type) { return is_float(type) && bits_of(type) == 16; }
+std::string to_string(DType type) { return std::string(traits_of(type).name); }
+
+DType parse_dtype(std::string_view name) {
+  std::vector<std::string> known;
+  for (const TypeTraits& row : kTypeTraits) {
+    if (row.name == name) return row.type;
+    known.emplace_back(row.name);
+  }
+  fail(ErrorKind::Compile, "type '{}' is not supported; use one of {}", name, join(known, ", "));
+}
+
+DType promote(DType a, DType b) {
+  if (is_float(a) != is_float(b)) return is_float(a) ? a : b;
+  const TypeTraits* best = &traits_of(is_float(a) ? DType::F64 : DType::I64);
+  for (const TypeTraits& row : kTypeTraits) {
+    if (is_float(row.type) == is_float(a) && holds_values_of(row, traits_of(a)) &&
+        holds_values_of(row, traits_of(b)) && row.digits < best->digits)
+      best = &row;
+  }
+  return best->type;
+}
+
+int size_of(DType type) {
+  if (bits_of(type) % 8 != 0) fail(ErrorKind::Internal, "an element of {} has no address of its own", type);
+  return bits_of(type) / 8;
+}
+
+// By groups of eight elements, which fill whole bytes, so that the count of bits cannot overflow.
+int64_t bytes_for(DType type, int64_t elements) {
+  return elements / 8 * bits_of(type) + (elements % 8 * bits_of(type) + 7) / 8;
+}
+
+Size bytes_for(DType type, const Size& elements) {
+  return bits_of(type) % 8 == 0 ? elements * size_of(type) : ceil_div(elements * bits_of(type), 8);
+}
+
+std::optional<int64_t> checked_bytes_for(DType type, const std::vector<int64_t>& shape) {
+  int64_t elements = 1;
+  for (const int64_t size : shape) {
+    if (size < 0 || __builtin_mul_overflow(elements, size, &elements) ||
+        elements / 8 >= INT64_MAX / bits_of(type))
+      return std::nullopt;
+  }
+  return bytes_for(type, elements);
+}
+
+double load_float(const HostTensor& tensor, int64_t index) {
+  if (is_half(tensor.dtype)) return small_float(tensor.dtype).decode(load_element<uint16_t>(tensor, index));
+  return tensor.dtype == DType::F32 ? load_element<float>(tensor, index)
+                                    : load_element<double>(tensor, index);
+}
+
+void store_float(const HostTensor& tensor, int64_t index, double value) {
+  if (is_half(tensor.dtype)) {
+    static_cast<uint16_t*>(tensor.data.get())[index] = small_float(tensor.dtype).encode(value);
+  } else if (tensor.dtype == DType::F32) {
+    static_cast<float*>(tensor.data.get())[index] = static_cast<float>(value);
+  } else {
+    static_cast<double*>(tensor.data.get())[index] = value;
+  }
+}
+
+int64_t load_integer(const HostTensor& tensor, int64_t index) {
+  const int bytes = size_of(tensor.dtype);
+  int64_t value = 0;
+  std::memcpy(&value, static_cast<const std::byte*>(tensor.data.get()) + index * bytes, bytes);
+  return tensor.dtype == DType::Bool ? int64_t{value != 0} : wrap_integer(tensor.dtype, value);
+}
+
+}  // namespace ingot

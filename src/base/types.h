@@ -1,0 +1,68 @@
+// What each element type is. Code asks this table, and never compares the values of DType by order.
+#pragma once
+
+#include <array>
+#include <optional>
+
+#include "ingot/size.h"
+#include "ingot/tensor.h"
+
+namespace ingot {
+
+enum class TypeKind { Bool, Unsigned, Signed, Float };
+
+struct TypeTraits {
+  DType type;
+  std::string_view name;         // in NumPy, PyTorch and plans
+  std::string_view stored_name;  // in safetensors
+  std::string_view device_name;  // in kernels/
+  TypeKind kind;
+  int bits;
+  int digits;  // bits of an integer without its sign, or of a float's significand with its leading 1
+
+  // Floats only: the exponent of the largest finite value, which is also the exponent's bias.
+  constexpr int max_exponent() const { return (1 << (bits - digits - 1)) - 1; }
+};
+
+inline constexpr auto kTypeTraits = std::to_array<TypeTraits>({
+    {DType::Bool, "bool", "BOOL", "bool", TypeKind::Bool, 8, 1},
+    {DType::U8, "uint8", "U8", "u8", TypeKind::Unsigned, 8, 8},
+    {DType::I8, "int8", "I8", "i8", TypeKind::Signed, 8, 7},
+    {DType::I16, "int16", "I16", "i16", TypeKind::Signed, 16, 15},
+    {DType::I32, "int32", "I32", "i32", TypeKind::Signed, 32, 31},
+    {DType::I64, "int64", "I64", "i64", TypeKind::Signed, 64, 63},
+    {DType::F16, "float16", "F16", "f16", TypeKind::Float, 16, 11},
+    {DType::BF16, "bfloat16", "BF16", "bf16", TypeKind::Float, 16, 8},
+    {DType::F32, "float32", "F32", "float", TypeKind::Float, 32, 24},
+    {DType::F64, "float64", "F64", "double", TypeKind::Float, 64, 53},
+});
+
+constexpr const TypeTraits& traits_of(DType type) { return kTypeTraits.at(static_cast<size_t>(type)); }
+constexpr int bits_of(DType type) { return traits_of(type).bits; }
+constexpr bool is_signed_integer(DType type) { return traits_of(type).kind == TypeKind::Signed; }
+constexpr bool is_integer(DType type) {  // Bool is not one
+  return is_signed_integer(type) || traits_of(type).kind == TypeKind::Unsigned;
+}
+
+// The range of an integer type or of Bool.
+constexpr int64_t max_integer(DType type) { return INT64_MAX >> (63 - traits_of(type).digits); }
+constexpr int64_t min_integer(DType type) { return is_signed_integer(type) ? -max_integer(type) - 1 : 0; }
+// What an integer type keeps of a value: its low bits.
+constexpr int64_t wrap_integer(DType type, int64_t value) {
+  const int unused = 64 - bits_of(type);
+  return is_signed_integer(type) ? value << unused >> unused : value & max_integer(type);
+}
+
+// PyTorch's type promotion: a float over an integer, and otherwise the narrowest type that holds both.
+DType promote(DType a, DType b);
+
+Size bytes_for(DType type, const Size& elements);
+// Nothing if a size is negative, or the result overflows.
+std::optional<int64_t> checked_bytes_for(DType type, const std::vector<int64_t>& shape);
+
+// One element of a tensor of floats. A store rounds to nearest, and ties to even.
+double load_float(const HostTensor& tensor, int64_t index);
+void store_float(const HostTensor& tensor, int64_t index, double value);
+int64_t load_integer(const HostTensor& tensor, int64_t index);  // or Bool
+
+}  // namespace ingot

@@ -26,7 +26,7 @@ from workloads import bert_encoder
 import ingot
 from accuracy import randomize
 from aitemplate_models import Bert, TorchBert, bert_inputs, compile_bert
-from ingot._tensors import device_name
+from ingot._runtime.tensors import device_name
 
 SIDES = ("aitemplate", "pytorch")
 

@@ -159,7 +159,7 @@ def microseconds(runs: dict[str, Run], calls: int, rounds: int = 15) -> dict[str
 def measure(problem: Problem) -> dict[str, Any]:
     runs = {"ingot": problem.ours, **problem.peers}
     errors = {side: problem.error(run()) for side, run in runs.items()}
-    arena = next(reversed(ingot._eager._models.values())).model.memory.arena
+    arena = next(reversed(ingot._runtime.eager._models.values())).model.memory.arena
     times = microseconds(runs, calls=min(max(int(1e12 / problem.flops), 1), 200))
     peer = min(problem.peers, key=times.__getitem__)
     return {

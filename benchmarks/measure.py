@@ -24,10 +24,10 @@ from turns import Turns
 from workloads import Inputs, Workload
 
 import ingot
-import ingot._torch
+import ingot._torch.trace
 from ingot._compile import compile_with
-from ingot._tensors import device_name
-from ingot._torch_export import stored_order
+from ingot._runtime.tensors import device_name
+from ingot._torch.examples import stored_order
 
 Run = Callable[[], Any]
 

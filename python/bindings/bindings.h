@@ -4,10 +4,6 @@
 
 #include "ingot/tensor.h"
 
-namespace ingot::runtime {
-class Engine;
-}
-
 namespace ingot::python {
 
 // Copies any host tensor that speaks DLPack or the buffer protocol, whatever its strides. With `borrows`,
@@ -24,6 +20,6 @@ void bind_parameters(nanobind::module_& core);
 void bind_model(nanobind::module_& core);
 void bind_joining(nanobind::module_& core);
 void bind_probe(nanobind::module_& core);
-void bind_plan(nanobind::class_<runtime::Engine>& engine);
+void bind_plan(nanobind::module_& core);
 
 }  // namespace ingot::python

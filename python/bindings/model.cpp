@@ -111,16 +111,32 @@ void set_weights(Engine& engine, const nb::iterable& named_tensors, bool borrows
   engine.set_weights(update, on_device, std::bit_cast<gpu::Stream>(stream));
 }
 
-std::shared_ptr<Engine> compile(const Graph& graph, const std::string& target, const std::string& precision,
-                                const std::string& device, const std::map<std::string, std::string>& metadata,
-                                bool optimize, const std::optional<compiler::Chooser>& choose,
-                                std::optional<int> shortlist, const std::vector<std::string>& keep_fp32,
-                                bool remove_padding, bool poison, const nb::callable& progress,
-                                const std::optional<compiler::Dump>& dump) {
-  const auto report = [&](const std::string& stage, int done, int total) {
-    const nb::gil_scoped_acquire acquire;
+// Only the keywords that are given are set, so the defaults are those of the C++ options.
+std::shared_ptr<Engine> compile(const Graph& graph, const nb::kwargs& keywords) {
+  compiler::Request request;
+  compiler::Options& options = request.options;
+  compiler::Progress progress;
+  const auto take = [&]<class T>(const char* name, T& field) {
+    if (const nb::object value = keywords.attr("pop")(name, nb::none()); !value.is_none())
+      field = nb::cast<T>(value);
+  };
+  take("target", options.target);
+  take("precision", options.precision);
+  take("device", request.device);
+  take("metadata", request.metadata);
+  take("keep_fp32", options.keep_fp32);
+  take("remove_padding", options.remove_padding);
+  take("progress", progress);
+  take("dump", options.dump);
+  take("optimize", options.optimize);
+  take("choose", options.choose);
+  take("shortlist", options.shortlist);
+  take("poison", request.poison);
+  if (keywords.size() > 0)
+    throw nb::type_error(nb::str("compile() has no options {}").format(keywords.keys()).c_str());
+  options.progress = [&](const std::string& stage, int done, int total) {
     try {
-      progress(stage, done, total);
+      if (progress) progress(stage, done, total);
     } catch (const nb::python_error&) {
       InterruptScope::current()->interrupt();  // Python runs signal handlers in the callback too
       throw;
@@ -129,12 +145,7 @@ std::shared_ptr<Engine> compile(const Graph& graph, const std::string& target, c
   // Another thread may go on building once the GIL is released.
   const ir::Graph snapshot = graph.ir();  // NOLINT(performance-unnecessary-copy-initialization)
   const WithoutGil unlocked;
-  return compiler::make_engine(
-      snapshot, {{target, precision, nullptr, optimize, choose.value_or(nullptr), report, shortlist,
-                  keep_fp32, remove_padding, dump.value_or(nullptr)},
-                 device,
-                 metadata,
-                 poison});
+  return compiler::make_engine(snapshot, request);
 }
 
 }  // namespace
@@ -146,8 +157,9 @@ void bind_model(nb::module_& core) {
       .def("run", &run)
       .def("profile", &profile, Unlocked());
 
-  nb::class_<Engine> engine(core, "Engine");
-  engine.def("begin_call", &begin_call, nb::keep_alive<0, 1>())
+  bind_plan(core);
+  nb::class_<Engine>(core, "Engine")
+      .def("begin_call", &begin_call, nb::keep_alive<0, 1>())
       .def("new_context", &Engine::new_context, Unlocked())
       .def("empty", &empty)
       .def("to_device", &to_device)
@@ -155,8 +167,8 @@ void bind_model(nb::module_& core) {
       .def("set_weights", &set_weights, nb::arg(), nb::arg(), nb::arg() = 0)
       .def("set_weights_from_files", &Engine::set_weights_from_files, Unlocked())
       .def("save", &Engine::save, Unlocked())
-      .def_prop_ro("device", [](const Engine& self) { return self.placement().name; });
-  bind_plan(engine);
+      .def_prop_ro("device", [](const Engine& self) { return self.placement().name; })
+      .def_prop_ro("plan", &Engine::plan);
 
   core.def("compile", &compile);
   core.def(

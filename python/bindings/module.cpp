@@ -21,7 +21,8 @@ void set_error(ErrorKind kind, const char* message) {
   if (PyErr_Occurred() != nullptr) return;  // Ctrl-C came first, and may be the cause
   constexpr std::array kClasses{"CompileError", "InputError",  "WeightError",
                                 "FileError",    "DeviceError", "InternalError"};  // as in ErrorKind
-  const nb::object type = nb::module_::import_("ingot._errors").attr(kClasses.at(static_cast<size_t>(kind)));
+  const nb::object type =
+      nb::module_::import_("ingot._runtime.errors").attr(kClasses.at(static_cast<size_t>(kind)));
   // A message may quote a path or a damaged file, which need not be UTF-8.
   const auto length = static_cast<Py_ssize_t>(std::strlen(message));
   PyErr_SetObject(type.ptr(), nb::steal(PyUnicode_DecodeUTF8(message, length, "replace")).ptr());

@@ -4,15 +4,15 @@
 #include <nanobind/stl/vector.h>
 
 #include "bindings.h"
-#include "runtime/engine.h"
 #include "runtime/program.h"
+#include "runtime/signature.h"
 
 namespace nb = nanobind;
 
 namespace ingot::python {
 namespace {
 
-using runtime::Engine;
+using plan::Plan;
 
 nb::list describe(const std::vector<plan::Port>& ports) {
   nb::list described;
@@ -26,8 +26,7 @@ nb::list describe(const std::vector<plan::Port>& ports) {
   return described;
 }
 
-nb::list launches(const Engine& engine) {
-  const plan::Plan& plan = engine.plan();
+nb::list launches(const Plan& plan) {
   const SymbolValues symbols = runtime::largest_symbols(plan);
   nb::list described;
   for (const plan::Launch& launch : plan.run) {
@@ -40,8 +39,7 @@ nb::list launches(const Engine& engine) {
 }
 
 // The launches at these sizes, each as a dictionary.
-nb::list launches_at(const Engine& engine, const std::map<std::string, int64_t>& sizes) {
-  const plan::Plan& plan = engine.plan();
+nb::list launches_at(const Plan& plan, const std::map<std::string, int64_t>& sizes) {
   SymbolValues symbols = runtime::largest_symbols(plan);
   for (const auto& [name, size] : sizes) symbols[name] = size;
   const auto count = [&](const Size& size) -> int64_t {
@@ -74,14 +72,12 @@ nb::list launches_at(const Engine& engine, const std::map<std::string, int64_t>&
   return described;
 }
 
-std::string kernel_source(const Engine& engine, size_t kernel) {
-  return engine.plan().kernels.at(kernel).source;
-}
+std::string kernel_source(const Plan& plan, size_t kernel) { return plan.kernels.at(kernel).source; }
 
 // By buffer: its offset and bytes.
-nb::dict arena_buffers(const Engine& engine) {
+nb::dict arena_buffers(const Plan& plan) {
   nb::dict places;
-  const std::vector<plan::Buffer>& buffers = engine.plan().buffers;
+  const std::vector<plan::Buffer>& buffers = plan.buffers;
   for (size_t i = 0; i < buffers.size(); ++i) {
     if (buffers[i].storage == plan::Storage::Arena && buffers[i].bytes > 0)
       places[nb::cast(i)] = nb::make_tuple(buffers[i].offset, buffers[i].bytes);
@@ -89,57 +85,56 @@ nb::dict arena_buffers(const Engine& engine) {
   return places;
 }
 
-nb::tuple port_buffers(const Engine& engine) {
+nb::tuple port_buffers(const Plan& plan) {
   nb::list inputs, outputs;
-  for (const plan::Port& port : engine.plan().inputs) inputs.append(port.buffer);
-  for (const plan::Port& port : engine.plan().outputs) outputs.append(port.buffer);
+  for (const plan::Port& port : plan.inputs) inputs.append(port.buffer);
+  for (const plan::Port& port : plan.outputs) outputs.append(port.buffer);
   return nb::make_tuple(inputs, outputs);
 }
 
-nb::list weights(const Engine& engine) {
+nb::list weights(const Plan& plan) {
   nb::list described;
-  for (const plan::Weight& weight : engine.plan().weights) {
+  for (const plan::Weight& weight : plan.weights) {
     if (weight.swappable)
       described.append(nb::make_tuple(weight.names, to_string(weight.dtype), weight.shape));
   }
   return described;
 }
 
-nb::dict dims(const Engine& engine) {
+nb::dict dims(const Plan& plan) {
   nb::dict ranges;
-  for (const Symbol& symbol : engine.plan().symbols)
+  for (const Symbol& symbol : plan.symbols)
     ranges[symbol.name.c_str()] = nb::make_tuple(symbol.min, symbol.max);
   return ranges;
 }
 
-nb::list guards(const Engine& engine) {
+nb::list guards(const Plan& plan) {
   nb::list texts;
-  for (const Guard& guard : engine.plan().guards) texts.append(guard.text);
+  for (const Guard& guard : plan.guards) texts.append(guard.text);
   return texts;
 }
 
-nb::tuple memory(const Engine& engine) {
-  const plan::Plan& plan = engine.plan();
+nb::tuple memory(const Plan& plan) {
   return nb::make_tuple(plan.persistent_bytes, plan.arena_bytes, plan.peak_live_bytes, plan.scratch_bytes);
 }
 
-std::vector<std::vector<int64_t>> input_shapes(const Engine& engine,
+std::vector<std::vector<int64_t>> input_shapes(const Plan& plan,
                                                const std::map<std::string, int64_t>& values) {
   const SymbolValues symbols(values.begin(), values.end());
   std::vector<std::vector<int64_t>> shapes;
-  for (const plan::Port& port : engine.plan().inputs)
-    shapes.push_back(runtime::evaluate(port.shape, symbols));
+  for (const plan::Port& port : plan.inputs) shapes.push_back(runtime::evaluate(port.shape, symbols));
   return shapes;
 }
 
 }  // namespace
 
-void bind_plan(nb::class_<Engine>& engine) {
-  engine.def_prop_ro("target", [](const Engine& self) { return self.plan().target; })
-      .def_prop_ro("metadata", [](const Engine& self) { return self.plan().metadata; })
-      .def_prop_ro("graph_text", [](const Engine& self) { return self.plan().graph_text; })
-      .def_prop_ro("inputs", [](const Engine& self) { return describe(self.plan().inputs); })
-      .def_prop_ro("outputs", [](const Engine& self) { return describe(self.plan().outputs); })
+void bind_plan(nb::module_& core) {
+  nb::class_<Plan>(core, "Plan")
+      .def_prop_ro("target", [](const Plan& self) { return self.target; })
+      .def_prop_ro("metadata", [](const Plan& self) { return self.metadata; })
+      .def_prop_ro("graph_text", [](const Plan& self) { return self.graph_text; })
+      .def_prop_ro("inputs", [](const Plan& self) { return describe(self.inputs); })
+      .def_prop_ro("outputs", [](const Plan& self) { return describe(self.outputs); })
       .def_prop_ro("launches", &launches)
       .def("launches_at", &launches_at)
       .def("kernel_source", &kernel_source)

@@ -51,8 +51,8 @@ void match_weights(ir::Graph& graph, const ir::Graph& other, Visit visit) {
   }
 }
 
-Graph graph_of_engine(const runtime::Engine& engine, const Graph& source) {
-  ir::Graph graph = compiler::without_overflow_checks(ir::deserialize(engine.plan().graph));
+Graph graph_of_plan(const plan::Plan& plan, const Graph& source) {
+  ir::Graph graph = compiler::without_overflow_checks(ir::deserialize(plan.graph));
   match_weights(graph, source.ir(),
                 [](ir::Weight& weight, const HostTensor& value) { weight.value = value; });
   return holding(std::move(graph));
@@ -104,7 +104,7 @@ std::shared_ptr<runtime::Engine> engine_of_graph(const Graph& graph, const std::
 void bind_probe(nb::module_& core) {
   nb::module_ probe = core.def_submodule("probe");
   probe.def("graph_in_file", &graph_in_file)
-      .def("graph_of_engine", &graph_of_engine)
+      .def("graph_of_plan", &graph_of_plan)
       .def("fill_unset", &fill_unset)
       .def("differing_weights", &differing_weights)
       .def("has_layer", [](const Graph& graph,

@@ -103,7 +103,7 @@ Borrowed borrow(const runtime::Engine& engine, const nb::list& tensors, bool are
 HostTensor to_host_tensor(nb::handle tensor, bool borrows) {
   Borrowed borrowed;
   // It knows the tensors that PyTorch would export without any memory behind them.
-  borrowed.add(nb::module_::import_("ingot._tensors").attr("lend")(tensor, 0), "a value", "", false);
+  borrowed.add(nb::module_::import_("ingot._runtime.tensors").attr("lend")(tensor, 0), "a value", "", false);
   const TensorView& view = borrowed.views.front();
   if (view.device != TensorView::kHost) {
     fail(ErrorKind::Input, "a value is on GPU {}; move it to the host", view.device);

@@ -1,12 +1,20 @@
 """Ingot compiles neural networks ahead of time into fused GPU kernels, and runs them."""
 
 from . import _core, custom, diffusers, layouts, packed
-from ._attention import attention
-from ._compile import compile, load
-from ._errors import CompileError, DeviceError, Error, FileError, InputError, InternalError, WeightError
-from ._graph import Graph
-from ._model import Model
-from ._tensors import Tensor
+from ._compile import compile
+from ._operators import attention
+from ._runtime.errors import (
+    CompileError,
+    DeviceError,
+    Error,
+    FileError,
+    InputError,
+    InternalError,
+    WeightError,
+)
+from ._runtime.graph import Graph
+from ._runtime.model import Model, load
+from ._runtime.tensors import Tensor
 
 __version__: str = _core.version()
 

@@ -1,60 +1,68 @@
-"""The two ways to a model: compiling and loading."""
+"""`ingot.compile`: imports a source with its front end, builds the graph, and checks the result."""
 
 from __future__ import annotations
 
 import contextlib
 import functools
+import glob
 import importlib.util
 import json
 import os
+import sys
 import time
-import warnings
-from collections.abc import Callable, Mapping, Sequence
-from pathlib import Path
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-from . import _core, _tensors
-from ._errors import CompileError
-from ._files import check_source
-from ._model import Model, path_text
-from ._precision import kept_layers
-from ._progress import Report, progress
+from . import _core
+from ._runtime.build import build, choose_target, option_text, progress
+from ._runtime.errors import CompileError
+from ._runtime.files import check_source, path_text
+from ._runtime.model import Model
+from ._runtime.tensors import gpu_of
 
 if TYPE_CHECKING:
-    from ._torch import Example
+    from ._torch.trace import Example
 
-# For tests: models fill their device memory with NaN before each use.
-poison = False
+# transformers and diffusers list layers to keep in fp32 in these attributes. Most only need bf16's range.
+_DECLARED = {
+    "fp16": ("_keep_in_fp32_modules", "_keep_in_fp32_modules_strict"),
+    "bf16": ("_keep_in_fp32_modules_strict",),
+}
 
 
-@functools.cache
-def locate_nvrtc() -> None:
-    """Points the compiler at NVIDIA's wheel, if it is installed."""
-    nvidia = importlib.util.find_spec("nvidia")
-    for folder in (nvidia and nvidia.submodule_search_locations) or ():
-        library = Path(folder, "cu13/lib/libnvrtc.so.13")
-        if library.exists():
-            _core.set_nvrtc_path(str(library))
-            return
+def _declared_layers(module: Any, precision: str) -> Iterator[str]:
+    """Those whose weights are 16-bit already have nothing to keep."""
+    float32 = sys.modules["torch"].float32
+    for prefix, owner in module.named_modules():
+        names = [name for key in _DECLARED.get(precision, ()) for name in getattr(owner, key, None) or ()]
+        for path, layer in owner.named_modules(prefix=prefix) if names else ():
+            is_named = any(f".{path}".endswith(f".{name}") for name in names)
+            if is_named and any(weight.dtype == float32 for weight in layer.parameters()):
+                yield glob.escape(path)
+
+
+def _kept_layers(source: Any, graph: _core.graph.Graph, precision: str, asked: Sequence[str]) -> list[str]:
+    """What the caller asks for, and what a module declares for itself."""
+    kept = [asked] if isinstance(asked, str) else [str(layer) for layer in asked]
+    if hasattr(source, "named_modules"):
+        declared = dict.fromkeys(_declared_layers(source, precision))
+        kept += [path for path in declared if path not in kept and _core.probe.has_layer(graph, path)]
+    return kept
 
 
 def _device_of_examples(target: str, examples: list[Any]) -> str:
     """The GPU that the examples are on, if it fits: that is where later inputs will be too."""
-    used = [gpu for tensor in examples if (gpu := _tensors.gpu_of(tensor))]
+    used = [gpu for tensor in examples if (gpu := gpu_of(tensor))]
     if not used or target == "cpu":  # listing GPUs opens their driver, which a later fork could not use
         return ""
     fitting = [device for device, _, kind, _ in _core.list_gpus() if target in _core.targets_for(kind)]
     return used[0] if used[0] in fitting else ""
 
 
-def _text(option: object) -> str:
-    return "" if option is None else str(option)
-
-
 def _running_pytorch(target: str) -> contextlib.AbstractContextManager[None]:
     if target != "cpu":
         return contextlib.nullcontext()
-    from ._torch_driver import driver_left_alone
+    from ._torch.driver import driver_left_alone
 
     return driver_left_alone()
 
@@ -86,10 +94,10 @@ def transcribe(
     if importlib.util.find_spec("torch") is None:
         raise CompileError("compiling this source needs PyTorch; run: pip install 'ingot-compiler[torch]'")
 
-    from . import _torch
+    from ._torch.trace import trace
 
     with _running_pytorch(target):
-        traced = _torch.trace(source, args, kwargs, dynamic_shapes, dims, with_weights)
+        traced = trace(source, args, kwargs, dynamic_shapes, dims, with_weights)
     return traced.graph, traced.metadata, traced.example
 
 
@@ -118,53 +126,42 @@ def compile_with(
 
     The last three options are for tests: to skip the passes, pick candidates, or limit how many are timed.
     """
-    chosen = _core.resolve_target(_text(target), _text(precision), _text(device))
-    if chosen == "cpu" and target is None and device is None and (found := _core.list_gpus()):
-        _, name, kind, _ = found[0]
-        warnings.warn(
-            f"{name} ({kind}) is not a GPU that Ingot has a target for (sm_80 or later, gfx90a, gfx942), so "
-            "the model will run on the CPU; pass target='cpu' to say that this is intended",
-            stacklevel=4,
-        )
+    chosen = choose_target(target, option_text(precision), device)
     started = time.monotonic()
     graph, metadata, example = transcribe(source, args, kwargs, dynamic_shapes, dims, with_weights, chosen)
-    kept = kept_layers(source, graph, _text(precision), keep_fp32)
+    kept = _kept_layers(source, graph, option_text(precision), keep_fp32)
     # So that `ingot verify` can compile the source again in the same way.
-    recipe = {"precision": _text(precision), "keep_fp32": kept, "remove_padding": bool(remove_padding)}
+    recipe: dict[str, Any] = {
+        "precision": option_text(precision),
+        "keep_fp32": kept,
+        "remove_padding": bool(remove_padding),
+    }
     metadata = {**metadata, **(notes or {}), "options": json.dumps(recipe)}
     if device is None:
         device = _device_of_examples(chosen, [*(args or ()), *(kwargs or {}).values()])
-    locate_nvrtc()
-
-    def build(graph: _core.graph.Graph, report: Report, shortlist: int | None) -> Model:
-        engine = _core.compile(
-            graph,
-            chosen,
-            _text(precision),
-            _text(device),
-            metadata,
-            optimize,
-            choose,
-            shortlist,
-            kept,
-            bool(remove_padding),
-            poison,
-            report,
-            dump,
-        )
-        return Model(engine)
-
+    build_with = functools.partial(
+        build,
+        target=chosen,
+        device=option_text(device),
+        metadata=metadata,
+        optimize=optimize,
+        choose=choose,
+        dump=dump,
+        **recipe,
+    )
     if not check or example is None or not with_weights:
         with progress() as report:
-            return build(graph, report, shortlist)
+            return build_with(graph, progress=report, shortlist=shortlist)
 
-    from ._torch_check import Check
+    from ._torch.check import Check
 
-    with _running_pytorch(chosen), Check(example, _text(precision), started) as comparison:
+    with _running_pytorch(chosen), Check(example, option_text(precision), started) as comparison:
         with progress() as report:
-            model = comparison.alongside(lambda waiting: build(graph, waiting, shortlist), report)
+            model = comparison.alongside(
+                lambda waiting: build_with(graph, progress=waiting, shortlist=shortlist), report
+            )
         # Without its padding, the model is meant to differ from the module there.
-        comparison.finish(model, None if remove_padding else lambda part: build(part, lambda *_: None, 0))
+        comparison.finish(model, None if remove_padding else lambda part: build_with(part, shortlist=0))
     return model
 
 
@@ -215,8 +212,3 @@ def compile(
         remove_padding=remove_padding,
         check=check,
     )
-
-
-def load(path: str | os.PathLike[str], device: Any = None) -> Model:
-    """Loads a file that `Model.save` wrote. It holds code, so trust it as you would a shared library."""
-    return Model(_core.load(path_text(path), _text(device), poison))

@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
 from ._core import graph as core
-from ._errors import CompileError, Error
+from ._runtime.errors import CompileError, Error
 
 __all__ = ["Kernel", "Pointwise", "operator"]
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import importlib.util
 from typing import Any, TypeVar
 
-from ._errors import CompileError
+from ._runtime.errors import CompileError
 
 __all__ = ["accelerate"]
 
@@ -34,7 +34,7 @@ def accelerate(
     """
     if importlib.util.find_spec("diffusers") is None:
         raise CompileError("this needs diffusers; run: pip install 'ingot-compiler[diffusers]'")
-    from ._diffusers import install
+    from ._integrations.diffusers import install
 
     install(
         pipe, {"height": height, "width": width, "batch": batch, "tokens": tokens}, target, precision, device

@@ -10,8 +10,8 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from ._arguments import count
-from ._errors import InputError
+from ._runtime.arguments import count
+from ._runtime.errors import InputError
 
 __all__ = ["global_blocks", "local", "random", "strided"]
 

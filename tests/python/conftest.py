@@ -8,7 +8,6 @@ import sys
 import pytest
 
 import ingot
-import ingot._compile
 from backends import BACKENDS
 from ingot._cli import main
 
@@ -72,7 +71,7 @@ def _environment(tmp_path_factory):
             base = tmp_path_factory.getbasetemp()
             shared = base.parent if "PYTEST_XDIST_WORKER" in os.environ else base
             patch.setenv("INGOT_CACHE_DIR", str(shared / "cache"))
-        patch.setattr(ingot._compile, "poison", True)
+        patch.setattr("ingot._runtime.model.poison", True)
         yield
 
 

@@ -9,8 +9,8 @@ import sys
 from collections.abc import Sequence
 
 from .. import _core
-from .._errors import Error
-from .._serve import command as serve
+from .._integrations.serve import command as serve
+from .._runtime.errors import Error
 from . import bench, compile, doctor, inspect, profile, run, verify
 from .text import shown_lines
 

@@ -10,10 +10,9 @@ from typing import Any
 
 import numpy as np
 
-from .._compile import load
-from .._errors import InputError
-from .._model import Model
-from .._tensor_files import as_declared, read_inputs
+from .._runtime.errors import InputError
+from .._runtime.model import Model, begin_call, load, plan_of
+from .._runtime.tensor_files import as_declared, read_inputs
 
 
 def positive_integer(text: str) -> int:
@@ -120,8 +119,8 @@ def inputs_for(
     defaults = {name: int(min(max(usual, low), high)) for name, (low, high) in model.dims.items()}
     chosen = {**defaults, **sizes}
     try:
-        inputs = _made_up(model, model._engine.input_shapes(chosen))
-        model._engine.begin_call(list(inputs.values()))  # checks the guards
+        inputs = _made_up(model, plan_of(model).input_shapes(chosen))
+        begin_call(model, list(inputs.values()))  # checks the guards
     except (InputError, MemoryError) as error:
         cause = str(error).split(";")[0]
         raise InputError(

@@ -7,6 +7,7 @@ import statistics
 import time
 from typing import Any
 
+from .._runtime.model import to_device
 from .arguments import add_timing, inputs_for, load_model, shapes_of
 from .text import print_json, shapes_text, shown
 
@@ -18,7 +19,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(options: argparse.Namespace) -> None:
     model = load_model(options)
     on_host = inputs_for(model, options, {name: int(size) for name, size in options.dim})
-    inputs = {name: model._engine.to_device(tensor) for name, tensor in on_host.items()}
+    inputs = {name: to_device(model, tensor) for name, tensor in on_host.items()}
 
     def milliseconds_each(calls: int, out: Any) -> float:
         start = time.perf_counter()

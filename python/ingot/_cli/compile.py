@@ -11,8 +11,8 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from .._compile import compile_with
-from .._errors import FileError
-from .._files import check_source, suffix_of
+from .._runtime.errors import FileError
+from .._runtime.files import check_source, suffix_of
 from .arguments import add_compiling, add_json, add_repeated
 from .outputs import SOURCES, check_output
 from .text import bytes_text, print_json, shown, write_text
@@ -56,7 +56,7 @@ def _dumper(folder: Path) -> Callable[[str, str], None]:
 def _files_of(source: str) -> Iterator[str | Path]:
     yield source
     if suffix_of(source) == ".onnx" and importlib.util.find_spec("onnx"):
-        from .._onnx_file import ModelFile
+        from .._onnx.file import ModelFile
 
         yield from ModelFile(source).data_files()
 

@@ -12,9 +12,10 @@ from pathlib import Path
 import numpy as np
 
 from .. import _core
-from .._compile import compile, locate_nvrtc
-from .._errors import DeviceError, Error
-from .._graph import Graph
+from .._compile import compile
+from .._runtime.build import locate_nvrtc
+from .._runtime.errors import DeviceError, Error
+from .._runtime.graph import Graph
 from .arguments import add_json
 from .text import bytes_text, print_json, table
 

@@ -8,8 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from .. import _core
-from .._errors import FileError, InputError
-from .._model import Model, path_text
+from .._runtime.errors import FileError, InputError
+from .._runtime.files import path_text
+from .._runtime.model import Model
 from .._tools import page
 from .._tools.contents import contents_of
 from .arguments import add_json, positive_integer

@@ -5,10 +5,10 @@ from __future__ import annotations
 import re
 from collections.abc import Mapping, Sequence
 
-from .._model import Port
-from .._onnx_dims import _as_identifier, _axes_of
-from .._onnx_file import ModelFile
-from .._tensor_files import read_inputs
+from .._onnx.dims import _as_identifier, _axes_of
+from .._onnx.file import ModelFile
+from .._runtime.model import Port
+from .._runtime.tensor_files import read_inputs
 
 
 def implied_bounds(

@@ -7,10 +7,10 @@ import os
 from collections.abc import Collection, Iterable
 
 from .. import _core
-from .._errors import FileError
-from .._files import suffix_of
-from .._model import Model, path_text
-from .._tensor_files import split_input
+from .._runtime.errors import FileError
+from .._runtime.files import path_text, suffix_of
+from .._runtime.model import Model
+from .._runtime.tensor_files import split_input
 
 SOURCES = (".onnx", ".pt2")
 PROGRAMS = (*SOURCES, ".ingot")

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from .._tensor_files import read_inputs, to_numpy, write_outputs
+from .._runtime.tensor_files import read_inputs, to_numpy, write_outputs
 from .arguments import add_running, load_model
 from .outputs import PROGRAMS, check_output, files_read
 from .text import print_json, shown

@@ -9,7 +9,7 @@ import shlex
 from collections.abc import Collection, Sequence
 from typing import Any
 
-from .._files import write_file
+from .._runtime.files import write_file
 
 
 def shown(text: str) -> str:

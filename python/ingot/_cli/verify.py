@@ -8,8 +8,8 @@ import importlib.util
 import math
 from typing import Any
 
-from .._errors import InputError
-from .._files import suffix_of
+from .._runtime.errors import InputError
+from .._runtime.files import suffix_of
 from .._tools.diagnosis import Cure, Finding, diagnose
 from .._tools.errors import OutputError
 from .._tools.subject import Recipe, Subject

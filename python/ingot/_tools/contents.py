@@ -8,13 +8,13 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from .._model import Model
+from .._runtime.model import Model, plan_of
 from .subject import recipe_of
 
 
 def launches_of(model: Model, sizes: Mapping[str, int]) -> list[dict[str, Any]]:
     """Numbered from 1. A dimension that `sizes` leaves out is at its largest."""
-    launches = model._engine.launches_at(sizes)
+    launches = plan_of(model).launches_at(sizes)
     for number, launch in enumerate(launches, 1):
         # A summary looks like "matmul + add, [8, 16] x [4, 16]" or "group: 2 x matmul".
         launch.update(number=number, kind=re.split(r"[,:]| \+ ", launch["summary"])[0])
@@ -24,18 +24,16 @@ def launches_of(model: Model, sizes: Mapping[str, int]) -> list[dict[str, Any]]:
 
 
 def contents_of(model: Model, sizes: Mapping[str, int] | None = None) -> dict[str, Any]:
-    engine = model._engine
+    plan = plan_of(model)
     return {
         "target": model.target,
         "options": dataclasses.asdict(recipe_of(model)),
         "dims": model.dims,
-        "guards": engine.guards,
+        "guards": plan.guards,
         "inputs": [dataclasses.asdict(port) for port in model.inputs],
         "outputs": [dataclasses.asdict(port) for port in model.outputs],
-        "weights": [
-            {"names": names, "dtype": dtype, "shape": shape} for names, dtype, shape in engine.weights
-        ],
-        "weight_elements": sum(math.prod(shape) for _, _, shape in engine.weights),
+        "weights": [{"names": names, "dtype": dtype, "shape": shape} for names, dtype, shape in plan.weights],
+        "weight_elements": sum(math.prod(shape) for _, _, shape in plan.weights),
         "memory": dataclasses.asdict(model.memory),
         "launches": launches_of(model, sizes or {}),
     }

@@ -10,10 +10,9 @@ from typing import Any, TypeVar
 
 from .._core import probe
 from .._core.graph import Graph
-from .._errors import Error
-from .._model import Model
-from .._precision import is_overflow
-from .._tensor_files import to_numpy
+from .._runtime.errors import Error, is_overflow
+from .._runtime.model import Model
+from .._runtime.tensor_files import to_numpy
 from .errors import OutputError, compare
 from .subject import Recipe, Subject
 from .values import FLOAT16_MAX, Value, harmful, measure, suspects

@@ -11,8 +11,8 @@ from collections.abc import Sequence
 from importlib import resources
 from typing import Any
 
-from .._errors import InputError
-from .._model import Model
+from .._runtime.errors import InputError
+from .._runtime.model import Model, plan_of
 from .contents import contents_of
 from .folding import fold, fold_echoes
 
@@ -32,16 +32,16 @@ def _link(launches: Sequence[dict[str, Any]]) -> None:
 
 def _lifetimes(model: Model, launches: Sequence[dict[str, Any]]) -> list[dict[str, Any]]:
     """Of the arena's buffers, in launch numbers. Inputs come at 0, and outputs stay past the last."""
-    engine = model._engine
-    inputs, outputs = engine.port_buffers
+    plan = plan_of(model)
+    inputs, outputs = plan.port_buffers
     uses: dict[int, list[int]] = {buffer: [0] for buffer in inputs}
     for launch in launches:
         for buffer in launch["reads"] + launch["writes"]:
             uses.setdefault(buffer, []).append(launch["number"])
     for buffer in outputs:
         uses.setdefault(buffer, []).append(len(launches) + 1)
-    ports = {buffer: f"input {name}" for buffer, (name, _, _) in zip(inputs, engine.inputs, strict=True)}
-    ports |= {buffer: f"output {name}" for buffer, (name, _, _) in zip(outputs, engine.outputs, strict=True)}
+    ports = {buffer: f"input {name}" for buffer, (name, _, _) in zip(inputs, plan.inputs, strict=True)}
+    ports |= {buffer: f"output {name}" for buffer, (name, _, _) in zip(outputs, plan.outputs, strict=True)}
     return [
         {
             "offset": offset,
@@ -50,7 +50,7 @@ def _lifetimes(model: Model, launches: Sequence[dict[str, Any]]) -> list[dict[st
             "last": uses[buffer][-1],
             "port": ports.get(buffer),
         }
-        for buffer, (offset, size) in engine.arena_buffers.items()
+        for buffer, (offset, size) in plan.arena_buffers.items()
         if buffer in uses
     ]
 
@@ -108,7 +108,7 @@ def render(model: Model, title: str, profile: Any = None) -> str:
         echoes=echoes,
         arena=_lifetimes(model, launches),
         sources={
-            kernel: model._engine.kernel_source(kernel) for kernel in {each["kernel"] for each in launches}
+            kernel: plan_of(model).kernel_source(kernel) for kernel in {each["kernel"] for each in launches}
         },
     )
     script = _asset("page.js")

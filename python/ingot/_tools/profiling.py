@@ -7,9 +7,9 @@ import statistics
 from collections.abc import Mapping
 from typing import Any
 
-from .. import _core, _tensors
-from .._errors import DeviceError
-from .._model import Model, _in_order
+from .. import _core
+from .._runtime.errors import DeviceError
+from .._runtime.model import Model, begin_call, in_order, plan_of, to_device
 from .contents import launches_of
 from .roofline import peaks_of, rates_of
 
@@ -23,9 +23,8 @@ def profile_of(
             "a model for the target 'cpu' has no kernels to profile; compile it with --target sm_80 or "
             "sm_90, or time it whole with `ingot bench`"
         )
-    engine = model._engine
-    tensors = _in_order("input", inputs, [port.name for port in model.inputs])
-    call = engine.begin_call([_tensors.lend(engine.to_device(tensor), 0) for tensor in tensors])
+    tensors = in_order("input", inputs, [port.name for port in model.inputs])
+    call = begin_call(model, [to_device(model, tensor) for tensor in tensors])
     call.profile(0)  # the first loads the kernels
     samples = [dict(call.profile(0)) for _ in range(runs)]
     model.synchronize()
@@ -37,7 +36,7 @@ def profile_of(
     launches = launches_of(model, call.symbols)
     for launch in launches:
         launch["microseconds"] = statistics.median(sample[launch["index"]] for sample in samples)
-        launch.update(rates_of(launch, engine.kernel_source(launch["kernel"]), peaks))
+        launch.update(rates_of(launch, plan_of(model).kernel_source(launch["kernel"]), peaks))
     return {
         "device": model.device,
         "gpu": gpu,

@@ -6,12 +6,13 @@ import dataclasses
 import json
 from collections.abc import Mapping, Sequence
 
-from .._compile import compile_with, load, locate_nvrtc, transcribe
+from .._compile import compile_with, transcribe
 from .._core import probe
 from .._core.graph import Graph
-from .._errors import CompileError, InputError
-from .._files import check_source
-from .._model import Model, path_text
+from .._runtime.build import locate_nvrtc
+from .._runtime.errors import CompileError, InputError
+from .._runtime.files import check_source, path_text
+from .._runtime.model import Model, fill_unset, load, plan_of
 
 # By the coarsest arithmetic in the model. A sound BERT stays several times below them.
 _TOLERANCES = {"bfloat16": 5e-2, "float16": 1e-2, "tf32": 1e-2}
@@ -30,7 +31,7 @@ class Recipe:
 
 
 def recipe_of(model: Model) -> Recipe:
-    stored = json.loads(model._engine.metadata.get("options", "{}"))
+    stored = json.loads(plan_of(model).metadata.get("options", "{}"))
     return Recipe(
         stored.get("precision", ""), tuple(stored.get("keep_fp32", ())), stored.get("remove_padding", False)
     )
@@ -66,7 +67,7 @@ class Subject:
     ) -> Subject:
         source = _imported(path, bounds)
         model = _compiled(source, recipe, target, device)
-        return Subject(model, probe.graph_of_engine(model._engine, source), source, weights)
+        return Subject(model, probe.graph_of_plan(plan_of(model), source), source, weights)
 
     @staticmethod
     def of_file(
@@ -80,7 +81,7 @@ class Subject:
             except CompileError:
                 # A model that was compiled from a module has other names for its dimensions.
                 source = _imported(source_path, bounds)
-            probe.fill_unset(graph, model._engine, source)
+            fill_unset(model, graph, source)
         return Subject(model, graph, source, weights)
 
     @property
@@ -103,7 +104,7 @@ class Subject:
 
     def on_cpu(self, graph: Graph, outputs_like: Model | None = None) -> Model:
         """Evaluates a graph as it is."""
-        metadata = outputs_like._engine.metadata if outputs_like else {}
+        metadata = plan_of(outputs_like).metadata if outputs_like else {}
         counted = {key: metadata[key] for key in ("counted_outputs",) if key in metadata}
         return self._with_weights(Model(probe.engine(graph, "cpu", "", "cpu", counted)))
 
@@ -118,7 +119,7 @@ class Subject:
         assert self.source is not None
         removes = self.recipe.remove_padding
         plain = compile_with(self.source, target="cpu", optimize=removes, remove_padding=removes)
-        return probe.graph_of_engine(plain._engine, self.source), plain
+        return probe.graph_of_plan(plan_of(plain), self.source), plain
 
     def reference(self) -> Model:
         graph, like = (self.graph, self.model) if self.source is None else self.unfused()
@@ -138,4 +139,4 @@ class Subject:
         assert self.source is not None
         target, device = ("cpu", "cpu") if on_cpu else (self.model.target, self.model.device)
         model = self._with_weights(_compiled(self.source, recipe, target, device))
-        return model, probe.graph_of_engine(model._engine, self.source)
+        return model, probe.graph_of_plan(plan_of(model), self.source)

@@ -8,7 +8,7 @@ from typing import Any
 
 from .._core import probe
 from .._core.graph import Graph
-from .._tensor_files import to_numpy
+from .._runtime.tensor_files import to_numpy
 from .errors import relative
 from .subject import Subject
 

@@ -10,9 +10,9 @@ import os
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from .. import _tensors
 from .._compile import compile_with
 from .._core import graph as core
+from .._runtime.tensors import lend
 from ._constants import METADATA, Constant
 from ._dims import SYMBOL, static
 from ._dtypes import normalize_dtype
@@ -125,7 +125,7 @@ class _Translation:
                 value = values.get(name, bound.get(name))
                 facts = (value is not None, x in read, x in folded, x._attrs.get("assumed"))
                 constant = self.constants[name] = Constant(name, dtype, shape, *facts)
-                value = None if value is None else _tensors.lend(constant.checked(value), 0)
+                value = None if value is None else lend(constant.checked(value), 0)
                 if x in read:
                     weights[name] = core.add_weight(self.graph, [name], dtype, shape, True, value)
             if x in read:

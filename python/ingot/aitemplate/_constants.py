@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from .. import _tensors
-from .._errors import InputError
+from .._runtime.errors import InputError
+from .._runtime.tensors import check_readable, is_torch
 from ._dtypes import string_to_torch_dtype
 from ._errors import BadConstant
 
@@ -29,12 +29,12 @@ class Constant:
     def checked(self, tensor: Any) -> Any:
         """A copy on the host. As in AITemplate, any shape with the right number of elements will do."""
         given = str(getattr(tensor, "dtype", type(tensor).__name__)).removeprefix("torch.")
-        is_tensor = _tensors.is_torch(tensor) or isinstance(tensor, np.ndarray)
+        is_tensor = is_torch(tensor) or isinstance(tensor, np.ndarray)
         if not is_tensor or (given != self.dtype and not ("float" in given and "float" in self.dtype)):
             raise BadConstant(f"constant '{self.name}' takes a tensor of {self.dtype}, but got {given}")
-        if _tensors.is_torch(tensor):
+        if is_torch(tensor):
             try:
-                _tensors.check_readable(tensor, f"constant '{self.name}'")
+                check_readable(tensor, f"constant '{self.name}'")
             except InputError as error:
                 raise BadConstant(str(error)) from None
             copy = tensor.detach().to("cpu", string_to_torch_dtype(self.dtype), copy=True)

@@ -13,7 +13,7 @@ from ._dims import as_dim
 from ._errors import Refused
 from ._jagged import aligned_with_jagged
 from ._operator import OPERATORS, define, operator
-from ._tensor import IntVarTensor, Tensor, as_type, aten, tensors_in
+from ._tensor import ARITHMETIC, IntVarTensor, Tensor, as_type, aten, tensors_in
 
 __all__ = ["FuncEnum"]
 
@@ -95,11 +95,13 @@ def int_elementwise(*args: Any, func_enum: Any) -> IntVarTensor:
     return IntVarTensor(functools.reduce(_ON_SIZES[func_enum.name], map(as_dim, args)))
 
 
-def arithmetic(function: str, *args: Any) -> Tensor:
-    """What Python's operators do to tensors."""
+def _arithmetic(function: str, *args: Any) -> Tensor:
     on_sizes = all(isinstance(x, (IntVarTensor, int)) for x in args)
     result: Tensor = OPERATORS["int_elementwise" if on_sizes else "elementwise"](FuncEnum[function])(*args)
     return result
+
+
+ARITHMETIC.update({name: functools.partial(_arithmetic, name) for name in ("ADD", "SUB", "MUL", "DIV")})
 
 
 @operator

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from .._errors import CompileError, Error, InputError, WeightError
+from .._runtime.errors import CompileError, Error, InputError, WeightError
 
 
 class Refused(CompileError, RuntimeError, ValueError):

@@ -10,8 +10,10 @@ import types
 from importlib.machinery import ModuleSpec
 from typing import Any
 
-from .._errors import Error
+from .._runtime.errors import Error
 from ._errors import MissingModule, MissingName, lacks
+from ._fused import find_operator
+from ._operator import OPERATORS
 
 _OPS = "_elementwise _views _products _images _attention _norms _detection _jagged _operator"
 _FAMILIES = (
@@ -50,21 +52,15 @@ def _files_of(path: str) -> list[str] | None:
     for pattern, files in _PATHS.items():
         if found := re.fullmatch(pattern, path.removeprefix("aitemplate")):
             leaves = (found.groupdict().get("leaves") or "").split(".")[1:]
-            if all(re.fullmatch(_GROUPS, leaf) or _operator(leaf) for leaf in leaves):
+            if all(re.fullmatch(_GROUPS, leaf) or find_operator(leaf) for leaf in leaves):
                 return files.split()
     return None
-
-
-def _operator(name: str) -> Any:
-    from ._fused import find_operator
-
-    return find_operator(name)
 
 
 class _Module(types.ModuleType):
     def __getattr__(self, name: str) -> Any:
         path = f"{self.__name__}.{name}"
-        if "elementwise" in vars(self) and (found := _operator(name)):
+        if "elementwise" in vars(self) and (found := find_operator(name)):
             return found
         if _files_of(path) is None:
             raise MissingName(lacks(path))
@@ -96,8 +92,6 @@ class _Finder(importlib.abc.MetaPathFinder, importlib.abc.Loader):
             names.update({name: getattr(source, name) for name in getattr(source, "__all__", ())})
             names.update(getattr(source, "EXPORTS", {}))
         if "_elementwise" in files:
-            from ._operator import OPERATORS
-
             names.update(OPERATORS)
         vars(module).update(names, __all__=[name for name in names if not name.startswith("_")])
 

@@ -15,13 +15,13 @@ from typing import Any
 
 import numpy as np
 
-from .. import _tensors
-from .._compile import load
 from .._core import graph as core
-from .._errors import FileError, InputError, WeightError
-from .._files import write_file
-from .._model import Model as IngotModel
-from .._model import _in_order
+from .._runtime.errors import FileError, InputError, WeightError
+from .._runtime.files import write_file
+from .._runtime.model import Model as IngotModel
+from .._runtime.model import begin_call, in_order, load, plan_of
+from .._runtime.tensors import check_readable, is_torch, lend
+from .._tools.profiling import profile_of
 from ._constants import METADATA, Constant
 from ._errors import BadCall, BadConstant, MissingName, Refused, lacks, refuse_options
 
@@ -32,21 +32,15 @@ AIT_DEFAULT_NUM_RUNTIMES = 1
 Tensors = Sequence[Any] | Mapping[str, Any]
 
 
-def _output_shapes(model: IngotModel, inputs: list[Any], stream: int) -> list[list[int]]:
-    return model._engine.begin_call(
-        _tensors.library_of(inputs).lend(inputs, stream, model._input_subjects)
-    ).output_shapes
-
-
 def _fitted(name: str, buffer: Any, shape: Sequence[Any]) -> Any:
     """The start of the caller's memory, in the output's shape."""
-    if not (_tensors.is_torch(buffer) or isinstance(buffer, np.ndarray)):
+    if not (is_torch(buffer) or isinstance(buffer, np.ndarray)):
         raise BadCall(
             f"output '{name}' is a {type(buffer).__name__}; give a PyTorch or NumPy tensor of {shape}"
         )
-    _tensors.check_readable(buffer, f"output '{name}'")
+    check_readable(buffer, f"output '{name}'")
     count = math.prod(shape)
-    is_dense = buffer.is_contiguous() if _tensors.is_torch(buffer) else buffer.flags.c_contiguous
+    is_dense = buffer.is_contiguous() if is_torch(buffer) else buffer.flags.c_contiguous
     if math.prod(buffer.shape) < count or not is_dense:
         raise BadCall(
             f"output '{name}' is {list(shape)}, but got a tensor of {list(buffer.shape)}; give that "
@@ -71,14 +65,15 @@ class Model:
             raise Refused(f"num_runtimes is {num_runtimes}; give at least 1")
         self.lib_path = lib_path
         model = _compiled or load(lib_path)
-        engine = model._engine
-        if METADATA not in engine.metadata:
+        metadata = plan_of(model).metadata
+        if METADATA not in metadata:
             raise FileError(f"'{lib_path}' does not come from compile_model; open it with ingot.load")
-        self._constants = {each["name"]: Constant(**each) for each in json.loads(engine.metadata[METADATA])}
+        self._constants = {each["name"]: Constant(**each) for each in json.loads(metadata[METADATA])}
         self._contexts = [model, *(model.new_context() for _ in range(num_runtimes - 1))]
         self._turns = itertools.count()
-        self._inputs, self._outputs = model._input_names, model._output_names
-        shapes = [shape for _, _, shape in model._outputs]
+        self._inputs = [port.name for port in model.inputs]
+        self._outputs = [port.name for port in model.outputs]
+        shapes = [shape for _, _, shape in plan_of(model).outputs]
         self._static_shapes = shapes if all(isinstance(n, int) for shape in shapes for n in shape) else None
         # Constants often come one at a time. They reach Ingot together, so that it prepares them once.
         self._pending: dict[str, Any] = {}
@@ -122,13 +117,13 @@ class Model:
             if self._pending:
                 self.fold_constants()
             model = self._context(next(self._turns))
-            given = _in_order("input", inputs, self._inputs)
-            buffers = _in_order("output", outputs, self._outputs)
-            shapes = self._static_shapes or _output_shapes(model, given, stream_ptr or 0)
+            given = in_order("input", inputs, self._inputs)
+            buffers = in_order("output", outputs, self._outputs)
+            shapes = self._static_shapes or begin_call(model, given, stream_ptr or 0).output_shapes
             for i, buffer in enumerate(buffers):
                 if getattr(buffer, "shape", None) != tuple(shapes[i]):
                     buffers[i] = _fitted(self._outputs[i], buffer, shapes[i])
-            results = model._execute(given, buffers, stream_ptr)
+            results = model.run(given, buffers, stream_ptr)
             if sync:
                 model.synchronize()
         except (InputError, WeightError) as error:
@@ -166,14 +161,12 @@ class Model:
         self, inputs: Tensors, outputs: Tensors, num_iters: int, filename: str, stream_ptr: int | None = None
     ) -> None:
         """Writes the time of each launch as JSON. The CPU has no launches, so there it times the whole."""
-        from .._tools.profiling import profile_of
-
         if self.ingot_model.target == "cpu":
             times = {"model": self.benchmark_with_tensors(inputs, outputs, count=num_iters)[0]}
         else:
             self.run_with_tensors(inputs, outputs, stream_ptr)
-            given = [x.cpu() if _tensors.is_torch(x) else x for x in _in_order("input", inputs, self._inputs)]
-            named = {name: _tensors.lend(x, 0) for name, x in zip(self._inputs, given, strict=True)}
+            given = [x.cpu() if is_torch(x) else x for x in in_order("input", inputs, self._inputs)]
+            named = {name: lend(x, 0) for name, x in zip(self._inputs, given, strict=True)}
             launches = profile_of(self.ingot_model, named, num_iters, None, None)["launches"]
             times = {each["name"]: each["microseconds"] / 1e3 for each in launches}
         report = {name: {"ms_per_iter": each} for name, each in times.items()}
@@ -195,7 +188,7 @@ class Model:
         model, graph = self._context(0), core.Graph()
         for name, bounds in model.dims.items():
             graph.dim(name, *bounds)
-        return [core.largest(core.parse_size(graph, str(size))) for size in model._outputs[index][2]]
+        return [core.largest(core.parse_size(graph, str(size))) for size in plan_of(model).outputs[index][2]]
 
     def get_constant_names(
         self, unbound_constants_only: bool = True, constant_folding_only: bool = False
@@ -233,7 +226,7 @@ class Model:
         self, tensors: Mapping[str, Any], stream_ptr: int | None = None
     ) -> None:
         """Copies the tensors. Runs see none of them until `swap_constants`, and then all."""
-        if stream_ptr and any(_tensors.is_torch(x) and x.is_cuda for x in tensors.values()):
+        if stream_ptr and any(is_torch(x) and x.is_cuda for x in tensors.values()):
             sys.modules["torch"].cuda.ExternalStream(stream_ptr).synchronize()  # it may still be writing them
         with self._lock:
             self._staged = (self._staged or {}) | self._checked(tensors)

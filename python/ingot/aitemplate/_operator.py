@@ -6,7 +6,7 @@ import inspect
 from collections.abc import Callable
 from typing import Any, ClassVar, TypeVar
 
-from .._errors import Error
+from .._runtime.errors import Error
 from ._errors import Attributes, Refused
 from ._tensor import IntVarTensor, Tensor, aten, leaves, tensors_in
 

@@ -14,7 +14,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from .._core import graph as core
-from .._errors import CompileError
+from .._runtime.errors import CompileError
 from ._dims import SYMBOL, IntVar, JaggedIntVar, as_dim, dim_of, is_static, ranges_of
 from ._dtypes import get_dtype_size, normalize_dtype
 from ._errors import Attributes, MissingName, Refused, lacks, refuse_options
@@ -37,13 +37,12 @@ class Step:
     shapes: list[list[IntVar]] = dataclasses.field(default_factory=list)
 
 
-def _elementwise(function: str, reflected: bool = False) -> Callable[..., Tensor]:
-    def method(self: Tensor, other: Any) -> Tensor:
-        from ._elementwise import arithmetic
+# What Python's operators do to tensors, by FuncEnum's names. `_elementwise` fills it.
+ARITHMETIC: dict[str, Callable[[Any, Any], Tensor]] = {}
 
-        return arithmetic(function, *((other, self) if reflected else (self, other)))
 
-    return method
+def _elementwise(function: str, reflected: bool = False) -> Callable[[Tensor, Any], Tensor]:
+    return lambda self, other: ARITHMETIC[function](*((other, self) if reflected else (self, other)))
 
 
 class Tensor:

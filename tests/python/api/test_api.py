@@ -13,7 +13,7 @@ import torch
 from numpy.testing import assert_array_equal
 
 import ingot
-from ingot import _structure
+from ingot._runtime import structure
 from small_graphs import affine, affine_graph, place, rows
 
 
@@ -191,8 +191,8 @@ def test_progress_shows_on_a_terminal_only():
 def test_each_call_gets_an_output_object_of_its_own():
     from transformers.modeling_outputs import BaseModelOutput
 
-    tree = _structure.describe(BaseModelOutput(_structure.Port(0)), "", {})
-    signature = _structure.Signature(_structure.to_metadata([], {}, {}, tree), [], ["y"])
+    tree = structure.describe(BaseModelOutput(structure.Port(0)), "", {})
+    signature = structure.Signature(structure.to_metadata([], {}, {}, tree), [], ["y"])
     tensors = [torch.zeros(1) for _ in range(3)]
     for x, result in zip(tensors, [signature.unflatten([x], None) for x in tensors], strict=True):
         assert type(result) is BaseModelOutput

@@ -8,8 +8,9 @@ from torch.nn.attention.flex_attention import BlockMask, create_block_mask, crea
 import ingot
 from accuracy import converted
 from attention_reference import Attend, assert_attends, offsets_of, packed_qkv, qkv, visible
-from ingot import _block_mask, _eager
-from ingot._attention import OPEN, Band
+from ingot._runtime import eager
+from ingot._runtime.arguments import OPEN, Band
+from ingot._torch import block_mask
 
 DEVICES = ["cpu", "emulator", pytest.param("cuda:0", marks=pytest.mark.gpu("sm_80"))]
 
@@ -17,14 +18,14 @@ DEVICES = ["cpu", "emulator", pytest.param("cuda:0", marks=pytest.mark.gpu("sm_8
 @pytest.fixture
 def compiled(monkeypatch):
     """The models that are compiled during the test, which starts with none."""
-    models, compile_with = [], _eager.compile_with
+    models, build = [], eager.build
 
     def record(*args, **kwargs):
-        models.append(compile_with(*args, **kwargs))
+        models.append(build(*args, **kwargs))
         return models[-1]
 
-    monkeypatch.setattr(_eager, "compile_with", record)
-    for cache in (_eager._history, _eager._calls, _eager._repeats, _eager._models):
+    monkeypatch.setattr(eager, "build", record)
+    for cache in (eager._history, eager._calls, eager._repeats, eager._models):
         cache.clear()
     return models
 
@@ -63,8 +64,8 @@ def test_any_strides(view):
 @pytest.fixture
 def checked(compiled, monkeypatch):
     """The calls that were not recognised as repeats."""
-    calls, run = [], _eager.run
-    monkeypatch.setattr(_eager, "run", lambda *args: calls.append(args) or run(*args))
+    calls, run = [], eager.run
+    monkeypatch.setattr(eager, "run", lambda *args: calls.append(args) or run(*args))
     return calls
 
 
@@ -143,10 +144,10 @@ def test_new_batches_and_lengths_share_a_model(compiled):
 
 
 def test_the_cache_is_bounded(compiled, monkeypatch):
-    monkeypatch.setattr(_eager, "_MOST_MODELS", 5)
+    monkeypatch.setattr(eager, "_MOST_MODELS", 5)
     for scale in [*range(1, 9), 1]:
         check(*qkv(1, 1, 3, 3, 4), scale=scale / 8)
-    assert len(_eager._models) == 5
+    assert len(eager._models) == 5
 
 
 @pytest.mark.parametrize(
@@ -214,7 +215,7 @@ def test_block_masks(name):
     source = create_block_mask(function, 2, 2, 300, 300, "cpu", BLOCK_SIZE=64)
     expected = create_mask(function, 2, 2, 300, 300, "cpu")
     assert_attends(ingot.attention(q, k, v, layout=source, device="cpu"), q, k, v, mask=expected)
-    translation = _block_mask.translate(source, q, k, Band())
+    translation = block_mask.translate(source, q, k, Band())
     assert (translation.band, translation.mask is None) == (band or Band(), band is not None)
     model = ingot.compile(Attend({"layout": source}, ()), (q, k, v, {}), target="cpu")
     assert_attends(model(q, k, v, {}), q, k, v, mask=expected)
@@ -248,7 +249,7 @@ def test_block_masks_that_cannot_be_honoured(monkeypatch):
 
     refuses("make it for their lengths", length=50)
     refuses("use multiples of 16", size=8)
-    monkeypatch.setattr(_block_mask, "_MOST_ELEMENTS", 1000)
+    monkeypatch.setattr(block_mask, "_MOST_ELEMENTS", 1000)
     refuses("neither causal nor a window")
 
 

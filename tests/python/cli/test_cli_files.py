@@ -16,7 +16,7 @@ import safetensors.numpy
 from numpy.testing import assert_array_equal
 
 import ingot
-from ingot._serve.source import Source
+from ingot._integrations.serve.source import Source
 from small_graphs import affine, affine_graph, affine_weights, rows
 
 NEW = affine_weights(1)

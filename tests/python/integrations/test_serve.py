@@ -14,7 +14,7 @@ import numpy as np
 import pytest
 
 import ingot
-from ingot._serve import cluster, command
+from ingot._integrations.serve import cluster, command
 
 SCENARIOS = Path(__file__).parents[1] / "support/serve_scenarios.py"
 BENCHMARKS = Path(__file__).parents[3] / "benchmarks"
@@ -130,7 +130,7 @@ def test_without_ray_the_extra_is_named(serve, monkeypatch):
 
 
 def test_the_command_imports_without_ray():
-    check = "import sys, ingot._serve.command; sys.exit('ray' in sys.modules)"
+    check = "import sys, ingot._integrations.serve.command; sys.exit('ray' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", check]).returncode == 0
 
 

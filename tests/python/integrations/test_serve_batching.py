@@ -7,9 +7,9 @@ import torch
 from torch import nn
 
 import ingot
-from ingot._serve.batching import Unbatchable, plan_batching
-from ingot._serve.runner import Runner
-from ingot._serve.source import Source
+from ingot._integrations.serve.batching import Unbatchable, plan_batching
+from ingot._integrations.serve.runner import Runner
+from ingot._integrations.serve.source import Source
 from small_graphs import affine_graph, affine_weights
 
 RANDOM = np.random.default_rng(0)

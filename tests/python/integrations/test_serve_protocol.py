@@ -9,11 +9,11 @@ import numpy as np
 import pytest
 
 import ingot
-from ingot._model import Port
-from ingot._serve.batching import plan_batching
-from ingot._serve.gateway import Gateway, Limits
-from ingot._serve.protocol import DATATYPES, Refusal, configuration, decode, numpy_type
-from ingot._serve.source import Source
+from ingot._integrations.serve.batching import plan_batching
+from ingot._integrations.serve.gateway import Gateway, Limits
+from ingot._integrations.serve.protocol import DATATYPES, Refusal, configuration, decode, numpy_type
+from ingot._integrations.serve.source import Source
+from ingot._runtime.model import Port
 from serve_replicas import Replicas
 
 INFER, JSON_LENGTH, LIMIT = "/v2/models/m/infer", "Inference-Header-Content-Length", 200_000

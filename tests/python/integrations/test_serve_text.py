@@ -9,7 +9,7 @@ from torch.nn.functional import scaled_dot_product_attention as sdpa
 
 import ingot
 from backends import AMPERE, HOPPER
-from ingot._serve.batching import Member, Unbatchable, plan_batching
+from ingot._integrations.serve.batching import Member, Unbatchable, plan_batching
 from test_serve_batching import BATCH, RANDOM, assert_as_alone, floats, saved  # noqa: F401
 
 # ruff: noqa: F811
@@ -78,7 +78,9 @@ def test_a_gpu_file_is_padded(saved, options):
 @pytest.mark.parametrize("options", [{}, {"remove_padding": True}])
 def test_kernels_give_a_padded_request_its_own_answer(saved, backend, options, monkeypatch):
     source = saved(compiled(encoder("Bert"), **backend, **options))
-    monkeypatch.setattr("ingot._serve.source.load", lambda path: ingot.load(path, backend["device"]))
+    monkeypatch.setattr(
+        "ingot._integrations.serve.source.load", lambda path: ingot.load(path, backend["device"])
+    )
     assert_as_alone(source, sentences([*ONES, [[1, 0, 1]], [[1] * 20]]), [5] * 5)
 
 

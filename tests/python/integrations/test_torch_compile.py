@@ -14,10 +14,11 @@ from torch import nn
 import ingot
 from accuracy import assert_accurate, converted, randomize
 from backends import BACKENDS, HOPPER, home_of
-from ingot._dynamo import _say_gradients_stay
-from ingot._dynamo.options import Options
-from ingot._dynamo.weights import InPlace
-from ingot._torch_stamps import Stamps
+from ingot._integrations.dynamo import _say_gradients_stay
+from ingot._integrations.dynamo.options import Options
+from ingot._integrations.dynamo.weights import InPlace
+from ingot._runtime.model import plan_of, run_with
+from ingot._torch.stamps import Stamps
 
 # What the backend does is the same for every target.
 some_backends = pytest.mark.parametrize("backend", BACKENDS[:3])
@@ -38,10 +39,9 @@ def models(monkeypatch):
 
     class Watched:
         def __init__(self, model):
-            self.model, self.engine, self.runs, self.set = model, model._engine, 0, []
+            self.model, self.runs, self.set = model, 0, []
 
         def __getattr__(self, name):
-            self.runs += name == "_engine"  # which a region asks for once in each call
             return getattr(self.model, name)
 
         def set_weights(self, weights):
@@ -52,7 +52,12 @@ def models(monkeypatch):
         compiled.append(model := Watched(compile_graph(*args)))
         return model
 
+    def counted(model, *args):
+        model.runs += 1
+        run_with(model.model, *args)
+
     monkeypatch.setattr(Options, "compile", watched)
+    monkeypatch.setattr("ingot._integrations.dynamo.region.run_with", counted)
     torch._dynamo.reset()
     with torch.no_grad():
         yield compiled
@@ -318,7 +323,7 @@ def test_parameters_are_read_where_they_lie(backend, models):
         expected = copy.deepcopy(module).double()(x.double()).float()
         torch.testing.assert_close(fast(x), expected, atol=1e-4, rtol=1e-4, msg=name)
     (model,) = models
-    assert not model.set and not model.engine.weights
+    assert not model.set and not plan_of(model.model).weights
 
 
 @some_backends
@@ -398,7 +403,7 @@ def test_a_deleted_module_frees_its_weights(prepares, models):
     del module
     gc.collect()
     assert storage() is None
-    assert model() is None if prepares else not model().engine.weights
+    assert model() is None if prepares else not plan_of(model().model).weights
 
 
 def test_a_buffer_that_is_replaced_before_every_call_stops_being_prepared(models):

@@ -20,7 +20,7 @@ from onnx.reference import ReferenceEvaluator
 import ingot
 from backends import AMPERE, HOPPER, on
 from ingot import _onnx
-from ingot._tensor_files import as_declared, to_numpy
+from ingot._runtime.tensor_files import as_declared, to_numpy
 
 CPU = {"target": "cpu", "device": "cpu"}
 SHARDS = 4

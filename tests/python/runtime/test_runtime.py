@@ -12,6 +12,7 @@ import ingot
 from accuracy import assert_accurate
 from backends import GPUS, HOPPER
 from harness import Case, randn
+from ingot._runtime.model import load_beside
 from small_graphs import affine, affine_graph, place, rows
 
 
@@ -282,7 +283,7 @@ def test_models_share_an_arena_that_grows(backend, tmp_path):
 
     small = ingot.load(saved(4), backend["device"])
     check(small, 3)
-    large = ingot.Model(ingot._core.load_beside(saved(400), small._engine, True))
+    large = load_beside(saved(400), small)
     for model, count in [(small, 3), (large, 400), (small, 4)]:
         check(model, count)
     del small

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import ingot
-from ingot._exit import report_faults_at_end
+from ingot._runtime.model import report_faults_at_end
 from small_graphs import affine, affine_graph, rows
 
 DELAY = 200_000_000  # cycles, about a tenth of a second

@@ -179,8 +179,8 @@ class Reader(contextlib.ExitStack):
 
     def _serve(self, words):
         """Ray is slow to start and has tests of its own, so a plain server on a free port stands in."""
-        from ingot._serve import cluster, command
-        from ingot._serve.gateway import Gateway, Limits
+        from ingot._integrations.serve import cluster, command
+        from ingot._integrations.serve.gateway import Gateway, Limits
         from serve_replicas import Replicas
 
         with (

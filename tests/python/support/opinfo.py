@@ -13,7 +13,7 @@ import ingot
 from accuracy import assert_accurate, converted
 from ingot._compile import compile_with
 from ingot._core.graph import supports_aten
-from ingot._torch_lower import decompositions
+from ingot._torch.lower import decompositions
 
 # Importing them would forbid every later change to torch.backends.
 with torch.backends.__allow_nonbracketed_mutation():

@@ -2,7 +2,7 @@
 
 import asyncio
 
-from ingot._serve.runner import Runner
+from ingot._integrations.serve.runner import Runner
 
 
 class Replicas:

@@ -7,6 +7,7 @@ import torch
 
 import ingot
 from backends import HOPPER
+from ingot._runtime.model import plan_of
 from ingot._tools.roofline import arithmetic_of, peaks_of, rates_of
 from small_graphs import affine_graph
 
@@ -14,7 +15,7 @@ from small_graphs import affine_graph
 def work(source, *args, sizes=None, **options):
     """Of each launch: its operations and its bytes."""
     model = ingot.compile(source, *args, target="sm_90", **options)
-    return [(launch["operations"], launch["bytes"]) for launch in model._engine.launches_at(sizes or {})]
+    return [(launch["operations"], launch["bytes"]) for launch in plan_of(model).launches_at(sizes or {})]
 
 
 def half_weight(graph, name, *shape):

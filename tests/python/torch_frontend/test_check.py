@@ -13,7 +13,7 @@ from torch.export import Dim
 
 import ingot
 from accuracy import Function, randomize
-from ingot import _torch_check, _torch_transcribe
+from ingot._torch import check, transcribe
 
 CPU = {"target": "cpu"}
 steps = itertools.count()
@@ -62,9 +62,9 @@ def test_an_example_of_size_one_is_checked():
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda:0", marks=pytest.mark.gpu)])
 def test_a_wrong_import_is_refused(device, monkeypatch):
-    add = _torch_transcribe.core.add_aten
+    add = transcribe.core.add_aten
     wrong = lambda graph, name, *rest: add(graph, name.replace("aten.sin.", "aten.cos."), *rest)  # noqa: E731
-    monkeypatch.setattr(_torch_transcribe.core, "add_aten", wrong)
+    monkeypatch.setattr(transcribe.core, "add_aten", wrong)
     with pytest.raises(ingot.CompileError, match=r"compiled model does not.*'block.inner' \(aten.sin\)"):
         ingot.compile(around(torch.sin).to(device), (torch.randn(4, 8, device=device),), device=device)
 
@@ -157,7 +157,7 @@ def test_a_slow_module_is_stopped_and_put_back(monkeypatch):
                 x = x + 0
             return x + 1
 
-    monkeypatch.setattr(_torch_check, "_LEAST_SECONDS", 0.1)
+    monkeypatch.setattr(check, "_LEAST_SECONDS", 0.1)
     with pytest.warns(UserWarning, match="too slow on the CPU to be checked"):
         model = ingot.compile(module := Endless(), (torch.ones(1),), **CPU)
     assert model(torch.ones(1)) == 2 and not hasattr(module, "entered")

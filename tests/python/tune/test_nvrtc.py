@@ -12,7 +12,8 @@ from numpy.testing import assert_array_equal
 
 import ingot
 from harness import UNTIMED, Case, randn
-from ingot._compile import compile_with, locate_nvrtc
+from ingot._compile import compile_with
+from ingot._runtime.build import locate_nvrtc
 from small_graphs import affine, affine_graph, rows
 
 OLD = "int nvrtcVersion(int* major, int* minor) { *major = 12, *minor = 1; return 0; }"

@@ -1,0 +1,1 @@
+"""Ingot inside other systems: torch.compile, diffusers and Ray Serve."""

@@ -1,0 +1,150 @@
+"""A module apart from the values of its weights, and from the adapters around its layers."""
+
+from __future__ import annotations
+
+import collections
+import copy
+import enum
+import inspect
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+import transformers
+from torch import nn
+
+from ..._runtime.errors import CompileError
+from . import ip_adapter
+
+# Their code is pure, and their version stands for it.
+_LIBRARIES = ("torch", "diffusers.models", "transformers")
+_TABLES = frozenset(vars(nn.Module()))
+# What says nothing of what a module computes, and differs within a family of checkpoints.
+IGNORED = {
+    *_TABLES,
+    *("forward", "_apply", "peft_config", "_hf_peft_config_loaded", "_output_capturing_hooks_installed"),
+    *("name_or_path", "_name_or_path", "_diffusers_version", "transformers_version", "_use_default_values"),
+    *("_class_name", "architectures", "dtype", "sample_size", "_is_hf_initialized", "_commit_hash"),
+    *(
+        "lora_scale",
+        "_safe_fusing",
+        "_weight_conversions",
+        "_kernels_mode",
+        "_use_kernels",
+    ),  # notes of loaders
+}
+
+
+def is_adapted(module: nn.Module) -> bool:
+    return hasattr(type(module), "get_base_layer")
+
+
+def is_patched(module: nn.Module) -> bool:
+    return getattr(module.forward, "__func__", None) is not type(module).forward
+
+
+def layers(module: Any, path: str = "") -> Iterator[tuple[str, nn.Module, Any]]:
+    """Each module with the prefix of its weights' names, and the adapter layer around it, if any."""
+    adapter, module = (module, module.get_base_layer()) if is_adapted(module) else (None, module)
+    yield path, module, adapter
+    for name, child in module._modules.items():
+        if child is not None:
+            yield from layers(child, f"{path}{name}.")
+
+
+def tensors(module: nn.Module) -> dict[str, torch.Tensor]:
+    """Its own that are in the state dict."""
+    own = {**module._parameters, **module._buffers}
+    return {
+        name: x for name, x in own.items() if x is not None and name not in module._non_persistent_buffers_set
+    }
+
+
+def _code(code: Any, path: str) -> str:
+    home = getattr(code, "__module__", None) or ""
+    name = getattr(code, "__qualname__", type(code).__name__)
+    if not any(f"{home}.".startswith(f"{library}.") for library in _LIBRARIES):
+        raise CompileError(
+            f"'{path.rstrip('.')}' runs {name} from {home}, whose effects a trace may not show"
+        )
+    return f"{home}.{name}"
+
+
+def _described(value: Any, path: str) -> Any:
+    if value is None or isinstance(value, (int, float, str, enum.Enum, torch.dtype)):
+        return value
+    if isinstance(value, (torch.Tensor, np.ndarray, np.generic)):
+        return value.tolist()
+    if isinstance(value, (bytes, bytearray, range, slice, complex, torch.device)):
+        return repr(value)
+    if isinstance(value, Mapping):
+        # diffusers' configurations have each entry as an attribute too, and either can be written alone.
+        entries = [*value.items(), *getattr(value, "__dict__", {}).items()]
+        described = [(str(key), _described(item, path)) for key, item in entries if key not in IGNORED]
+        return sorted(described, key=lambda each: each[0])
+    if isinstance(value, (list, tuple, set, frozenset, collections.deque)):
+        items = [_described(item, path) for item in value]
+        return sorted(items, key=repr) if isinstance(value, (set, frozenset)) else items
+    if inspect.isroutine(value) or inspect.isclass(value):
+        return _code(value, path)
+    if isinstance(value, transformers.PretrainedConfig):
+        return _described(value.to_dict(), path), value._attn_implementation
+    kind = _code(type(value), path) if callable(value) else type(value).__qualname__
+    attributes = (
+        ip_adapter.without_scales(value) if ip_adapter.is_processor(value) else getattr(value, "__dict__", {})
+    )
+    return kind, _described(attributes, path)
+
+
+def _drops_out(module: Any) -> bool:
+    """Attention layers keep a rate, and apply it themselves."""
+    rate = module.p if isinstance(module, nn.modules.dropout._DropoutNd) else vars(module).get("dropout")
+    return module.training and isinstance(rate, float) and rate > 0
+
+
+def describe(root: nn.Module) -> str:
+    """Equal for modules that compute the same from the same weights. Raises where that cannot be told."""
+    described = []
+    for path, module, adapter in layers(root):
+        for each in [module] if adapter is None else [module, adapter]:
+            for hook in (*each._forward_pre_hooks.values(), *each._forward_hooks.values()):
+                _code(hook, path)
+            if is_patched(each) and module is not root:
+                raise CompileError(f"the forward of '{path.rstrip('.')}' has been replaced")
+        if any(map(_drops_out, [module] if adapter is None else adapter.modules())):
+            raise CompileError(
+                f"'{path.rstrip('.')}' is in training mode, with dropout; call eval() on the model"
+            )
+        shapes = {name: (tuple(x.shape), x.is_floating_point()) for name, x in tensors(module).items()}
+        constants = [module._buffers.get(name) for name in sorted(module._non_persistent_buffers_set)]
+        described.append((path, _described([module, constants], path), shapes))
+    return repr(sorted(described, key=lambda each: each[0]))
+
+
+def _shallow_copy(module: nn.Module) -> Any:
+    """With tables of children, tensors and hooks of its own, and without what Ingot has put in."""
+    twin = object.__new__(type(module))
+    for name, value in vars(module).items():
+        if name not in ("forward", "_apply"):
+            vars(twin)[name] = copy.copy(value) if name in _TABLES else value
+    return twin
+
+
+def skeleton(module: Any, dtype: torch.dtype) -> nn.Module:
+    """A copy to trace, on the host and in `dtype`. Nothing writes its weights, so they take no memory."""
+    module = module.get_base_layer() if is_adapted(module) else module
+    twin = _shallow_copy(module)
+    twin.training = False
+    for table in (twin._parameters, twin._buffers):
+        for name, x in table.items():
+            if x is None:
+                continue
+            kind = dtype if x.is_floating_point() else x.dtype
+            value = torch.empty(x.shape, dtype=kind) if name in tensors(module) else x.to("cpu", kind)
+            table[name] = nn.Parameter(value, requires_grad=False) if table is twin._parameters else value
+    if ip_adapter.is_processor(twin):
+        ip_adapter.trace_scales_as_weight(twin)
+    for name, child in twin._modules.items():
+        twin._modules[name] = None if child is None else skeleton(child, dtype)
+    return twin  # type: ignore[no-any-return]

@@ -1,0 +1,73 @@
+"""Has the C++ compiler make a model of a graph."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import importlib.util
+import sys
+import warnings
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+from .. import _core
+from . import model
+from .model import Model
+
+Report = Callable[[str, int, int], None]
+
+
+@contextlib.contextmanager
+def progress() -> Iterator[Report]:
+    """Gives a function of (stage, done, total), which draws only on a terminal."""
+    if sys.stderr is None or not sys.stderr.isatty():
+        yield lambda stage, done, total: None
+        return
+
+    from rich.console import Console
+    from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
+
+    columns = TextColumn("{task.description}"), BarColumn(), MofNCompleteColumn(), TimeElapsedColumn()
+    with Progress(*columns, console=Console(stderr=True), transient=True, redirect_stdout=False) as bar:
+        tasks = {}
+
+        def report(stage: str, done: int, total: int) -> None:
+            if stage not in tasks:
+                tasks[stage] = bar.add_task(stage)
+            bar.update(tasks[stage], completed=done, total=total)
+
+        yield report
+
+
+@functools.cache
+def locate_nvrtc() -> None:
+    """Points the compiler at NVIDIA's wheel, if it is installed."""
+    nvidia = importlib.util.find_spec("nvidia")
+    for folder in (nvidia and nvidia.submodule_search_locations) or ():
+        library = Path(folder, "cu13/lib/libnvrtc.so.13")
+        if library.exists():
+            _core.set_nvrtc_path(str(library))
+            return
+
+
+def option_text(option: object) -> str:
+    return "" if option is None else str(option)
+
+
+def choose_target(target: object, precision: str, device: object) -> str:
+    chosen = _core.resolve_target(option_text(target), precision, option_text(device))
+    if chosen == "cpu" and target is None and device is None and (found := _core.list_gpus()):
+        _, name, kind, _ = found[0]
+        warnings.warn(
+            f"{name} ({kind}) is not a GPU that Ingot has a target for (sm_80 or later, gfx90a, gfx942), so "
+            "the model will run on the CPU; pass target='cpu' to say that this is intended",
+            stacklevel=4,
+        )
+    return chosen
+
+
+def build(graph: _core.graph.Graph, /, **options: Any) -> Model:
+    """The options are those of `_core.compile`."""
+    locate_nvrtc()
+    return Model(_core.compile(graph, poison=model.poison, **options))

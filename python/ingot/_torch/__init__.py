@@ -1,0 +1,1 @@
+"""The PyTorch front end, which starts in `trace`."""

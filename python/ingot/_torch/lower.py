@@ -1,0 +1,150 @@
+"""Brings a program down to the operators that the importer knows, or says which ones it lacks."""
+
+from __future__ import annotations
+
+import operator
+import re
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+import torch
+from torch._subclasses.functional_tensor import FunctionalTensor
+from torch.export import ExportedProgram
+from torch.export.graph_signature import OutputKind
+from torch.fx import Node
+from torch.fx.experimental.symbolic_shapes import statically_known_true
+
+from .. import custom
+from .._core import graph as core
+from .._runtime.errors import CompileError
+from .aliasing import explicit_aliases, mutates_visibly
+from .export import Branch, conditions_of, explained, recorded_branches, tracing
+from .nodes import aten as aten
+from .nodes import is_size as is_size
+from .nodes import nodes_of
+
+_FUNCTIONALIZATION = "torch._functorch._aot_autograd.functional_utils"
+
+# Arithmetic on floats that come from sizes is done on tensors of rank 0.
+FLOAT_ARITHMETIC: dict[Any, Any] = {
+    torch.sym_float: aten.alias.default,
+    torch._sym_sqrt: aten.sqrt.default,  # type: ignore[attr-defined]
+    torch.sym_max: aten.maximum.default,
+    torch.sym_min: aten.minimum.default,
+    operator.neg: aten.neg.default,
+    operator.add: aten.add.Tensor,
+    operator.sub: aten.sub.Tensor,
+    operator.mul: aten.mul.Tensor,
+    operator.truediv: aten.div.Tensor,
+    operator.pow: aten.pow.Tensor_Tensor,
+}
+# They compute nothing, and what they assert is checked as the graph is built.
+IGNORED = {
+    aten._assert_tensor_metadata.default,
+    aten.sym_constrain_range.default,
+    aten.sym_constrain_range_for_size.default,
+}
+
+
+def layer_of(node: Node) -> str:
+    """The path of the innermost module; for an operator of the root module, its own name."""
+    paths = [path for path, _ in (node.meta.get("nn_module_stack") or {}).values()]
+    return str(paths[-1]) if paths and paths[-1] else node.name
+
+
+def source_of(node: Node) -> str:
+    """ "model.py:41": the last line outside PyTorch on the way to the operator, if that is known."""
+    frames = re.findall(r'File "([^"]+)", line (\d+)', node.meta.get("stack_trace") or "")
+    outside = [
+        (path, line) for path, line in frames if not Path(path).is_relative_to(Path(torch.__file__).parent)
+    ]
+    return f"{Path(outside[-1][0]).name}:{outside[-1][1]}" if outside else ""
+
+
+def custom_name(target: Any) -> str | None:
+    """The operator's name, if the user has bound a rule to it."""
+    name = getattr(getattr(target, "_schema", None), "name", "")
+    return name if custom._is_bound(name) else None
+
+
+def is_known(node: Node) -> bool:
+    if node.target is torch.ops.higher_order.cond or custom_name(node.target):
+        return True
+    if node.op != "call_function" or is_size(node) or node.target in IGNORED:
+        return True
+    if isinstance(node.meta.get("val"), (torch.SymFloat, float)):
+        return node.target in FLOAT_ARITHMETIC
+    return node.target in (operator.getitem, aten._assert_scalar.default) or core.supports_aten(
+        str(node.target)
+    )
+
+
+def _refuse_missing(program: ExportedProgram) -> None:
+    places: dict[str, list[str]] = {}
+    for node in nodes_of(program.graph_module):
+        if not is_known(node):
+            place = ", ".join(filter(None, [f"layer '{layer_of(node)}'", source_of(node)]))
+            places.setdefault(str(node.target).removesuffix(".default"), []).append(place)
+    if places:
+        lines = [
+            f"\n  {name} ({where[0]}{f'; and {len(where) - 1} more' if len(where) > 1 else ''})"
+            for name, where in places.items()
+        ]
+        raise CompileError(
+            f"cannot import {len(places)} operator{'s' if len(places) > 1 else ''}:{''.join(lines)}\n"
+            "rewrite these layers with other operators, or bind device code to them with ingot.custom; "
+            'torch.compile(backend="ingot") would leave them to PyTorch'
+        )
+
+
+def _refuse_state(program: ExportedProgram) -> None:
+    specs = program.graph_signature.output_specs
+    if changed := [spec.target or spec.kind.name for spec in specs if spec.kind != OutputKind.USER_OUTPUT]:
+        raise CompileError(
+            f"the model changes {changed[:3]}{' and more' if len(changed) > 3 else ''} in place, but a "
+            "compiled model keeps no state and never writes to its inputs; call .eval() on the module, or "
+            "work on a clone"
+        )
+
+
+def decompositions() -> Any:
+    """PyTorch's decompositions of the operators that the importer lacks."""
+    table: Any = torch.export.default_decompositions()
+    for overload in list(table):
+        if custom_name(overload) or core.supports_aten(str(overload)):
+            table.pop(overload)
+    return table
+
+
+def _unrecorded_wrapping(branches: list[Branch]) -> Any:
+    """PyTorch 2.11 asks if each tensor that it wraps is empty. That sizes a storage, and decides nothing."""
+    new: Any = FunctionalTensor.__new__
+
+    def wrap(*args: Any) -> Any:
+        count, tensor = len(branches), new(*args)
+        del branches[count:]
+        return tensor
+
+    return mock.patch.object(FunctionalTensor, "__new__", wrap)
+
+
+def lower(program: ExportedProgram) -> tuple[ExportedProgram, list[str]]:
+    """The program in known operators, and the conditions on sizes that its decompositions need."""
+    branches: list[Branch] = []
+    # Decomposing traces the whole program again, so it is left out where it is not needed.
+    if not all(map(is_known, nodes_of(program.graph_module))) or mutates_visibly(program):
+        with (
+            explained("decompose the model's operators"),
+            tracing(),
+            explicit_aliases(program),
+            # Comparing an output with its base would make the sides of a square example one symbol.
+            mock.patch(f"{_FUNCTIONALIZATION}.guard_or_false", statically_known_true, create=True),
+            recorded_branches() as branches,
+            _unrecorded_wrapping(branches),
+        ):
+            program = program.run_decompositions(decompositions())
+    _refuse_state(program)
+    _refuse_missing(program)
+    # Decompositions test for sizes of 0 and 1 only to save work.
+    return program, conditions_of([each for each in branches if not each.is_settled()])

@@ -25,15 +25,16 @@ find_package(Threads REQUIRED)
 include(cmake/dependencies.cmake)
 include(cmake/embed.cmake)
 
-# ingot_library(name folder...): the shared library ingot_<name>, of every source in those folders.
+# ingot_library(name folder...): the shared library ingot_<name>, of every source under those folders.
+# Each folder named is one unit of a unity build, with all of its subfolders that are not named after it.
 # The libraries find each other wherever their common folder is moved.
 function(ingot_library name)
-  list(TRANSFORM ARGN APPEND /*.cpp)
-  file(GLOB_RECURSE sources CONFIGURE_DEPENDS ${ARGN})
-  add_library(ingot_${name} SHARED ${sources})
-  foreach(source IN LISTS sources)
-    string(REGEX MATCH "([a-z]+)/(aten|onnx)?[^/]*$" _ ${source})
-    set_property(SOURCE ${source} PROPERTY UNITY_GROUP ${CMAKE_MATCH_1}${CMAKE_MATCH_2})
+  add_library(ingot_${name} SHARED)
+  foreach(folder IN LISTS ARGN)
+    file(GLOB_RECURSE sources CONFIGURE_DEPENDS ${folder}/*.cpp)
+    target_sources(ingot_${name} PRIVATE ${sources})
+    string(MAKE_C_IDENTIFIER ${folder} unit)
+    set_property(SOURCE ${sources} PROPERTY UNITY_GROUP ${unit})
   endforeach()
   add_library(ingot::${name} ALIAS ingot_${name})
   set_target_properties(ingot_${name} PROPERTIES
@@ -67,7 +68,8 @@ target_link_libraries(ingot_emulator PUBLIC ingot_runtime)
 target_compile_options(ingot_emulator PRIVATE -fno-sanitize=all)
 ingot_embed(ingot_emulator emulator/include ingot::emulator embedded_headers)
 
-ingot_library(compiler src/import src/passes src/analysis src/codegen src/tune src/compiler)
+ingot_library(compiler src/import src/import/aten src/import/composites src/import/onnx
+  src/passes src/analysis src/codegen src/tune src/compiler)
 target_link_libraries(ingot_compiler PUBLIC ingot_ir)
 ingot_embed(ingot_compiler kernels ingot::codegen kernel_headers)
 ingot_embed(ingot_compiler src/tune/tables ingot::tune embedded_tables)

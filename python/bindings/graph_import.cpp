@@ -8,8 +8,8 @@
 
 #include "bindings.h"
 #include "graph.h"
-#include "import/aten.h"
-#include "import/onnx.h"
+#include "import/aten/aten.h"
+#include "import/onnx/onnx.h"
 
 namespace nb = nanobind;
 using namespace nb::literals;
@@ -79,8 +79,8 @@ Value add_weight(Graph& graph, const std::vector<std::string>& names, const std:
 }
 
 Value conform(Graph& graph, const Value& x, const Shape& shape, const std::string& layer) {
-  const importer::Scope scope(graph.ir(), layer);
-  return Value(importer::conform(x.ir(), shape));
+  const ir::Scope scope(graph.ir(), layer);
+  return Value(ir::conform(x.ir(), shape));
 }
 
 // DLPack cannot carry NumPy's bfloat16, so all of ONNX's tensors come as bytes.
@@ -126,7 +126,7 @@ void bind_onnx(nb::module_& module) {
 
 nb::list add_conditional(Graph& graph, const Value& condition, const nb::callable& then,
                          const nb::callable& otherwise, const nb::list& outer, const std::string& layer) {
-  const importer::Scope scope(graph.ir(), layer);
+  const ir::Scope scope(graph.ir(), layer);
   const auto branch = [](const nb::callable& build) {
     return [&build] { return to_argument(build()).tensors(); };
   };
@@ -167,11 +167,10 @@ void bind_import(nb::module_& module) {
   module.def("add_weight", &add_weight, "graph"_a, "names"_a, "dtype"_a, "shape"_a, "swappable"_a,
              "value"_a.none());
   module.def("add_guard", [](Graph& graph, const Condition& condition, const std::string& text) {
-    importer::add_guard(graph.ir(), {condition, text});
+    ir::add_guard(graph.ir(), {condition, text});
   });
-  module.def("set_example", [](Graph& graph, const Size& size, int64_t value) {
-    importer::set_example(graph.ir(), size, value);
-  });
+  module.def("set_example",
+             [](Graph& graph, const Size& size, int64_t value) { ir::set_example(graph.ir(), size, value); });
   module.def("conform", &conform);
 }
 

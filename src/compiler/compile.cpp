@@ -5,7 +5,6 @@
 #include "base/cache.h"
 #include "base/format.h"
 #include "base/interrupt.h"
-#include "import/bound_counted.h"
 #include "ir/rules.h"
 #include "passes/passes.h"
 #include "tune/amd_compiler.h"
@@ -46,7 +45,7 @@ plan::Plan describe(const ir::Graph& graph, const std::string& target) {
 }
 
 // [[output, [axes...]], ...]
-std::string as_json(const std::vector<importer::CountedOutput>& counted) {
+std::string as_json(const std::vector<passes::CountedOutput>& counted) {
   std::vector<std::string> entries;
   entries.reserve(counted.size());
   for (const auto& [output, axes] : counted) entries.push_back(formatted("[{}, {}]", output, axes));
@@ -95,15 +94,13 @@ plan::Plan compile(const ir::Graph& source, const Options& options) {
     check_interrupt();
     if (options.dump) options.dump(stage, to_string(now));
   };
-  std::vector<importer::CountedOutput> counted;
+  std::vector<passes::CountedOutput> counted;
   if (!options.is_stored) {
     observe("import", graph);
-    counted = importer::bound_counted(graph);
-    observe("bound_counted", graph);
-    passes::pack_jagged(graph);
-    observe("pack_jagged", graph);
+    counted = passes::legalize(graph, observe);
+  } else {
+    ir::verify(graph);
   }
-  ir::verify(graph);
   if (options.optimize)
     passes::optimize(graph, conversion_of(options), options.remove_padding, options.target == "sm_90",
                      observe);

@@ -2,13 +2,13 @@
 #include <functional>
 
 #include "base/overloaded.h"
-#include "import/composites.h"
+#include "import/composites/composites.h"
 #include "ingot/graph.h"
 
 namespace ingot {
 
-using importer::Fn;
-using importer::Term;
+using ir::Fn;
+using ir::Term;
 
 namespace {
 
@@ -27,20 +27,16 @@ struct Graph::State {
   // Builds what `composite` makes of the arguments, once they have the importer's types.
   template <class Composite, class... Args>
   Value operator()(const Composite& composite, const Args&... arguments) {
-    const importer::Scope scope(graph, layer);
-    return Value(importer::build(composite(inner(arguments)...)));
+    const ir::Scope scope(graph, layer);
+    return Value(ir::build(composite(inner(arguments)...)));
   }
 
   Value unary(Fn fn, const Value& x) {
-    return (*this)([&](const Term& term) { return importer::call(fn, {term}); }, x);
+    return (*this)([&](const Term& term) { return ir::call(fn, {term}); }, x);
   }
 
   Value binary(Fn fn, const Operand& a, const Operand& b) {
-    return (*this)(
-        [&](const Term& left, const Term& right) {
-          return importer::call(fn, {left, right});
-        },
-        a, b);
+    return (*this)([&](const Term& left, const Term& right) { return ir::call(fn, {left, right}); }, a, b);
   }
 
   Value declare(ir::Weight weight) {
@@ -117,7 +113,7 @@ Value Graph::equal(const Operand& a, const Operand& b) { return state_->binary(F
 Value Graph::less(const Operand& a, const Operand& b) { return state_->binary(Fn::Less, a, b); }
 
 Value Graph::where(const Value& condition, const Operand& then, const Operand& otherwise) {
-  return (*state_)(importer::where, condition, then, otherwise);
+  return (*state_)(ir::where, condition, then, otherwise);
 }
 
 Value Graph::cast(const Value& x, DType dtype) { return (*state_)(ir::cast, x, dtype); }

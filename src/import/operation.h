@@ -5,7 +5,7 @@
 #include <utility>
 #include <variant>
 
-#include "import/composites.h"
+#include "import/composites/composites.h"
 
 namespace ingot::importer {
 

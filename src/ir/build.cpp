@@ -1,6 +1,7 @@
 #include "ir/build.h"
 
 #include <algorithm>
+#include <numeric>
 
 #include "ir/rules.h"
 
@@ -202,6 +203,48 @@ Value roi_align(op::RoiAlign op, std::vector<Value> inputs) { return make(std::m
 
 Value checked(const Value& condition, std::string message) {
   return make(op::Check{std::move(message)}, {condition});
+}
+
+Value stored_as(const Value& x, DType dtype) {
+  if (x->dtype == dtype) return x;
+  Node node = *x;
+  node.dtype = dtype;
+  return make_node(std::move(node));
+}
+
+Value move_axis(const Value& x, int from, int to) {
+  std::vector<int> order = all_axes(x);
+  from = resolve_axis(from, x->rank());
+  order.erase(order.begin() + from);
+  order.insert(order.begin() + resolve_axis(to, x->rank()), from);
+  return permute(x, order);
+}
+
+Value along(const Value& vector, int axis, int rank) {
+  Shape shape(rank, 1);
+  shape[resolve_axis(axis, rank)] = product(vector->shape);
+  return reshape(vector, shape);
+}
+
+Value positions(const Value& x, int axis) {
+  return along(iota(x->shape[resolve_axis(axis, x->rank())]), axis, x->rank());
+}
+
+Value never_empty(const Value& x, int axis) {
+  Shape after(x->rank(), 0);
+  after[axis] = 1;
+  return x->shape[axis].min() > 0 ? x : pad(x, Shape(x->rank(), 0), after, 0);
+}
+
+Value index_select(const Value& x, int axis, const Value& indices) {
+  return move_axis(gather(move_axis(x, axis, 0), {reshape(indices, {product(indices->shape)})}, false), 0,
+                   axis);
+}
+
+std::vector<int> all_axes(const Value& x) {
+  std::vector<int> axes(x->rank());
+  std::iota(axes.begin(), axes.end(), 0);
+  return axes;
 }
 
 std::vector<int> inverse(const std::vector<int>& order) {

@@ -42,6 +42,17 @@ Value suppress(const Value& boxes, const Value& classes, double threshold);
 Value roi_align(op::RoiAlign op, std::vector<Value> inputs);
 Value checked(const Value& condition, std::string message);
 
+// Shorthands over those.
+Value stored_as(const Value& x,
+                DType dtype);  // the same computation, rounded to another of F16, BF16 and F32
+Value move_axis(const Value& x, int from, int to);
+Value along(const Value& vector, int axis, int rank);  // shaped to broadcast along one axis
+Value positions(const Value& x, int axis);  // each element's index along the axis, shaped to broadcast
+Value never_empty(const Value& x,
+                  int axis);  // with an element to read along the axis, where there may be none
+Value index_select(const Value& x, int axis, const Value& indices);
+
+std::vector<int> all_axes(const Value& x);
 std::vector<int> inverse(const std::vector<int>& order);
 
 }  // namespace ingot::ir

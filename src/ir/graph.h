@@ -88,7 +88,7 @@ struct Output {
 // A dimension that the run itself works out, such as the number of real tokens. Memory is laid out for
 // `bound`, and kernels read `count` to skip the rest. So nothing may be computed across such an axis, except
 // by the primitives that take offsets, and no output has one. Importers are free of both limits, since
-// importer::bound_counted removes their dimensions before any pass runs.
+// passes::bound_counted removes their dimensions before any other pass runs.
 struct Counted {
   Symbol symbol;
   Size bound;

@@ -17,10 +17,20 @@ struct Precision {
 // Sees the graph after each pass.
 using Observer = std::function<void(const std::string& pass, const ir::Graph& graph)>;
 
-void pack_jagged(ir::Graph& graph);  // not optional, and before all else
+// An output whose size along these axes depends on the data.
+struct CountedOutput {
+  int output = 0;
+  std::vector<int> axes;
+};
+
+// The passes that every imported graph needs. They remove the dimensions that only importers may make.
+std::vector<CountedOutput> legalize(ir::Graph& graph, const Observer& observe = nullptr);
 void optimize(ir::Graph& graph, const std::optional<Precision>& precision, bool removes_padding,
               bool for_hopper, const Observer& observe = nullptr);
 
+// For each output that it returns, it adds an output "<name>.shape" at the end, in the same order.
+std::vector<CountedOutput> bound_counted(ir::Graph& graph);
+void pack_jagged(ir::Graph& graph);
 void simplify(ir::Graph& graph);
 void recognize_attention(ir::Graph& graph);
 void recognize_norms(ir::Graph& graph);

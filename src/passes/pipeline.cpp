@@ -11,7 +11,26 @@ struct NamedPass {
   bool is_wanted = true;
 };
 
+void run_passes(const std::vector<NamedPass>& pipeline, ir::Graph& graph, const Observer& observe) {
+  for (const auto& [name, run, is_wanted] : pipeline) {
+    if (!is_wanted) continue;
+    run(graph);
+    // First, so that a graph which the verifier refuses can be read.
+    if (observe) observe(name, graph);
+    // A jagged graph reads stand-ins for its inputs, which the verifier does not know.
+    if (!graph.jagged) ir::verify(graph);
+  }
+}
+
 }  // namespace
+
+std::vector<CountedOutput> legalize(ir::Graph& graph, const Observer& observe) {
+  std::vector<CountedOutput> counted;
+  run_passes(
+      {{"bound_counted", [&](ir::Graph& g) { counted = bound_counted(g); }}, {"pack_jagged", pack_jagged}},
+      graph, observe);
+  return counted;
+}
 
 void optimize(ir::Graph& graph, const std::optional<Precision>& precision, bool removes_padding,
               bool for_hopper, const Observer& observe) {
@@ -60,13 +79,7 @@ void optimize(ir::Graph& graph, const std::optional<Precision>& precision, bool 
       {"check_overflow", [&](ir::Graph& g) { check_overflow(g, narrowed); },
        precision && precision->dtype == DType::F16},
   };
-  for (const auto& [name, run, is_wanted] : pipeline) {
-    if (!is_wanted) continue;
-    run(graph);
-    // First, so that a graph which the verifier refuses can be read.
-    if (observe) observe(name, graph);
-    ir::verify(graph);
-  }
+  run_passes(pipeline, graph, observe);
 }
 
 }  // namespace ingot::passes

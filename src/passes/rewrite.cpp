@@ -29,13 +29,6 @@ Value with_operands(const Value& node, std::vector<Value> operands) {
   return make_node(std::move(copy));
 }
 
-Value stored_as(const Value& node, DType dtype) {
-  if (node->dtype == dtype) return node;
-  Node copy = *node;
-  copy.dtype = dtype;
-  return make_node(std::move(copy));
-}
-
 Users::Users(const Graph& graph) {
   for (const Value& node : topological_order(graph)) {
     for (const Value& operand : node->operands()) {

@@ -16,8 +16,6 @@ void rewrite(ir::Graph& graph, const Rule& rule);
 
 // `node` over other operands: its inputs, then its epilogue's. Views merge with those under them.
 ir::Value with_operands(const ir::Value& node, std::vector<ir::Value> operands);
-// `node`, stored as another of F16, BF16 and F32.
-ir::Value stored_as(const ir::Value& node, DType dtype);
 
 class Users {
  public:

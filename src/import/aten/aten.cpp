@@ -1,0 +1,77 @@
+#include "import/aten/aten.h"
+
+#include <map>
+#include <sstream>
+
+#include "import/aten/table.h"
+
+namespace ingot::importer {
+namespace {
+
+using Rows = std::map<std::string, Row, std::less<>>;
+
+Rows all_rows() {
+  Rows rows;
+  const auto add = [&](const std::string& space, const Table& table) {
+    for (const Row& row : table) {
+      std::istringstream names{std::string(row.names)};
+      for (std::string name; names >> name;) {
+        if (name.find('.') == std::string::npos) name += ".default";
+        if (!rows.emplace(space + name, row).second)
+          fail(ErrorKind::Internal, "{}{} has two rows", space, name);
+      }
+    }
+  };
+  for (const auto table :
+       {pointwise_rows, shape_rows, creation_rows, reduction_rows, layer_rows, indexing_rows, sampling_rows})
+    add("aten.", table());
+  add("torchvision.", torchvision_rows());
+  add("ingot.", ingot_rows());
+  return rows;
+}
+
+// "aten.add_.Tensor" and "aten.__iand__.Tensor" are "aten.add.Tensor" and "aten.__and__.Tensor" in place.
+std::string out_of_place(std::string_view name) {
+  std::string result(name);
+  if (name.starts_with("aten.__i")) return result.erase(name.find("__i") + 2, 1);
+  const size_t end = name.rfind("_.");
+  return end == std::string::npos || name.starts_with("aten.__") ? result : result.erase(end, 1);
+}
+
+const Rows& rows() {
+  static const Rows rows = all_rows();
+  return rows;
+}
+
+const Row* find_row(std::string_view name) {
+  const auto found = rows().find(out_of_place(name));
+  return found == rows().end() ? nullptr : &found->second;
+}
+
+}  // namespace
+
+Argument as_result(const std::vector<Value>& values) {
+  Argument::List results;
+  for (const Value& value : values) results.push_back(value ? Argument{value} : Argument{});
+  return {std::move(results)};
+}
+
+bool supports_aten(std::string_view name) { return find_row(name) != nullptr; }
+
+std::vector<std::string> aten_names() {
+  std::vector<std::string> names;
+  for (const auto& [name, row] : rows()) names.push_back(name);
+  return names;
+}
+
+Argument import_aten(ir::Graph& graph, const Operation& operation) {
+  const Scope scope(graph, operation.layer);
+  const Row* row = find_row(operation.name);
+  if (row == nullptr) refuse("{} is not supported", operation.name);
+  Argument result = row->run(operation);
+  if (out_of_place(operation.name) != operation.name)
+    result.value = ir::cast(result.tensor(), operation.x()->dtype);
+  return result;
+}
+
+}  // namespace ingot::importer

@@ -1,0 +1,111 @@
+// Composites that write by indices. They sort the indices first, so that kernels need no atomics.
+#include <algorithm>
+
+#include "import/composites/indexing.h"
+
+namespace ingot::importer {
+namespace {
+
+// Data is [batch, rows, width], updates are [batch, n, width], and `rows` says where each goes.
+Value scatter_rows(const Value& data, const Value& updates, const Value& rows, Merge merge) {
+  const Value order = sorted_positions(rows, 1, false, rows->shape[1]);
+  return ir::scatter(merge, data, ir::cast(updates, data->dtype), gather_elements(rows, 1, order), order);
+}
+
+// Permuted, with each group of axes as one.
+Value merged(const Value& x, const std::vector<Axes>& groups) {
+  Axes order;
+  Shape shape;
+  for (const Axes& group : groups) {
+    shape.emplace_back(1);
+    for (const int axis : group) shape.back() = shape.back() * x->shape[axis];
+    order.insert(order.end(), group.begin(), group.end());
+  }
+  return ir::reshape(ir::permute(x, order), shape);
+}
+
+// The result of a scatter into `x` in this order of its axes, in x's own shape.
+Value restored(const Value& result, const Value& x, const Axes& order) {
+  return ir::permute(ir::reshape(result, ir::permute(x, order)->shape), ir::inverse(order));
+}
+
+}  // namespace
+
+Value sorted_positions(const Value& x, int axis, bool descending, const Size& count) {
+  const Size& length = size_of(x, axis);
+  require(at_least(count, 0) & at_most(count, length),
+          formatted("0 <= {} <= {} to take that many", count, length));
+  if (length != 1) return ir::sort(x, axis, descending, count);
+  return ir::slice(ir::full(x->shape, Size(0), DType::I64), axis, 0, count);
+}
+
+Value scatter_elements(const Value& x, int axis, const Value& indices, const Value& updates, Merge merge,
+                       bool wrap_negative) {
+  if (product(indices->shape) == 0) return x;
+  if (x->rank() == 0 || indices->rank() == 0) {
+    const auto vector = [](const Value& y) { return y->rank() == 0 ? unsqueeze(y, 0) : y; };
+    return ir::reshape(scatter_elements(vector(x), 0, vector(indices), vector(updates), merge, wrap_negative),
+                       x->shape);
+  }
+  if (x->rank() != indices->rank() || (updates->rank() != 0 && updates->rank() != x->rank()))
+    refuse("cannot scatter {} into {} by {}", updates->shape, x->shape, indices->shape);
+  axis = axis_of(x, axis);
+  Value own = updates->rank() == 0 ? ir::broadcast(updates, indices->shape) : updates, distinct = indices;
+  Axes batch, width;
+  for (int i = 0; i < x->rank(); ++i) {
+    own = narrow(own, i, 0, indices->shape[i]);
+    if (i == axis) continue;
+    if (indices->shape[i] != x->shape[i]) {
+      const Value part =
+          scatter_elements(narrow(x, i, 0, indices->shape[i]), axis, indices, updates, merge, wrap_negative);
+      return replace_slice(x, part, i, 0, indices->shape[i], 1);
+    }
+    // Indices that were expanded along an axis move whole rows, and are sorted once.
+    const bool is_repeated = indices->is<ir::op::Broadcast>() && indices->inputs[0]->shape[i] == 1;
+    (is_repeated ? width : batch).push_back(i);
+  }
+  if (!width.empty()) {
+    Shape shape = indices->shape;
+    for (const int i : width) shape[i] = 1;
+    distinct = ir::broadcast(indices->inputs[0], shape);
+  }
+  const std::vector<Axes> groups{batch, {axis}, width};
+  const Value rows = checked_indices(flatten(merged(distinct, groups), 1, 2), x->shape[axis], wrap_negative);
+  batch.push_back(axis);
+  batch.insert(batch.end(), width.begin(), width.end());
+  return restored(scatter_rows(merged(x, groups), merged(own, groups), rows, merge), x, batch);
+}
+
+Value index_put(const Value& x, const std::vector<Value>& indices, const Value& updates, Merge merge) {
+  const bool by_one_mask = indices.size() == 1 && indices[0] && is_mask(indices[0]);
+  if (by_one_mask && merge == Merge::Assign && product(updates->shape) == 1) {
+    Shape shape = x->shape;
+    std::fill(shape.begin() + std::min(indices[0]->rank(), x->rank()), shape.end(), 1);
+    const Value mask = reshape_to(indices[0], shape);
+    return build(where(mask, ir::cast(ir::reshape(updates, {}), x->dtype), x), x->dtype);
+  }
+
+  const Indexing indexing = indexing_of(x, indices);
+  const int count = static_cast<int>(indexing.indices.size()), rank = static_cast<int>(indexing.shape.size());
+  const Value data = ir::permute(x, indexing.order);
+  const Shape rest(data->shape.begin() + count, data->shape.end());
+  Shape shape = rest;
+  shape.insert(shape.begin() + indexing.place, indexing.shape.begin(), indexing.shape.end());
+  if (product(shape) == 0) return x;
+  Value own = updates;
+  while (own->rank() > std::ssize(shape) && own->shape[0] == 1) own = squeeze(own, {0});
+  own = broadcast_to(own, shape);
+  for (int i = 0; i < rank; ++i) own = move_axis(own, indexing.place + i, i);
+
+  Term row = 0;
+  for (int i = 0; i < count; ++i)
+    row = row * data->shape[i] + checked_indices(indexing.indices[i], data->shape[i], true);
+  const Size updated = product(indexing.shape),
+             rows = product({data->shape.begin(), data->shape.begin() + count});
+  const Value result =
+      scatter_rows(ir::reshape(data, {1, rows, product(rest)}), ir::reshape(own, {1, updated, product(rest)}),
+                   ir::reshape(build(row), {1, updated}), merge);
+  return restored(result, x, indexing.order);
+}
+
+}  // namespace ingot::importer

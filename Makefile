@@ -12,9 +12,17 @@ PIP := .venv/bin/python -m pip --disable-pip-version-check
 IN_BUILD = --no-build-isolation --config-settings build-dir=$(BUILD) --config-settings cmake.define.INGOT_TESTS=OFF \
   --config-settings "cmake.define.Python_INCLUDE_DIR=$$headers"
 SOURCES := $(shell find CMakeLists.txt cmake emulator include kernels python/CMakeLists.txt python/bindings src)
-export PATH := $(VENV)/bin:$(PATH)
 
-.PHONY: build demo test test-address test-thread test-wheel fuzz lint clean
+# With INSTALLED=1, test-gpu and benchmark use the Ingot that $(PYTHON) has, and build and install nothing.
+ifdef INSTALLED
+RUNNER := $(PYTHON)
+else
+RUNNER := .venv/bin/python
+RUNNER_NEEDS := .venv/with-test
+export PATH := $(VENV)/bin:$(PATH)
+endif
+
+.PHONY: build demo test test-address test-thread test-wheel test-gpu benchmark fuzz lint clean
 
 build: .venv/with-test
 
@@ -33,6 +41,13 @@ test-wheel: .venv/with-test
 	rm -rf build/wheel
 	headers=$$(cmake/python_headers.sh .venv) && $(PIP) wheel --quiet --no-deps $(IN_BUILD) --wheel-dir build/wheel .
 	.ci/try-wheel .venv/bin/python build/wheel/*.whl
+
+# These two need a GPU. FLAGS go to the script.
+test-gpu: $(RUNNER_NEEDS)
+	$(RUNNER) .ci/test_gpu.py $(FLAGS)
+
+benchmark: $(RUNNER_NEEDS)
+	$(RUNNER) benchmarks/run.py $(FLAGS)
 
 FUZZ_SECONDS ?= 600
 fuzz: built-fuzz

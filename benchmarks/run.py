@@ -1,7 +1,7 @@
 """Times Ingot and torch.compile in the same run, checks their outputs, and writes JSON and Markdown.
 
-Each workload has a process, and they build their models side by side. Then both compilers are timed, one
-workload at a time. Ingot's other builds are compiled side by side. Last, each has the machine to measure on.
+Each workload has a process. They build and compile their models side by side, and then each is measured while
+the others wait. With `--jobs 1` they also compile one at a time, which the compile times need to be compared.
 """
 
 from __future__ import annotations
@@ -25,6 +25,9 @@ from report import OUR_SIDES, failures, markdown
 from workloads import WORKLOADS
 
 import ingot
+
+LARGE_MODEL_PARAMETERS = 500_000_000
+LEAST_PEER_THREADS = 4  # with one, Inductor compiles the hundreds of kernels of a UNet in turn
 
 
 def parse_options() -> argparse.Namespace:
@@ -51,8 +54,8 @@ def parse_options() -> argparse.Namespace:
     parser.add_argument("--warm", action="store_true", help="use the compilers' usual caches, not empty ones")
     parser.add_argument("--profile", action="store_true", help="add a table of kernels for each workload")
     parser.add_argument("--device", default="cuda:0", help="cuda:N or hip:N in fp16, or cpu in fp32")
-    parser.add_argument("--rounds", type=int, default=100, help="timed calls of each side")
-    parser.add_argument("--jobs", type=int, default=1, help="workloads whose compiles are timed at once")
+    parser.add_argument("--rounds", type=int, default=60, help="timed calls of each side")
+    parser.add_argument("--jobs", type=int, help="workloads that compile at once, by default all")
     parser.add_argument("--timeout", type=float, default=600, help="seconds for each stage of a workload")
     options = parser.parse_args()
     options.device = options.device.replace("hip", "cuda")  # as PyTorch names it
@@ -60,10 +63,12 @@ def parse_options() -> argparse.Namespace:
         parser.error(f"there is no workload {unknown[0]}; choose from {' '.join(choices)}")
     if options.device != "cpu" and not torch.cuda.is_available():
         parser.error("PyTorch finds no GPU; pass --device cpu to run without one")
-    if min(options.rounds, options.jobs) < 1:
-        parser.error("--rounds and --jobs must be at least 1")
     chosen = [name for choice in options.workloads for name in choices[choice]]
     options.workloads = list(dict.fromkeys(chosen or WORKLOADS))
+    if options.jobs is None:
+        options.jobs = len(options.workloads)
+    if min(options.rounds, options.jobs) < 1:
+        parser.error("--rounds and --jobs must be at least 1")
     return options
 
 
@@ -81,6 +86,9 @@ def work(name: str, options: argparse.Namespace, scratch: Path, parent: Connecti
             os.environ[variable] = tempfile.mkdtemp(dir=scratch)
     workload = WORKLOADS[name]
     measurement = Measurement(workload, options.device, scratch / "gpu.lock")
+    # The largest models compile for longest, so the run waits for them unless the others give way.
+    if sum(weight.numel() for weight in measurement.module.parameters()) < LARGE_MODEL_PARAMETERS:
+        os.nice(5)
     end_stage()
     with measurement.recording_failure("ingot"):
         measurement.compile_ingot("ingot", check=True)
@@ -134,6 +142,28 @@ class Worker:
             self.receive(time.monotonic() + timeout)
 
 
+def prepare(workers: list[Worker], jobs: int, timeout: float) -> None:
+    """Takes each through its first three stages: the model, both compilers, and Ingot's other builds."""
+    deadline = time.monotonic() + timeout
+
+    def build_model(worker: Worker) -> None:
+        worker.receive(deadline)
+
+    def take_turn(worker: Worker) -> None:
+        worker.take_turn(timeout)
+
+    def all_stages(worker: Worker) -> None:
+        for stage in (build_model, take_turn, take_turn):
+            stage(worker)
+
+    # Only compiles that are kept apart need the others to wait between stages.
+    everyone = len(workers)
+    apart = [(build_model, everyone), (take_turn, jobs), (take_turn, everyone)]
+    for stage, at_once in apart if jobs < everyone else [(all_stages, everyone)]:
+        with ThreadPoolExecutor(at_once) as pool:
+            list(pool.map(stage, workers))
+
+
 def describe_machine(device: str) -> dict[str, str]:
     return {
         "device": platform.machine() if device == "cpu" else torch.cuda.get_device_name(device),
@@ -147,8 +177,10 @@ def describe_machine(device: str) -> dict[str, str]:
 def main() -> int:
     options = parse_options()
     options.out.mkdir(parents=True, exist_ok=True)
-    machine = describe_machine(options.device)
-    threads = max(int(machine["cores"]) // options.jobs, 1)
+    jobs = min(options.jobs, len(options.workloads))
+    machine = {**describe_machine(options.device), "compiled at once": str(jobs)}
+    cores = int(machine["cores"])
+    threads = max(cores // jobs, min(cores, LEAST_PEER_THREADS))
     os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", str(threads))
     os.environ.setdefault("OMP_NUM_THREADS", machine["cores"] if options.device == "cpu" else "2")
     results: dict[str, Any] = {}
@@ -156,11 +188,7 @@ def main() -> int:
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
         workers = {name: Worker(name, options, Path(scratch)) for name in options.workloads}
         try:
-            for worker in workers.values():
-                worker.receive(start + options.timeout)
-            for jobs in (options.jobs, len(workers)):
-                with ThreadPoolExecutor(jobs) as pool:
-                    list(pool.map(lambda worker: worker.take_turn(options.timeout), workers.values()))
+            prepare(list(workers.values()), jobs, options.timeout)
             print(f"{time.monotonic() - start:4.0f} s  all are ready", file=sys.stderr)
             for name, worker in workers.items():
                 worker.take_turn(options.timeout)

@@ -50,6 +50,7 @@ def pytest_configure(config):
     config.addinivalue_line("markers", "amd: compiles for an AMD target")
     config.addinivalue_line("markers", "emulates(*targets): AMD targets that it emulates even without --full")
     config.addinivalue_line("markers", "full: long; runs with --full, or when -m names it")
+    config.addinivalue_line("markers", "rotates(most): a large table, of which `make test-gpu` runs a share")
 
 
 def pytest_collection_modifyitems(config, items):

@@ -11,7 +11,7 @@ from backends import BACKENDS
 
 DRAWS = {"cpu": 40, "emulator": 12, "gpu": 150}
 
-pytestmark = pytest.mark.emulates("gfx942")
+pytestmark = [pytest.mark.emulates("gfx942"), pytest.mark.rotates]
 
 
 def pytest_generate_tests(metafunc):

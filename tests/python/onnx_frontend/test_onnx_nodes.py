@@ -23,7 +23,7 @@ from ingot import _onnx
 from ingot._runtime.tensor_files import as_declared, to_numpy
 
 CPU = {"target": "cpu", "device": "cpu"}
-SHARDS = 4
+SHARDS = 16
 SAMPLE = 12  # for each emulated target
 
 # Any other refusal is lost coverage. They are listed by operator and reason, as each release adds cases.
@@ -174,6 +174,7 @@ def test_a_sample_on_the_emulator(backend):
     assert check(random.Random(backend["target"]).sample(single, SAMPLE), backend)["passed"]
 
 
+@pytest.mark.rotates
 @pytest.mark.parametrize("shard", range(SHARDS))
 @pytest.mark.parametrize("backend", [on("gpu", "sm_90")])
 def test_all_on_a_gpu(backend, shard):

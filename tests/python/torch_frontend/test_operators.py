@@ -219,6 +219,7 @@ ROWS = POINTWISE | SHAPES | REDUCTIONS | LAYERS
 EMULATED = {"integer_division", "flip", "gather", "avg_pool_divisor"}
 
 
+@pytest.mark.rotates
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=["fp32", "fp16"])
 @pytest.mark.parametrize("name", ROWS)
 def test_operator(name, dtype, backend):

@@ -1,6 +1,7 @@
 """PyTorch's OpInfo samples: those in supported operators pass, or are refused for a listed reason."""
 
 import random
+from operator import itemgetter
 
 import pytest
 import torch
@@ -11,7 +12,7 @@ from opinfo import OPERATORS, Tally, samples_of
 pytestmark = pytest.mark.filterwarnings("ignore")  # the samples use deprecated forms on purpose
 
 TYPES = [torch.float32, torch.float16, torch.int64, torch.bool]
-SHARDS = 8  # for pytest-xdist to spread
+SHARDS = 32  # for pytest-xdist to spread
 
 
 def judge(tally):
@@ -35,13 +36,13 @@ def test_some_samples(dtype, backend):
 
 
 @pytest.mark.full
+@pytest.mark.rotates(most=6)
 @pytest.mark.parametrize("backend", [BACKENDS[0], on("gpu", "sm_90")])
 @pytest.mark.parametrize("dtype", TYPES, ids=str)
 @pytest.mark.parametrize("shard", range(SHARDS))
 def test_every_sample(shard, dtype, backend):
-    samples = [
-        sample
-        for op in OPERATORS.values()
-        for sample in samples_of(op, dtype, lambda every: every[shard::SHARDS])
-    ]
+    samples = []
+    for i, op in enumerate(OPERATORS.values()):
+        # Each starts elsewhere, or the first shards would get all the operators that have few samples.
+        samples += samples_of(op, dtype, itemgetter(slice((shard + i) % SHARDS, None, SHARDS)))
     judge(Tally().add(samples, backend))

@@ -94,9 +94,10 @@ def transcribe(
     if importlib.util.find_spec("torch") is None:
         raise CompileError("compiling this source needs PyTorch; run: pip install 'ingot-compiler[torch]'")
 
+    from ._torch.patches import tracer_lock
     from ._torch.trace import trace
 
-    with _running_pytorch(target):
+    with _running_pytorch(target), tracer_lock():
         traced = trace(source, args, kwargs, dynamic_shapes, dims, with_weights)
     return traced.graph, traced.metadata, traced.example
 

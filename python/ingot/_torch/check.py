@@ -31,6 +31,7 @@ from .export import without_autocast
 from .locate import first_differing_layer
 from .lower import layer_of
 from .nodes import nodes_of, tensors_in
+from .patches import tracer_lock
 from .replay import PerturbedReplay, Replay, downstream, is_discontinuous, is_unspecified
 from .snapshot import preserved, python_generators
 from .trace import Example
@@ -115,7 +116,8 @@ class Check:
         self._streams = [torch.cuda.current_stream(each) for each in self._devices if each.type == "cuda"]
         self._default_device = torch.get_default_device()
         self._results: list[Any] = self._program.graph.output_node().args[0]
-        self._stop = threading.Event()
+        self._lock = tracer_lock()  # a module cannot be run while PyTorch traces another
+        self._has_begun, self._stop = threading.Event(), threading.Event()
         self._traced: list[Any] | None = None
         self._calls: list[list[Any]] = []
         self._seconds = 0.0  # of one call
@@ -123,6 +125,7 @@ class Check:
     def __enter__(self) -> Check:
         self._worker = concurrent.futures.ThreadPoolExecutor(1, "ingot-check")
         self._runs = self._worker.submit(contextvars.copy_context().run, self._run_all)
+        self._runs.add_done_callback(lambda _: self._has_begun.set())
         # Ingot's own operators compile kernels when they run eagerly.
         if any(str(node.target).startswith("ingot.") for node in nodes_of(self._program.graph_module)):
             concurrent.futures.wait([self._runs])
@@ -151,6 +154,8 @@ class Check:
     @contextlib.contextmanager
     def _running(self) -> Iterator[None]:
         with contextlib.ExitStack() as stack:
+            stack.enter_context(self._lock)
+            self._has_begun.set()
             stack.enter_context(without_autocast())
             if self._default_device.type != "cpu":
                 stack.enter_context(self._default_device)
@@ -330,6 +335,7 @@ class Check:
 
     def finish(self, model: Model, build: Callable[[Graph], Model] | None) -> None:
         """`build` compiles a graph as the model was. Without one, the model's outputs are not compared."""
+        self._has_begun.wait()
         allowed = max(_SHARE_OF_COMPILE * (time.monotonic() - self._started), _LEAST_SECONDS)
         if not concurrent.futures.wait([self._runs], None if self._streams else allowed).done:
             self._stop.set()

@@ -10,28 +10,23 @@ What `is_available` calls is replaced, and not that function itself, which Dynam
 from __future__ import annotations
 
 import contextlib
-import contextvars
 import sys
-import threading
 from collections.abc import Iterator
-from types import FrameType
 from typing import Any
-from unittest import mock
 
 import torch
 from torch.utils import _triton
 
+from . import patches
+
 _TRACERS = ("torch._subclasses.", "torch._dynamo.", _triton.__name__)
 _FORWARDERS = ("torch.cuda", "torch.accelerator")
 
-# The modules that were told that there is no GPU. None outside `driver_left_alone`.
-_told: contextvars.ContextVar[set[str] | None] = contextvars.ContextVar("told", default=None)
 
-
-def _hides_gpus_from(frame: FrameType) -> bool:
-    """`frame` is a call of a function in torch.cuda."""
-    told = _told.get()
-    if told is None or frame.f_code.co_name != "is_available":
+def _is_asked_by_tracer(told: set[str]) -> bool:
+    """For a replacement of what `is_available` calls. `told` collects the modules that it says yes for."""
+    frame = sys._getframe(3)
+    if frame.f_code.co_name != "is_available":
         return False
     while frame.f_back and frame.f_globals.get("__name__") in _FORWARDERS:
         frame = frame.f_back
@@ -42,53 +37,6 @@ def _hides_gpus_from(frame: FrameType) -> bool:
     return True
 
 
-def _patch(stack: contextlib.ExitStack) -> None:
-    core: Any = torch._C
-    cuda: Any = torch.cuda
-    uses_nvml, count = cuda._nvml_based_avail, core._cuda_getDeviceCount
-    set_guard, is_capturing = core._ensureCUDADeviceGuardSet, cuda.graphs._cuda_isCurrentStreamCapturing
-
-    def asks_nvml() -> bool:
-        return uses_nvml() if _told.get() is None else not _hides_gpus_from(sys._getframe(1))
-
-    def counted() -> Any:
-        return 0 if _hides_gpus_from(sys._getframe(1)) else count()
-
-    def guard_set() -> None:
-        if _told.get() is None:  # it counts the GPUs in C++, and serves only fake tensors on one
-            set_guard()
-
-    def captures() -> Any:  # transformers asks this in every forward
-        return (_told.get() is None or cuda.is_initialized()) and is_capturing()
-
-    stack.enter_context(mock.patch.object(cuda.graphs, "_cuda_isCurrentStreamCapturing", captures))
-    stack.enter_context(mock.patch.object(cuda, "_nvml_based_avail", asks_nvml))
-    stack.enter_context(mock.patch.object(core, "_cuda_getDeviceCount", counted))
-    stack.enter_context(mock.patch.object(core, "_ensureCUDADeviceGuardSet", guard_set))
-
-
-class _SharedPatches:
-    """In place while any thread is inside. Threads need not leave in the order that they came."""
-
-    def __init__(self) -> None:
-        self._lock, self._users, self._stack = threading.Lock(), 0, contextlib.ExitStack()
-
-    def __enter__(self) -> None:
-        with self._lock:
-            if not self._users:
-                _patch(self._stack)
-            self._users += 1
-
-    def __exit__(self, *_: object) -> None:
-        with self._lock:
-            self._users -= 1
-            if not self._users:
-                self._stack.close()
-
-
-_patches = _SharedPatches()
-
-
 @contextlib.contextmanager
 def driver_left_alone() -> Iterator[None]:
     """Holds in this thread, and in those that copy its context."""
@@ -97,12 +45,18 @@ def driver_left_alone() -> Iterator[None]:
         yield
         return
     told: set[str] = set()
-    token = _told.set(told)
+    replacements: dict[patches.Patch, patches.Replacement] = {
+        patches.USES_NVML: lambda _: not _is_asked_by_tracer(told),
+        patches.COUNT_GPUS: lambda count: 0 if _is_asked_by_tracer(told) else count(),
+        # It counts the GPUs in C++, and serves only fake tensors on one.
+        patches.SET_DEVICE_GUARD: lambda _: None,
+        # transformers asks this in every forward.
+        patches.IS_CAPTURING: lambda is_capturing: cuda.is_initialized() and is_capturing(),
+    }
     try:
-        with _patches:
+        with patches.applied(replacements):
             yield
     finally:
-        _told.reset(token)
         if _triton.__name__ in told:  # it caches the answer, which would disable Inductor's GPU kernels
             for function in vars(_triton).values():
                 if hasattr(function, "cache_clear"):

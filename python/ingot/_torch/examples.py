@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import inspect
 from collections.abc import Iterator, Mapping, Sequence
 from keyword import iskeyword
 from typing import Any
-from unittest import mock
 
 import torch
 from torch.export import Dim
@@ -90,10 +88,9 @@ def as_dynamic_shapes(leaves: Sequence[Any], dims: Sequence[Mapping[int, Any]]) 
     return dynamic_shapes
 
 
-@contextlib.contextmanager
-def keywords_named(module: torch.nn.Module, bound: inspect.BoundArguments, shapes: Any) -> Iterator[Any]:
+def name_keywords(module: torch.nn.Module, bound: inspect.BoundArguments, shapes: Any) -> Any:
     """PyTorch 2.11 takes no `dynamic_shapes` for a call in which **kwargs collects something. So `forward`
-    gets a signature that names those arguments. Gives the `dynamic_shapes` for it."""
+    gets a signature that names those arguments, until `preserved` ends. Gives the `dynamic_shapes` for it."""
     parameters = list(bound.signature.parameters.values())
     last = parameters.pop() if parameters else None
     names = bound.arguments.get(last.name, {}) if last and last.kind == last.VAR_KEYWORD else {}
@@ -103,8 +100,7 @@ def keywords_named(module: torch.nn.Module, bound: inspect.BoundArguments, shape
         or not names
         or not all(x.isidentifier() and not iskeyword(x) for x in names)
     ):
-        yield shapes
-        return
+        return shapes
     if isinstance(shapes, (list, tuple)) and len(shapes) == len(bound.arguments):
         shapes = dict(zip(bound.arguments, shapes, strict=True))
     if isinstance(shapes, Mapping) and last.name in shapes:
@@ -116,5 +112,5 @@ def keywords_named(module: torch.nn.Module, bound: inspect.BoundArguments, shape
     named: Any = functools.wraps(forward)(lambda *args, **kwargs: forward(*args, **kwargs))
     collected = [inspect.Parameter(name, last.KEYWORD_ONLY) for name in names]
     named.__signature__ = bound.signature.replace(parameters=parameters + collected)
-    with mock.patch.object(module, "forward", named):
-        yield shapes
+    module.forward = named
+    return shapes

@@ -13,16 +13,16 @@ import dataclasses
 import functools
 import inspect
 import re
+import sys
 import traceback
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
-from unittest import mock
 
 import sympy  # type: ignore[import-untyped]
 import torch
-from torch._decomp import decompositions
+from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.export import Dim, ExportedProgram
 from torch.fx.experimental import symbolic_shapes
 from torch.fx.experimental.proxy_tensor import get_proxy_mode
@@ -32,13 +32,14 @@ from torch.utils import _pytree as pytree
 from torch.utils._sympy.functions import IntTrueDiv, ToFloat
 
 from .._runtime.errors import CompileError, Error
+from . import patches
 from .aliasing import deciding_views, inputs_behind, is_copy
 from .examples import (
     as_dynamic_shapes,
     axis_specs,
     example_size,
-    keywords_named,
     laid_out,
+    name_keywords,
     smallest_size,
     stand_in,
 )
@@ -76,62 +77,49 @@ def conditions_of(branches: Sequence[Branch]) -> list[str]:
     return [python_text(condition) for condition in dict.fromkeys(map(Branch.condition, branches))]
 
 
+def _is_wrapping() -> bool:
+    """PyTorch 2.11 asks if each tensor that it wraps is empty. That sizes a storage, and decides nothing."""
+    code = FunctionalTensor.__new__.__code__
+    return any(frame.f_code is code for frame, _ in traceback.walk_stack(sys._getframe()))
+
+
 @contextlib.contextmanager
 def recorded_branches() -> Iterator[list[Branch]]:
     """Collects what traced code learns of sizes, or asserts of them."""
     branches: list[Branch] = []
-    evaluate: Any = ShapeEnv.evaluate_sym_node
-    expect: Any = SymNode.expect_true
-    prove: Any = symbolic_shapes._static_eval_sym_bool
 
     def is_traced(node: SymNode) -> bool:
         # Inside an operator the tracer is off, and nothing decided there reaches the graph.
-        return get_proxy_mode() is not None and bool(node.expr.free_symbols)
+        return get_proxy_mode() is not None and bool(node.expr.free_symbols) and not _is_wrapping()
 
-    # Behind bool(), int(), float(), __index__, hash() and guard_or_false().
-    def evaluated(shape_env: ShapeEnv, node: SymNode, *args: Any, **kwargs: Any) -> Any:
+    def evaluated(evaluate: Any, shape_env: ShapeEnv, node: SymNode, *args: Any, **kwargs: Any) -> Any:
         traced, value = is_traced(node), evaluate(shape_env, node, *args, **kwargs)
         if traced:
             branches.append(Branch(node, node.pytype(value)))
         return value
 
-    # Behind torch._check().
-    def expected(node: SymNode, file: str, line: int) -> Any:
+    def expected(expect: Any, node: SymNode, file: str, line: int) -> Any:
         branch = Branch(node, True)
         # `size ** 0.5` asserts that a float is not negative, which no guard could express.
         if is_traced(node) and not (node.expr.has(ToFloat, IntTrueDiv) and branch.is_settled()):
             branches.append(branch)
         return expect(node, file, line)
 
-    # Behind statically_known_true(), whose proofs assume that no size is 1.
-    def proved(condition: torch.SymBool) -> Any:
+    # PyTorch's proofs assume that no size is 1.
+    def proved(prove: Any, condition: torch.SymBool) -> Any:
         value = prove(condition)
         if value is not None and is_traced(condition.node):
             branches.append(Branch(condition.node, value))
         return value
 
-    with (
-        mock.patch.object(ShapeEnv, "evaluate_sym_node", evaluated),
-        mock.patch.object(SymNode, "expect_true", expected),
-        mock.patch.object(symbolic_shapes, "_static_eval_sym_bool", proved),
-    ):
+    with patches.applied({patches.EVALUATE: evaluated, patches.EXPECT: expected, patches.PROVE: proved}):
         yield branches
 
 
-@contextlib.contextmanager
-def mended_lstm() -> Iterator[None]:
+def _lstm_layer(original: Any, sequence: Any, initial: Sequence[Any], *args: Any, **kwargs: Any) -> Any:
     """PyTorch 2.11 traces an LSTM's final states with an axis too many, which changes what `h[-1]` is."""
-    original: Any = decompositions.one_layer_lstm
-
-    def layer(sequence: torch.Tensor, initial: Sequence[torch.Tensor], *args: Any, **kwargs: Any) -> Any:
-        outputs, final = original(sequence, initial, *args, **kwargs)
-        return outputs, tuple(state.reshape_as(like) for state, like in zip(final, initial, strict=True))
-
-    decompositions.one_layer_lstm = layer  # type: ignore[assignment]
-    try:
-        yield
-    finally:
-        decompositions.one_layer_lstm = original
+    outputs, final = original(sequence, initial, *args, **kwargs)
+    return outputs, tuple(state.reshape_as(like) for state, like in zip(final, initial, strict=True))
 
 
 @contextlib.contextmanager
@@ -143,21 +131,25 @@ def without_autocast() -> Iterator[None]:
 
 @contextlib.contextmanager
 def tracing() -> Iterator[None]:
-    with without_autocast(), mended_lstm():
+    with without_autocast(), patches.LSTM_LAYER.applied(_lstm_layer):
         yield
 
 
-def _without_branch(builtin: Any, symbolic: Any) -> Any:
-    """Python's `max` or `min`. It would compare floats that come from sizes, which no guard can."""
+def _min_max(original: Any, *args: Any, real_callable: Any, tensor_callable: Any, **kwargs: Any) -> Any:
+    """Python's `max` and `min` would compare floats that come from sizes, which no guard can."""
+    kinds = set(map(type, args))
+    if kwargs or torch.SymFloat not in kinds or not kinds <= {torch.SymFloat, torch.SymInt, float, int}:
+        return original(*args, real_callable=real_callable, tensor_callable=tensor_callable, **kwargs)
+    return functools.reduce(torch.sym_max if tensor_callable is torch.maximum else torch.sym_min, args)
 
-    def extreme(*args: Any, **kwargs: Any) -> Any:
-        items = args[0] if len(args) == 1 and isinstance(args[0], (list, tuple)) else args
-        kinds = set(map(type, items))
-        if kwargs or torch.SymFloat not in kinds or not kinds <= {torch.SymFloat, torch.SymInt, float, int}:
-            return builtin(*args, **kwargs)
-        return functools.reduce(symbolic, items)
 
-    return extreme
+def _trace_quietly(original: Any, *args: Any, **kwargs: Any) -> Any:
+    """On a branch that depends on data, PyTorch would print all that it has traced, and bury the error."""
+    try:
+        return original(*args, **kwargs)
+    except Exception as error:
+        vars(error).pop("partial_fx_graph", None)
+        raise
 
 
 def _is_tracer(file: str) -> bool:
@@ -259,14 +251,11 @@ class Export:
             sizes_as_integers(snapshot.namespaces.values() if any(self.dims) else ()) as comparisons,
             warnings.catch_warnings(),
             tracing(),
-            mock.patch("builtins.max", _without_branch(max, torch.sym_max)),
-            mock.patch("builtins.min", _without_branch(min, torch.sym_min)),
+            patches.applied({patches.MIN_MAX: _min_max, patches.TRACE: _trace_quietly}),
             whole_detection_operators(),
-            keywords_named(module, bound, dynamic_shapes) as dynamic_shapes,
-            # On a branch that depends on data, PyTorch prints all that it has traced, which buries the error.
-            mock.patch("torch.export._trace.print", create=True),
             recorded_branches() as branches,
         ):
+            dynamic_shapes = name_keywords(module, bound, dynamic_shapes)
             warnings.filterwarnings("ignore", "The tensor attributes? .* assigned during export")
             self.program = torch.export.export(
                 module,

@@ -6,10 +6,8 @@ import operator
 import re
 from pathlib import Path
 from typing import Any
-from unittest import mock
 
 import torch
-from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.export import ExportedProgram
 from torch.export.graph_signature import OutputKind
 from torch.fx import Node
@@ -18,13 +16,12 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 from .. import custom
 from .._core import graph as core
 from .._runtime.errors import CompileError
+from . import patches
 from .aliasing import explicit_aliases, mutates_visibly
 from .export import Branch, conditions_of, explained, recorded_branches, tracing
 from .nodes import aten as aten
 from .nodes import is_size as is_size
 from .nodes import nodes_of
-
-_FUNCTIONALIZATION = "torch._functorch._aot_autograd.functional_utils"
 
 # Arithmetic on floats that come from sizes is done on tensors of rank 0.
 FLOAT_ARITHMETIC: dict[Any, Any] = {
@@ -117,18 +114,6 @@ def decompositions() -> Any:
     return table
 
 
-def _unrecorded_wrapping(branches: list[Branch]) -> Any:
-    """PyTorch 2.11 asks if each tensor that it wraps is empty. That sizes a storage, and decides nothing."""
-    new: Any = FunctionalTensor.__new__
-
-    def wrap(*args: Any) -> Any:
-        count, tensor = len(branches), new(*args)
-        del branches[count:]
-        return tensor
-
-    return mock.patch.object(FunctionalTensor, "__new__", wrap)
-
-
 def lower(program: ExportedProgram) -> tuple[ExportedProgram, list[str]]:
     """The program in known operators, and the conditions on sizes that its decompositions need."""
     branches: list[Branch] = []
@@ -139,9 +124,8 @@ def lower(program: ExportedProgram) -> tuple[ExportedProgram, list[str]]:
             tracing(),
             explicit_aliases(program),
             # Comparing an output with its base would make the sides of a square example one symbol.
-            mock.patch(f"{_FUNCTIONALIZATION}.guard_or_false", statically_known_true, create=True),
+            patches.SAME_METADATA.applied(lambda _, condition: statically_known_true(condition)),
             recorded_branches() as branches,
-            _unrecorded_wrapping(branches),
         ):
             program = program.run_decompositions(decompositions())
     _refuse_state(program)

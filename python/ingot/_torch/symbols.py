@@ -4,27 +4,21 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
 import sys
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, NoReturn
-from unittest import mock
 
 import sympy  # type: ignore[import-untyped]
 import torch
 from torch.fx.experimental.proxy_tensor import get_proxy_mode
 
 from .._runtime.errors import CompileError
+from . import patches
 
 _TORCH = f"{Path(torch.__file__).parent}/"
-_RELATIONS = {
-    "__eq__": sympy.Eq,
-    "__ne__": sympy.Ne,
-    "__lt__": sympy.Lt,
-    "__le__": sympy.Le,
-    "__gt__": sympy.Gt,
-    "__ge__": sympy.Ge,
-}
+_RELATIONS = {"eq": sympy.Eq, "ne": sympy.Ne, "lt": sympy.Lt, "le": sympy.Le, "gt": sympy.Gt, "ge": sympy.Ge}
 
 
 def is_in_torch(file: str) -> bool:
@@ -32,9 +26,9 @@ def is_in_torch(file: str) -> bool:
     return file.startswith(_TORCH) and not file.startswith(f"{_TORCH}nn/modules/")
 
 
-def is_called_by_model() -> bool:
-    """Whether the function that asks was called by the code being traced, and not by the tracer."""
-    file = sys._getframe(2).f_code.co_filename
+def _is_called_by_model() -> bool:
+    """Whether the replacement that asks was called by the code being traced, and not by the tracer."""
+    file = sys._getframe(3).f_code.co_filename
     return not is_in_torch(file) and file != __file__ and get_proxy_mode() is not None
 
 
@@ -90,51 +84,45 @@ def _len(value: Any) -> Any:
 def sizes_as_integers(namespaces: Iterable[dict[str, Any]]) -> Iterator[list[Comparison]]:
     """`namespaces` are the globals of the model's code. PyTorch's own must still see the symbols."""
     found: list[Comparison] = []
-    original: dict[str, Callable[..., Any]] = dict(vars(torch.SymInt))
 
     def record(relation: Any, a: Any, b: Any, holds: Any) -> None:
         is_settled = isinstance(b, (int, torch.SymInt)) and not _expression(holds).free_symbols
         if is_settled and all(isinstance(x, int) or x.node.has_hint() for x in (a, b)):
             found.append(Comparison(relation, (a, int(b) if isinstance(b, bool) else b), bool(holds)))
 
-    def comparing(name: str) -> Callable[..., Any]:
-        def compare(a: torch.SymInt, b: Any) -> Any:
-            result = original[name](a, b)
-            if result is not NotImplemented and is_called_by_model():
-                record(_RELATIONS[name], a, b, result)
-            return result
+    def compare(relation: Any, original: Any, a: torch.SymInt, b: Any) -> Any:
+        result = original(a, b)
+        if result is not NotImplemented and _is_called_by_model():
+            record(relation, a, b, result)
+        return result
 
-        return compare
+    def choose(relation: Any, original: Any, a: torch.SymInt, b: Any) -> Any:
+        result = original(a, b)
+        if get_proxy_mode() is not None and isinstance(b, (int, torch.SymInt)):
+            for chosen, other in ((a, b), (b, a)):
+                if _expression(result) == _expression(chosen):
+                    record(relation, chosen, other, True)
+        return result
 
-    def choosing(name: str, relation: Any) -> Callable[..., Any]:
-        def choose(a: torch.SymInt, b: Any) -> Any:
-            result = original[name](a, b)
-            if get_proxy_mode() is not None and isinstance(b, (int, torch.SymInt)):
-                for chosen, other in ((a, b), (b, a)):
-                    if _expression(result) == _expression(chosen):
-                        record(relation, chosen, other, True)
-            return result
-
-        return choose
-
-    def truth(size: torch.SymInt) -> bool:
-        if is_called_by_model():
+    def truth(original: Any, size: torch.SymInt) -> bool:
+        if _is_called_by_model():
             record(sympy.Ne, size, 0, size != 0)
-        return bool(original["__bool__"](size))
+        return bool(original(size))
 
-    def text(size: torch.SymInt) -> str:
-        name = str(original["__repr__"](size))
-        return _Text(name) if is_called_by_model() and not name.isdigit() else name
+    def text(original: Any, size: torch.SymInt) -> str:
+        name = str(original(size))
+        return _Text(name) if _is_called_by_model() and not name.isdigit() else name
 
-    methods: dict[str, Any] = {name: comparing(name) for name in _RELATIONS} | {
-        "__bool__": truth,
-        "__repr__": text,
+    methods: dict[str, patches.Replacement] = {
+        **{name: functools.partial(compare, relation) for name, relation in _RELATIONS.items()},
+        "sym_max": functools.partial(choose, sympy.Ge),
+        "sym_min": functools.partial(choose, sympy.Le),
+        "bool": truth,
+        "repr": text,
     }
-    methods |= {
-        "__sym_max__": choosing("__sym_max__", sympy.Ge),
-        "__sym_min__": choosing("__sym_min__", sympy.Le),
-    }
-    with mock.patch.multiple(torch.SymInt, **methods), contextlib.ExitStack() as stack:
+    with contextlib.ExitStack() as stack:
+        for name, method in methods.items():
+            stack.enter_context(patches.SYMINT[name].applied(method))
         for namespace in namespaces:
             for name, function in (("isinstance", _isinstance), ("len", _len)):
                 if name not in namespace:

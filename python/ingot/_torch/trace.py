@@ -6,9 +6,9 @@ import dataclasses
 import functools
 import logging
 import os
+import threading
 from collections.abc import Mapping
 from typing import Any
-from unittest import mock
 
 import torch
 from torch.export import ExportedProgram
@@ -60,16 +60,20 @@ class Traced:
 def _load(path: str | os.PathLike[str]) -> ExportedProgram:
     if not os.path.isfile(path):
         raise FileError(f"cannot read '{os.fspath(path)}': there is no such file")
-    log = logging.getLogger("torch.export")  # it prints the traceback of each format that it tries
+    # PyTorch logs the traceback of each format that it tries.
+    log, thread = logging.getLogger("torch.export"), threading.get_ident()
+    log.addFilter(is_others := lambda record: record.thread != thread)
     try:
         # Given a path, PyTorch warns unless it ends in a lower-case ".pt2".
-        with mock.patch.object(log, "disabled", True), open(path, "rb") as file:
+        with open(path, "rb") as file:
             return torch.export.load(file)
     except Exception as error:
         raise FileError(
             f"cannot read '{os.fspath(path)}' as a program from torch.export.save: it is damaged, or from a "
             f"newer PyTorch than {torch.__version__}, or uses operators or classes that are not imported"
         ) from error
+    finally:
+        log.removeFilter(is_others)
 
 
 def _export(

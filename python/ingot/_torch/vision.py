@@ -7,11 +7,12 @@ from __future__ import annotations
 
 import contextlib
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
-from unittest import mock
 
 import torch
+
+from . import patches
 
 _library = torch.library.Library("ingot", "FRAGMENT")  # type: ignore[no-untyped-call]
 for _schema in (
@@ -34,29 +35,19 @@ torch.library.register_fake("ingot::batched_nms", _kept, lib=_library)
 torch.library.register_fake("ingot::multilevel_roi_align", _pooled, lib=_library)
 
 
-def _batched_nms(boxes: Any, scores: Any, idxs: Any, iou_threshold: float) -> Any:
+def _batched_nms(_: Any, boxes: Any, scores: Any, idxs: Any, iou_threshold: float) -> Any:
     return torch.ops.ingot.batched_nms(boxes, scores, idxs, iou_threshold)
 
 
 def _multiscale_roi_align(
-    features: Any, boxes: Any, size: Sequence[int], sampling_ratio: int, scales: Any, mapper: Any
+    _: Any, features: Any, boxes: Any, size: Sequence[int], sampling_ratio: int, scales: Any, mapper: Any
 ) -> Any:
     rois = sys.modules["torchvision.ops.poolers"]._convert_to_roi_format(boxes)
     return torch.ops.ingot.multilevel_roi_align(features, rois, mapper(boxes), scales, *size, sampling_ratio)
 
 
-@contextlib.contextmanager
-def whole_detection_operators() -> Iterator[None]:
-    replacements: dict[str, dict[str, Any]] = {
-        "torchvision.ops": {"batched_nms": _batched_nms},
-        # The last two serve a module that imported `batched_nms` by name.
-        "torchvision.ops.boxes": dict.fromkeys(
-            ["batched_nms", "_batched_nms_vanilla", "_batched_nms_coordinate_trick"], _batched_nms
-        ),
-        "torchvision.ops.poolers": {"_multiscale_roi_align": _multiscale_roi_align},
-    }
-    with contextlib.ExitStack() as stack:
-        for name, functions in replacements.items():
-            if name in sys.modules:  # a model that uses it has imported it
-                stack.enter_context(mock.patch.multiple(sys.modules[name], **functions))
-        yield
+def whole_detection_operators() -> contextlib.AbstractContextManager[None]:
+    if "torchvision.ops" not in sys.modules:  # a model that uses it has imported it
+        return contextlib.nullcontext()
+    replacements = dict.fromkeys(patches.BATCHED_NMS, _batched_nms)
+    return patches.applied({**replacements, patches.MULTISCALE_ROI_ALIGN: _multiscale_roi_align})

@@ -1,8 +1,10 @@
 """`ingot serve` as a program. Ray runs only in a network namespace that has nothing but loopback."""
 
 import argparse
+import ast
 import importlib.util
 import os
+import re
 import runpy
 import shutil
 import socket
@@ -141,3 +143,14 @@ def test_replicas_fit_the_devices():
     assert cluster.place("cpu", None, free) == (1, {"num_cpus": 1})
     with pytest.raises(ingot.DeviceError, match="for sm_80, but Ray finds no free GPU"):
         cluster.place("sm_80", 1, {"CPU": 2.0})
+
+
+def test_ray_still_opens_the_port_of_a_replica_through_the_name_that_is_patched():
+    """Ray is read, not imported: it takes its settings at import."""
+    need("ray")
+    source = Path(importlib.util.find_spec("ray").origin).with_name("serve") / "_private/replica.py"
+    calls = [node for node in ast.walk(ast.parse(source.read_text())) if isinstance(node, ast.Call)]
+    opening = [ast.unparse(call) for call in calls if re.search(r"add_\w*port", ast.unparse(call.func))]
+    assert [call for call in opening if "[::]:0" in call] == [
+        "add_port_to_grpc_server(self._server, '[::]:0')"
+    ]

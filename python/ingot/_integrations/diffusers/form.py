@@ -2,44 +2,32 @@
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
 import functools
 import re
-from collections.abc import Iterator
 from typing import Any
-from unittest import mock
 
 import torch
-import torch.export._trace
 from torch.export import Dim
 from torch.fx.experimental.symbolic_shapes import ConstraintViolationError
 from torch.utils import _pytree as pytree
 
 from ..._compile import compile_with
 from ..._runtime.model import Model
+from ..._torch import patches
 from .calls import Arguments, Calls
 from .ranges import Axis
 
 
-@contextlib.contextmanager
-def _whole_ranges() -> Iterator[None]:
+def _allow_whole_ranges(check: Any, *args: Any, **kwargs: Any) -> None:
     """torch.export refuses a range in which the U-Net's smallest level has a side of 1, or over which
     diffusers branches. Ingot does not rely on that check: it guards what the trace assumes."""
-    check = vars(torch.export._trace)["produce_guards_and_solve_constraints"]
-
-    def lenient(*args: Any, **kwargs: Any) -> None:
-        try:
-            check(*args, **kwargs)
-        except ConstraintViolationError as error:
-            complaints = re.findall(r"^  - .*", str(error), re.MULTILINE)
-            if not all(
-                re.search(r"satisfy the generated guard (\d+ <= |\S+ <= \d+$)", each) for each in complaints
-            ):
-                raise
-
-    with mock.patch("torch.export._trace.produce_guards_and_solve_constraints", lenient):
-        yield
+    try:
+        check(*args, **kwargs)
+    except ConstraintViolationError as error:
+        complaints = re.findall(r"^  - .*", str(error), re.MULTILINE)
+        if not all(re.search(r"satisfy the generated guard (\d+ <= |\S+ <= \d+$)", x) for x in complaints):
+            raise
 
 
 @dataclasses.dataclass(frozen=True)
@@ -79,7 +67,7 @@ class Form:
     def _range(self, axis: Axis) -> list[int]:
         return [-(-end >> axis.level) for end in self.dimensions[axis.dimension]]
 
-    @_whole_ranges()
+    @patches.CHECK_RANGES.applied(_allow_whole_ranges)
     def compile(self, module: torch.nn.Module, target: str, device: str | None) -> Model:
         dims: dict[str, Any] = {}
         formulas: dict[str, Any] = {}

@@ -21,6 +21,7 @@ from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
 from ..._runtime.nested import is_nested
+from ..._torch import patches
 from ..._torch.lower import decompositions
 from ..._torch.nodes import aten
 from . import nested
@@ -37,7 +38,7 @@ _KEPT_WHOLE = (
     aten.scaled_dot_product_attention.default,
 )
 
-nested.install()
+patches.JAGGED_ATTENTION.apply_for_good(nested.attention)
 
 
 def _decompositions() -> dict[Any, Any]:

@@ -6,12 +6,11 @@ one fits, it splits the tensors by their offsets, which breaks the graph. So its
 
 from __future__ import annotations
 
-import functools
 from typing import Any
 
 import torch
 from torch._dynamo import symbolic_convert
-from torch.nested._internal import ops, sdpa
+from torch.nested._internal import sdpa
 from torch.nested._internal.nested_tensor import nested_view_from_values_offsets
 
 from ..._runtime.arguments import OPEN
@@ -54,31 +53,26 @@ def _packed_attention(q: Any, k: Any, v: Any, is_causal: bool, scale: float | No
     ).transpose(1, 2)
 
 
-def install() -> None:
-    original: Any = ops.jagged_scaled_dot_product_attention  # type: ignore[attr-defined]
-
-    @functools.wraps(original)
-    def attention(
-        query: Any,
-        key: Any,
-        value: Any,
-        attn_mask: Any = None,
-        dropout_p: float = 0.0,
-        is_causal: bool = False,
-        scale: float | None = None,
-        enable_gqa: bool = False,
-    ) -> Any:
-        operands = query, key, value
-        if (
-            _is_traced_for_ingot()
-            and all(map(_is_packed, operands))
-            and query.shape[0] == key.shape[0] == value.shape[0]
-            and attn_mask is None
-            and not dropout_p
-            and not (torch.is_grad_enabled() and any(x.requires_grad for x in operands))
-        ):
-            q, k, v, _ = sdpa._autocast(*operands, None)
-            return _packed_attention(q, k, v, is_causal, scale)
-        return original(*operands, attn_mask, dropout_p, is_causal, scale, enable_gqa)
-
-    ops.jagged_scaled_dot_product_attention = attention  # type: ignore[attr-defined]
+def attention(
+    original: Any,
+    query: Any,
+    key: Any,
+    value: Any,
+    attn_mask: Any = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Any:
+    operands = query, key, value
+    if (
+        _is_traced_for_ingot()
+        and all(map(_is_packed, operands))
+        and query.shape[0] == key.shape[0] == value.shape[0]
+        and attn_mask is None
+        and not dropout_p
+        and not (torch.is_grad_enabled() and any(x.requires_grad for x in operands))
+    ):
+        q, k, v, _ = sdpa._autocast(*operands, None)
+        return _packed_attention(q, k, v, is_causal, scale)
+    return original(*operands, attn_mask, dropout_p, is_causal, scale, enable_gqa)

@@ -2,6 +2,7 @@
 
 from . import _core, custom, diffusers, layouts, packed
 from ._compile import compile
+from ._core.graph import Graph
 from ._operators import attention
 from ._runtime.errors import (
     CompileError,
@@ -12,7 +13,6 @@ from ._runtime.errors import (
     InternalError,
     WeightError,
 )
-from ._runtime.graph import Graph
 from ._runtime.model import Model, load
 from ._runtime.tensors import Tensor
 

@@ -127,36 +127,26 @@ def compile_with(
 
     The last three options are for tests: to skip the passes, pick candidates, or limit how many are timed.
     """
-    chosen = choose_target(target, option_text(precision), device)
+    precision = option_text(precision)
+    chosen = choose_target(target, precision, device)
     started = time.monotonic()
     graph, metadata, example = transcribe(source, args, kwargs, dynamic_shapes, dims, with_weights, chosen)
-    kept = _kept_layers(source, graph, option_text(precision), keep_fp32)
+    kept = _kept_layers(source, graph, precision, keep_fp32)
     # So that `ingot verify` can compile the source again in the same way.
-    recipe: dict[str, Any] = {
-        "precision": option_text(precision),
-        "keep_fp32": kept,
-        "remove_padding": bool(remove_padding),
-    }
+    recipe = {"precision": precision, "keep_fp32": kept, "remove_padding": bool(remove_padding)}
     metadata = {**metadata, **(notes or {}), "options": json.dumps(recipe)}
     if device is None:
         device = _device_of_examples(chosen, [*(args or ()), *(kwargs or {}).values()])
-    build_with = functools.partial(
-        build,
-        target=chosen,
-        device=option_text(device),
-        metadata=metadata,
-        optimize=optimize,
-        choose=choose,
-        dump=dump,
-        **recipe,
-    )
+    options = {**recipe, "optimize": optimize, "choose": choose, "dump": dump, "metadata": metadata}
+    build_with = functools.partial(build, target=chosen, device=option_text(device), **options)
+
     if not check or example is None or not with_weights:
         with progress() as report:
             return build_with(graph, progress=report, shortlist=shortlist)
 
     from ._torch.check import Check
 
-    with _running_pytorch(chosen), Check(example, option_text(precision), started) as comparison:
+    with _running_pytorch(chosen), Check(example, precision, started) as comparison:
         with progress() as report:
             model = comparison.alongside(
                 lambda waiting: build_with(graph, progress=waiting, shortlist=shortlist), report
@@ -200,16 +190,4 @@ def compile(
         check: Runs a module on the example inputs, and refuses it if the trace or the compiled model differs
             from it by more than rounding explains.
     """
-    return compile_with(
-        source,
-        args,
-        kwargs,
-        dynamic_shapes=dynamic_shapes,
-        dims=dims,
-        target=target,
-        precision=precision,
-        device=device,
-        keep_fp32=keep_fp32,
-        remove_padding=remove_padding,
-        check=check,
-    )
+    return compile_with(**locals())

@@ -10,7 +10,7 @@ import numpy as np
 from ._runtime import eager
 from ._runtime.arguments import band_of, count, number
 from ._runtime.errors import InputError
-from ._runtime.nested import is_nested, jagged_axis, nested_like, same_sequences, values_of
+from ._runtime.tensors import is_nested, jagged_axis, nested_like, same_sequences, values_of
 
 
 def call(name: str, arguments: dict[str, Any], device: Any, given: tuple[Any, ...] = ()) -> Any:

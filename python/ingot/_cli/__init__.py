@@ -12,7 +12,7 @@ from .. import _core
 from .._integrations.serve import command as serve
 from .._runtime.errors import Error
 from . import bench, compile, doctor, inspect, profile, run, verify
-from .text import shown_lines
+from .outputs import shown_lines
 
 _COMMANDS = {
     "compile": (compile, "compile a model into one .ingot file"),

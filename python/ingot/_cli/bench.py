@@ -9,7 +9,7 @@ from typing import Any
 
 from .._runtime.model import to_device
 from .arguments import add_timing, inputs_for, load_model, shapes_of
-from .text import print_json, shapes_text, shown
+from .outputs import print_json, shapes_text, shown
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

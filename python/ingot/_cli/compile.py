@@ -14,8 +14,7 @@ from .._compile import compile_with
 from .._runtime.errors import FileError
 from .._runtime.files import check_source, suffix_of
 from .arguments import add_compiling, add_json, add_repeated
-from .outputs import SOURCES, check_output
-from .text import bytes_text, print_json, shown, write_text
+from .outputs import SOURCES, bytes_text, check_output, print_json, shown, write_text
 
 _DUMP_SUFFIX = ".graph.txt"
 

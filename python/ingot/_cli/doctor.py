@@ -13,11 +13,11 @@ import numpy as np
 
 from .. import _core
 from .._compile import compile
+from .._core.graph import Graph
 from .._runtime.build import locate_nvrtc
 from .._runtime.errors import DeviceError, Error
-from .._runtime.graph import Graph
 from .arguments import add_json
-from .text import bytes_text, print_json, table
+from .outputs import bytes_text, print_json, table
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -14,8 +14,7 @@ from .._runtime.model import Model
 from .._tools import page
 from .._tools.contents import contents_of
 from .arguments import add_json, positive_integer
-from .outputs import MODELS, check_output
-from .text import bytes_text, print_json, shown, shown_lines, table, write_text
+from .outputs import MODELS, bytes_text, check_output, print_json, shown, shown_lines, table, write_text
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

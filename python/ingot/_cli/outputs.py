@@ -1,14 +1,18 @@
-"""Keeps a command from writing over a model, or over anything that it reads."""
+"""What commands write: text for terminals, JSON for programs, and never over a model or an input."""
 
 from __future__ import annotations
 
 import argparse
+import json
+import math
 import os
-from collections.abc import Collection, Iterable
+import shlex
+from collections.abc import Collection, Iterable, Sequence
+from typing import Any
 
 from .. import _core
 from .._runtime.errors import FileError
-from .._runtime.files import path_text, suffix_of
+from .._runtime.files import path_text, suffix_of, write_file
 from .._runtime.model import Model
 from .._runtime.tensor_files import split_input
 
@@ -37,3 +41,60 @@ def check_output(
             raise FileError(
                 f"'{path}' would replace '{each}', which this command reads; give {flag} another file"
             )
+
+
+def shown(text: str) -> str:
+    """With escapes for what would end the line or command a terminal, since a name may hold anything."""
+    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+
+
+def shown_lines(text: str) -> str:
+    return "\n".join(map(shown, text.split("\n")))
+
+
+def shell_word(word: str) -> str:
+    """One argument for bash or zsh, in printable characters."""
+    if word.isprintable():
+        return shlex.quote(word)
+    plain = (chr(b) if 32 <= b < 127 and chr(b) not in "'\\" else f"\\x{b:02x}" for b in word.encode())
+    return f"$'{''.join(plain)}'"
+
+
+def bytes_text(count: float) -> str:
+    for unit, size in (("GiB", 2**30), ("MiB", 2**20), ("KiB", 2**10)):
+        if count >= size:
+            return f"{count / size:.1f} {unit}"
+    return f"{count} bytes"
+
+
+def shapes_text(shapes: dict[str, list[int]]) -> str:
+    return shown(", ".join(f"{name} {shape}" for name, shape in shapes.items()))
+
+
+def table(rows: Sequence[Sequence[str]], right: Collection[int] = ()) -> str:
+    """`right` has the columns that align to the right."""
+    cells = [[shown(cell) for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    return "\n".join(
+        "  ".join(
+            (cell.rjust if i in right else cell.ljust)(widths[i]) for i, cell in enumerate(row)
+        ).rstrip()
+        for row in cells
+    )
+
+
+def _finite(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _finite(each) for key, each in value.items()}
+    if isinstance(value, (list, tuple)):
+        return [_finite(each) for each in value]
+    return None if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def print_json(report: Any) -> None:
+    """JSON has no infinity or NaN, so those become null."""
+    print(json.dumps(_finite(report), indent=2))
+
+
+def write_text(path: str | os.PathLike[str], text: str) -> None:
+    write_file(path, text.encode())

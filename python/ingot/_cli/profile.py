@@ -9,8 +9,7 @@ from typing import Any
 
 from .._tools.profiling import chrome_trace, profile_of
 from .arguments import add_timing, inputs_for, load_model, positive_integer, positive_number, shapes_of
-from .outputs import MODELS, check_output, files_read
-from .text import print_json, shapes_text, shown, table, write_text
+from .outputs import MODELS, check_output, files_read, print_json, shapes_text, shown, table, write_text
 
 _MOST_LAYERS = 3  # in a row of the table
 

@@ -9,8 +9,7 @@ import numpy as np
 
 from .._runtime.tensor_files import read_inputs, to_numpy, write_outputs
 from .arguments import add_running, load_model
-from .outputs import PROGRAMS, check_output, files_read
-from .text import print_json, shown
+from .outputs import PROGRAMS, check_output, files_read, print_json, shown
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

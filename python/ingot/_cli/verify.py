@@ -11,11 +11,10 @@ from typing import Any
 from .._runtime.errors import InputError
 from .._runtime.files import suffix_of
 from .._tools.diagnosis import Cure, Finding, diagnose
-from .._tools.errors import OutputError
 from .._tools.subject import Recipe, Subject
+from .._tools.values import OutputError
 from .arguments import add_compiling, add_repeated, add_running, inputs_for, positive_number, shapes_of
-from .outputs import SOURCES
-from .text import print_json, shapes_text, shell_word, shown, table
+from .outputs import SOURCES, print_json, shapes_text, shell_word, shown, table
 
 MISMATCH = 3  # the exit status
 _USUAL_SIZE = 8  # the reference runs on the CPU, where the largest shape could take many minutes
@@ -52,7 +51,7 @@ def _subject(options: argparse.Namespace) -> Subject:
         if options.source:
             raise InputError(f"'{options.model}' is a source itself; leave out --source")
         if suffix_of(options.model) == ".onnx" and importlib.util.find_spec("onnx"):
-            from .onnx_bounds import implied_bounds
+            from .._onnx.dims import implied_bounds
 
             bounds = implied_bounds(options.model, options.input, _sizes(options), bounds)
         return Subject.of_source(

@@ -1,4 +1,4 @@
-"""Has the C++ compiler make a model of a graph."""
+"""The builder, whose signatures are in _core/graph.pyi, and the call that makes a model of a graph."""
 
 from __future__ import annotations
 
@@ -12,7 +12,9 @@ from pathlib import Path
 from typing import Any
 
 from .. import _core
+from .._core.graph import Graph
 from . import model
+from .errors import CompileError
 from .model import Model
 
 Report = Callable[[str, int, int], None]
@@ -67,7 +69,28 @@ def choose_target(target: object, precision: str, device: object) -> str:
     return chosen
 
 
-def build(graph: _core.graph.Graph, /, **options: Any) -> Model:
+def build(graph: Graph, /, **options: Any) -> Model:
     """The options are those of `_core.compile`."""
     locate_nvrtc()
     return Model(_core.compile(graph, poison=model.poison, **options))
+
+
+def _with_own_errors(name: str, method: Callable[..., Any]) -> Callable[..., Any]:
+    """A catch-all overload cannot do this: nanobind would prefer it to converting an int to a Size."""
+
+    @functools.wraps(method)
+    def checked(self: Graph, /, *args: Any, **kwargs: Any) -> Any:
+        try:
+            return method(self, *args, **kwargs)
+        except TypeError as error:
+            raise CompileError(
+                f"Graph.{name} cannot take the arguments {args} and {kwargs}; see help(ingot.Graph.{name})"
+            ) from error
+
+    return checked
+
+
+for _name, _method in list(vars(Graph).items()):
+    if not _name.startswith("_"):
+        setattr(Graph, _name, _with_own_errors(_name, _method))
+Graph.__module__ = "ingot"

@@ -24,9 +24,8 @@ from typing import Any
 import numpy as np
 
 from .errors import CompileError, FileError, InputError
-from .nested import is_nested, jagged_axis, nested_like, same_sequences, values_of
 from .strides import Order, has_order, strides_for
-from .tensors import is_torch
+from .tensors import is_nested, is_torch, jagged_axis, nested_like, same_sequences, values_of
 
 Tree = dict[str, Any]
 

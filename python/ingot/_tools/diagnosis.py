@@ -13,9 +13,8 @@ from .._core.graph import Graph
 from .._runtime.errors import Error, is_overflow
 from .._runtime.model import Model
 from .._runtime.tensor_files import to_numpy
-from .errors import OutputError, compare
 from .subject import Recipe, Subject
-from .values import FLOAT16_MAX, Value, harmful, measure, suspects
+from .values import FLOAT16_MAX, OutputError, Value, compare, harmful, measure, suspects
 
 Result = TypeVar("Result")
 

@@ -116,7 +116,7 @@ class Check:
         self._streams = [torch.cuda.current_stream(each) for each in self._devices if each.type == "cuda"]
         self._default_device = torch.get_default_device()
         self._results: list[Any] = self._program.graph.output_node().args[0]
-        self._lock = tracer_lock()  # a module cannot be run while PyTorch traces another
+        self._lock = tracer_lock()  # another compile may trace this module, or set the same flags
         self._has_begun, self._stop = threading.Event(), threading.Event()
         self._traced: list[Any] | None = None
         self._calls: list[list[Any]] = []

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import inspect
 from collections.abc import Iterator, Mapping, Sequence
@@ -12,8 +13,9 @@ import torch
 from torch.export import Dim
 from torch.utils import _pytree as pytree
 
-from .._runtime.errors import CompileError
+from .._runtime.errors import CompileError, InputError
 from .._runtime.strides import Order, order_of, strides_for
+from .._runtime.tensors import is_nested, jagged_axis, same_sequences
 from .nodes import example_of
 
 
@@ -114,3 +116,42 @@ def name_keywords(module: torch.nn.Module, bound: inspect.BoundArguments, shapes
     named.__signature__ = bound.signature.replace(parameters=parameters + collected)
     module.forward = named
     return shapes
+
+
+@dataclasses.dataclass(frozen=True)
+class Jagged:
+    """Nested tensors among the examples. The module is traced on padded ones, and a pass packs the graph."""
+
+    axes: dict[int, int]  # by flat position among the inputs
+    name: str  # of the jagged dimension
+    offsets_type: torch.dtype
+
+
+def pad_examples(leaves: list[Any], specs: list[dict[int, Any]], dims: Mapping[str, Any]) -> Jagged | None:
+    """Replaces the nested tensors in `leaves`, and gives their entries of `specs` the same two `Dim`s."""
+    try:
+        axes = {i: jagged_axis(f"input {i}", x) for i, x in enumerate(leaves) if is_nested(x)}
+    except InputError as error:
+        raise CompileError(str(error)) from None
+    if not axes:
+        return None
+    first = leaves[min(axes)]
+    if not all(same_sequences(first, leaves[i]) for i in axes):
+        raise CompileError(
+            "the nested tensors have different offsets, and a model has one jagged dimension; take values "
+            "and offsets as separate inputs, and pass them to ingot.attention"
+        )
+    given = next((dim for i, axis in axes.items() if isinstance(dim := specs[i].get(axis), Dim)), None)
+    name = given.__name__ if given else "jagged"
+    longest = given.max if given else max(first.offsets().diff().tolist(), default=0)
+    match dims.get(name):
+        case (int(), int(most)):
+            longest = min(most, longest) if given else most
+    # PyTorch takes a jagged size to be at least 2 in comparisons, whatever the sequences' lengths.
+    length = Dim(name, min=2, max=max(longest, 3) if longest < 2**62 else None)
+    batch = next((specs[i][0] for i in axes if specs[i].get(0)), None)
+    for i, axis in axes.items():
+        shape = [2 if at == axis else size for at, size in enumerate(leaves[i].shape)]
+        leaves[i] = torch.empty(shape, dtype=leaves[i].dtype, device=leaves[i].device)
+        specs[i] = {**specs[i], 0: batch, axis: length}
+    return Jagged(axes, name, first.offsets().dtype)

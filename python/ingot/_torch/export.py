@@ -40,11 +40,11 @@ from .examples import (
     example_size,
     laid_out,
     name_keywords,
+    pad_examples,
     smallest_size,
     stand_in,
 )
 from .examples import stored_order as stored_order
-from .jagged import pad_examples
 from .sizes import Sizes, python_text
 from .snapshot import preserved
 from .symbols import is_in_torch, sizes_as_integers

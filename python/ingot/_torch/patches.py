@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import contextvars
+import dataclasses
 import functools
 import pkgutil
 import threading
@@ -33,17 +34,26 @@ def _min_max_in_dynamo(original: Any, *args: Any, **kwargs: Any) -> Any:
     return functools.reduce(torch.sym_max if is_max else torch.sym_min, args)
 
 
-class Patch:
-    """Dynamo, which reads the branches of torch.cond, cannot tell threads apart. It gets `in_dynamo`."""
+def _min_max_elsewhere(_: Any, *args: Any, real_callable: Any, tensor_callable: Any, **kwargs: Any) -> Any:
+    """torch.export replaces `max` in all threads, where `max(tensor)` would then fail."""
+    return real_callable(*args, **kwargs)
 
-    def __init__(self, owner: str, name: str, in_dynamo: Replacement = _unchanged) -> None:
-        self.owner, self.name, self._in_dynamo, self._users = owner, name, in_dynamo, 0
-        self._replacement = contextvars.ContextVar[Replacement](name)
+
+@dataclasses.dataclass(eq=False)
+class Patch:
+    owner: str
+    name: str
+    elsewhere: Replacement = _unchanged  # for the other threads
+    in_dynamo: Replacement = _unchanged  # it reads the branches of torch.cond, and cannot tell threads apart
+
+    def __post_init__(self) -> None:
+        self._users = 0
+        self._replacement = contextvars.ContextVar[Replacement](self.name)
 
     def _dispatcher(self, original: Any) -> Any:
         def dispatch(*args: Any, **kwargs: Any) -> Any:
             is_read = torch.compiler.is_dynamo_compiling()
-            chosen = self._in_dynamo if is_read else self._replacement.get(_unchanged)
+            chosen = self.in_dynamo if is_read else self._replacement.get(self.elsewhere)
             return chosen(original, *args, **kwargs)
 
         return dispatch
@@ -104,7 +114,7 @@ SYMINT = {
 }
 
 # Parts of torch.export.
-MIN_MAX = Patch("torch._export.non_strict_utils", "_tensor_min_max", _min_max_in_dynamo)
+MIN_MAX = Patch("torch._export.non_strict_utils", "_tensor_min_max", _min_max_elsewhere, _min_max_in_dynamo)
 TRACE = Patch("torch.export._trace", "_non_strict_export")
 CHECK_RANGES = Patch("torch.export._trace", "produce_guards_and_solve_constraints")
 SAME_METADATA = Patch("torch._functorch._aot_autograd.functional_utils", "guard_or_false")

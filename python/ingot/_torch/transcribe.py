@@ -20,9 +20,8 @@ from .._core import graph as core
 from .._runtime import structure
 from .._runtime.errors import CompileError, Error
 from .._runtime.tensors import lend
-from .examples import stored_order
+from .examples import Jagged, stored_order
 from .export import Export
-from .jagged import Jagged
 from .lower import FLOAT_ARITHMETIC, IGNORED, custom_name, layer_of, source_of
 from .nodes import aten, branch_of, is_size
 from .sizes import Sizes, UnsupportedSizeError, python_text

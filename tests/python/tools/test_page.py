@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import ingot
-from ingot._cli.text import shell_word
+from ingot._cli.outputs import shell_word
 from ingot._tools.folding import fold, fold_echoes
 from small_graphs import affine_graph
 

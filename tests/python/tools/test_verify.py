@@ -10,7 +10,7 @@ from onnx import helper, numpy_helper
 
 import ingot
 from backends import AMPERE, HOPPER
-from ingot._tools.errors import compare
+from ingot._tools.values import compare
 from small_graphs import affine_graph, affine_weights
 
 WIDTH, DEPTH = 16, 5

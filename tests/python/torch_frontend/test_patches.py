@@ -217,9 +217,10 @@ def test_another_thread_gets_the_originals_during_a_trace():
     ops = pytest.importorskip("torchvision.ops")
     boxes = torch.tensor([[0.0, 0, 2, 2], [0, 0, 2, 2], [5, 5, 6, 6]])
     scores, classes = torch.tensor([1.0, 3, 2]), torch.zeros(3, dtype=torch.int64)
-    environment = ShapeEnv()
+    environment, layer = ShapeEnv(), nn.ReLU()
 
     def elsewhere():
+        assert max(scores) == 3 and layer(scores).equal(scores)
         size = environment.create_unbacked_symint()
         return ops.batched_nms(boxes, scores, classes, 0.5).tolist(), type(repr(size))
 

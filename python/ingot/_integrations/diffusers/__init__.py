@@ -12,10 +12,9 @@ import transformers
 
 from ..._runtime.errors import CompileError
 from .architecture import is_patched
-from .calls import Calls, ControlNetCalls, DecoderCalls, EncoderCalls, TextCalls, UNetCalls
+from .calls import Calls, ControlNetCalls, DecoderCalls, EncoderCalls, Ranges, TextCalls, UNetCalls
 from .library import Library
 from .part import Component, Part
-from .ranges import Ranges
 
 log = logging.getLogger("ingot")
 

@@ -15,8 +15,7 @@ from torch.utils import _pytree as pytree
 from ..._compile import compile_with
 from ..._runtime.model import Model
 from ..._torch import patches
-from .calls import Arguments, Calls
-from .ranges import Axis
+from .calls import Arguments, Axis, Calls
 
 
 def _allow_whole_ranges(check: Any, *args: Any, **kwargs: Any) -> None:

@@ -20,7 +20,7 @@ from torch.fx._lazy_graph_module import _LazyGraphModule
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
-from ..._runtime.nested import is_nested
+from ..._runtime.tensors import is_nested
 from ..._torch import patches
 from ..._torch.lower import decompositions
 from ..._torch.nodes import aten

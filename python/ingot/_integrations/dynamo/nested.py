@@ -14,7 +14,7 @@ from torch.nested._internal import sdpa
 from torch.nested._internal.nested_tensor import nested_view_from_values_offsets
 
 from ..._runtime.arguments import OPEN
-from ..._runtime.nested import is_nested, values_of
+from ..._runtime.tensors import is_nested, values_of
 from ..._torch.operators import call_operator
 
 

@@ -13,6 +13,7 @@ import numpy as np
 from process_memory import device_mb
 
 import ingot
+from ingot._runtime.model import plan_of
 
 SHAPES = 200  # enough to fill the cache of graphs
 
@@ -43,7 +44,7 @@ def main() -> None:
     model = ingot.load(options.model, "cuda:0")
     for _ in range(SHAPES):
         sizes = {name: random.randint(*bounds) for name, bounds in model.dims.items()}
-        shapes = model._engine.input_shapes(sizes)
+        shapes = plan_of(model).input_shapes(sizes)
         model.run([np.ones(shape, port.dtype) for port, shape in zip(model.inputs, shapes, strict=True)])
     planned = (model.memory.weights + model.memory.arena) / 1e6
     rest = device_mb() - context - planned

@@ -1,4 +1,4 @@
-"""Every name of PyTorch's and torchvision's that Ingot replaces, and the one way in which it does so.
+"""Every name in PyTorch's and torchvision's modules and classes that Ingot replaces, and how it does so.
 
 While any thread uses a patch, a dispatcher stands in the name's place. It calls the replacement in that
 thread, and the original in all others. tests/python/torch_frontend/test_patches.py has a case for each.

@@ -135,6 +135,14 @@ def test_the_cache_of_parts_is_not_used_under_a_custom_rule(said, monkeypatch):
     assert compiles() and compiles()
 
 
+def test_pytorch_still_moves_a_module_through_the_method_that_a_part_replaces():
+    layer, calls = torch.nn.Linear(2, 2), []
+    vars(layer)["_apply"] = lambda function, recurse=True: calls.append(function) or layer
+    layer.to(torch.float64).half().cpu()
+    torch.nn.Sequential(layer).half()
+    assert len(calls) == 4 and layer.weight.dtype == torch.float32
+
+
 def test_a_write_is_seen_through_any_container():
     layer = torch.nn.Linear(2, 2)
     layer.nested = ({"sizes": [1, [2]]}, types.SimpleNamespace(gain=1.0))

@@ -69,7 +69,7 @@ nb::object empty(const Engine& engine, const std::string& type, const std::vecto
     const HostTensor tensor = HostTensor::allocate(dtype, shape);
     return lend(view_of(tensor), tensor.data);
   }
-  const gpu::Memory memory = device->allocate(bytes_for(dtype, runtime::count_elements(shape)));
+  const gpu::Memory memory = device->allocate(bytes_for(dtype, count_elements(shape)));
   return lend({std::bit_cast<void*>(memory.address), dtype, shape, {}, device->ordinal()}, memory.owner,
               is_on_hip(engine));
 }

@@ -108,8 +108,7 @@ HostTensor to_host_tensor(nb::handle tensor, bool borrows) {
   if (view.device != TensorView::kHost) {
     fail(ErrorKind::Input, "a value is on GPU {}; move it to the host", view.device);
   }
-  if (view.data == nullptr && runtime::count_elements(view.shape) != 0)
-    fail(ErrorKind::Input, "a value has no data");
+  if (view.data == nullptr && count_elements(view.shape) != 0) fail(ErrorKind::Input, "a value has no data");
   if (borrows && view.data != nullptr && runtime::is_dense(view)) {
     const auto owner = std::make_shared<nb::ndarray<nb::ro>>(borrowed.arrays.front());
     return {view.dtype, view.shape, {owner, view.data}};

@@ -52,8 +52,7 @@ class RelationRule {
     if (keeps_indices && arguments.size() == 2) {
       if (const auto index = of_indices(step, arguments[0], arguments[1])) return *index;
     }
-    return std::all_of(arguments.begin(), arguments.end(), is_same) ? Relation::Same
-                                                                    : of_faults(step, arguments);
+    return std::ranges::all_of(arguments, is_same) ? Relation::Same : of_faults(step, arguments);
   }
 
  private:

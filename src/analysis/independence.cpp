@@ -28,10 +28,6 @@ passes::Known identity_of(Reduction kind, DType dtype) {
   return kind == Reduction::Min ? passes::Known(-passes::kHidden) : std::nullopt;
 }
 
-bool has_axis(const std::vector<int>& axes, int axis) {
-  return std::count(axes.begin(), axes.end(), axis) > 0;
-}
-
 }  // namespace
 
 Independence::Independence(const Graph& graph, Premise premise) : premise_(std::move(premise)) {
@@ -244,11 +240,11 @@ Fact Independence::along(const Node& node, const std::vector<int>& axes) const {
   std::vector<Value> inputs = node.inputs;
   if (node.is<op::Convolution>()) inputs.pop_back();
   for (const Value& input : inputs) {
-    for (const Factor& factor : facts_.at(input).factors) require(!has_axis(axes, factor.axis));
+    for (const Factor& factor : facts_.at(input).factors) require(!contains(axes, factor.axis));
   }
   Fact fact{.everywhere = level_after(node)};
   for (int axis = 0; axis < node.rank(); ++axis) {
-    if (has_axis(axes, axis)) continue;
+    if (contains(axes, axis)) continue;
     for (const Factor& factor : common(inputs, axis)) fact.add(factor);
   }
   return fact;
@@ -266,7 +262,7 @@ Fact Independence::of_reduce(const Node& node) const {
   for (const PlacedFactor& factor : x.factors) {
     const bool adds_nothing =
         factor.role == Role::Length && identity && factor.at_padding.effect.exact() == identity;
-    if (!has_axis(reduce.axes, factor.axis)) {
+    if (!contains(reduce.axes, factor.axis)) {
       fact.add(factor);
     } else if (!is_trivial && !adds_nothing && !(takes_largest && softmax_ignores(factor))) {
       require(reduce.kind == Reduction::Sum && input.dtype == DType::I64 && holds_flags(input));
@@ -282,7 +278,7 @@ Fact Independence::of_softmax(const Node& node) const {
   Fact fact;
   for (const PlacedFactor& factor : x.factors) {
     fact.add(factor);
-    if (!has_axis(norm.axes, factor.axis)) continue;
+    if (!contains(norm.axes, factor.axis)) continue;
     require(norm.axes.size() == 1 && x.on(factor.axis).size() == 1 && softmax_ignores(factor));
     if (norm.kind == op::Normalize::Kind::Softmax) fact.factors.back().at_padding = {{0}};
   }

@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <cmath>
 #include <cstring>
+#include <new>
+#include <numeric>
 
 #include "base/format.h"
 
@@ -19,9 +21,10 @@ bool holds_values_of(const TypeTraits& wide, const TypeTraits& narrow) {
   return has_range && wide.digits >= narrow.digits;
 }
 
-// A 16-bit float, by the number of its fraction bits.
+// A float of 16 bits.
 struct SmallFloat {
   int fraction_bits;
+  explicit SmallFloat(DType type) : fraction_bits(traits_of(type).digits - 1) {}
   int bias() const { return (1 << (14 - fraction_bits)) - 1; }
   int infinity() const { return 0x7FFF >> fraction_bits << fraction_bits; }
 
@@ -44,8 +47,6 @@ struct SmallFloat {
     return sign | std::min(((exponent + bias() - 1) << fraction_bits) + units, infinity());
   }
 };
-
-SmallFloat small_float(DType type) { return {traits_of(type).digits - 1}; }
 
 template <class T>
 T load_element(const HostTensor& tensor, int64_t index) {
@@ -104,15 +105,40 @@ std::optional<int64_t> checked_bytes_for(DType type, const std::vector<int64_t>&
   return bytes_for(type, elements);
 }
 
+int64_t count_elements(const std::vector<int64_t>& shape) {
+  return std::accumulate(shape.begin(), shape.end(), int64_t{1}, std::multiplies<>());
+}
+
+std::vector<int64_t> dense_strides(const std::vector<int64_t>& shape, const std::vector<int>& order) {
+  std::vector<int64_t> strides(shape.size());
+  int64_t stride = 1;
+  for (size_t i = shape.size(); i-- > 0;) {
+    const size_t axis = order.empty() ? i : order[i];
+    strides[axis] = stride;
+    stride *= shape[axis];
+  }
+  return strides;
+}
+
+int64_t HostTensor::elements() const { return count_elements(shape); }
+
+HostTensor HostTensor::allocate(DType dtype, std::vector<int64_t> shape) {
+  constexpr std::align_val_t kAlignment{64};
+  HostTensor tensor{dtype, std::move(shape), nullptr};
+  tensor.data = {::operator new(static_cast<size_t>(tensor.bytes()), kAlignment),
+                 [](void* data) { ::operator delete(data, kAlignment); }};
+  return tensor;
+}
+
 double load_float(const HostTensor& tensor, int64_t index) {
-  if (is_half(tensor.dtype)) return small_float(tensor.dtype).decode(load_element<uint16_t>(tensor, index));
+  if (is_half(tensor.dtype)) return SmallFloat(tensor.dtype).decode(load_element<uint16_t>(tensor, index));
   return tensor.dtype == DType::F32 ? load_element<float>(tensor, index)
                                     : load_element<double>(tensor, index);
 }
 
 void store_float(const HostTensor& tensor, int64_t index, double value) {
   if (is_half(tensor.dtype)) {
-    static_cast<uint16_t*>(tensor.data.get())[index] = small_float(tensor.dtype).encode(value);
+    static_cast<uint16_t*>(tensor.data.get())[index] = SmallFloat(tensor.dtype).encode(value);
   } else if (tensor.dtype == DType::F32) {
     static_cast<float*>(tensor.data.get())[index] = static_cast<float>(value);
   } else {

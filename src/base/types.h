@@ -1,4 +1,4 @@
-// What each element type is. Code asks this table, and never compares the values of DType by order.
+// Element types, and tensors of them. Code asks the table of traits, and never orders the values of DType.
 #pragma once
 
 #include <array>
@@ -55,6 +55,10 @@ constexpr int64_t wrap_integer(DType type, int64_t value) {
 
 // PyTorch's type promotion: a float over an integer, and otherwise the narrowest type that holds both.
 DType promote(DType a, DType b);
+
+int64_t count_elements(const std::vector<int64_t>& shape);
+// `order` lists the axes from outermost to innermost; empty means row-major.
+std::vector<int64_t> dense_strides(const std::vector<int64_t>& shape, const std::vector<int>& order = {});
 
 Size bytes_for(DType type, const Size& elements);
 // Nothing if a size is negative, or the result overflows.

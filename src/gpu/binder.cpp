@@ -74,8 +74,7 @@ LaunchForm::LaunchForm(const plan::Launch& source, Function loaded, SizeTable& t
 }
 
 bool Binder::has_blocks(const LaunchForm& form) {
-  return std::all_of(form.grid.begin(), form.grid.end(),
-                     [&](SizeTable::Slot blocks) { return sizes[blocks] > 0; });
+  return std::ranges::all_of(form.grid, [&](SizeTable::Slot blocks) { return sizes[blocks] > 0; });
 }
 
 const EncodedMap& Binder::encode(const TensorMapShape& shape) {

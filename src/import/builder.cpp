@@ -7,8 +7,7 @@
 
 namespace ingot {
 
-using ir::Fn;
-using ir::Term;
+using ir::Fn, ir::Term;
 
 namespace {
 

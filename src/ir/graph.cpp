@@ -52,8 +52,7 @@ void verify_symbols(const Graph& graph, const Size& size) {
   if (size.is_constant()) return;
   for (const Symbol& symbol : size.symbols()) {
     const auto counts = [&](const Counted& counted) { return counted.symbol == symbol; };
-    if (std::find(graph.symbols.begin(), graph.symbols.end(), symbol) == graph.symbols.end() &&
-        std::none_of(graph.counted.begin(), graph.counted.end(), counts)) {
+    if (!contains(graph.symbols, symbol) && std::ranges::none_of(graph.counted, counts)) {
       refuse("dimension '{}' ({} to {}) is not one of this graph's", symbol.name, symbol.min, symbol.max);
     }
   }
@@ -81,8 +80,7 @@ Value make_node(Node node) {
   if (node.layers.empty()) node.layers = current_layers;
   const LayerScope scope(node.layers);
   const std::vector<Value> operands = node.operands();
-  if (std::count(operands.begin(), operands.end(), nullptr) > 0)
-    refuse("{} lacks an input", name_of(node.op));
+  if (std::ranges::count(operands, nullptr) > 0) refuse("{} lacks an input", name_of(node.op));
   check(node);
   const std::vector<Size> sizes = sizes_in(node);
   node.is_constant = !node.is<op::Input>() && std::all_of(sizes.begin(), sizes.end(), [](const Size& x) {
@@ -93,7 +91,7 @@ Value make_node(Node node) {
 
 void add_layers(std::vector<std::string>& layers, const std::vector<std::string>& more) {
   for (const std::string& layer : more) {
-    if (std::find(layers.begin(), layers.end(), layer) == layers.end()) layers.push_back(layer);
+    if (!contains(layers, layer)) layers.push_back(layer);
   }
 }
 

@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "base/condition.h"
+#include "base/contains.h"
 #include "ir/ops.h"
 
 namespace ingot::ir {

@@ -48,8 +48,7 @@ std::string print_primitive(const Node& node, const Names& names) {
       [](const std::array<int64_t, 2>& pair) { return formatted("[{}, {}]", pair[0], pair[1]); },
       [](const std::vector<double>& values) {
         std::vector<std::string> texts(values.size());
-        std::transform(values.begin(), values.end(), texts.begin(),
-                       [](double x) { return formatted("{}", x); });
+        std::ranges::transform(values, texts.begin(), [](double x) { return formatted("{}", x); });
         return formatted("[{}]", join(texts, ", "));
       },
       [](op::Normalize::Kind kind) { return to_string(kind); },

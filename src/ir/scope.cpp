@@ -8,17 +8,6 @@ namespace {
 
 thread_local Graph* current_graph = nullptr;
 
-std::vector<std::string> as_layers(const std::string& layer) {
-  return layer.empty() ? std::vector<std::string>{} : std::vector{layer};
-}
-
-bool is_counted(const Graph& graph, const Size& size) {
-  const std::vector<Symbol> symbols = size.symbols();
-  return std::any_of(graph.counted.begin(), graph.counted.end(), [&](const Counted& counted) {
-    return std::find(symbols.begin(), symbols.end(), counted.symbol) != symbols.end();
-  });
-}
-
 // Bounds often cannot show it, and a check on the device costs two launches. So one short range is tried out.
 bool holds_throughout(const Condition& condition) {
   constexpr int64_t kMostTried = 1 << 17;
@@ -47,9 +36,15 @@ void add_check(Graph& graph, const Guard& guard) {
 }  // namespace
 
 Scope::Scope(Graph& graph, const std::string& layer)
-    : layer_(as_layers(layer)), outer_(std::exchange(current_graph, &graph)) {}
+    : layer_(layer.empty() ? std::vector<std::string>{} : std::vector{layer}),
+      outer_(std::exchange(current_graph, &graph)) {}
 Scope::~Scope() { current_graph = outer_; }
 Graph& Scope::graph() { return *current_graph; }
+
+bool is_counted(const Graph& graph, const Size& size) {
+  return std::ranges::any_of(graph.counted,
+                             [&](const Counted& x) { return contains(size.symbols(), x.symbol); });
+}
 
 void add_guard(Graph& graph, const Guard& guard) {
   if (guard.condition.always()) return;

@@ -21,6 +21,8 @@ class Scope {
   Graph* outer_;
 };
 
+bool is_counted(const Graph& graph, const Size& size);  // whether it depends on the data
+
 // Refuses the graph if the condition never holds, and has each call check it unless it always does.
 void add_guard(Graph& graph, const Guard& guard);
 // The same for the current layer. `text` states the condition: "seq <= 512".

@@ -10,10 +10,7 @@ namespace {
 // A term of lower standing changes the type of a result only if it is of a higher kind.
 enum class Standing { Number, RankZero, Tensor };
 
-int kind_of(DType dtype) {
-  if (dtype == DType::Bool) return 0;
-  return is_float(dtype) ? 2 : 1;
-}
+int kind_of(DType dtype) { return is_float(dtype) ? 2 : is_integer(dtype) ? 1 : 0; }
 
 // Whether F16 and BF16 both hold it.
 bool is_exact_in_halves(const Scalar& scalar) {

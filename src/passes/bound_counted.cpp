@@ -54,16 +54,11 @@ class Bounder {
   }
 
  private:
-  const Counted* find(const Symbol& symbol) const {
-    const auto found = std::find_if(graph_.counted.begin(), graph_.counted.end(),
-                                    [&](const Counted& each) { return each.symbol == symbol; });
-    return found == graph_.counted.end() ? nullptr : &*found;
+  const Counted& counted_as(const Size& symbol) const {
+    return *std::ranges::find(graph_.counted, symbol.symbols()[0], &Counted::symbol);
   }
 
-  bool is_counted(const Size& size) const {
-    const std::vector<Symbol> symbols = size.symbols();
-    return std::any_of(symbols.begin(), symbols.end(), [&](const Symbol& x) { return find(x) != nullptr; });
-  }
+  bool is_counted(const Size& size) const { return ir::is_counted(graph_, size); }
 
   Axes counted_axes(const Shape& shape, Axes among) const {
     std::erase_if(among, [&](int axis) { return !is_counted(shape[axis]); });
@@ -74,7 +69,7 @@ class Bounder {
   Size limit(const Size& size, bool upper) const {
     if (!is_counted(size)) return size;
     const auto parts = parts_of(size);
-    if (!parts) return upper ? limit(find(size.symbols()[0])->bound, true) : 0;
+    if (!parts) return upper ? limit(counted_as(size).bound, true) : 0;
     const auto& [kind, a, b] = *parts;
     if (kind == SizeParts::Kind::Sum) return limit(a, upper) + limit(b, upper);
     if (kind == SizeParts::Kind::Min) return min(limit(a, upper), limit(b, upper));
@@ -98,7 +93,7 @@ class Bounder {
   Term actual(const Size& size) const {
     if (!is_counted(size)) return size;
     const auto parts = parts_of(size);
-    if (!parts) return replacements_.at(find(size.symbols()[0])->count);
+    if (!parts) return replacements_.at(counted_as(size).count);
     constexpr std::array kFunctions{Fn::Add, Fn::Mul, Fn::FloorDiv, Fn::Min, Fn::Max};
     return call(kFunctions.at(static_cast<size_t>(parts->kind)), {actual(parts->a), actual(parts->b)});
   }

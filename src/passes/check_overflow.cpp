@@ -27,8 +27,7 @@ void add_remedies(const Value& x, const Users& users, std::vector<std::string>& 
   for (const Value& user : users.of(x)) {
     if (user && only_copies(*user) && user->epilogue.expr.empty()) {
       add_remedies(user, users, layers);
-    } else if (user && factors_of(*user) > 0 && !user->layers.empty() &&
-               std::find(user->inputs.begin(), user->inputs.end(), x) != user->inputs.end()) {
+    } else if (user && factors_of(*user) > 0 && !user->layers.empty() && contains(user->inputs, x)) {
       add_layers(layers, {user->layers.front()});
     }
   }

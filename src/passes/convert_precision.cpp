@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "base/format.h"
+#include "ir/rules.h"
 #include "passes/layer_patterns.h"
 #include "passes/passes.h"
 #include "passes/rewrite.h"
@@ -14,8 +15,6 @@ namespace ingot::passes {
 using namespace ir;
 
 namespace {
-
-bool is_convertible(DType dtype) { return is_half(dtype) || dtype == DType::F32; }
 
 class Converter {
  public:
@@ -30,7 +29,7 @@ class Converter {
     if (old->is<op::Custom>()) {  // its code is written for its types
       for (size_t i = 0; i < node.inputs.size(); ++i)
         node.inputs[i] = converted(node.inputs[i], old->inputs[i]->dtype);
-    } else if (is_convertible(node.dtype)) {
+    } else if (computed_as(node.dtype) == DType::F32) {
       const bool is_exempt = wide_.exempt.contains(old), is_exact = wide_.exact.contains(old);
       const DType operands = is_exempt ? DType::F32 : is_exact ? old->dtype : dtype_;
       // Attention gives means of its values, and its fast kernels store them in the same type.

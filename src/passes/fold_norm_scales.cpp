@@ -3,6 +3,7 @@
 // It assumes that the scale and shift are finite, and the same for every row.
 #include <algorithm>
 
+#include "ir/rules.h"
 #include "passes/passes.h"
 #include "passes/rewrite.h"
 #include "passes/views.h"
@@ -28,13 +29,11 @@ bool ends_product(const Value& x, const Users& users, int depth = 6) {
   });
 }
 
-bool is_narrow_float(DType dtype) { return is_half(dtype) || dtype == DType::F32; }
-
 bool is_float_cast(const Value& x) {
   const auto* pointwise = x ? x->as<op::Pointwise>() : nullptr;
-  return pointwise != nullptr && is_narrow_float(x->dtype) && x->inputs.size() == 1 &&
+  return pointwise != nullptr && mixes(x->dtype, DType::F32) && x->inputs.size() == 1 &&
          std::all_of(pointwise->expr.steps.begin(), pointwise->expr.steps.end(), [](const Step& step) {
-           return (step.fn == Fn::Operand || step.fn == Fn::Cast) && is_narrow_float(step.dtype);
+           return (step.fn == Fn::Operand || step.fn == Fn::Cast) && mixes(step.dtype, DType::F32);
          });
 }
 
@@ -66,8 +65,7 @@ std::vector<Value> readers_of(const ScaledNorm& found, const Users& users) {
       } else if (user->is<op::MatMul>() && x->rank() == 2 && user->inputs[1]->is_constant) {
         // A table that is tied to an embedding would be held twice.
         const std::vector<Value>& sharers = users.of(user->inputs[1]);
-        if (!std::all_of(sharers.begin(), sharers.end(),
-                         [](const Value& each) { return each && each->is<op::MatMul>(); }))
+        if (!std::ranges::all_of(sharers, [](const Value& each) { return each && each->is<op::MatMul>(); }))
           return {};
         linears.push_back(user);
       } else if (x->rank() != 2 || !user->is<op::Pointwise>() || !ends_product(user, users) ||

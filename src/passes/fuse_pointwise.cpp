@@ -27,10 +27,9 @@ std::unordered_map<Value, Value> find_roots(const Graph& graph) {
     if (!node->is<op::Pointwise>()) continue;
     const std::vector<Value>& next = users.of(node);
     const Value root = root_of(next[0]);
-    const bool joins =
-        root && (root->is_constant == node->is_constant || node->inputs.empty()) &&
-        std::all_of(next.begin(), next.end(), [&](const Value& user) { return root_of(user) == root; }) &&
-        ++sizes[root] < kMostNodes;
+    const bool joins = root && (root->is_constant == node->is_constant || node->inputs.empty()) &&
+                       std::ranges::all_of(next, [&](const Value& user) { return root_of(user) == root; }) &&
+                       ++sizes[root] < kMostNodes;
     roots[node] = joins ? root : node;
   }
   return roots;

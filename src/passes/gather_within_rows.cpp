@@ -2,7 +2,6 @@
 // load touches a row of its own. Here the other axes become indices too, which keeps the result in rows.
 // The same elements are read, so it is exact.
 #include <algorithm>
-#include <numeric>
 
 #include "passes/passes.h"
 #include "passes/rewrite.h"
@@ -44,8 +43,7 @@ void gather_within_rows(Graph& graph) {
       indices[sources[count + i]] = reshaped(iota(shape[i]), shape);
     }
     const Value rows = gather(data->inputs[0], indices, node->as<op::Gather>()->wrap_negative);
-    std::vector<int> order(node->rank());
-    std::iota(order.begin(), order.end(), 0);
+    std::vector<int> order = all_axes(node);
     std::rotate(order.begin(), order.begin() + others, order.end());
     return permuted(stored_as(rows, node->dtype), order);
   });

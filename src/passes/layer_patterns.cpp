@@ -55,8 +55,7 @@ bool names_node(const std::string& pattern, const ir::Node& node) {
 
 bool has_layer(const ir::Graph& graph, const std::string& pattern) {
   const std::vector<ir::Value> order = topological_order(graph);
-  return std::any_of(order.begin(), order.end(),
-                     [&](const ir::Value& node) { return names_node(pattern, *node); });
+  return std::ranges::any_of(order, [&](const ir::Value& node) { return names_node(pattern, *node); });
 }
 
 bool is_in_layers(const ir::Node& node, const std::set<std::string>& layers) {

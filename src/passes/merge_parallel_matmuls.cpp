@@ -48,8 +48,7 @@ Value stack(const Value& input, const std::vector<Linear>& siblings) {
   std::vector<std::string> layers;
   for (const Linear& linear : siblings) add_layers(layers, linear.matmul->layers);
   const LayerScope scope(layers);
-  const auto biased =
-      std::find_if(siblings.begin(), siblings.end(), [](const Linear& one) { return one.bias != nullptr; });
+  const auto biased = std::ranges::find_if(siblings, [](const Linear& one) { return one.bias != nullptr; });
   const DType dtype = siblings[0].matmul->dtype;
   std::vector<Value> weights, biases;
   for (const Linear& linear : siblings) {

@@ -15,10 +15,7 @@ using namespace ir;
 
 namespace {
 
-bool depends_on(const Size& size, const Symbol& symbol) {
-  const std::vector<Symbol> symbols = size.symbols();
-  return std::find(symbols.begin(), symbols.end(), symbol) != symbols.end();
-}
+bool depends_on(const Size& size, const Symbol& symbol) { return contains(size.symbols(), symbol); }
 
 Tokens tokens_of(const Jagged& jagged) {
   const auto integer = [](const Size& value) { return full({}, value, DType::I64); };
@@ -56,8 +53,7 @@ class JaggedPacker final : public Packer {
 
  private:
   bool has_length(const Node& node) const {
-    return std::any_of(node.shape.begin(), node.shape.end(),
-                       [&](const Size& size) { return depends_on(size, length_); });
+    return std::ranges::any_of(node.shape, [&](const Size& size) { return depends_on(size, length_); });
   }
 
   [[noreturn]] void refuse_jagged(const Node& node) const {

@@ -3,7 +3,6 @@
 // the float outputs that depend on them are made NaN.
 #include <algorithm>
 #include <cmath>
-#include <numeric>
 #include <set>
 #include <unordered_set>
 
@@ -26,8 +25,7 @@ Value all_true(const Value& condition, const Graph& graph) {
     const auto axis =
         std::ranges::find_if(condition->shape, [&](const Size& size) { return divisible(size, rows); });
     if (axis == condition->shape.end() || *axis == 0) continue;
-    std::vector<int> order(condition->rank());
-    std::iota(order.begin(), order.end(), 0);
+    std::vector<int> order = all_axes(condition);
     std::swap(order[0], order[axis - condition->shape.begin()]);
     const Value failures = cast(apply(Fn::Not, {permuted(condition, order)}), DType::F32);
     const Value each = reshaped(failures, {rows, exact_div(product(condition->shape), rows).value()});

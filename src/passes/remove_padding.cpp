@@ -43,8 +43,7 @@ Value find_mask(const Graph& graph, const std::set<Value>& attentions) {
   for (const Value& input : graph.inputs) {
     if (input->rank() != 2 || input->shape[1].max() < 2) continue;
     MaskEffects effects(input);
-    if (std::any_of(attentions.begin(), attentions.end(),
-                    [&](const Value& node) { return effects.hides_padding(node); }))
+    if (std::ranges::any_of(attentions, [&](const Value& node) { return effects.hides_padding(node); }))
       return input;
   }
   fail(ErrorKind::Compile,
@@ -73,8 +72,7 @@ Numbering number_tokens(Graph& graph, const Value& mask) {
       apply(Fn::Min, {apply(Fn::Max, {slice(offsets, 0, batch, 1), integer(1)}), integer(all)});
 
   Symbol symbol{"real_tokens", std::min<int64_t>(all.min(), 1), all.max()};
-  while (std::any_of(graph.symbols.begin(), graph.symbols.end(),
-                     [&](const Symbol& x) { return x.name == symbol.name; }))
+  while (std::ranges::any_of(graph.symbols, [&](const Symbol& x) { return x.name == symbol.name; }))
     symbol.name += '_';
   graph.counted.push_back({symbol, all, cast(count, DType::I32)});
   const Value flat = apply(Fn::Min, {search(reshape(so_far, {all}), iota(Size(symbol))), integer(all - 1)});
@@ -190,8 +188,7 @@ class PaddingRemover final : public Packer {
     std::vector<Value> indices(node->inputs.begin() + 1, node->inputs.end());
     const auto* cut = node->as<op::Slice>();
     if (cut != nullptr && cut->axis == axes.length && node->shape[cut->axis] == 1) {
-      if (std::find(places_.begin(), places_.end(), cut->start) == places_.end())
-        places_.push_back(cut->start);
+      if (!contains(places_, cut->start)) places_.push_back(cut->start);
       if (std::ssize(places_) > kMostPicks) refuse_mixing(*node);
       allowed = slice(allowed, cut->axis, cut->start, 1);
     } else if (node->is<op::Gather>() && axes.length < std::ssize(indices)) {

@@ -56,7 +56,7 @@ Score::Score(const Value& attention, const Reader& read)
 
 bool Score::depends_on_score(int step) const {
   const std::vector<Value> operands = builder.finish(step).operands;
-  return std::find(operands.begin(), operands.end(), raw_) != operands.end();
+  return contains(operands, raw_);
 }
 
 // Keys show where the mask's step is `shows`.

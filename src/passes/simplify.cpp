@@ -2,7 +2,6 @@
 // which keeps a padding mask at [batch, keys] however the model spells it.
 // They assume nothing of the values: `x * 0`, `x - x` and `x + 0` stay, for NaN and the sign of zero.
 #include <algorithm>
-#include <numeric>
 
 #include "passes/expr_builder.h"
 #include "passes/formula.h"
@@ -66,8 +65,7 @@ Value gather_as_view(const Value& node) {
     if (start.min() < 0 || !at_most(start + length, data->shape[axis]).always()) return nullptr;
     data = slice(data, axis, start, length);
   }
-  std::vector<int> order(data->rank());
-  std::iota(order.begin(), order.end(), 0);
+  std::vector<int> order = all_axes(data);
   std::stable_sort(order.begin(), order.begin() + count,
                    [&](int a, int b) { return sources[a] < sources[b]; });
   return broadcast(reshaped(permuted(data, order), shape), node->shape);

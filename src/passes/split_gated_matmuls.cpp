@@ -36,8 +36,7 @@ Value linear_under(Value whole, const Users& users) {
   const auto is_biased = [&](const Value& x) {
     return is_linear(x) && users.only(x) && channel_constant(whole, Fn::Add, x);
   };
-  return is_linear(whole) || std::any_of(whole->inputs.begin(), whole->inputs.end(), is_biased) ? whole
-                                                                                                : nullptr;
+  return is_linear(whole) || std::ranges::any_of(whole->inputs, is_biased) ? whole : nullptr;
 }
 
 // Those columns of a matmul, of its bias, or of their sum.

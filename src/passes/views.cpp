@@ -73,9 +73,7 @@ Value reshape_under_permute(const Value& x, const Shape& shape) {
   const Value& source = x->inputs[0];
   const std::vector<int>& order = x->as<op::Permute>()->order;
   const std::vector<int> real = real_axes(source->shape);
-  const auto place = [&](int axis) {
-    return std::find(real.begin(), real.end(), order[axis]) - real.begin();
-  };
+  const auto place = [&](int axis) { return std::ranges::find(real, order[axis]) - real.begin(); };
   const std::vector<Group> groups = match_axes(x->shape, shape);
   if (groups.empty()) return nullptr;
 

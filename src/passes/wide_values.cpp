@@ -32,8 +32,7 @@ std::vector<Value> passed_inputs(const Node& node) {
 template <class Predicate>
 bool any_step(const Node& node, Predicate predicate) {
   const auto* pointwise = node.as<op::Pointwise>();
-  return pointwise != nullptr &&
-         std::any_of(pointwise->expr.steps.begin(), pointwise->expr.steps.end(), predicate);
+  return pointwise != nullptr && std::ranges::any_of(pointwise->expr.steps, predicate);
 }
 
 // Such as a mask's -10000, or the 1e-9 that keeps a divisor from zero.
@@ -67,7 +66,7 @@ bool spreads_range(const Node& node) {
              return node.as<op::Pointwise>()->expr.steps[step.arguments[1]].fn != Fn::Scalar;
            constexpr std::array kSteep{Fn::Pow,   Fn::Exp, Fn::Expm1, Fn::Log,  Fn::Log1p,
                                        Fn::Rsqrt, Fn::Tan, Fn::Sinh,  Fn::Cosh, Fn::Lgamma};
-           return std::find(kSteep.begin(), kSteep.end(), step.fn) != kSteep.end();
+           return contains(kSteep, step.fn);
          });
 }
 
@@ -113,8 +112,7 @@ class WidthAnalysis {
       : order_(topological_order(graph)), users_(graph) {
     for (const Value& node : order_) {
       const auto names = [&](const std::string& pattern) { return names_node(pattern, *node); };
-      if (!node->is_leaf() && std::any_of(precision.keep_fp32.begin(), precision.keep_fp32.end(), names))
-        wide_.exempt.insert(node);
+      if (!node->is_leaf() && std::ranges::any_of(precision.keep_fp32, names)) wide_.exempt.insert(node);
     }
   }
 
@@ -239,8 +237,7 @@ class WidthAnalysis {
       };
       const std::vector<Value>& users = users_.of(node);
       if (std::any_of(users.begin(), users.end(), is_exempt)) feeds_exempt_.insert(node);
-      if (feeds_exempt_.contains(node) || std::all_of(users.begin(), users.end(), reads_wide))
-        wide_.results.insert(node);
+      if (feeds_exempt_.contains(node) || std::ranges::all_of(users, reads_wide)) wide_.results.insert(node);
     }
   }
 

@@ -10,6 +10,7 @@
 // one, since TMA takes half as long again over a row that ends within a sector.
 #include <numeric>
 
+#include "ir/rules.h"
 #include "passes/passes.h"
 #include "passes/rewrite.h"
 
@@ -80,9 +81,7 @@ Value widen(const Value& node, bool is_paired) {
 void widen_narrow_convolutions(Graph& graph, bool for_hopper) {
   rewrite(graph, [&](const Value& /*old*/, const Value& node) {
     const auto* convolution = node->as<op::Convolution>();
-    if (convolution == nullptr || convolution->groups != 1 ||
-        !(is_half(node->dtype) || node->dtype == DType::F32))
-      return node;
+    if (convolution == nullptr || convolution->groups != 1 || !mixes(node->dtype, DType::F32)) return node;
     const Shape& filter = node->inputs[1]->shape;
     const bool is_narrow =
         product(filter).is_constant() && filter[3].max() <= 16 && (filter[1] * filter[2]).max() > 1;

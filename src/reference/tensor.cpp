@@ -1,7 +1,6 @@
 #include "reference/tensor.h"
 
 #include <functional>
-#include <numeric>
 
 #include "ir/rules.h"
 #include "reference/blocks.h"
@@ -9,12 +8,6 @@
 
 namespace ingot::reference {
 namespace {
-
-Sizes dense_strides(const Sizes& shape) {
-  Sizes strides(shape.size());
-  std::exclusive_scan(shape.rbegin(), shape.rend(), strides.rbegin(), int64_t{1}, std::multiplies<>());
-  return strides;
-}
 
 // The same elements in the fewest axes, and at least one.
 Tensor merge_axes(const Tensor& x) {
@@ -86,9 +79,7 @@ Tensor Tensor::of(const HostTensor& host) {
   return {host.dtype, host.shape, dense_strides(host.shape), 0, host.data};
 }
 
-int64_t Tensor::elements() const {
-  return std::accumulate(shape.begin(), shape.end(), int64_t{1}, std::multiplies<>());
-}
+int64_t Tensor::elements() const { return count_elements(shape); }
 
 bool Tensor::is_dense() const { return merge_axes(*this).strides == Sizes{1}; }
 

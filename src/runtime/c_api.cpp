@@ -195,8 +195,7 @@ ingot_status ingot_set_weights(ingot_model* model, const char* const* names, con
     for (size_t i = 0; i < count; ++i) {
       const std::string name = required(required(names, "names")[i], "names[i]");
       const TensorView& view = views[i];
-      const bool negative =
-          std::any_of(view.shape.begin(), view.shape.end(), [](int64_t size) { return size < 0; });
+      const bool negative = std::ranges::any_of(view.shape, [](int64_t size) { return size < 0; });
       if (view.device != TensorView::kHost || negative ||
           (view.data == nullptr && count_elements(view.shape) != 0)) {
         fail(ErrorKind::Weight, "weight '{}' of shape {} is not a tensor in host memory", name, view.shape);

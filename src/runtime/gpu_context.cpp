@@ -13,8 +13,7 @@ namespace ingot::runtime {
 namespace {
 
 bool any_on_host(std::span<const TensorView> tensors) {
-  return std::any_of(tensors.begin(), tensors.end(),
-                     [](const auto& t) { return t.device == TensorView::kHost; });
+  return std::ranges::any_of(tensors, [](const auto& t) { return t.device == TensorView::kHost; });
 }
 
 }  // namespace

@@ -6,7 +6,6 @@
 #include <numeric>
 
 #include "base/parallel.h"
-#include "base/types.h"
 
 namespace ingot::runtime {
 namespace {
@@ -36,21 +35,6 @@ void copy_axis(const CopyAxes& axes, size_t axis, std::byte* to, const std::byte
 }
 
 }  // namespace
-
-int64_t count_elements(const std::vector<int64_t>& shape) {
-  return std::accumulate(shape.begin(), shape.end(), int64_t{1}, std::multiplies<>());
-}
-
-std::vector<int64_t> dense_strides(const std::vector<int64_t>& shape, const std::vector<int>& order) {
-  std::vector<int64_t> strides(shape.size());
-  int64_t stride = 1;
-  for (size_t i = shape.size(); i-- > 0;) {
-    const size_t axis = order.empty() ? i : order[i];
-    strides[axis] = stride;
-    stride *= shape[axis];
-  }
-  return strides;
-}
 
 bool is_dense(const TensorView& tensor, const std::vector<int>& order) {
   if (tensor.strides.empty()) {

@@ -1,14 +1,12 @@
-// Strides, and copies between host tensors.
+// Copies between host tensors.
 #pragma once
 
+#include "base/types.h"
 #include "ingot/view.h"
 
 namespace ingot::runtime {
 
-int64_t count_elements(const std::vector<int64_t>& shape);
-// `order` lists the axes from outermost to innermost; empty means row-major.
-std::vector<int64_t> dense_strides(const std::vector<int64_t>& shape, const std::vector<int>& order = {});
-bool is_dense(const TensorView& tensor, const std::vector<int>& order = {});
+bool is_dense(const TensorView& tensor, const std::vector<int>& order = {});  // as in dense_strides
 
 // A copy between two layouts of one shape, over as few axes as describe it, in the destination's order.
 struct CopyAxes {

@@ -78,8 +78,7 @@ std::vector<int> Preparation::written_buffers(const plan::Plan& plan) const {
   std::erase_if(written, [&](int buffer) {
     return plan.buffers[buffer].storage != plan::Storage::Persistent || plan.buffers[buffer].bytes == 0;
   });
-  std::sort(written.begin(), written.end(),
-            [&](int a, int b) { return plan.buffers[a].offset < plan.buffers[b].offset; });
+  std::ranges::sort(written, [&](int a, int b) { return plan.buffers[a].offset < plan.buffers[b].offset; });
   written.erase(std::unique(written.begin(), written.end()), written.end());
   return written;
 }

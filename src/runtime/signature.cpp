@@ -2,15 +2,12 @@
 
 #include <algorithm>
 
+#include "base/contains.h"
 #include "base/format.h"
 #include "runtime/layout.h"
 
 namespace ingot::runtime {
 namespace {
-
-bool contains(const std::vector<Symbol>& symbols, const Symbol& symbol) {
-  return std::find(symbols.begin(), symbols.end(), symbol) != symbols.end();
-}
 
 Size substitute(const Size& size, const Symbol& symbol, int64_t value) {
   std::vector<Symbol> symbols = size.symbols();

@@ -11,27 +11,10 @@ namespace ingot::importer {
 
 using Axes = std::vector<int>;
 using Integers = std::vector<int64_t>;
-using ir::as_type;
-using ir::build;
-using ir::call;
-using ir::common_shape;
-using ir::Fn;
-using ir::is_at_most;
-using ir::is_equal;
-using ir::is_less;
-using ir::is_unequal;
-using ir::joined;
-using ir::maximum;
-using ir::minimum;
-using ir::Reduction;
-using ir::refuse;
-using ir::require;
-using ir::require_equal;
-using ir::Scope;
-using ir::Term;
-using ir::to_float;
-using ir::Value;
-using ir::where;
+using ir::as_type, ir::build, ir::call, ir::maximum, ir::minimum, ir::to_float, ir::where;
+using ir::common_shape, ir::joined, ir::refuse, ir::require, ir::require_equal;
+using ir::Fn, ir::Reduction, ir::Scope, ir::Term, ir::Value;
+using ir::is_at_most, ir::is_equal, ir::is_less, ir::is_unequal;
 
 // activations.cpp
 Term sigmoid(const Term& x);

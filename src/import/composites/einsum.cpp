@@ -14,7 +14,6 @@ struct Labelled {
   int axis(char label) const { return static_cast<int>(labels.find(label)); }
 };
 
-bool has(const std::string& labels, char label) { return labels.find(label) != std::string::npos; }
 bool is_letter(unsigned char label) { return std::isalpha(label) != 0; }
 
 // `spare` is how many axes an ellipsis stands for.
@@ -22,8 +21,7 @@ std::string labels_of(const std::string& term, int64_t spare) {
   std::string labels = term;
   const size_t ellipsis = labels.find("...");
   if (ellipsis != std::string::npos) labels.erase(ellipsis, 3);
-  if (!std::all_of(labels.begin(), labels.end(), is_letter))
-    refuse("'{}' must be letters and at most one ellipsis", term);
+  if (!std::ranges::all_of(labels, is_letter)) refuse("'{}' must be letters and at most one ellipsis", term);
   for (char code = 1; ellipsis != std::string::npos && code <= std::min<int64_t>(spare, ' '); ++code)
     labels.insert(ellipsis, 1, code);
   return labels;
@@ -46,10 +44,10 @@ Labelled labelled(const std::string& term, const Value& x) {
 Labelled summed_but(Labelled a, const std::string& kept) {
   Axes axes;
   for (const char label : a.labels) {
-    if (!has(kept, label)) axes.push_back(a.axis(label));
+    if (!contains(kept, label)) axes.push_back(a.axis(label));
   }
   if (axes.empty()) return a;
-  std::erase_if(a.labels, [&](char label) { return !has(kept, label); });
+  std::erase_if(a.labels, [&](char label) { return !contains(kept, label); });
   return {ir::cast(reduce_over(Reduction::Sum, a.x, axes, false), a.x->dtype), a.labels};
 }
 
@@ -58,8 +56,8 @@ Value arranged(const Labelled& a, const std::string& labels) {
   Axes order;
   Shape shape;
   for (const char label : labels) {
-    if (has(a.labels, label)) order.push_back(a.axis(label));
-    shape.push_back(has(a.labels, label) ? a.x->shape[a.axis(label)] : 1);
+    if (contains(a.labels, label)) order.push_back(a.axis(label));
+    shape.push_back(contains(a.labels, label) ? a.x->shape[a.axis(label)] : 1);
   }
   return ir::reshape(ir::permute(a.x, order), shape);
 }
@@ -69,8 +67,8 @@ Labelled contracted(Labelled a, Labelled b, const std::string& needed) {
   b = summed_but(b, needed + a.labels);
   std::string batch, rows, columns, depth;
   for (const char label : a.labels)
-    (!has(b.labels, label) ? rows : has(needed, label) ? batch : depth) += label;
-  for (const char label : b.labels) columns.append(has(a.labels, label) ? 0 : 1, label);
+    (!contains(b.labels, label) ? rows : contains(needed, label) ? batch : depth) += label;
+  for (const char label : b.labels) columns.append(contains(a.labels, label) ? 0 : 1, label);
   const std::string labels = batch + rows + columns;
   if (depth.empty()) return {build(Term(arranged(a, labels)) * arranged(b, labels)), labels};
 
@@ -78,7 +76,7 @@ Labelled contracted(Labelled a, Labelled b, const std::string& needed) {
     Shape shape;
     for (const char label : some) {
       const auto in = [&](const Labelled& c) {
-        return has(c.labels, label) ? Shape{c.x->shape[c.axis(label)]} : Shape{};
+        return contains(c.labels, label) ? Shape{c.x->shape[c.axis(label)]} : Shape{};
       };
       shape.push_back(common_shape(in(a), in(b))[0]);
     }
@@ -123,7 +121,7 @@ Value einsum(std::string_view equation, const std::vector<Value>& operands) {
   const std::string wanted =
       labels_of(arrow == std::string::npos ? implicit_result(inputs) : text.substr(arrow + 2), spare);
   for (const char label : wanted) {
-    if (!has(all, label) || wanted.find(label) != wanted.rfind(label))
+    if (!contains(all, label) || wanted.find(label) != wanted.rfind(label))
       refuse("the result of '{}' has '{}' twice, or no operand has it", equation, label);
   }
   Labelled result = terms[0];

@@ -46,8 +46,7 @@ DType dtype_of(int64_t code) {
                                                {7, I64}, {9, Bool}, {10, F16}, {11, F64}, {16, BF16}};
   static const std::vector<std::string> kNames = words_of(
       "undefined - - - uint16 - - - string - - - uint32 uint64 complex64 complex128 - float8e4m3fn "
-      "float8e4m3fnuz "
-      "float8e5m2 float8e5m2fnuz uint4 int4 float4e2m1 float8e8m0 uint2 int2");
+      "float8e4m3fnuz float8e5m2 float8e5m2fnuz uint4 int4 float4e2m1 float8e8m0 uint2 int2");
   if (const auto found = kTypes.find(code); found != kTypes.end()) return found->second;
   refuse("the type {} is not supported; use bool, uint8, a signed integer, or a float of 16 bits or more",
          code >= 0 && code < std::ssize(kNames) ? kNames[code] : std::to_string(code));

@@ -17,8 +17,7 @@ Axes axes_or_all(Op op, int position) {
 
 Value reshape_of(Op op) {
   Shape shape = op.sizes(1);
-  if (std::count(shape.begin(), shape.end(), Size(-1)) > 1)
-    refuse("the shape {} has more than one -1", shape);
+  if (std::ranges::count(shape, Size(-1)) > 1) refuse("the shape {} has more than one -1", shape);
   for (int axis = 0; axis < std::ssize(shape); ++axis) {
     if (shape[axis] == 0 && !op.flag("allowzero")) shape[axis] = size_of(op.x(), axis);
     if (shape[axis] != -1) not_negative({shape[axis]});

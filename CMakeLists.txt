@@ -46,10 +46,10 @@ endfunction()
 
 # What code inside the project compiles against.
 add_library(ingot_internal INTERFACE)
-target_include_directories(ingot_internal INTERFACE src)
+target_include_directories(ingot_internal INTERFACE src kernels)  # the compiler includes the .h files of kernels/
 target_include_directories(ingot_internal SYSTEM INTERFACE ${INGOT_FMT} ${INGOT_JSON})
 
-ingot_library(runtime src/base src/plan src/gpu src/runtime)
+ingot_library(runtime src/base src/target src/plan src/gpu src/runtime)
 target_compile_features(ingot_runtime PUBLIC cxx_std_20)
 target_include_directories(ingot_runtime SYSTEM PRIVATE ${INGOT_CUDA} ${INGOT_NVTX})
 set_property(SOURCE src/runtime/c_api.cpp PROPERTY COMPILE_DEFINITIONS INGOT_VERSION="${PROJECT_VERSION}")

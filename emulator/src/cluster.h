@@ -16,6 +16,7 @@
 #include "base/format.h"
 #include "fiber.h"
 #include "gpu/device.h"
+#include "target/target.h"
 
 namespace ingot::emulator {
 
@@ -86,13 +87,6 @@ struct Block {
   bool accessed_early = false;  // it touched more than weights before that
 };
 
-struct AmdGpu {
-  const char *target, *name;
-  int compute_units;
-  unsigned dies;
-  bool flushes_halves;  // its matrix cores take subnormal ones as zero
-};
-
 struct Grid {
   void (*entry)(const void*) = nullptr;
   gpu::Extent image;  // the kernel's code and constants
@@ -101,8 +95,8 @@ struct Grid {
   std::span<const std::byte> parameters;
   std::span<const gpu::Extent> extents;
   bool dependent = false;
-  unsigned parts = 1;           // along y
-  const AmdGpu* amd = nullptr;  // or else an H100
+  unsigned parts = 1;         // along y
+  const Card* amd = nullptr;  // or else an H100
 };
 
 struct Cluster {

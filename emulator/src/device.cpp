@@ -21,9 +21,6 @@ using gpu::Address;
 using gpu::Stream;
 using Clock = std::chrono::steady_clock;
 
-constexpr std::array<AmdGpu, 2> kAmdGpus{
-    {{"gfx90a", "MI250X", 110, 1, true}, {"gfx942", "MI300X", 304, 8, false}}};
-
 // The host compiler is slow, so a kernel meets it only once it is about to run.
 struct Function {
   plan::Kernel kernel;
@@ -42,13 +39,6 @@ Function& function_of(const gpu::BoundLaunch& launch) {
 }
 void* pointer(Address address) { return std::bit_cast<void*>(address); }
 
-// Rendered sources begin with a comment that names their layer.
-std::string describe(const plan::Kernel& kernel) {
-  const std::string first_line = kernel.source.substr(0, kernel.source.find('\n'));
-  return formatted("kernel '{}'{}", kernel.name,
-                   first_line.starts_with("// ") ? " (" + first_line.substr(3) + ")" : "");
-}
-
 void check_launch(const Function& function, const gpu::BoundLaunch& launch) {
   const plan::Kernel& kernel = function.kernel;
   const auto [x, y, z] = launch.grid;
@@ -66,13 +56,13 @@ void check_launch(const Function& function, const gpu::BoundLaunch& launch) {
 
 class Emulator final : public gpu::Device, public std::enable_shared_from_this<Emulator> {
  public:
-  explicit Emulator(const std::string& target) : Device({.is_emulated = true}) {
-    for (const AmdGpu& gpu : kAmdGpus) amd_ = gpu.target == target ? &gpu : amd_;
-  }
+  // One NVIDIA GPU runs all of NVIDIA's targets.
+  explicit Emulator(const Target& target)
+      : Device({.is_emulated = true}), played_(target.vendor == Vendor::Amd ? target : all_targets()[0]) {}
 
-  std::string name() const override { return formatted("emulated {}", model()); }
-  std::string target() const override { return amd_ != nullptr ? amd_->target : "sm_90"; }
-  int multiprocessors() const override { return amd_ != nullptr ? amd_->compute_units : 132; }
+  std::string name() const override { return formatted("emulated {}", played_.card.name); }
+  std::string target() const override { return std::string(played_.name); }
+  int multiprocessors() const override { return played_.card.multiprocessors; }
   int ordinal() const override { return TensorView::kHost; }
 
   gpu::Memory allocate_own(int64_t bytes) override {
@@ -107,13 +97,14 @@ class Emulator final : public gpu::Device, public std::enable_shared_from_this<E
   }
 
   gpu::Function load(const plan::Kernel& kernel, const std::map<std::string, std::string>& headers) override {
-    const int most_shared = amd_ != nullptr ? 64 * 1024 : kMostSharedBytes,
-              most_blocks = amd_ != nullptr ? 1 : 16;
+    const int most_shared = played_.shared_bytes, most_blocks = played_.largest_cluster;
     if (kernel.shared_bytes > most_shared || kernel.threads < 1 || kernel.threads > 1024 ||
         kernel.cluster < 1 || kernel.cluster > most_blocks) {
-      fault("{} needs {} bytes of shared memory, {} threads and clusters of {}; an {} allows {}, 1024 and {}",
-            describe(kernel), kernel.shared_bytes, kernel.threads, kernel.cluster, model(), most_shared,
-            most_blocks);
+      fault(
+          "kernel '{}' needs {} bytes of shared memory, {} threads and clusters of {}; an {} allows {}, 1024 "
+          "and {}",
+          kernel.name, kernel.shared_bytes, kernel.threads, kernel.cluster, played_.card.name, most_shared,
+          most_blocks);
     }
     auto function = std::make_shared<Function>();
     function->kernel = kernel;
@@ -144,7 +135,7 @@ class Emulator final : public gpu::Device, public std::enable_shared_from_this<E
                   launch.grid[0], launch.arguments, extents, launch.is_dependent, launch.grid[1], amd_});
       }
     } catch (const Error& error) {
-      fault("{}: {}", describe(kernel), error.what());
+      fault("kernel '{}': {}", kernel.name, error.what());
     }
   }
 
@@ -185,8 +176,6 @@ class Emulator final : public gpu::Device, public std::enable_shared_from_this<E
     return std::chrono::duration<double>(time_of(end) - time_of(start)).count();
   }
 
-  const char* model() const { return amd_ != nullptr ? amd_->name : "H100"; }
-
   std::vector<gpu::Extent> all_memory() {
     const std::lock_guard lock(mutex_);
     std::vector<gpu::Extent> extents;
@@ -194,7 +183,8 @@ class Emulator final : public gpu::Device, public std::enable_shared_from_this<E
     return extents;
   }
 
-  const AmdGpu* amd_ = nullptr;
+  const Target& played_;
+  const Card* amd_ = played_.vendor == Vendor::Amd ? &played_.card : nullptr;
   std::mutex mutex_;
   std::map<Address, int64_t> allocations_;
 };
@@ -202,6 +192,6 @@ class Emulator final : public gpu::Device, public std::enable_shared_from_this<E
 }  // namespace
 }  // namespace ingot::emulator
 
-void ingot_make_emulator(const std::string& target, std::shared_ptr<ingot::gpu::Device>* device) {
+void ingot_make_emulator(const ingot::Target& target, std::shared_ptr<ingot::gpu::Device>* device) {
   *device = std::make_shared<ingot::emulator::Emulator>(target);
 }

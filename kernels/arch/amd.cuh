@@ -14,8 +14,8 @@
 #define INGOT_UNROLL _Pragma("unroll")
 #define INGOT_ROLLED _Pragma("unroll 1")
 
-#include "math.cuh"
-#include "types.cuh"
+#include "arch/math.cuh"
+#include "arch/types.cuh"
 
 extern __attribute__((shared, aligned(16))) char ingot_shared_memory[];
 

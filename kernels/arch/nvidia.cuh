@@ -7,7 +7,7 @@
 #define INGOT_UNROLL _Pragma("unroll")
 #define INGOT_ROLLED _Pragma("unroll 1")
 
-#include "types.cuh"
+#include "arch/types.cuh"
 
 namespace ingot {
 

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "attention/tiled.cuh"
-#include "cores_cdna.cuh"
+#include "common/cores_cdna.cuh"
 
 namespace ingot {
 

@@ -4,7 +4,7 @@
 #pragma once
 
 #include "attention/sequence.cuh"
-#include "map.cuh"
+#include "map/map.cuh"
 
 namespace ingot {
 

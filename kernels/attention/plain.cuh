@@ -2,7 +2,7 @@
 #pragma once
 
 #include "attention/sequence.cuh"
-#include "reducers.cuh"
+#include "common/reducers.cuh"
 
 namespace ingot {
 

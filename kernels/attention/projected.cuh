@@ -12,12 +12,12 @@ namespace ingot {
 template <class Config, class Problem>
 class AttendingEpilogue : public WarpEpilogue<Config, Problem> {
   using Base = WarpEpilogue<Config, Problem>;
-  using Layout = MatmulLayout<Config>;
+  static constexpr MatmulLayout kLayout = Config::layout;
   using Half = typename Config::Half;
   using Base::problem_, Base::tile_, Base::warp_, Base::lane_;
   static constexpr int kKeys = Config::tile_keys, kHead = Config::head_size, kHeads = kPanelWidth / kHead;
-  static constexpr int kPanelBytes = Config::tile_m * kRowBytes;
-  static_assert(Config::tile_n == 3 * kPanelWidth && Config::tile_m % 16 == 0 && kPanelWidth % kHead == 0);
+  static constexpr int kPanelBytes = kLayout.tile_m * kRowBytes;
+  static_assert(kLayout.tile_n == 3 * kPanelWidth && kLayout.tile_m % 16 == 0 && kPanelWidth % kHead == 0);
 
  public:
   using Base::Base;
@@ -30,7 +30,7 @@ class AttendingEpilogue : public WarpEpilogue<Config, Problem> {
     fence_async_shared();
     sync_tile();
     INGOT_ROLLED
-    for (u32 row = first_row(); row < smaller<u32>(first_row() + Layout::row_blocks * 64, problem_.m());
+    for (u32 row = first_row(); row < smaller<u32>(first_row() + kLayout.row_blocks * 64, problem_.m());
          row += 64) {
       INGOT_ROLLED
       for (int head = 0; head < kHeads; ++head) attend(row, head);
@@ -50,25 +50,24 @@ class AttendingEpilogue : public WarpEpilogue<Config, Problem> {
   }
 
  private:
-  INGOT_DEVICE u32 first_row() const { return warp_ / 4 % Layout::tile_groups * Layout::row_blocks * 64; }
+  INGOT_DEVICE u32 first_row() const { return warp_ / 4 % kLayout.tile_groups * kLayout.row_blocks * 64; }
 
   INGOT_DEVICE u32 panel(int index) const {
-    return this->shared_ + Layout::strip_buffers +
-           (warp_ / 4 / Layout::tile_groups * 3 + index) * kPanelBytes;
+    return this->shared_ + kLayout.strips_at + (warp_ / 4 / kLayout.tile_groups * 3 + index) * kPanelBytes;
   }
 
   INGOT_DEVICE void sync_tile() const {
-    if constexpr (Layout::tile_groups == 1) {
-      sync_group<Config::groups>(warp_);
+    if constexpr (kLayout.tile_groups == 1) {
+      sync_group<kLayout.groups>(warp_);
     } else {
-      sync_threads(1 + Config::groups, 128 * Config::groups);
+      sync_threads(1 + kLayout.groups, 128 * kLayout.groups);
     }
   }
 
   // Rows past the sequence become zeros: their weights will be zero, but zero times an infinity is not.
   INGOT_DEVICE void write_panels(const typename Base::Sums& sums) {
     INGOT_UNROLL
-    for (int strip = 0; strip < Layout::strips; ++strip) {
+    for (int strip = 0; strip < kLayout.strips; ++strip) {
       const u32 row = this->row_of(strip);
       INGOT_UNROLL
       for (int column = 0; column < kPanelWidth; column += 16) {
@@ -84,7 +83,7 @@ class AttendingEpilogue : public WarpEpilogue<Config, Problem> {
   // The warpgroup's 64 queries from `row` on, in one head of the tile. The results replace them.
   INGOT_DEVICE void attend(u32 row, int head) const {
     const u32 runs = blocks_of<u32>(problem_.queries(), 64);
-    const u32 matrix = tile_.batch * problem_.heads() + tile_.n / Config::tile_n * kHeads + head;
+    const u32 matrix = tile_.batch * problem_.heads() + tile_.n / kLayout.tile_n * kHeads + head;
     const QueryBlock<Config, 64> block(problem_, matrix * runs + runs - 1 - row / 64, warp_ % 4);
     const auto rows_of = [&](int index, u32 first) {
       return describe(panel(index) + first * kRowBytes + head * kHead * 2, kPanelBytes);
@@ -116,7 +115,7 @@ class AttendingEpilogue : public WarpEpilogue<Config, Problem> {
       wait(sums);
     }
 
-    sync_group<Config::groups>(warp_);
+    sync_group<kLayout.groups>(warp_);
     const float empty = block.without_weights(problem_);
     const float scale[2] = {softmax.normalizer(0, empty), softmax.normalizer(1, empty)};
     const u32 strip = panel(Config::query_panel) + (row + warp_ % 4 * 16) * kRowBytes;

@@ -4,7 +4,7 @@
 
 #include "attention/sequence.cuh"
 #include "attention/softmax.cuh"
-#include "reducers.cuh"
+#include "common/reducers.cuh"
 
 namespace ingot {
 

@@ -1,7 +1,7 @@
 // Where some queries lie, and which keys they see. Lengths are below 2^29, so an int holds any sum of them.
 #pragma once
 
-#include "scalar.cuh"
+#include "common/scalar.cuh"
 
 namespace ingot {
 

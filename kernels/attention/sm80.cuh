@@ -2,7 +2,7 @@
 #pragma once
 
 #include "attention/tiled.cuh"
-#include "cores_sm80.cuh"
+#include "common/cores_sm80.cuh"
 
 namespace ingot {
 

@@ -5,7 +5,7 @@
 
 #include "arch/sm90_wgmma_attention.cuh"
 #include "attention/query_block.cuh"
-#include "tiles_sm90.cuh"
+#include "common/tiles_sm90.cuh"
 
 namespace ingot {
 

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "attention/sequence.cuh"
-#include "lanes.cuh"
+#include "common/lanes.cuh"
 
 namespace ingot {
 

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "cores_cdna.cuh"
+#include "common/cores_cdna.cuh"
 #include "matmul/tiled.cuh"
 
 namespace ingot {

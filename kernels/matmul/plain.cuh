@@ -1,8 +1,8 @@
 // Matmul and convolution for any type and any strides: what the faster kernels leave.
 #pragma once
 
-#include "epilogue.cuh"
-#include "window.cuh"
+#include "common/epilogue.cuh"
+#include "window/window.cuh"
 
 namespace ingot {
 

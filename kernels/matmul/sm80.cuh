@@ -1,6 +1,6 @@
 #pragma once
 
-#include "cores_sm80.cuh"
+#include "common/cores_sm80.cuh"
 #include "matmul/tiled.cuh"
 
 namespace ingot {

@@ -6,19 +6,32 @@
 // leaves by. A gate's sum, and a folded norm's mean and scale, are handed over in the same way.
 #pragma once
 
-#include "faults.cuh"
+#include "common/faults.cuh"
 #include "matmul/sm90_norm.cuh"
 
 namespace ingot {
 
+template <int kColumns>
+struct Staged {
+  float columns[kColumns + 1], tile, gate, mean, scale;
+};
+
 template <class Config, class Problem>
 class WarpEpilogue {
-  using Layout = MatmulLayout<Config>;
+  static constexpr MatmulLayout kLayout = Config::layout;
+  using Options = typename Config::Epilogue;
   using Index = typename Problem::Index;
   using Half = typename Config::Half;
 
  public:
-  using Sums = float[Layout::row_blocks][Config::tile_n / 2];
+  using Sums = float[kLayout.row_blocks][kLayout.tile_n / 2];
+  static constexpr bool aims_early = Options::columns_are_weights, writes_stages = Options::norm_centres_a;
+  static constexpr bool needs_registers = Options::has_norm || Options::stores_moments;
+
+  static INGOT_DEVICE void prefetch_maps(const Problem& problem) {
+    if constexpr (Options::tma_store) prefetch_map(problem.out);
+    if constexpr (Options::tile_operand) prefetch_map(problem.tile);
+  }
 
   INGOT_DEVICE WarpEpilogue(const Problem& problem, u32 warp, u32 lane)
       : problem_(problem), shared_(shared_address(shared_memory())), warp_(warp), lane_(lane) {}
@@ -26,7 +39,7 @@ class WarpEpilogue {
   // Reads nothing but the column operands.
   INGOT_DEVICE void aim_at(Tile tile) {
     tile_ = tile;
-    tile_.m += static_cast<int>(warp_ / 4 % Layout::tile_groups * Layout::row_blocks * 64 + warp_ % 4 * 16);
+    tile_.m += static_cast<int>(warp_ / 4 % kLayout.tile_groups * kLayout.row_blocks * 64 + warp_ % 4 * 16);
     INGOT_UNROLL
     for (int i = 0; i < kColumnLoads; ++i) {
       const Index n = smaller<Index>(tile.n + i * 128 + warp_ % 4 * 32 + lane_, problem_.n() - 1);
@@ -35,7 +48,7 @@ class WarpEpilogue {
   }
 
   INGOT_DEVICE void start() {
-    if constexpr (Config::has_norm) {
+    if constexpr (Options::has_norm) {
       norms_.load(problem_, tile_, warp_, lane_);
       // With a norm the main loop has no registers to spare for them, and has to wait for loads anyway.
       share_columns();
@@ -44,17 +57,17 @@ class WarpEpilogue {
 
   // The whole warpgroup calls it for each stage, before multiplying.
   INGOT_DEVICE void prepare_stage(u32 stage) const {
-    if constexpr (Config::has_norm) norms_.centre(stage, warp_, lane_);
+    if constexpr (Options::has_norm) norms_.centre(stage, warp_, lane_);
   }
 
   // Call it after the first multiplications are under way: it waits for the last tile's stores.
   INGOT_DEVICE void request_tile_operand() const {
-    if constexpr (Config::tile_operand) {
+    if constexpr (Options::tile_operand) {
       if (elect_one()) {
         tma_wait_stores<0>();
-        barrier_expect(landed(), Layout::strips * Layout::strip_bytes);
+        barrier_expect(landed(), kLayout.strips * kLayout.strip_bytes);
         INGOT_UNROLL
-        for (int strip = 0; strip < Layout::strips; ++strip) {
+        for (int strip = 0; strip < kLayout.strips; ++strip) {
           tma_load(buffer(strip), problem_.tile,
                    problem_.tile_at(column_of(strip), row_of(strip), tile_.batch), landed());
         }
@@ -65,7 +78,7 @@ class WarpEpilogue {
 
   // The whole warpgroup calls it, while the last multiplications run.
   INGOT_DEVICE void prepare_finish() {
-    if constexpr (Config::has_norm) {
+    if constexpr (Options::has_norm) {
       norms_.settle();
     } else {
       share_columns();
@@ -73,105 +86,106 @@ class WarpEpilogue {
   }
 
   INGOT_DEVICE void finish(const Sums& sums) {
-    if constexpr (Config::tile_operand) {
+    if constexpr (Options::tile_operand) {
       barrier_wait(landed(), parity_);
       parity_ ^= 1;
     }
     INGOT_UNROLL
-    for (int strip = 0; strip < Layout::strips; ++strip) {
-      if constexpr (Config::tma_store && !Config::tile_operand) {
-        if (elect_one()) tma_wait_stores<Config::strip_buffers - 1>();
+    for (int strip = 0; strip < kLayout.strips; ++strip) {
+      if constexpr (Options::tma_store && !Options::tile_operand) {
+        if (elect_one()) tma_wait_stores<kLayout.strip_buffers - 1>();
         sync_warp();
       }
-      u32 pairs[Layout::strip_width / 16][4] = {};
-      BlockOperands operands[Layout::strip_width / 16];
+      u32 pairs[kLayout.strip_width / 16][4] = {};
+      BlockOperands operands[kLayout.strip_width / 16];
       INGOT_UNROLL
-      for (int column = 0; kFetchesAhead && column < Layout::strip_width; column += 16) {
+      for (int column = 0; kFetchesAhead && column < kLayout.strip_width; column += 16) {
         INGOT_UNROLL
         for (int pair = 0; pair < 4; ++pair) operands[column / 16][pair] = fetch(strip, column, pair, 0);
       }
       INGOT_UNROLL
-      for (int column = 0; column < Layout::strip_width; column += 16) {
+      for (int column = 0; column < kLayout.strip_width; column += 16) {
         finish_block(sums[strip / kStripsAcross], strip, column, pairs[column / 16], operands[column / 16]);
-        if constexpr (Config::tma_store)
-          store_matrices(block_address<Layout::strip_width>(buffer(strip), lane_, column),
+        if constexpr (Options::tma_store)
+          store_matrices(block_address<kLayout.strip_width>(buffer(strip), lane_, column),
                          pairs[column / 16]);
       }
-      if constexpr (Config::tma_store) {
+      if constexpr (Options::tma_store) {
         fence_async_shared();
         sync_warp();
         if (elect_one())
           tma_store(problem_.out, problem_.out_at(column_of(strip), row_of(strip), tile_.batch),
                     buffer(strip));
       }
-      if constexpr (Config::cell_width > 0) {
+      if constexpr (Options::cell_width > 0) {
         store_cell_moments<Config>(problem_, shared_memory() + (buffer(strip) - shared_), row_of(strip),
                                    column_of(strip), lane_);
         sync_warp();
-      } else if constexpr (Config::stores_moments) {
+      } else if constexpr (Options::stores_moments) {
         INGOT_UNROLL
-        for (int i = 0; i < Layout::strip_width / 16; i += 2)
+        for (int i = 0; i < kLayout.strip_width / 16; i += 2)
           store_moments<Half>(problem_, pairs[i], pairs[i + 1], row_of(strip), column_of(strip) + i * 16,
                               lane_);
       }
     }
   }
 
-  // Shared memory must outlive the stores that read it.
-  INGOT_DEVICE void drain() const {
-    if (Config::tma_store && elect_one()) tma_wait_stores<0>();
-  }
-
-  // Once, at the end: a branch for each result would hold up the epilogue.
-  INGOT_DEVICE void report_overflow() const {
-    if constexpr (Config::checks_overflow) {
+  INGOT_DEVICE void end() const {
+    drain();
+    // Only now: a branch for each result would hold up the epilogue.
+    if constexpr (Options::checks_overflow) {
       if (has_overflowed_) problem_.report_overflow();
     }
   }
 
  protected:
-  static constexpr int kStripsAcross = Layout::out_n / Layout::strip_width;
-  static constexpr int kColumnLoads = (Layout::out_n + 127) / 128;
+  static constexpr int kStripsAcross = kLayout.out_n / kLayout.strip_width;
+  static constexpr int kColumnLoads = (kLayout.out_n + 127) / 128;
   // The compiler must assume that a store overlaps the next load, so each load would wait for memory alone. A
   // residual in fp32 is therefore fetched for a whole strip first.
   using BlockOperands = typename Problem::Fetched[4];
   static constexpr bool kFetchesAhead =
-      !Config::tma_store && Problem::lanes == 2 && sizeof(BlockOperands) <= 32;
-  static_assert(!Config::tma_store || Layout::strips % Config::strip_buffers == 0);
-  static_assert(!Config::tile_operand || Config::strip_buffers == Layout::strips);
+      !Options::tma_store && Problem::lanes == 2 && sizeof(BlockOperands) <= 32;
+  static_assert(!Options::tma_store || kLayout.strips % kLayout.strip_buffers == 0);
+  static_assert(!Options::tile_operand || kLayout.strip_buffers == kLayout.strips);
+
+  // Shared memory must outlive the stores that read it.
+  INGOT_DEVICE void drain() const {
+    if (Options::tma_store && elect_one()) tma_wait_stores<0>();
+  }
 
   INGOT_DEVICE int row_of(int strip) const { return tile_.m + strip / kStripsAcross * 64; }
   INGOT_DEVICE int column_of(int strip) const {
-    return tile_.n + strip % kStripsAcross * Layout::strip_width;
+    return tile_.n + strip % kStripsAcross * kLayout.strip_width;
   }
-  INGOT_DEVICE u32 landed() const { return shared_ + Layout::tile_operand_landed + 8 * warp_; }
+  INGOT_DEVICE u32 landed() const { return shared_ + kLayout.tile_operand_landed_at + 8 * warp_; }
 
   INGOT_DEVICE u32 buffer(int strip) const {
-    constexpr int kBuffers = Config::tma_store ? Config::strip_buffers : 1;
-    return shared_ + Layout::strip_buffers +
-           (warp_ % Layout::finishing_warps * kBuffers + strip % kBuffers) * Layout::strip_bytes;
+    constexpr int kBuffers = Options::tma_store ? kLayout.strip_buffers : 1;
+    return shared_ + kLayout.strips_at +
+           (warp_ % kLayout.finishing_warps * kBuffers + strip % kBuffers) * kLayout.strip_bytes;
   }
 
   INGOT_DEVICE void share_columns() const {
-    if constexpr (Config::column_operands > 0) {
-      sync_group<Config::groups>(warp_);
+    if constexpr (kLayout.column_operands > 0) {
+      sync_group<kLayout.groups>(warp_);
       INGOT_UNROLL
       for (int i = 0; i < kColumnLoads; ++i) {
         // Ordered so that a thread finds its four columns of each 16 side by side.
         const u32 n = i * 128 + warp_ % 4 * 32 + lane_,
                   place = n / 16 * 16 + n % 8 / 2 * 4 + n / 8 % 2 * 2 + n % 2;
         INGOT_UNROLL
-        for (int c = 0; c < Config::column_operands; ++c) {
-          if (n < Layout::out_n) shared_columns(c)[place] = columns_[i].lane[c];
+        for (int c = 0; c < kLayout.column_operands; ++c) {
+          if (n < kLayout.out_n) shared_columns(c)[place] = columns_[i].lane[c];
         }
       }
-      sync_group<Config::groups>(warp_);
+      sync_group<kLayout.groups>(warp_);
     }
   }
 
   INGOT_DEVICE float* shared_columns(int operand) const {
-    return reinterpret_cast<float*>(shared_memory() + Layout::columns) +
-           (warp_ / 4 * Config::column_operands + operand) * Layout::out_n;
+    return reinterpret_cast<float*>(shared_memory() + kLayout.columns_at) +
+           (warp_ / 4 * kLayout.column_operands + operand) * kLayout.out_n;
   }
 
   INGOT_DEVICE Index row_of(int strip, int pair) const { return row_of(strip) + lane_ / 4 + pair % 2 * 8; }
@@ -185,16 +199,16 @@ class WarpEpilogue {
   }
 
   // 16 rows by 16 columns. A thread has four pairs: two rows 8 apart, in two places 8 apart.
-  INGOT_DEVICE void finish_block(const float (&sums)[Config::tile_n / 2], int strip, int column,
+  INGOT_DEVICE void finish_block(const float (&sums)[kLayout.tile_n / 2], int strip, int column,
                                  u32 (&pairs)[4], const typename Problem::Fetched* ahead = nullptr) {
-    const int in_tile = strip % kStripsAcross * Layout::strip_width + column;
-    Vec<float, 4> columns[Config::column_operands + 1];
+    const int in_tile = strip % kStripsAcross * kLayout.strip_width + column;
+    Vec<float, 4> columns[kLayout.column_operands + 1];
     INGOT_UNROLL
-    for (int c = 0; c < Config::column_operands; ++c) {
+    for (int c = 0; c < kLayout.column_operands; ++c) {
       columns[c] = reinterpret_cast<const Vec<float, 4>*>(shared_columns(c) + in_tile)[lane_ % 4];
     }
-    if constexpr (Config::tile_operand)
-      load_matrices(pairs, block_address<Layout::strip_width>(buffer(strip), lane_, column));
+    if constexpr (Options::tile_operand)
+      load_matrices(pairs, block_address<kLayout.strip_width>(buffer(strip), lane_, column));
 
     INGOT_UNROLL
     for (int pair = 0; pair < 4; ++pair) {
@@ -203,24 +217,24 @@ class WarpEpilogue {
         const auto fetched = kFetchesAhead ? ahead[pair] : fetch(strip, column, pair, first);
         return each_lane<Problem::lanes>([&](int lane) {
           const int i = first + lane;
-          float staged[Config::column_operands + 4];
+          Staged<kLayout.column_operands> staged;
           INGOT_UNROLL
-          for (int c = 0; c < Config::column_operands; ++c) staged[c] = columns[c].lane[pair / 2 * 2 + i];
-          staged[Config::column_operands] = to_float(Half{static_cast<u16>(pairs[pair] >> 16 * i)});
+          for (int c = 0; c < kLayout.column_operands; ++c)
+            staged.columns[c] = columns[c].lane[pair / 2 * 2 + i];
+          staged.tile = to_float(Half{static_cast<u16>(pairs[pair] >> 16 * i)});
           const int sum = in_tile / 2 + pair * 2 + i;
-          if constexpr (Config::gated) staged[Config::column_operands + 1] = sums[Layout::out_n / 2 + sum];
-          if constexpr (Config::has_norm) {
+          if constexpr (kLayout.gated) staged.gate = sums[kLayout.out_n / 2 + sum];
+          if constexpr (Options::has_norm) {
             const auto norm = norms_.mean_and_scale(strip / kStripsAcross * 2 + pair % 2);
-            staged[Config::column_operands + 2] = norm.lane[0],
-                                             staged[Config::column_operands + 3] = norm.lane[1];
+            staged.mean = norm.lane[0], staged.scale = norm.lane[1];
           }
           return problem_.epilogue(sums[sum], fetched, lane, staged);
         });
       };
-      if constexpr (Config::tma_store) {
+      if constexpr (Options::tma_store) {
         const auto results = compute(0);
         pairs[pair] = pack_halves<Half>(results.lane[0], results.lane[1]);
-        if constexpr (Config::checks_overflow)
+        if constexpr (Options::checks_overflow)
           has_overflowed_ |= overflows_f16(results) & (m < problem_.m()) & (n < problem_.n());
       } else {
         INGOT_UNROLL
@@ -236,7 +250,7 @@ class WarpEpilogue {
   u32 shared_, warp_, lane_, parity_ = 0;
   bool has_overflowed_ = false;
   Tile tile_{};  // m is this warp's first row
-  Vec<float, Config::column_operands + 1> columns_[kColumnLoads];
+  Vec<float, kLayout.column_operands + 1> columns_[kColumnLoads];
   RowNorms<Config, Problem> norms_;
 };
 

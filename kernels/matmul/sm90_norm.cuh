@@ -4,8 +4,8 @@
 //   norm(x) w = (x w - mean * column sums of w) / deviation
 #pragma once
 
-#include "matmul/sm90_layout.cuh"
-#include "row_moments.cuh"
+#include "matmul/row_moments.cuh"
+#include "matmul/sm90_scheduler.cuh"
 
 namespace ingot {
 
@@ -38,12 +38,13 @@ INGOT_DEVICE void store_moments(const Problem& problem, const u32 (&left)[4], co
 }
 
 // For a group norm: the mean and variance of each cell of a strip that lies in shared memory. A cell is 16
-// rows by Config::cell_width columns, and a lane takes two of the columns.
+// rows by `cell_width` columns, and a lane takes two of the columns.
 template <class Config, class Problem>
 INGOT_DEVICE void store_cell_moments(const Problem& problem, const char* strip, u32 row, u32 column,
                                      u32 lane) {
-  constexpr int kWidth = MatmulLayout<Config>::strip_width, kLanes = Config::cell_width / 2;
-  constexpr float kShare = 1.0F / (16 * Config::cell_width);
+  using Options = typename Config::Epilogue;
+  constexpr int kWidth = Config::layout.strip_width, kLanes = Options::cell_width / 2;
+  constexpr float kShare = 1.0F / (16 * Options::cell_width);
   const auto values = each_lane<16>([&](int i) {
     const u32 offset = swizzled<kWidth>(i * kWidth * 2 + lane % (kWidth / 2) * 4);
     return unpack_halves<typename Config::Half>(*reinterpret_cast<const u32*>(strip + offset));
@@ -60,41 +61,42 @@ INGOT_DEVICE void store_cell_moments(const Problem& problem, const char* strip, 
   const float variance = combine_threads<Sum<float>, kLanes>(squares[0] + squares[1]) * kShare;
   column += lane * 2;
   if (lane % kLanes == 0 && lane < kWidth / 2 && row < problem.m() && column < problem.n()) {
-    problem.write(0, row / 16, column / Config::cell_width, Vec<float, 1>{mean});
-    problem.write(1, row / 16, column / Config::cell_width, Vec<float, 1>{variance});
+    problem.write(0, row / 16, column / Options::cell_width, Vec<float, 1>{mean});
+    problem.write(1, row / 16, column / Options::cell_width, Vec<float, 1>{variance});
   }
 }
 
 // The statistics of a thread's rows: two, 8 apart, in each block of 64.
 template <class Config, class Problem>
 class RowNorms {
-  using Layout = MatmulLayout<Config>;
+  static constexpr MatmulLayout kLayout = Config::layout;
+  using Options = typename Config::Epilogue;
   using Half = typename Config::Half;
-  static constexpr int kRows = 2 * Layout::row_blocks;
+  static constexpr int kRows = 2 * kLayout.row_blocks;
 
  public:
   INGOT_DEVICE void load(const Problem& problem, Tile tile, u32 warp, u32 lane) {
     bool any_offset = false;
     INGOT_UNROLL
     for (int i = 0; i < kRows; ++i) {
-      const auto row = (Config::attends ? tile.batch * problem.m() : 0) +
+      const auto row = problem.first_row_of(tile.batch) +
                        smaller<typename Problem::Index>(tile.m + row_of(i, lane), problem.m() - 1);
-      moments_[i] = merge_row_parts<Config::norm_parts>(problem, row);
+      moments_[i] = merge_row_parts<Options::norm_parts>(problem, row);
       any_offset = any_offset || is_offset(i);
     }
-    if constexpr (Config::norm_centres_a) centres_ = any_in_group(any_offset, warp, lane);
+    if constexpr (Options::norm_centres_a) centres_ = any_in_group(any_offset, warp, lane);
   }
 
   // Where a row's mean dwarfs its deviation, the subtraction in the epilogue would cancel all the digits of
   // the sum. So such rows, which are rare, lose their mean in shared memory first. That is exact.
   INGOT_DEVICE void centre(u32 stage, u32 warp, u32 lane) const {
-    if (!Config::norm_centres_a || !centres_) return;
-    const u32 first_row = warp / 4 % Layout::tile_groups * Layout::row_blocks * 64 + warp % 4 * 16;
+    if (!Options::norm_centres_a || !centres_) return;
+    const u32 first_row = warp / 4 % kLayout.tile_groups * kLayout.row_blocks * 64 + warp % 4 * 16;
     INGOT_UNROLL
     for (int i = 0; i < kRows; ++i) {
       const float origin = origin_of(i), factor = factor_of(origin);
       // The swizzle stays within a row.
-      auto* pairs = reinterpret_cast<u32*>(shared_memory() + stage * Layout::stage_bytes +
+      auto* pairs = reinterpret_cast<u32*>(shared_memory() + stage * kLayout.stage_bytes +
                                            (first_row + row_of(i, lane)) * kRowBytes);
       INGOT_ROLLED
       for (u32 j = lane % 4; j < kPanelWidth / 2; j += 4) {
@@ -103,7 +105,7 @@ class RowNorms {
       }
     }
     fence_async_shared();
-    sync_group<Config::groups>(warp);
+    sync_group<kLayout.groups>(warp);
   }
 
   // Turns the moments into what to subtract from each row, as the tensor cores saw it, and its scale.
@@ -112,9 +114,9 @@ class RowNorms {
     for (int i = 0; i < kRows; ++i) {
       const float mean = moments_[i].lane[0], variance = moments_[i].lane[1];
       const float origin = origin_of(i), factor = factor_of(origin);
-      const float squares = Config::norm_is_rms ? variance + mean * mean : variance;
+      const float squares = Options::norm_is_rms ? variance + mean * mean : variance;
       moments_[i] = {(mean - origin) * factor,
-                     rsqrt(squares + Config::epsilon) * (factor == 1 ? 1.0F : 2.0F)};
+                     rsqrt(squares + Options::epsilon) * (factor == 1 ? 1.0F : 2.0F)};
     }
   }
 
@@ -130,15 +132,15 @@ class RowNorms {
     u32 any = vote ? 1 : 0;
     INGOT_UNROLL
     for (int mask = 4; mask < 32; mask *= 2) any |= shuffle_xor(any, mask);
-    auto* votes = reinterpret_cast<u32*>(shared_memory() + Layout::votes);
+    auto* votes = reinterpret_cast<u32*>(shared_memory() + kLayout.votes_at);
     if (lane == 0) votes[warp] = any;
-    sync_group<Config::groups>(warp);
+    sync_group<kLayout.groups>(warp);
     const auto all = reinterpret_cast<const Vec<u32, 4>*>(votes)[warp / 4];
     return warp_uniform(all.lane[0] | all.lane[1] | all.lane[2] | all.lane[3]) != 0;
   }
 
   INGOT_DEVICE bool is_offset(int i) const {
-    return Config::norm_centres_a && moments_[i].lane[0] * moments_[i].lane[0] > 64 * moments_[i].lane[1];
+    return Options::norm_centres_a && moments_[i].lane[0] * moments_[i].lane[0] > 64 * moments_[i].lane[1];
   }
   INGOT_DEVICE float origin_of(int i) const {
     return is_offset(i) ? to_float(to_half<Half>(moments_[i].lane[0])) : 0;

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "scalar.cuh"
+#include "common/scalar.cuh"
 
 namespace ingot {
 

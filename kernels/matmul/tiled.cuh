@@ -1,10 +1,10 @@
 // Matmul and convolution for every GPU and type that does not use wgmma. `Cores` is as in cores_sm80.cuh.
 #pragma once
 
-#include "epilogue.cuh"
-#include "lanes.cuh"
+#include "common/epilogue.cuh"
+#include "common/lanes.cuh"
 #include "matmul/tile_order.cuh"
-#include "window.cuh"
+#include "window/window.cuh"
 
 namespace ingot {
 

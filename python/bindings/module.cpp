@@ -47,8 +47,8 @@ void bind_environment(nb::module_& core) {
   core.def("version", &ingot_version);
   // Raises the reason why the target's vendor has no GPU here.
   core.def("driver_version", [](const std::string& target) {
-    gpu::list_gpus(gpu::vendor_of(target));
-    return gpu::driver_version(gpu::vendor_of(target));
+    gpu::list_gpus(target_named(target).vendor);
+    return gpu::driver_version(target_named(target).vendor);
   });
   core.def("list_gpus", [] {
     std::vector<std::tuple<std::string, std::string, std::string, int64_t>> gpus;
@@ -59,7 +59,7 @@ void bind_environment(nb::module_& core) {
   core.def("resolve_target", &compiler::resolve_target);
   core.def("kernel_compiler_version", &compiler::kernel_compiler_version);
   core.def("set_nvrtc_path", &compiler::set_nvrtc_path);
-  core.def("targets_for", &gpu::targets_for);
+  core.def("targets_for", [](const std::string& architecture) { return targets_for(architecture); });
   core.def("cache_directory", &compiler::cache_directory);
 }
 

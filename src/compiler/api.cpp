@@ -3,10 +3,8 @@
 #include <algorithm>
 
 #include "base/format.h"
-#include "codegen/program.h"
 #include "gpu/gpus.h"
 #include "ingot/compile.h"
-#include "plan/validate.h"
 
 namespace ingot {
 namespace compiler {
@@ -21,41 +19,28 @@ void check_choice(std::string_view option, const std::string& value,
 // Of the named GPU, or with no name, of the first that has one. Empty if there is none.
 std::string best_target(const std::string& device) {
   for (const gpu::Description& gpu : gpu::all_gpus()) {
-    const std::vector<std::string> targets = gpu::targets_for(gpu.target);
+    const std::vector<std::string> targets = targets_for(gpu.target);
     if (!targets.empty() && gpu.device.starts_with(device)) return targets[0];
   }
   return "";
-}
-
-// Plans the memory again, as if the last `count` inputs were empty.
-void leave_with_caller(plan::Plan& plan, size_t count) {
-  const std::vector<plan::Buffer> before = plan.buffers;
-  const std::vector<bool> is_read_only = plan::read_only_inputs(plan);
-  std::vector<codegen::BufferInfo> buffers;
-  buffers.reserve(before.size());
-  for (const plan::Buffer& buffer : before)
-    buffers.push_back({.bytes = buffer.bytes, .is_weight = buffer.storage != plan::Storage::Arena});
-  std::vector<int> left;
-  for (const plan::Port& port : std::span(plan.inputs).last(count)) {
-    if (is_read_only[port.buffer]) left.push_back(port.buffer);
-  }
-  for (const int buffer : left) buffers[buffer].bytes = 0;
-  plan.persistent_bytes = 0;
-  codegen::plan_memory(buffers, plan);
-  for (const int buffer : left) plan.buffers[buffer] = {plan::Storage::Caller, 0, before[buffer].bytes};
 }
 
 }  // namespace
 
 std::string resolve_target(const std::string& target, const std::string& precision,
                            const std::string& device) {
-  check_choice("target", target, {"cpu", "sm_80", "sm_90", "gfx90a", "gfx942"});
+  std::vector<std::string> targets{"cpu"};
+  for (const Target& each : all_targets()) targets.emplace_back(each.name);
+  std::ranges::sort(targets);
+  check_choice("target", target, targets);
   check_choice("precision", precision, {"fp16", "bf16", "fp32", "tf32x3", "tf32"});
   if (!target.empty()) return target;
-  if (device == "cpu" || device == "emulator") return device == "cpu" ? "cpu" : "sm_90";
+  if (device == "cpu" || device == "emulator")
+    return std::string(device == "cpu" ? "cpu" : all_targets()[0].name);
   if (std::string best = best_target(device); !best.empty()) return best;
   if (device.empty()) return "cpu";
-  return device.starts_with("hip") ? "gfx942" : "sm_80";  // placing the model then says what is wrong
+  // Placing the model then says what is wrong.
+  return std::string(default_target(device.starts_with("hip") ? Vendor::Amd : Vendor::Nvidia).name);
 }
 
 std::shared_ptr<runtime::Engine> make_engine(const ir::Graph& graph, Request request) {
@@ -63,12 +48,12 @@ std::shared_ptr<runtime::Engine> make_engine(const ir::Graph& graph, Request req
   options.target = resolve_target(options.target, options.precision, request.device);
   runtime::Placement placement = runtime::place(options.target, request.device);
   if (placement.name != "emulator" || options.shortlist) options.timer = placement.device.get();
+  if (placement.device) options.multiprocessors = placement.device->multiprocessors();
 
   if (request.metadata.contains("parameters"))
     options.parameters = std::stoul(request.metadata["parameters"]);
   plan::Plan plan = compile(graph, options);
   plan.metadata.merge(request.metadata);
-  if (plan.target != "cpu" && options.parameters > 0) leave_with_caller(plan, options.parameters);
   std::vector<HostTensor> weights;
   weights.reserve(graph.weights.size());
   for (const ir::Weight& weight : graph.weights) weights.push_back(weight.value);

@@ -5,10 +5,12 @@
 #include "base/cache.h"
 #include "base/format.h"
 #include "base/interrupt.h"
+#include "codegen/lower/lower.h"
+#include "codegen/pipeline.h"
 #include "ir/rules.h"
 #include "passes/passes.h"
 #include "tune/amd_compiler.h"
-#include "tune/cache.h"
+#include "tune/binaries.h"
 #include "tune/nvrtc.h"
 #include "tune/tune.h"
 
@@ -67,32 +69,40 @@ void refuse_device_code(const ir::Graph& graph) {
   }
 }
 
-void add_kernels(const ir::Graph& graph, const Options& options, plan::Plan& plan) {
-  codegen::Program program =
-      codegen::lower(graph, codegen::machine_for(options.target, options.precision), options.parameters);
-  if (options.optimize) {
-    codegen::fuse_projections(program);
-    codegen::group_steps(program);
-    codegen::refine_ranges(program);
-  }
-  for (size_t i = 0; i < plan.inputs.size(); ++i) plan.inputs[i].buffer = program.inputs[i];
-  for (size_t i = 0; i < plan.outputs.size(); ++i) plan.outputs[i].buffer = program.outputs[i];
-  for (size_t i = 0; i < plan.weights.size(); ++i) plan.weights[i].buffer = program.weights[i];
-  plan.faults = program.faults;
-  tune::choose_kernels(
-      program, {options.timer, options.shortlist.value_or(kShortlist), options.choose, options.progress},
-      plan);
-  codegen::plan_memory(program.buffers, plan);
+codegen::Machine machine_for(const Target& target, const Options& options) {
+  codegen::Machine machine{&target, options.multiprocessors.value_or(target.card.multiprocessors)};
+  if (machine.has_mfma()) return machine;  // which multiplies whole floats
+  if (options.precision == "tf32") machine.fp32 = codegen::Arithmetic::Tensor;
+  if (options.precision == "tf32x3") machine.fp32 = codegen::Arithmetic::Tf32x3;
+  return machine;
+}
+
+void add_kernels(const ir::Graph& graph, const Target& target, const Options& options, plan::Plan& plan) {
+  const auto observe = [&](const std::string& stage, const codegen::Program& now) {
+    check_interrupt();
+    if (options.dump) options.dump(stage + ".steps", to_string(now));
+  };
+  codegen::Program program = codegen::lower(graph, machine_for(target, options), options.parameters);
+  codegen::run_step_passes(program, options.optimize, observe);
+  const tune::Options tuning{options.timer, options.shortlist.value_or(kShortlist), options.choose,
+                             options.progress};
+  tune::choose_candidates(program, graph.guards, tuning);
+  observe("tune", program);
+  codegen::write_plan(program, plan);
+  std::vector<plan::Kernel*> kernels;
+  for (plan::Kernel& kernel : plan.kernels) kernels.push_back(&kernel);
+  tune::compile_all(kernels, target, "compiling kernels", tuning);
 }
 
 }  // namespace
 
 plan::Plan compile(const ir::Graph& source, const Options& options) {
   ir::Graph graph = source;
-  if (options.target == "cpu") refuse_device_code(graph);
+  const Target* target = find_target(options.target);
+  if (target == nullptr) refuse_device_code(graph);
   const auto observe = [&](const std::string& stage, const ir::Graph& now) {
     check_interrupt();
-    if (options.dump) options.dump(stage, to_string(now));
+    if (options.dump) options.dump(stage + ".graph", to_string(now));
   };
   std::vector<passes::CountedOutput> counted;
   if (!options.is_stored) {
@@ -102,16 +112,16 @@ plan::Plan compile(const ir::Graph& source, const Options& options) {
     ir::verify(graph);
   }
   if (options.optimize)
-    passes::optimize(graph, conversion_of(options), options.remove_padding, options.target == "sm_90",
-                     observe);
+    passes::optimize(graph, conversion_of(options), options.remove_padding,
+                     target != nullptr && target->has_wgmma, observe);
   plan::Plan plan = describe(graph, options.target);
   if (!counted.empty()) plan.metadata["counted_outputs"] = as_json(counted);
-  if (options.target != "cpu") add_kernels(graph, options, plan);
+  if (target != nullptr) add_kernels(graph, *target, options, plan);
   return plan;
 }
 
 std::string kernel_compiler_version(const std::string& target) {
-  return codegen::machine_for(target, "").cdna ? tune::amd_compiler_version() : tune::nvrtc_version();
+  return target_named(target).vendor == Vendor::Amd ? tune::amd_compiler_version() : tune::nvrtc_version();
 }
 
 void set_nvrtc_path(const std::string& library) { tune::set_nvrtc_path(library); }

@@ -15,15 +15,17 @@ using Progress = std::function<void(const std::string& stage, int done, int tota
 // Picks one of a kernel's candidates by index, in the tuner's place. They come best estimate first.
 using Chooser = std::function<int(const std::vector<std::string>& names)>;
 
-// Gets the text of the graph as imported, and after each pass.
+// Gets the text of the graph or the steps after each pass. A stage is named as "simplify.graph" or
+// "lower.steps".
 using Dump = std::function<void(const std::string& stage, const std::string& text)>;
 
 struct Options {
-  std::string target;            // "cpu", "sm_80" or "sm_90"
+  std::string target;            // "cpu", or a row of target/target.cpp
   std::string precision;         // as for ingot::CompileOptions
   gpu::Device* timer = nullptr;  // a GPU of the target to time candidates on; else the cost model decides
-  bool optimize = true;          // tests compare against the graph as imported, on `cpu`
-  Chooser choose;                // for tests
+  std::optional<int> multiprocessors;  // of the GPU that will run it; by default those of the target's card
+  bool optimize = true;                // tests compare against the graph as imported, on `cpu`
+  Chooser choose;                      // for tests
   Progress progress;
   std::optional<int>
       shortlist;  // the most candidates that are timed for a problem; if set, on the emulator too

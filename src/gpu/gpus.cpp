@@ -20,13 +20,6 @@ int number_after(std::string_view prefix, std::string_view text) {
 
 }  // namespace
 
-std::vector<std::string> targets_for(const std::string& architecture) {
-  if (architecture == "gfx90a" || architecture == "gfx942") return {architecture};
-  const int capability = number_after("sm_", architecture);
-  if (capability == 90) return {"sm_90", "sm_80"};
-  return capability >= 80 ? std::vector<std::string>{"sm_80"} : std::vector<std::string>{};
-}
-
 std::vector<Description> list_gpus(Vendor vendor) {
   return vendor == Vendor::Amd ? list_hip_gpus() : list_cuda_gpus();
 }
@@ -46,7 +39,7 @@ std::string driver_version(Vendor vendor) {
   return vendor == Vendor::Amd ? "HIP " + hip_version() : "CUDA " + cuda_version();
 }
 
-std::shared_ptr<Device> open_device(const std::string& name, const std::string& target) {
+std::shared_ptr<Device> open_device(const std::string& name, const Target& target) {
   if (name == "emulator") {
     void* make = load_companion("libingot_emulator.so", "ingot_make_emulator");
     std::shared_ptr<Device> device;

@@ -1,9 +1,10 @@
 // matmul(norm(x) * scale + shift, w) becomes matmul(norm(x), w * scale) + matmul(shift, w), where x comes
-// from a matmul too. On Hopper, codegen then needs no launch for the bare norm: see codegen/folded_norm.h.
+// from a matmul too. The bare norm then needs no launch: see codegen/fuse/fold_norms.cpp.
 // It assumes that the scale and shift are finite, and the same for every row.
 #include <algorithm>
 
 #include "ir/rules.h"
+#include "passes/norm_folding.h"
 #include "passes/passes.h"
 #include "passes/rewrite.h"
 #include "passes/views.h"
@@ -20,12 +21,12 @@ struct ScaledNorm {
   std::vector<std::string> layers;
 };
 
-// Whether a product's epilogue will compute it.
-bool ends_product(const Value& x, const Users& users, int depth = 6) {
-  if (x->is<op::MatMul>() || x->is<op::Convolution>()) return !x->is_constant;
+// Whether it will be the epilogue of a product that `suits`.
+bool ends_product(const Value& x, const Users& users, bool (*suits)(const Node&), int depth = 6) {
+  if (suits(*x)) return true;
   if (depth == 0 || !x->is<op::Pointwise>()) return false;
   return std::any_of(x->inputs.begin(), x->inputs.end(), [&](const Value& input) {
-    return users.only(input) == x && ends_product(input, users, depth - 1);
+    return users.only(input) == x && ends_product(input, users, suits, depth - 1);
   });
 }
 
@@ -62,13 +63,13 @@ std::vector<Value> readers_of(const ScaledNorm& found, const Users& users) {
       if (!user || x->shape.back() != width) return {};
       if (user->is<op::Reshape>()) {
         pending.push_back(user);
-      } else if (user->is<op::MatMul>() && x->rank() == 2 && user->inputs[1]->is_constant) {
+      } else if (is_linear(*user)) {
         // A table that is tied to an embedding would be held twice.
         const std::vector<Value>& sharers = users.of(user->inputs[1]);
         if (!std::ranges::all_of(sharers, [](const Value& each) { return each && each->is<op::MatMul>(); }))
           return {};
         linears.push_back(user);
-      } else if (x->rank() != 2 || !user->is<op::Pointwise>() || !ends_product(user, users) ||
+      } else if (x->rank() != 2 || !user->is<op::Pointwise>() || !ends_product(user, users, is_linear) ||
                  ++epilogues > 1) {
         return {};
       }
@@ -78,17 +79,11 @@ std::vector<Value> readers_of(const ScaledNorm& found, const Users& users) {
 }
 
 bool is_foldable(const Value& node, const Users& users) {
-  using Kind = op::Normalize::Kind;
-  const auto* norm = node->as<op::Normalize>();
-  if (norm == nullptr || (norm->kind != Kind::Standard && norm->kind != Kind::Rms) || node->is_constant ||
-      norm->axes != std::vector{node->rank() - 1} || !node->shape.back().is_constant() ||
-      !divisible(node->shape.back(), 32)) {
-    return false;
-  }
+  if (!is_foldable_norm(*node)) return false;
   const Value& x = node->inputs[0];
   const Value& source = x->is<op::Reshape>() ? x->inputs[0] : x;
-  return is_half(x->dtype) && source->rank() > 0 && source->shape.back() == x->shape.back() &&
-         ends_product(source, users);
+  return source->rank() > 0 && source->shape.back() == x->shape.back() &&
+         ends_product(source, users, can_store_moments);
 }
 
 bool gains(const std::vector<Value>& linears) {
@@ -125,11 +120,6 @@ Value folded_linear(const Value& bare, const ScaledNorm& found, const Value& wei
 }
 
 }  // namespace
-
-int64_t most_folded_rows(int64_t columns) {
-  constexpr int64_t kMostRows = 1024, kMostResults = 3 << 20;
-  return std::min(kMostRows, kMostResults / std::max<int64_t>(columns, 1));
-}
 
 void fold_norm_scales(Graph& graph) {
   const Users users(graph);

@@ -26,7 +26,7 @@ struct CountedOutput {
 // The passes that every imported graph needs. They remove the dimensions that only importers may make.
 std::vector<CountedOutput> legalize(ir::Graph& graph, const Observer& observe = nullptr);
 void optimize(ir::Graph& graph, const std::optional<Precision>& precision, bool removes_padding,
-              bool for_hopper, const Observer& observe = nullptr);
+              bool has_wgmma, const Observer& observe = nullptr);
 
 // For each output that it returns, it adds an output "<name>.shape" at the end, in the same order.
 std::vector<CountedOutput> bound_counted(ir::Graph& graph);
@@ -44,7 +44,7 @@ void split_gated_matmuls(ir::Graph& graph);
 void check_kept_layers(const ir::Graph& graph, const Precision& precision);
 // Returns the layers in which it made a 16-bit store, for the last two passes.
 std::set<std::string> convert_precision(ir::Graph& graph, const Precision& precision);
-void widen_narrow_convolutions(ir::Graph& graph, bool for_hopper);
+void widen_narrow_convolutions(ir::Graph& graph, bool has_wgmma);
 void fold_norm_scales(ir::Graph& graph);
 void fuse_pointwise(ir::Graph& graph);
 void fuse_attention_masks(ir::Graph& graph);
@@ -58,9 +58,5 @@ void fold_upsampling(ir::Graph& graph);
 void nest_concatenations(ir::Graph& graph);
 void round_before_tests(ir::Graph& graph, const std::set<std::string>& narrowed);
 void check_overflow(ir::Graph& graph, const std::set<std::string>& narrowed);
-
-// Folding a norm saves a launch, and costs work in the epilogue of each linear layer that reads it. On an
-// H100 that pays up to this many rows, if those layers have `columns` results for each.
-int64_t most_folded_rows(int64_t columns);
 
 }  // namespace ingot::passes

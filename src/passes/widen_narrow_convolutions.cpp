@@ -78,14 +78,14 @@ Value widen(const Value& node, bool is_paired) {
 
 }  // namespace
 
-void widen_narrow_convolutions(Graph& graph, bool for_hopper) {
+void widen_narrow_convolutions(Graph& graph, bool has_wgmma) {
   rewrite(graph, [&](const Value& /*old*/, const Value& node) {
     const auto* convolution = node->as<op::Convolution>();
     if (convolution == nullptr || convolution->groups != 1 || !mixes(node->dtype, DType::F32)) return node;
     const Shape& filter = node->inputs[1]->shape;
     const bool is_narrow =
         product(filter).is_constant() && filter[3].max() <= 16 && (filter[1] * filter[2]).max() > 1;
-    return is_narrow ? widen(node, for_hopper && pairs_rows(*node)) : node;
+    return is_narrow ? widen(node, has_wgmma && pairs_rows(*node)) : node;
   });
 }
 

@@ -78,6 +78,11 @@ void fields(auto& field, TensorMap& map) {
   field("traversal", map.traversal);
 }
 
+void fields(auto& field, Setting& setting) {
+  field("name", setting.name);
+  field("value", setting.value);
+}
+
 void fields(auto& field, Kernel& kernel) {
   field("name", kernel.name);
   field("source", Blob{kernel.source});
@@ -87,6 +92,7 @@ void fields(auto& field, Kernel& kernel) {
   field("threads", kernel.threads);
   field("shared_bytes", kernel.shared_bytes);
   field("cluster", kernel.cluster);
+  field("config", Optional<std::vector<Setting>>{kernel.config});
 }
 
 void fields(auto& field, Edge& edge) {
@@ -108,6 +114,7 @@ void fields(auto& field, Launch& launch) {
   field("summary", launch.summary);
   field("operations", Optional<Size>{launch.operations});
   field("traffic", Optional<Size>{launch.traffic});
+  field("arithmetic", Optional<std::string>{launch.arithmetic});
 }
 
 void fields(auto& field, Plan& plan) {

@@ -84,15 +84,25 @@ struct TensorMap {
 // the 128 bytes of a tensor map), and pads the whole to the largest of those alignments.
 using Argument = std::variant<Pointer, Integer, ErrorWord, TensorMap>;
 
+// A constant or a type that a kernel's template was instantiated with.
+struct Setting {
+  std::string name, value;
+};
+
 struct Kernel {
   std::string name;  // of its extern "C" entry; different kernels may share one
   std::string source;
   std::string binary;
   int threads = 0;
-  int shared_bytes = 0;   // dynamic
-  int cluster = 1;        // blocks along x
-  std::string ptx;        // for GPUs too new for the binary; only sm_80 has it
-  int spilled_bytes = 0;  // of registers, in the binary; it only informs
+  int shared_bytes = 0;         // dynamic
+  int cluster = 1;              // blocks along x
+  std::string ptx;              // for GPUs too new for the binary; only sm_80 has it
+  int spilled_bytes = 0;        // of registers, in the binary; it only informs
+  std::vector<Setting> config;  // for people
+
+  // For the kernel compiler. Files hold neither.
+  std::vector<std::string> includes;  // paths under kernels/
+  bool has_users_code = false;
 };
 
 struct Edge {
@@ -111,6 +121,7 @@ struct Launch {
   std::string summary;  // "matmul + add + gelu, [batch*seq, 768] x [3072, 768]"
   // For reports: floating-point operations, and the least bytes that it reads and writes. 0 if unknown.
   Size operations, traffic;
+  std::string arithmetic;  // of the operations: "half", "tf32", "tf32x3", "fp32" or "fp64"; empty if unknown
 };
 
 // Plan::strided_copy moves callers' tensors whose strides differ from their port's. It takes this struct, on
@@ -124,7 +135,7 @@ struct StridedCopy {
 };
 
 struct Plan {
-  std::string target;  // "cpu", "sm_80", "sm_90", "gfx90a" or "gfx942"
+  std::string target;  // "cpu", or a row of target/target.cpp
   std::vector<Symbol> symbols;
   std::vector<Guard> guards;
   std::vector<Port> inputs, outputs;

@@ -53,6 +53,17 @@ void validate_port(const Plan& plan, const Port& port) {
           "is outside the arena");
 }
 
+// By buffer: whether it belongs to one input alone, and no launch writes it.
+std::vector<bool> read_only_inputs(const Plan& plan) {
+  std::vector<bool> found(plan.buffers.size()), seen(plan.buffers.size());
+  for (const Port& port : plan.inputs) found[port.buffer] = !seen[port.buffer], seen[port.buffer] = true;
+  for (const Port& port : plan.outputs) found[port.buffer] = false;
+  for (const Launch& launch : plan.run) {
+    for (const int buffer : launch.writes) found[buffer] = false;
+  }
+  return found;
+}
+
 // A buffer in the caller's memory has an address only through its input.
 void validate_callers_buffers(const Plan& plan) {
   const std::vector<bool> is_read_only_input = read_only_inputs(plan);
@@ -112,16 +123,6 @@ void validate_launches(const Plan& plan, const std::vector<Launch>& launches, St
 }
 
 }  // namespace
-
-std::vector<bool> read_only_inputs(const Plan& plan) {
-  std::vector<bool> found(plan.buffers.size()), seen(plan.buffers.size());
-  for (const Port& port : plan.inputs) found[port.buffer] = !seen[port.buffer], seen[port.buffer] = true;
-  for (const Port& port : plan.outputs) found[port.buffer] = false;
-  for (const Launch& launch : plan.run) {
-    for (const int buffer : launch.writes) found[buffer] = false;
-  }
-  return found;
-}
 
 void validate(const Plan& plan) {
   require(plan.symbols.size() <= kMostSymbols, "symbols", "are too many");

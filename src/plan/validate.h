@@ -7,7 +7,4 @@ namespace ingot::plan {
 // Checks every index and every buffer's place, so that the runtime can rely on them.
 void validate(const Plan& plan);
 
-// By buffer: whether it belongs to one input alone, and no launch writes it.
-std::vector<bool> read_only_inputs(const Plan& plan);
-
 }  // namespace ingot::plan

@@ -9,30 +9,24 @@ namespace ingot::runtime {
 namespace {
 
 bool fits(const std::string& target, const std::string& architecture) {
-  const std::vector<std::string> targets = gpu::targets_for(architecture);
+  const std::vector<std::string> targets = targets_for(architecture);
   return std::find(targets.begin(), targets.end(), target) != targets.end();
-}
-
-std::string_view hardware_for(const std::string& target) {
-  if (target == "gfx90a") return "an AMD Instinct MI200";
-  if (target == "gfx942") return "an AMD Instinct MI300";
-  return target == "sm_90" ? "NVIDIA Hopper's tensor cores (H100, H200)"
-                           : "the tensor cores of NVIDIA's Ampere (A100) or later";
 }
 
 std::string mismatch(const std::string& target, const std::string& device, const std::string& name,
                      const std::string& architecture) {
-  const std::vector<std::string> targets = gpu::targets_for(architecture);
+  const std::vector<std::string> targets = targets_for(architecture);
   return formatted(
       "the model is for {} and needs {}, but {} is {} ({}); run it on such a GPU, or compile it for the "
       "target '{}'",
-      target, hardware_for(target), device, name, architecture, targets.empty() ? "cpu" : targets[0]);
+      target, target_named(target).hardware, device, name, architecture,
+      targets.empty() ? "cpu" : targets[0]);
 }
 
 Placement first_that_fits(const std::string& target) {
   std::vector<gpu::Description> gpus;
   try {
-    gpus = gpu::list_gpus(gpu::vendor_of(target));
+    gpus = gpu::list_gpus(target_named(target).vendor);
   } catch (const Error& error) {
     gpus = gpu::all_gpus();
     if (gpus.empty()) return {.refusal = formatted("the model is for {}, but {}", target, error.what())};
@@ -57,13 +51,14 @@ Placement place(const std::string& target, const std::string& device) {
          target);
   }
   const std::string name = device == "cuda" || device == "hip" ? device + ":0" : device;
-  const bool is_for_amd = gpu::vendor_of(target) == gpu::Vendor::Amd;
+  const bool is_for_amd = target_named(target).vendor == Vendor::Amd;
   if (name.starts_with(is_for_amd ? "cuda:" : "hip:")) {
     fail(ErrorKind::Device,
          "the model is for {} and needs {}, but {} names a GPU of {}'s; use {}:N, or compile for that GPU",
-         target, hardware_for(target), name, is_for_amd ? "NVIDIA" : "AMD", is_for_amd ? "hip" : "cuda");
+         target, target_named(target).hardware, name, is_for_amd ? "NVIDIA" : "AMD",
+         is_for_amd ? "hip" : "cuda");
   }
-  std::shared_ptr<gpu::Device> opened = gpu::open_device(name, target);
+  std::shared_ptr<gpu::Device> opened = gpu::open_device(name, target_named(target));
   if (!fits(target, opened->target()))
     throw Error(ErrorKind::Device, mismatch(target, name, opened->name(), opened->target()));
   return {name, std::move(opened)};

@@ -4,6 +4,7 @@
 #include <atomic>
 
 #include "base/format.h"
+#include "target/target.h"
 
 namespace ingot::runtime {
 namespace {
@@ -28,7 +29,7 @@ std::vector<bool> lendable_buffers(const plan::Plan& plan) {
 }
 
 // A launch may start early if all its edges allow it, and those that it would inherit from a skipped launch.
-// Every kernel for Hopper waits by itself, so one without edges may overlap the caller's last.
+// With dependent launch every kernel waits by itself, so one without edges may overlap whatever is before it.
 std::vector<bool> dependent_launches(const plan::Plan& plan) {
   std::vector<bool> dependent;
   const auto allows = [&](const plan::Edge& edge) {
@@ -38,8 +39,7 @@ std::vector<bool> dependent_launches(const plan::Plan& plan) {
     return edge.dependent && (always_runs || dependent[edge.launch] || earlier.after.empty());
   };
   for (const plan::Launch& launch : plan.run) {
-    const bool is_first = dependent.empty();
-    dependent.push_back(launch.after.empty() ? is_first && plan.target == "sm_90"
+    dependent.push_back(launch.after.empty() ? target_named(plan.target).has_dependent_launch
                                              : std::ranges::all_of(launch.after, allows));
   }
   return dependent;

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "gpu/gpus.h"
+#include "target/target.h"
 
 namespace ingot::runtime {
 namespace {
@@ -12,7 +12,7 @@ constexpr int kFewestInGraph = 4, kMostUpdatesForPort = 4;
 
 bool is_callers(const plan::Buffer& buffer) { return buffer.storage == plan::Storage::Caller; }
 
-bool can_update_graphs(const plan::Plan& plan) { return gpu::vendor_of(plan.target) == gpu::Vendor::Nvidia; }
+bool can_update_graphs(const plan::Plan& plan) { return target_named(plan.target).vendor == Vendor::Nvidia; }
 
 }  // namespace
 

@@ -9,7 +9,7 @@
 
 #include "base/format.h"
 #include "base/process.h"
-#include "codegen/headers.h"
+#include "codegen/render/headers.h"
 #include "gpu/hip_runtime.h"
 #include "plan/disk.h"
 #include "tune/cache.h"
@@ -67,7 +67,7 @@ std::string run_clang(const AmdCompiler& compiler, const plan::Kernel& kernel,
     fail(ErrorKind::File, "cannot make the folder '{}' for clang; set TMPDIR to a writable one", name);
   const fs::path folder = name;
   const std::shared_ptr<void> owner(nullptr, [&](void* /*unused*/) { fs::remove_all(folder, ignored); });
-  auto files = codegen::included_headers(kernel.source);
+  auto files = codegen::headers_of(kernel);
   files.emplace("kernel.hip", kernel.source);
   for (const auto& [path, text] : files) {
     fs::create_directories((folder / path).parent_path(), ignored);
@@ -98,13 +98,12 @@ int count_in_note(const std::string& code, const std::string& key) {
 
 std::string amd_compiler_version() { return amd_compiler().title; }
 
-void compile_for_amd(plan::Kernel& kernel, const std::string& target) {
+void compile_for_amd(plan::Kernel& kernel, const Target& target) {
   const AmdCompiler& compiler = amd_compiler();
-  // Only a checked target may get here: hipRTC ends the process on one that it does not know.
-  const std::string architecture = "--offload-arch=" + target;
-  const std::string key = formatted("{} {} {} {}\n{}", compiler.title, target,
+  const std::string architecture = formatted("--offload-arch={}", target.architecture);
+  const std::string key = formatted("{} {} {} {}\n{}", compiler.title, architecture,
                                     join({kAmdOptions.begin(), kAmdOptions.end()}, " "),
-                                    codegen::checksum_of_included(kernel.source), kernel.source);
+                                    codegen::checksum_of_headers(kernel), kernel.source);
   std::optional<std::string> code = cache_get("kernels", key);
   if (!code) {
     std::vector<const char*> options = kAmdOptions;

@@ -4,12 +4,13 @@
 #include <string>
 
 #include "plan/plan.h"
+#include "target/target.h"
 
 namespace ingot::tune {
 
 std::string amd_compiler_version();  // "Debian clang version 22.1.8 (clang-22)"
 
 // Fills in the kernel's code object, from the cache if it is there. Several threads may call it.
-void compile_for_amd(plan::Kernel& kernel, const std::string& target);
+void compile_for_amd(plan::Kernel& kernel, const Target& target);
 
 }  // namespace ingot::tune

@@ -11,18 +11,14 @@
 namespace ingot::tune {
 namespace {
 
-void compile_for(const codegen::Machine& machine, plan::Kernel& kernel) {
-  if (machine.cdna) {
-    compile_for_amd(kernel, machine.target);
-  } else {
-    compile_kernel(kernel, machine.is_hopper);
-  }
+void compile_for(const Target& target, plan::Kernel& kernel) {
+  (target.vendor == Vendor::Amd ? compile_for_amd : compile_for_nvidia)(kernel, target);
 }
 
 }  // namespace
 
-void compile_all(const std::vector<plan::Kernel*>& kernels, const codegen::Machine& machine,
-                 const std::string& stage, const Options& options) {
+void compile_all(const std::vector<plan::Kernel*>& kernels, const Target& target, const std::string& stage,
+                 const Options& options) {
   std::map<std::string, std::vector<plan::Kernel*>> by_source;
   for (plan::Kernel* kernel : kernels) by_source[kernel->source].push_back(kernel);
   std::vector<std::vector<plan::Kernel*>*> jobs;
@@ -35,7 +31,7 @@ void compile_all(const std::vector<plan::Kernel*>& kernels, const codegen::Machi
   std::atomic<int> done = 0;
   const auto compile = [&](int64_t i) {
     plan::Kernel& first = *jobs[i]->front();
-    compile_for(machine, first);
+    compile_for(target, first);
     for (plan::Kernel* kernel : *jobs[i]) {
       if (kernel != &first) *kernel = first;
     }
@@ -50,13 +46,13 @@ void compile_all(const std::vector<plan::Kernel*>& kernels, const codegen::Machi
   if (options.progress && total > 0) options.progress(stage, total, total);
 }
 
-std::jthread compile_meanwhile(std::vector<plan::Kernel> kernels, const codegen::Machine& machine) {
+std::jthread compile_meanwhile(std::vector<plan::Kernel> kernels, const Target& target) {
   InterruptScope* scope = InterruptScope::current();
-  return std::jthread([kernels = std::move(kernels), machine, scope](const std::stop_token& stop) mutable {
+  return std::jthread([kernels = std::move(kernels), &target, scope](const std::stop_token& stop) mutable {
     InterruptScope::inherit(scope);
     try {
       parallel_for(std::ssize(kernels), [&](int64_t i) {
-        if (!stop.stop_requested()) compile_for(machine, kernels[i]);
+        if (!stop.stop_requested()) compile_for(target, kernels[i]);
       });
     } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): compile_all will meet it again
     }

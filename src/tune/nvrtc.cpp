@@ -12,7 +12,7 @@
 
 #include "base/format.h"
 #include "base/process.h"
-#include "codegen/headers.h"
+#include "codegen/render/headers.h"
 #include "gpu/library.h"
 #include "plan/disk.h"
 #include "tune/cache.h"
@@ -81,44 +81,45 @@ std::string spilled_bytes_in(const std::string& log) {
   return log.substr(start, end - start);
 }
 
-// The spilled bytes, a space, the PTX, a null, then the binary. Hopper's own instructions run on no later
-// GPU, so there the PTX is left out.
-std::string run_compiler(const Nvrtc& nvrtc, const plan::Kernel& kernel, bool is_hopper) {
-  std::vector options{is_hopper ? "-arch=sm_90a" : "-arch=sm_80", "-std=c++20", "-default-device",
-                      "--ptxas-options=-v"};
+// The spilled bytes, a space, the PTX, a null, then the binary. PTX that runs on no later GPU is left out.
+std::string run_compiler(const Nvrtc& nvrtc, const plan::Kernel& kernel, const Target& target) {
+  const std::string architecture = formatted("-arch={}", target.architecture);
+  std::vector options{architecture.c_str(), "-std=c++20", "-default-device", "--ptxas-options=-v"};
   // It shortens the front end, which NVRTC runs for one thread at a time. Users may want what it leaves out.
-  if (kernel.source.find(codegen::kUsersCode) == std::string::npos) options.push_back("--minimal");
+  if (!kernel.has_users_code) options.push_back("--minimal");
   if (nvrtc.has_cache) options.push_back("--no-cache");  // a hit in it would come without ptxas's report
   const std::vector<std::string> made = nvrtc.rtc.compile(kernel, options, {"PTX", "CUBIN"});
-  return spilled_bytes_in(made[0]) + ' ' + (is_hopper ? std::string(1, '\0') : made[1]) + made[2];
+  return spilled_bytes_in(made[0]) + ' ' + (target.runs_on_later_gpus ? made[1] : std::string(1, '\0')) +
+         made[2];
 }
 
 // The same in a process of its own, which replaces the source in a file with the result.
-std::optional<std::string> run_helper(const Nvrtc& nvrtc, const plan::Kernel& kernel, bool is_hopper) {
+std::optional<std::string> run_helper(const Nvrtc& nvrtc, const plan::Kernel& kernel, const Target& target) {
   const int descriptor = memfd_create("kernel", MFD_CLOEXEC);
   const std::shared_ptr<void> owner(nullptr, [&](void* /*unused*/) { close(descriptor); });
   const std::string file = formatted("/proc/self/fd/{}", descriptor);
   Dl_info library{};
   dladdr(nvrtc.rtc.find("Version"), &library);
+  std::vector<std::string> words{gpu::companion_path("ingot-nvrtc"), library.dli_fname,
+                                 codegen::kernel_headers_checksum(), std::string(target.name),
+                                 "/proc/self/fd/0"};
+  words.insert(words.end(), kernel.includes.begin(), kernel.includes.end());
   const bool succeeded =
-      std::ofstream(file) << kernel.source << std::flush &&
-      run_program({gpu::companion_path("ingot-nvrtc"), library.dli_fname, codegen::kernel_headers_checksum(),
-                   is_hopper ? "sm_90" : "sm_80", "/proc/self/fd/0"},
-                  descriptor)
-          .succeeded;
+      std::ofstream(file) << kernel.source << std::flush && run_program(words, descriptor).succeeded;
   return succeeded ? std::optional(std::string(plan::read_bytes(file).bytes)) : std::nullopt;
 }
 
 // NVRTC's front end serves one thread of a process at a time, so 16 threads would take thrice as long as 16
 // processes. What a helper fails at is done here, which raises the error.
-std::string run_anywhere(const Nvrtc& nvrtc, const plan::Kernel& kernel, bool is_hopper) {
+std::string run_anywhere(const Nvrtc& nvrtc, const plan::Kernel& kernel, const Target& target) {
   static std::counting_semaphore<> places(2);
   if (places.try_acquire()) {
     const std::shared_ptr<void> owner(nullptr, [](void* /*unused*/) { places.release(); });
-    return run_compiler(nvrtc, kernel, is_hopper);
+    return run_compiler(nvrtc, kernel, target);
   }
-  const std::optional<std::string> code = run_helper(nvrtc, kernel, is_hopper);
-  return code ? *code : run_compiler(nvrtc, kernel, is_hopper);
+  const std::optional<std::string> code =
+      kernel.has_users_code ? std::nullopt : run_helper(nvrtc, kernel, target);
+  return code ? *code : run_compiler(nvrtc, kernel, target);
 }
 
 }  // namespace
@@ -126,10 +127,11 @@ std::string run_anywhere(const Nvrtc& nvrtc, const plan::Kernel& kernel, bool is
 int run_nvrtc_helper(const std::vector<std::string>& arguments) {
   try {
     // An upgrade may have replaced this program while its caller ran.
-    if (arguments.size() != 4 || arguments[1] != codegen::kernel_headers_checksum())
+    if (arguments.size() < 4 || arguments[1] != codegen::kernel_headers_checksum())
       fail(ErrorKind::Internal, "ingot-nvrtc serves only the Ingot library that it came with");
-    const plan::Kernel kernel{.source = std::string(plan::read_bytes(arguments[3]).bytes)};
-    const std::string code = run_compiler(open({arguments[0]}), kernel, arguments[2] == "sm_90");
+    const plan::Kernel kernel{.source = std::string(plan::read_bytes(arguments[3]).bytes),
+                              .includes = {arguments.begin() + 4, arguments.end()}};
+    const std::string code = run_compiler(open({arguments[0]}), kernel, target_named(arguments[2]));
     return std::ofstream(arguments[3], std::ios::binary) << code << std::flush ? 0 : 1;
   } catch (const Error& error) {
     std::cerr << error.what() << '\n';
@@ -148,13 +150,13 @@ std::string nvrtc_version() {
   return formatted("NVRTC {} ({})", nvrtc.release, nvrtc.library);
 }
 
-void compile_kernel(plan::Kernel& kernel, bool is_hopper) {
+void compile_for_nvidia(plan::Kernel& kernel, const Target& target) {
   const Nvrtc nvrtc = load();
-  const std::string key = formatted("{} {} {}\n{}", nvrtc.release, is_hopper,
-                                    codegen::checksum_of_included(kernel.source), kernel.source);
+  const std::string key = formatted("{} {} {}\n{}", nvrtc.release, target.architecture,
+                                    codegen::checksum_of_headers(kernel), kernel.source);
   std::optional<std::string> code = cache_get("kernels", key);
   if (!code) {
-    code = run_anywhere(nvrtc, kernel, is_hopper);
+    code = run_anywhere(nvrtc, kernel, target);
     cache_put("kernels", key, *code);
   }
   const size_t ptx = code->find(' ') + 1, binary = code->find('\0') + 1;

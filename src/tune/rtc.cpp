@@ -6,7 +6,7 @@
 
 #include "base/format.h"
 #include "base/interrupt.h"
-#include "codegen/headers.h"
+#include "codegen/render/headers.h"
 
 namespace ingot::tune {
 
@@ -26,7 +26,7 @@ std::vector<std::string> Rtc::compile(const plan::Kernel& kernel, std::vector<co
       fail(ErrorKind::Device, "{} failed with status {} on kernel {}", title, status, kernel.name);
   };
   std::vector<const char*> paths, texts;
-  for (const auto& [path, text] : codegen::included_headers(kernel.source)) {
+  for (const auto& [path, text] : codegen::headers_of(kernel)) {
     paths.push_back(path.data());
     texts.push_back(text.data());
   }
@@ -58,9 +58,8 @@ std::vector<std::string> Rtc::compile(const plan::Kernel& kernel, std::vector<co
 }
 
 void reject_kernel(const std::string& compiler, const plan::Kernel& kernel, const std::string& log) {
-  const bool is_users = kernel.source.find(codegen::kUsersCode) != std::string::npos;
-  fail(is_users ? ErrorKind::Compile : ErrorKind::Internal, "{} rejects kernel {}:\n{}\n{}", compiler,
-       kernel.name, log, kernel.source);
+  fail(kernel.has_users_code ? ErrorKind::Compile : ErrorKind::Internal, "{} rejects kernel {}:\n{}\n{}",
+       compiler, kernel.name, log, kernel.source);
 }
 
 }  // namespace ingot::tune

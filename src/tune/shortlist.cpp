@@ -4,13 +4,13 @@
 #include <set>
 
 #include "base/interrupt.h"
-#include "codegen/matmul.h"
-#include "ingot/error.h"
+#include "codegen/steps/ranges.h"
 #include "tune/table.h"
 
 namespace ingot::tune {
 
 using codegen::Candidate;
+using codegen::holds_at;
 using codegen::Variant;
 
 namespace {
@@ -29,7 +29,7 @@ struct Wish {
 };
 
 Wish wish_of(const Variant& variant) {
-  const std::string tabled = tabled_choice(variant.problem);
+  const std::string tabled = tabled_choice(variant.key);
   const bool is_tabled = !tabled.empty() && named(variant, tabled).name == tabled;
   Wish wish;
   if (is_tabled) wish.losses.emplace_back(0, tabled);
@@ -69,28 +69,22 @@ const Candidate& named(const Variant& variant, const std::string& name) {
   return found != variant.candidates.end() ? *found : variant.candidates.at(0);
 }
 
-bool holds_at(const Condition& condition, const SymbolValues& sample) {
-  try {
-    return condition.holds(sample);
-  } catch (const Error&) {
-    return false;
-  }
-}
-
 Shortlists::Shortlists(const codegen::Program& program, size_t most) : program_(program) {
   for (const codegen::Step& step : program.steps) {
-    for (const Variant& variant : step.variants) ++uses_[variant.problem];
+    for (const Variant& variant : step.variants) ++uses_[variant.key];
   }
   for (const codegen::Step& step : program.steps) {
     check_interrupt();
-    // Ranges in which a candidate's name means the same kernel. Hopper's attention has each for its own
-    // length.
-    std::map<std::pair<const void*, const void*>, std::vector<const Variant*>> families;
+    // In the ranges of one problem, a candidate's name means the same kernel.
+    std::map<const codegen::Problem*, std::vector<const Variant*>> by_problem;
     for (const Variant& variant : step.variants) {
-      if (variant.candidates.size() > 1 && !variant.when.never() && !names_.contains(variant.problem))
-        families[{variant.product.get(), variant.attention ? &variant : nullptr}].push_back(&variant);
+      if (variant.candidates.size() > 1 && !names_.contains(variant.key))
+        by_problem[variant.problem.get()].push_back(&variant);
     }
-    for (const auto& [key, ranges] : families) add(ranges, std::max<size_t>(most, 1));
+    for (const Variant& variant : step.variants) {
+      if (const auto ranges = by_problem.extract(variant.problem.get()))
+        add(ranges.mapped(), std::max<size_t>(most, 1));
+    }
   }
 }
 
@@ -100,7 +94,7 @@ const Shortlists::Run& Shortlists::run_at(const SymbolValues& sizes) {
   Run& run = entry->second;
   if (!is_new) return run;
   for (const codegen::Step& step : program_.steps) {
-    if (step.result.is_weight) continue;
+    if (step.prepares()) continue;
     const auto variant =
         std::ranges::find_if(step.variants, [&](const Variant& each) { return holds_at(each.when, sizes); });
     if (variant == step.variants.end()) continue;
@@ -109,7 +103,7 @@ const Shortlists::Run& Shortlists::run_at(const SymbolValues& sizes) {
         holds_at(at_least(elements, 1), sizes) ? elements.evaluate(sizes) * size_of(step.result.dtype) : 0;
     const double own =
         std::max(variant->candidates[0].estimate, kLaunch + kEachByteWritten * static_cast<double>(bytes));
-    run.by_problem[variant->problem] += own;
+    run.by_key[variant->key] += own;
     run.seconds += own;
   }
   return run;
@@ -120,26 +114,24 @@ void Shortlists::add(const std::vector<const Variant*>& ranges, size_t most) {
   std::set<std::string> shared;
   for (const Variant* variant : ranges) {
     const Run& run = run_at(variant->sample);
-    const auto own = run.by_problem.find(variant->problem);
+    const auto own = run.by_key.find(variant->key);
     // Another kernel may do its work at the sample, and it at other sizes.
     const double share =
-        (own != run.by_problem.end() ? own->second
-                                     : variant->candidates[0].estimate * uses_.at(variant->problem)) /
+        (own != run.by_key.end() ? own->second : variant->candidates[0].estimate * uses_.at(variant->key)) /
         run.seconds;
     Wish& wish = wishes.emplace_back(wish_of(*variant));
     // Each problem has two, and they share these. A large model can wait for more.
-    const auto further = static_cast<double>(std::max<size_t>(4 * most, 2 * run.by_problem.size()));
+    const auto further = static_cast<double>(std::max<size_t>(4 * most, 2 * run.by_key.size()));
     wish.count = std::min(most, 2 + static_cast<size_t>(std::min(1.0, share) * further));
     // The example's sizes get all that a static model would.
-    const bool is_exact =
-        ranges.size() == 1 || (variant->product && variant->product->example == variant->sample);
+    const bool is_exact = ranges.size() == 1 || variant->sample == program_.example;
     wish.tolerance = is_exact ? 0 : std::min(kMostLoss, std::max(kOwnLoss, kRunLoss / share));
     if (is_exact)
       wish.losses.resize(std::min(wish.count, wish.losses.size())), shared.insert(wish.losses[0].second);
   }
   const auto list = [&](size_t longest) {
     for (size_t i = 0; i < ranges.size(); ++i) {
-      std::vector<std::string>& names = names_[ranges[i]->problem];
+      std::vector<std::string>& names = names_[ranges[i]->key];
       const bool is_exact = wishes[i].tolerance == 0;
       for (const auto& [loss, name] : wishes[i].losses) {
         if (names.size() < std::min(wishes[i].count, is_exact ? most : longest) &&
@@ -161,7 +153,7 @@ void Shortlists::add(const std::vector<const Variant*>& ranges, size_t most) {
 }
 
 std::vector<const Candidate*> Shortlists::of(const Variant& variant) const {
-  const auto found = names_.find(variant.problem);
+  const auto found = names_.find(variant.key);
   if (found == names_.end()) return {&variant.candidates.at(0)};
   std::vector<const Candidate*> listed;
   for (const std::string& name : found->second) listed.push_back(&named(variant, name));

@@ -1,15 +1,12 @@
 // Which candidates are worth compiling and timing. Compiling them is most of a compile's time.
 #pragma once
 
-#include "codegen/program.h"
+#include "codegen/steps/step.h"
 
 namespace ingot::tune {
 
 // The one with this name, or else the cost model's first.
 const codegen::Candidate& named(const codegen::Variant& variant, const std::string& name);
-
-// A sample may break the model's guards, and a size may then divide by zero. Nothing holds there.
-bool holds_at(const Condition& condition, const SymbolValues& sample);
 
 class Shortlists {
  public:
@@ -25,7 +22,7 @@ class Shortlists {
 
  private:
   struct Run {
-    std::map<std::string, double> by_problem;
+    std::map<std::string, double> by_key;
     double seconds = 0;
   };
 
@@ -34,8 +31,8 @@ class Shortlists {
 
   const codegen::Program& program_;
   std::map<SymbolValues, Run> runs_;
-  std::map<std::string, double> uses_;                     // by problem
-  std::map<std::string, std::vector<std::string>> names_;  // by problem
+  std::map<std::string, double> uses_;                     // by key
+  std::map<std::string, std::vector<std::string>> names_;  // by key
 };
 
 }  // namespace ingot::tune

@@ -5,10 +5,10 @@
 
 namespace ingot::tune {
 
-// The files of src/tune/tables, by name. A line is a problem up to its semicolon, and then the choice.
+// The files of src/tune/tables, by name. A line is a key up to its semicolon, and then the choice.
 const std::map<std::string, std::string>& embedded_tables();
 
-std::string tabled_choice(const std::string& problem) {
+std::string tabled_choice(const std::string& key) {
   static const auto kChoices = [] {
     std::map<std::string, std::string> choices;
     std::istringstream lines(embedded_tables().at("sm_90.txt"));
@@ -18,7 +18,7 @@ std::string tabled_choice(const std::string& problem) {
     }
     return choices;
   }();
-  const auto found = kChoices.find(problem.substr(0, problem.find(';')));
+  const auto found = kChoices.find(key.substr(0, key.find(';')));
   return found == kChoices.end() ? "" : found->second;
 }
 

@@ -6,6 +6,6 @@
 namespace ingot::tune {
 
 // A candidate's name, or nothing.
-std::string tabled_choice(const std::string& problem);
+std::string tabled_choice(const std::string& key);
 
 }  // namespace ingot::tune

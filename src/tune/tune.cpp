@@ -1,55 +1,56 @@
 #include "tune/tune.h"
 
 #include <algorithm>
-#include <deque>
 #include <set>
 #include <sstream>
 
 #include "base/format.h"
 #include "base/interrupt.h"
-#include "codegen/headers.h"
+#include "codegen/render/headers.h"
+#include "codegen/steps/ranges.h"
 #include "tune/binaries.h"
 #include "tune/cache.h"
-#include "tune/race.h"
-#include "tune/rehearsal.h"
+#include "tune/kernel_timer.h"
+#include "tune/run_timer.h"
 #include "tune/shortlist.h"
 
 namespace ingot::tune {
 
 using codegen::Candidate;
+using codegen::holds_at;
 using codegen::Rendered;
 using codegen::Step;
 using codegen::Variant;
 
 namespace {
 
-constexpr double kLongestTimed = 0.02;  // seconds; a race runs each entrant dozens of times
+constexpr double kLongestTimed = 0.02;  // seconds; a timing runs each candidate dozens of times
 constexpr double kShortRun = 1e-3;      // seconds; in a longer one a kernel's neighbours hardly matter
 constexpr double kFinalistMargin = 1.4;
 
-struct Contest {
+struct Comparison {
   const Step* step;
   const Variant* variant;
   std::vector<const Candidate*> candidates;
-  std::string key;
-  std::vector<Rendered> entrants;
+  std::string cache_key;
+  std::vector<Rendered> kernels;
 };
 
-// A record has the problem on its first line, then a line "name microseconds" for each entrant, the best
+// A record has the key on its first line, then a line "name microseconds" for each candidate, the best
 // first. Those that spill registers come last: in a model their local memory competes for a cache that is
 // busier.
-std::string record_of(const Contest& contest, const std::vector<double>& seconds) {
+std::string record_of(const Comparison& comparison, const std::vector<double>& seconds) {
   std::multimap<std::pair<bool, double>, std::string> ranking;
   for (size_t i = 0; i < seconds.size(); ++i) {
-    ranking.emplace(std::pair(contest.entrants[i].kernel.spilled_bytes > 0, seconds[i]),
-                    contest.candidates[i]->name);
+    ranking.emplace(std::pair(comparison.kernels[i].kernel.spilled_bytes > 0, seconds[i]),
+                    comparison.candidates[i]->name);
   }
-  std::string record = contest.variant->problem + "\n";
+  std::string record = comparison.variant->key + "\n";
   for (const auto& [rank, name] : ranking) record += formatted("{} {:.2f}\n", name, rank.second * 1e6);
   return record;
 }
 
-// By problem: the names of the candidates that did well, the best first.
+// By key: the names of the candidates that did well, the best first.
 using Rankings = std::map<std::string, std::vector<std::string>>;
 
 std::vector<std::string> finalists_in(const std::string& record) {
@@ -65,7 +66,7 @@ std::vector<std::string> finalists_in(const std::string& record) {
 }
 
 std::string machine_key(const codegen::Program& program, const Options& options) {
-  return formatted("{} {}\n{}\n", options.timer->name(), program.machine.is_hopper,
+  return formatted("{} {}\n{}\n", options.timer->name(), program.machine.target->name,
                    codegen::kernel_headers_checksum());
 }
 
@@ -76,115 +77,113 @@ std::vector<plan::Kernel> certain_kernels(const codegen::Program& program, const
   for (const bool prepares : {false, true}) {
     for (const Step& step : program.steps) {
       for (const Variant& variant : step.variants) {
-        if (step.result.is_weight != prepares || variant.when.never() || shortlists.of(variant).size() > 1)
-          continue;
-        plan::Kernel kernel = shortlists.untimed_choice(variant).render().kernel;
+        if (step.prepares() != prepares || shortlists.of(variant).size() > 1) continue;
+        plan::Kernel kernel = codegen::render(step, variant, shortlists.untimed_choice(variant), {}).kernel;
         if (sources.insert(kernel.source).second) kernels.push_back(std::move(kernel));
       }
     }
   }
-  kernels.push_back(codegen::render_strided_copy().kernel);
+  kernels.push_back(codegen::render_strided_copy());
   return kernels;
 }
 
-// Ranks the candidates of each problem that has a choice.
+// Ranks the candidates of each key that has a choice.
 void time_candidates(const codegen::Program& program, const Shortlists& shortlists, const Options& options,
                      Rankings& rankings) {
-  std::vector<Contest> contests;
+  std::vector<Comparison> comparisons;
   for (const Step& step : program.steps) {
     for (const Variant& variant : step.variants) {
-      if (step.result.is_weight || variant.candidates.size() < 2 || !holds_at(variant.when, variant.sample) ||
-          variant.candidates[0].estimate > kLongestTimed || !rankings.try_emplace(variant.problem).second) {
+      if (step.prepares() || variant.candidates.size() < 2 || !holds_at(variant.when, variant.sample) ||
+          variant.candidates[0].estimate > kLongestTimed || !rankings.try_emplace(variant.key).second) {
         continue;
       }
       check_interrupt();
-      Contest contest{&step, &variant, shortlists.of(variant),
-                      machine_key(program, options) + variant.problem};
-      if (contest.candidates.size() == 1) continue;
-      for (const Candidate* candidate : contest.candidates) contest.key += "\n" + candidate->name;
-      if (const std::optional<std::string> record = cache_get("choices", contest.key)) {
-        rankings[variant.problem] = finalists_in(*record);
+      Comparison comparison{&step, &variant, shortlists.of(variant),
+                            machine_key(program, options) + variant.key};
+      if (comparison.candidates.size() == 1) continue;
+      for (const Candidate* candidate : comparison.candidates) comparison.cache_key += "\n" + candidate->name;
+      if (const std::optional<std::string> record = cache_get("choices", comparison.cache_key)) {
+        rankings[variant.key] = finalists_in(*record);
         continue;
       }
-      for (const Candidate* candidate : contest.candidates) contest.entrants.push_back(candidate->render());
-      contests.push_back(std::move(contest));
+      for (const Candidate* candidate : comparison.candidates)
+        comparison.kernels.push_back(codegen::render(step, variant, *candidate, {}));
+      comparisons.push_back(std::move(comparison));
     }
   }
-  if (contests.empty()) return;
+  if (comparisons.empty()) return;
 
   std::vector<plan::Kernel*> kernels;
-  for (Contest& contest : contests) {
-    for (Rendered& entrant : contest.entrants) kernels.push_back(&entrant.kernel);
+  for (Comparison& comparison : comparisons) {
+    for (Rendered& each : comparison.kernels) kernels.push_back(&each.kernel);
   }
-  compile_all(kernels, program.machine, "compiling candidates", options);
+  compile_all(kernels, *program.machine.target, "compiling candidates", options);
   int done = 0;
-  if (options.progress) options.progress("timing candidates", done, static_cast<int>(contests.size()));
-  const std::jthread meanwhile = compile_meanwhile(certain_kernels(program, shortlists), program.machine);
-  Race race(*options.timer, program);
-  for (const Contest& contest : contests) {
+  if (options.progress) options.progress("timing candidates", done, static_cast<int>(comparisons.size()));
+  const std::jthread meanwhile =
+      compile_meanwhile(certain_kernels(program, shortlists), *program.machine.target);
+  KernelTimer timer(*options.timer, program);
+  for (const Comparison& comparison : comparisons) {
     const std::string record =
-        record_of(contest, race.run(*contest.step, *contest.variant, contest.entrants));
-    cache_put("choices", contest.key, record);
-    rankings[contest.variant->problem] = finalists_in(record);
-    if (options.progress) options.progress("timing candidates", ++done, static_cast<int>(contests.size()));
+        record_of(comparison, timer.run(*comparison.step, *comparison.variant, comparison.kernels));
+    cache_put("choices", comparison.cache_key, record);
+    rankings[comparison.variant->key] = finalists_in(record);
+    if (options.progress) options.progress("timing candidates", ++done, static_cast<int>(comparisons.size()));
   }
 }
 
-// Leaves each problem of a short run with the one finalist that does best in it.
-void try_in_place(const codegen::Program& program, const std::vector<Guard>& guards, Shortlists& shortlists,
-                  const Options& options, Rankings& rankings) {
+// Leaves each key of a short run with the one finalist that does best in it.
+void time_in_run(const codegen::Program& program, const std::vector<Guard>& guards, Shortlists& shortlists,
+                 const Options& options, Rankings& rankings) {
   std::string key = machine_key(program, options);
-  std::vector<const Variant*> problems;
+  std::vector<const Variant*> open;
   std::map<std::string, bool> is_tried;
   for (const Step& step : program.steps) {
     for (const Variant& variant : step.variants) {
-      if (step.result.is_weight || rankings[variant.problem].empty()) continue;
-      key += variant.problem + "\n";
-      if (is_tried.contains(variant.problem) || !holds_at(variant.when, variant.sample)) continue;
+      if (step.prepares() || rankings[variant.key].empty()) continue;
+      key += variant.key + "\n";
+      if (is_tried.contains(variant.key) || !holds_at(variant.when, variant.sample)) continue;
       const auto holds = [&](const Guard& guard) { return holds_at(guard.condition, variant.sample); };
-      is_tried[variant.problem] = rankings[variant.problem].size() > 1 &&
-                                  std::all_of(guards.begin(), guards.end(), holds) &&
-                                  shortlists.seconds_of_run(variant.sample) < kShortRun;
-      if (is_tried[variant.problem]) problems.push_back(&variant);
+      is_tried[variant.key] = rankings[variant.key].size() > 1 &&
+                              std::all_of(guards.begin(), guards.end(), holds) &&
+                              shortlists.seconds_of_run(variant.sample) < kShortRun;
+      if (is_tried[variant.key]) open.push_back(&variant);
     }
   }
-  if (problems.empty()) return;
-  if (const std::optional<std::string> record = cache_get("rehearsals", key)) {
+  if (open.empty()) return;
+  if (const std::optional<std::string> record = cache_get("runs", key)) {
     std::istringstream names(*record);
-    for (const Variant* variant : problems) names >> rankings[variant->problem][0];
+    for (const Variant* variant : open) names >> rankings[variant->key][0];
     return;
   }
 
-  std::vector<Role> roles;
+  std::vector<Finalists> run;
   for (const Step& step : program.steps) {
+    if (step.prepares()) continue;
     for (const Variant& variant : step.variants) {
-      if (step.result.is_weight || variant.when.never()) continue;
-      std::vector<std::string> names = rankings[variant.problem];
+      std::vector<std::string> names = rankings[variant.key];
       const std::string& untimed = shortlists.untimed_choice(variant).name;
       if (names.empty()) names = {untimed};
-      if (!is_tried[variant.problem]) names.resize(1);
-      roles.push_back({&step, &variant, (std::ranges::find(names, untimed) - names.begin()) % names.size()});
-      for (const std::string& name : names) roles.back().players.push_back(named(variant, name).render());
+      if (!is_tried[variant.key]) names.resize(1);
+      run.push_back({&variant, (std::ranges::find(names, untimed) - names.begin()) % names.size()});
+      for (const std::string& name : names)
+        run.back().kernels.push_back(codegen::render(step, variant, named(variant, name), variant.hints));
     }
   }
   std::vector<plan::Kernel*> kernels;
-  std::vector<std::vector<Rendered*>> run;
-  for (size_t i = 0; i < roles.size(); ++i) {
-    if (i == 0 || roles[i].step != roles[i - 1].step) run.emplace_back();
-    for (Rendered& player : roles[i].players)
-      kernels.push_back(&player.kernel), run.back().push_back(&player);
+  for (Finalists& finalists : run) {
+    for (Rendered& each : finalists.kernels) kernels.push_back(&each.kernel);
   }
-  codegen::link_neighbours(run);
-  compile_all(kernels, program.machine, "compiling candidates", options);
+  compile_all(kernels, *program.machine.target, "compiling candidates", options);
   if (options.progress) options.progress("timing candidates", 0, 1);
-  const std::map<std::string, size_t> cast = rehearse(*options.timer, program, roles, problems);
+  const std::map<std::string, size_t> best = choose_in_run(*options.timer, program, run, open);
   std::string record;
-  for (const Variant* variant : problems) {
-    std::vector<std::string>& names = rankings[variant->problem];
-    std::swap(names[0], names[cast.at(variant->problem)]);
+  for (const Variant* variant : open) {
+    std::vector<std::string>& names = rankings[variant->key];
+    std::swap(names[0], names[best.at(variant->key)]);
     record += names[0] + "\n";
   }
-  cache_put("rehearsals", key, record);
+  cache_put("runs", key, record);
 }
 
 const Candidate& choose(const Variant& variant, const Shortlists& shortlists, const Rankings& rankings,
@@ -194,76 +193,28 @@ const Candidate& choose(const Variant& variant, const Shortlists& shortlists, co
     for (const Candidate& candidate : variant.candidates) names.push_back(candidate.name);
     return variant.candidates.at(options.choose(names));
   }
-  const auto found = rankings.find(variant.problem);
+  const auto found = rankings.find(variant.key);
   const bool is_timed = found != rankings.end() && !found->second.empty();
   return is_timed ? named(variant, found->second[0]) : shortlists.untimed_choice(variant);
 }
 
 }  // namespace
 
-void choose_kernels(const codegen::Program& program, const Options& options, plan::Plan& plan) {
+void choose_candidates(codegen::Program& program, const std::vector<Guard>& guards, const Options& options) {
   Shortlists shortlists(program, options.shortlist);
   Rankings rankings;
   try {
     if (options.timer != nullptr && options.shortlist > 0 && !options.choose) {
       time_candidates(program, shortlists, options, rankings);
-      try_in_place(program, plan.guards, shortlists, options, rankings);
+      time_in_run(program, guards, shortlists, options, rankings);
     }
   } catch (const gpu::OutOfMemory&) {  // tuning is optional: the table and the cost model decide the rest
   }
 
-  std::map<std::string, int> by_source;
-  const auto index_of = [&](const plan::Kernel& kernel) {
-    const auto [entry, is_new] = by_source.try_emplace(kernel.source, plan.kernels.size());
-    if (is_new) plan.kernels.push_back(kernel);
-    return entry->second;
-  };
-  std::deque<Rendered> kernels_chosen;
-  std::vector<std::vector<Rendered*>> run;
-  for (const Step& step : program.steps) {
-    run.emplace_back();
-    for (const Variant& variant : step.variants) {
-      if (variant.when.never()) continue;
-      check_interrupt();
-      kernels_chosen.push_back(choose(variant, shortlists, rankings, options).render());
-      if (!step.result.is_weight) run.back().push_back(&kernels_chosen.back());
-    }
+  for (Step& step : program.steps) {
+    for (Variant& variant : step.variants)
+      variant.chosen = &choose(variant, shortlists, rankings, options) - variant.candidates.data();
   }
-  codegen::link_neighbours(run);
-  for (const Step& step : program.steps) {
-    const bool prepares = step.result.is_weight;
-    std::vector<plan::Launch>& launches = prepares ? plan.prepare : plan.run;
-    const auto first = std::ssize(launches);
-    for (const Variant& variant : step.variants) {
-      if (variant.when.never()) continue;
-      Rendered chosen = std::move(kernels_chosen.front());
-      kernels_chosen.pop_front();
-      plan::Launch& launch = chosen.launch;
-      launch.kernel = index_of(chosen.kernel);
-      const auto same =
-          std::find_if(launches.begin() + first, launches.end(), [&](const plan::Launch& other) {
-            return other.kernel == launch.kernel && other.grid == launch.grid &&
-                   other.arguments == launch.arguments;
-          });
-      if (same != launches.end()) {
-        same->when = same->when | variant.when;
-        continue;
-      }
-      launch.when = variant.when;
-      launch.layers = step.layers;
-      launch.summary = step.summary;
-      // A chain: it also orders every reuse of the arena.
-      if (!launches.empty())
-        launch.after = {{static_cast<int>(launches.size()) - 1, program.machine.is_hopper && !prepares}};
-      launches.push_back(std::move(launch));
-    }
-  }
-  plan.strided_copy = index_of(codegen::render_strided_copy().kernel);
-  plan.headers = codegen::kernel_headers();
-
-  std::vector<plan::Kernel*> kernels;
-  for (plan::Kernel& kernel : plan.kernels) kernels.push_back(&kernel);
-  compile_all(kernels, program.machine, "compiling kernels", options);
 }
 
 }  // namespace ingot::tune

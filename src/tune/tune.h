@@ -1,18 +1,18 @@
 #pragma once
 
-#include "codegen/program.h"
+#include "codegen/steps/step.h"
 #include "gpu/device.h"
 
 namespace ingot::tune {
 
 struct Options {
   gpu::Device* timer = nullptr;  // with none, the table and the cost model decide
-  int shortlist = 0;             // the most candidates that are timed for one problem; with 0, none is
+  int shortlist = 0;             // the most candidates that are timed for one key; with 0, none is
   std::function<int(const std::vector<std::string>& names)> choose;  // overrides both
   std::function<void(const std::string& stage, int done, int total)> progress;
 };
 
-// Chooses and compiles a kernel for every variant of every step, and fills the plan's kernels and launches.
-void choose_kernels(const codegen::Program& program, const Options& options, plan::Plan& plan);
+// Sets Variant::chosen throughout. Nothing is timed at sizes that break the model's guards.
+void choose_candidates(codegen::Program& program, const std::vector<Guard>& guards, const Options& options);
 
 }  // namespace ingot::tune

@@ -6,7 +6,7 @@
 #include <limits>
 #include <random>
 
-#include "../../kernels/math.cuh"
+#include "../../kernels/arch/math.cuh"
 
 namespace ingot::testing {
 namespace {

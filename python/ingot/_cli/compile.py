@@ -16,7 +16,6 @@ from .._runtime.files import check_source, suffix_of
 from .arguments import add_compiling, add_json, add_repeated
 from .outputs import SOURCES, bytes_text, check_output, print_json, shown, write_text
 
-_DUMP_SUFFIX = ".graph.txt"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -33,7 +32,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="bounds a dimension",
     )
     parser.add_argument(
-        "--dump-passes", metavar="DIR", help="write the graph after each pass into this folder"
+        "--dump-passes", metavar="DIR", help="write the graph or the steps after each pass into this folder"
     )
     add_json(parser)
 
@@ -42,14 +41,14 @@ def _dumper(folder: Path) -> Callable[[str, str], None]:
     try:
         folder.mkdir(parents=True, exist_ok=True)
         # An earlier compile may have had other passes, under other numbers.
-        for stale in folder.glob(f"[0-9][0-9]-*{_DUMP_SUFFIX}"):
+        for stale in [*folder.glob("[0-9][0-9]-*.graph.txt"), *folder.glob("[0-9][0-9]-*.steps.txt")]:
             stale.unlink()
     except OSError as error:
         raise FileError(
             f"cannot dump passes into '{folder}': {error.strerror}; name another folder"
         ) from error
     numbers = itertools.count()
-    return lambda stage, text: write_text(folder / f"{next(numbers):02}-{stage}{_DUMP_SUFFIX}", text)
+    return lambda stage, text: write_text(folder / f"{next(numbers):02}-{stage}.txt", text)
 
 
 def _files_of(source: str) -> Iterator[str | Path]:

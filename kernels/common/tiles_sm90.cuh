@@ -1,0 +1,55 @@
+// Tiles of halves in shared memory, as TMA and wgmma lay them out, and the ring that they pass through.
+#pragma once
+
+#include "arch/sm90.cuh"
+#include "common/scalar.cuh"
+
+namespace ingot {
+
+// Operands lie in panels 64 halves wide: each row is one span of the 128-byte swizzle.
+constexpr int kPanelWidth = 64, kRowBytes = 128;
+
+// `leading` is the distance in bytes between panels, which matters only to a transposed operand.
+INGOT_DEVICE u64 describe(u32 panel, u32 leading = 16) {
+  constexpr u64 kEightRows = 8 * kRowBytes / 16, kSwizzle128 = 1;
+  return (panel & 0x3ffff) / 16 | u64{leading / 16} << 16 | kEightRows << 32 | kSwizzle128 << 62;
+}
+
+// What to add to a descriptor to move it by 16 columns, or by 16 rows.
+constexpr int kNextColumns = 32 / 16, kNextRows = 16 * kRowBytes / 16;
+
+// Where a byte of a strip with rows of kWidth halves really lies.
+template <int kWidth>
+INGOT_DEVICE u32 swizzled(u32 offset) {
+  return offset ^ (offset / 128 % (kWidth / 8) * 16);
+}
+
+// The address that a lane gives load_matrices or store_matrices for the 16 x 16 block that starts at `column`
+// of a 16-row strip. The four registers then match eight consecutive accumulators.
+template <int kWidth>
+INGOT_DEVICE u32 block_address(u32 strip, u32 lane, int column) {
+  return strip + swizzled<kWidth>(lane % 16 * kWidth * 2 + (column + lane / 16 * 8) * 2);
+}
+
+// A barrier whose number is not a constant claims all sixteen, and so limits the resident blocks.
+template <int kGroups>
+INGOT_DEVICE void sync_group(u32 warp) {
+  sync_threads(kGroups == 1 ? 1 : 1 + warp / 4, 128);
+}
+
+// A place in a ring of stages, each guarded by a full and an empty barrier.
+template <int kStages>
+struct RingPosition {
+  u32 stage = 0, parity = 0;
+
+  INGOT_DEVICE void advance() {
+    if (++stage == kStages) stage = 0, parity ^= 1;
+  }
+
+  INGOT_DEVICE void skip(u32 steps) {
+    parity ^= (stage + steps) / kStages % 2;
+    stage = (stage + steps) % kStages;
+  }
+};
+
+}  // namespace ingot

@@ -1,0 +1,73 @@
+// How a block of the Hopper matmul divides its work and its shared memory. The compiler includes this too, to
+// find how many stages fit.
+#pragma once
+
+namespace ingot {
+
+// A block with one tile may use the ring's memory again, once it has multiplied.
+enum class RingReuse { None, PartialSums, Strips };
+
+struct MatmulBlock {
+  int tile_m = 0, tile_n = 0;
+  // Consumer warpgroups either split the rows of one tile or, in ping-pong, take tiles in turn, so that one's
+  // epilogue hides behind the other's multiplications.
+  int groups = 1;
+  bool ping_pong = false;
+  int split_k = 1;
+  // So many blocks along each axis have neighbouring tiles, and each loads a share of their common operands.
+  int multicast_m = 1, multicast_n = 1;
+  // With a gate, the first half of a tile's columns are the matmul's and the second half the gate's. So a
+  // thread has both sums for each of its results.
+  bool gated = false;
+  int stages = 0, strip_buffers = 0, column_operands = 0, result_bytes = 2;
+  RingReuse ring_reuse = RingReuse::None;
+};
+
+struct MatmulLayout : MatmulBlock {
+  static constexpr int row_bytes = 128;  // of an operand in a stage: one span of the swizzle
+
+  int tile_groups = ping_pong ? 1 : groups;
+  int row_blocks = tile_m / tile_groups / 64;
+  int warps = groups * 4;
+  int multicast = multicast_m * multicast_n;
+  int cluster = multicast * split_k;
+  int out_n = gated ? tile_n / 2 : tile_n;
+  int sums = row_blocks * tile_n / 2;  // of a thread
+  bool has_one_tile = split_k > 1 || ring_reuse != RingReuse::None;
+  // Under split-k each block finishes the rows of some neighbouring warps, which have a scheduler each.
+  int finishing_warps = (warps + split_k - 1) / split_k;
+  // A third warpgroup, mostly idle, exists only to hand its registers to the consumers.
+  bool trades_registers = groups == 2 && sums > 96;
+  int threads = groups * 128 + (trades_registers ? 128 : 32);
+
+  // Each warp stores its results in strips of 16 rows, through buffers of its own.
+  int strip_width = out_n % 64 == 0 ? 64 : 32;
+  int strips = row_blocks * out_n / strip_width;
+
+  int a_bytes = tile_m * row_bytes, stage_bytes = (tile_m + tile_n) * row_bytes,
+      ring_bytes = stages * stage_bytes;
+  int strip_bytes = 16 * strip_width * result_bytes,
+      strips_bytes = finishing_warps * strip_buffers * strip_bytes;
+  int partial_bytes = 16 * tile_n * 4;  // one warp's sums
+  int partials_bytes = finishing_warps * (split_k - 1) * partial_bytes;
+  int reused_bytes = ring_reuse == RingReuse::Strips        ? strips_bytes
+                     : ring_reuse == RingReuse::PartialSums ? partials_bytes
+                                                            : 0;
+
+  // Offsets in shared memory, which starts with the ring.
+  int strips_at = ring_reuse == RingReuse::Strips ? 0 : ring_bytes;
+  int partials_at = ring_reuse == RingReuse::None ? ring_bytes + strips_bytes : 0;
+  int columns_at = ring_bytes + strips_bytes + partials_bytes - reused_bytes;
+  int full_at = columns_at + groups * column_operands * out_n * 4;  // the barriers start here
+  int empty_at = full_at + 8 * stages;
+  int turn_at = empty_at + 8 * stages;
+  int tile_operand_landed_at = turn_at + 8 * 2;
+  int partials_landed_at = tile_operand_landed_at + 8 * warps;
+  int votes_at = partials_landed_at + 8 * warps;
+  int bytes = full_at + 384;  // room for the barriers of 12 stages
+
+  bool is_valid = votes_at + 4 * warps <= bytes && reused_bytes <= ring_bytes &&
+                  (split_k == 1 || (row_blocks == 1 && !ping_pong));
+};
+
+}  // namespace ingot

@@ -1,0 +1,164 @@
+// How the Hopper matmul's operands reach a stage. A loader walks along k for one tile. Only here does a
+// convolution differ from a matmul.
+#pragma once
+
+#include "matmul/sm90_scheduler.cuh"
+
+namespace ingot {
+
+// The right operand, and its gate.
+template <class Config, class Problem>
+class WeightLoader {
+ public:
+  INGOT_DEVICE void load_b(u32 stage, u32 barrier) const {
+    const u32 to = stage + kLayout.a_bytes;
+    if constexpr (Config::MainLoop::transposed_b) {
+      INGOT_UNROLL
+      for (int n = 0; n < kLayout.tile_n; n += kPanelWidth) {
+        tma_load(to + n * kRowBytes, problem_.b, {b_.y + n, k_, b_.z, b_.w}, barrier);
+      }
+    } else if constexpr (kLayout.gated) {
+      load_half(0, problem_.b, to, barrier);
+      load_half(1, problem_.gate, to + kLayout.out_n * kRowBytes, barrier);
+    } else if constexpr (kLayout.multicast_m > 1) {
+      tma_load_multicast(to + scheduler_.row_in_set() * kShareOfB * kRowBytes, problem_.b,
+                         {k_, b_.y, b_.z, b_.w}, barrier, scheduler_.sharers_of_b());
+    } else {
+      tma_load(to, problem_.b, {k_, b_.y, b_.z, b_.w}, barrier);
+    }
+  }
+
+  INGOT_DEVICE void prefetch_b() const {
+    tma_prefetch(problem_.b, {k_, b_.y, b_.z, b_.w});
+    if constexpr (kLayout.gated) tma_prefetch(problem_.gate, {k_, b_.y, b_.z, b_.w});
+  }
+
+ protected:
+  static constexpr MatmulLayout kLayout = Config::layout;
+  // How many rows of each operand this block loads, for all that share it.
+  static constexpr int kShareOfA = kLayout.tile_m / kLayout.multicast_n,
+                       kShareOfB = kLayout.tile_n / kLayout.multicast_m;
+
+  // Moves the tile to this block's shares.
+  INGOT_DEVICE WeightLoader(const Problem& problem, const TileScheduler<Config>& scheduler, Tile& tile)
+      : problem_(problem), scheduler_(scheduler), k_(static_cast<int>(scheduler.first_k_tile) * kPanelWidth) {
+    tile.m += static_cast<int>(scheduler.column_in_set()) * kShareOfA;
+    if constexpr (!kLayout.gated) tile.n += static_cast<int>(scheduler.row_in_set()) * kShareOfB;
+  }
+
+  INGOT_DEVICE Coordinates a_at() const { return {a_.x + k_, a_.y, a_.z, a_.w}; }
+  INGOT_DEVICE u32 share_of_a(u32 stage) const {
+    return stage + scheduler_.column_in_set() * kShareOfA * kRowBytes;
+  }
+
+  const Problem& problem_;
+  const TileScheduler<Config>& scheduler_;
+  int k_;
+  Coordinates a_, b_;
+
+ private:
+  // Under multicast, each of two blocks loads one half for both.
+  INGOT_DEVICE void load_half(u32 half, const TensorMap& map, u32 to, u32 barrier) const {
+    static_assert(kLayout.multicast_m <= 2);
+    if constexpr (kLayout.multicast_m == 1) {
+      tma_load(to, map, {k_, b_.y, b_.z, b_.w}, barrier);
+    } else if (half == scheduler_.row_in_set()) {
+      tma_load_multicast(to, map, {k_, b_.y, b_.z, b_.w}, barrier, scheduler_.sharers_of_b());
+    }
+  }
+};
+
+template <class Config, class Problem>
+class MatrixLoader : public WeightLoader<Config, Problem> {
+  using Base = WeightLoader<Config, Problem>;
+  using Base::problem_, Base::scheduler_;
+
+ public:
+  static constexpr int least_registers = 24;
+  static constexpr bool writes_stages = false;
+
+  INGOT_DEVICE MatrixLoader(const Problem& problem, const TileScheduler<Config>& scheduler, Tile tile)
+      : Base(problem, scheduler, tile) {
+    this->a_ = problem.a_at(0, tile.m, tile.batch);
+    this->b_ = problem.b_at(0, tile.n, tile.batch);
+  }
+
+  INGOT_DEVICE void load_a(u32 stage, u32 barrier) const {
+    const Coordinates at = this->a_at();
+    if constexpr (Config::layout.multicast_n > 1) {
+      tma_load_multicast(this->share_of_a(stage), problem_.a, at, barrier, scheduler_.sharers_of_a());
+    } else {
+      tma_load(this->share_of_a(stage), problem_.a, at, barrier);
+    }
+  }
+
+  INGOT_DEVICE void advance() { this->k_ += kPanelWidth; }
+};
+
+// A convolution's k is its taps, and within each tap its panels of channels. Its batch is the group.
+template <class Config, class Problem>
+class PatchLoader : public WeightLoader<Config, Problem> {
+  using Base = WeightLoader<Config, Problem>;
+  using Base::problem_, Base::scheduler_, Base::kLayout, Base::k_, Base::b_;
+  using Window = typename Problem::Window;
+  static constexpr int kPanels = blocks_of(Window::group_channels, kPanelWidth);
+
+ public:
+  static constexpr int least_registers = 40;
+  static constexpr bool writes_stages = Config::MainLoop::half_last_row;
+
+  INGOT_DEVICE PatchLoader(const Problem& problem, const TileScheduler<Config>& scheduler, Tile tile)
+      : Base(problem, scheduler, tile) {
+    const u32 pixel = tile.m, width = problem.out_width(), height = problem.out_height();
+    this->a_ = {tile.batch * Window::group_channels,
+                static_cast<int>(pixel % width) * Window::stride_w - Window::pad_w,
+                static_cast<int>(pixel / width % height) * Window::stride_h - Window::pad_h,
+                static_cast<int>(pixel / width / height)};
+    b_ = {0, tile.batch * static_cast<int>(problem.n()) + tile.n,
+          static_cast<int>(scheduler.first_k_tile / kPanels), 0};
+    k_ = static_cast<int>(scheduler.first_k_tile % kPanels) * kPanelWidth;
+  }
+
+  INGOT_DEVICE void load_a(u32 stage, u32 barrier) const {
+    const Coordinates at = this->a_at();
+    const u32 to = this->share_of_a(stage);
+    const u32 tap = b_.z, right = tap % Window::taps_w * Window::dilation_w,
+              down = tap / Window::taps_w * Window::dilation_h;
+    if constexpr (kLayout.multicast_n > 1) {
+      tma_load_im2col_multicast(to, problem_.a, at, right, down, barrier, scheduler_.sharers_of_a());
+    } else {
+      tma_load_im2col(to, problem_.a, at, right, down, barrier);
+    }
+  }
+
+  INGOT_DEVICE void advance() {
+    k_ += kPanelWidth;
+    if (k_ == kPanels * kPanelWidth) k_ = 0, ++b_.z;
+  }
+
+  // In a stem's last row of taps, the second half of each pixel of 16 bytes lies below the window, and a
+  // spare column lies beside it. Their weights are zero, but zero times a NaN is not, so the whole warpgroup
+  // clears them.
+  static INGOT_DEVICE void prepare_stage(u32 stage, u32 k_tile, u32 k_tiles, u32 warp) {
+    constexpr u32 kRows = kLayout.row_blocks * 64, kPixels = kRowBytes / 16;
+    constexpr u32 kSpare = (Window::group_channels / 8 - 1) % kPixels;
+    const u32 in_row = k_tiles / Window::taps_h, thread = thread_index() % 128;
+    const bool has_halves = k_tile >= k_tiles - in_row;
+    const bool has_spare = Config::MainLoop::spare_last_column && (k_tile + 1) % in_row == 0;
+    if (!has_halves && !has_spare) return;
+    auto* halves = reinterpret_cast<u64*>(shared_memory() + stage * kLayout.stage_bytes) +
+                   warp / 4 % kLayout.tile_groups * kRows * kPixels * 2;
+    // The swizzle moves only whole pixels.
+    INGOT_UNROLL
+    for (u32 i = 0; has_halves && i < kRows * kPixels; i += 128) halves[2 * (i + thread) + 1] = 0;
+    for (u32 row = thread; has_spare && row < kRows; row += 128) {
+      u64* spare = halves + 2 * (row * kPixels + (kSpare ^ row % 8));
+      spare[0] = 0;
+      if (!has_halves) spare[1] = 0;
+    }
+    fence_async_shared();
+    sync_group<kLayout.groups>(warp);
+  }
+};
+
+}  // namespace ingot

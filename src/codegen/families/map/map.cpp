@@ -1,0 +1,108 @@
+#include "codegen/families/map/map.h"
+
+#include <algorithm>
+
+namespace ingot::codegen {
+namespace {
+
+constexpr int kThreads = 256;
+
+// A store to part of a sector makes L2 fetch the rest. So where the result interleaves short runs, as the
+// rows of a stem's image, threads follow its memory.
+void follow_memory(Writer& writer, const Epilogue& epilogue) {
+  const Axis modes = epilogue.result.flattened().layout.axes[0];
+  if (epilogue.live || modes.size() < 2 || modes.back().stride != 1 ||
+      modes.back().size.max() * size_of(epilogue.result.dtype) >= kSectorBytes)
+    return;
+  std::vector<int> order = axis_range(0, static_cast<int>(modes.size()));
+  std::stable_sort(order.begin(), order.end() - 1,
+                   [&](int a, int b) { return modes[a].stride.max() > modes[b].stride.max(); });
+  Axis digits;
+  for (const int mode : order) digits.push_back(modes[mode]);
+  Names terms;
+  for (size_t i = 0; i < order.size(); ++i) {
+    Size inner = 1;
+    for (size_t later = order[i] + 1; later < modes.size(); ++later) inner = inner * modes[later].size;
+    terms.push_back(formatted("{} * {}", writer.digit("i", digits, i), writer.size(inner)));
+  }
+  writer.function("Index element_at(Index i)", {formatted("return {};", join(terms, " + "))});
+}
+
+// `padded(i, lane)` gives `width` elements of the result.
+void render_padded(Writer& writer, const ir::op::Pad& pad, const View& input, const Shape& shape, int width) {
+  Axis digits;
+  for (const Size& size : shape) digits.push_back({size, 0});
+  Names statements, coordinates, inside{"true"};
+  for (size_t axis = 0; axis < shape.size(); ++axis) {
+    coordinates.push_back(formatted("c{}", axis));
+    const std::string lane = axis + 1 == shape.size() ? " + lane" : "";
+    statements.push_back(formatted("const Index c{} = {}{} - {};", axis, writer.digit("i", digits, axis),
+                                   lane, writer.size(pad.before[axis])));
+    const Size size = input.layout.size(static_cast<int>(axis));
+    if (size != shape[axis]) inside.push_back(formatted("c{} < {}", axis, writer.size(size)));
+  }
+  const std::string type = computed_type(input.dtype);
+  statements.push_back(formatted("if (!({})) return splat<{}>({});", join(inside, " && "), width,
+                                 literal(pad.value, input.dtype)));
+  statements.push_back(formatted("const auto values = {};", writer.load(input, coordinates, width)));
+  statements.push_back(
+      formatted("return each_lane<{}>([&](int j) {{ return widen(values.lane[j]); }});", width));
+  writer.function(formatted("Vec<{}, {}> padded(Index i, Index lane)", type, width), statements);
+}
+
+}  // namespace
+
+int map_lanes(const Epilogue& epilogue, const Size& unit) {
+  return widest_lanes({epilogue.result.flattened()}, unit);
+}
+
+Variants lower_map(const Family& family, std::string name, Footprint inputs, const Epilogue& epilogue,
+                   int lanes, std::function<Names(Writer&)> value) {
+  const Size elements = product(epilogue.result.layout.shape());
+  return untuned(family, std::move(name), inputs.count(epilogue.live).finish(epilogue),
+                 {ceil_div(elements, kThreads * lanes), kThreads},
+                 [=, value = std::move(value)](Writer& writer) {
+                   const Names statements = value(writer);
+                   writer.lanes(lanes);
+                   writer.live_function(elements);
+                   writer.function("auto value(Index i)", statements);
+                   render_epilogue(writer, epilogue.regrouped({axis_range(0, epilogue.result.layout.rank())}),
+                                   {"i"}, lanes);
+                 });
+}
+
+Variants lower_pointwise(const Epilogue& epilogue) {
+  const std::string name = epilogue.expr.steps.size() == 1 ? "copy" : "pointwise";
+  if (Variants turned = lower_transpose(name, epilogue); !turned.empty()) return turned;
+  return lower_map(kMap, name, {}, epilogue, map_lanes(epilogue, product(epilogue.result.layout.shape())),
+                   [](Writer& /*writer*/) { return Names{"return splat<lanes>(false);"}; });
+}
+
+Variants lower_op(const ir::op::Pad& op, const NodeContext& context) {
+  const View& input = context.inputs[0];
+  const Epilogue& epilogue = context.epilogue;
+  const Shape& shape = context.node->shape;
+  const int lanes = map_lanes(epilogue, shape.back());
+  // Where the last axis is padded, each lane decides for itself.
+  const bool by_lane = shape.back() != input.layout.size(input.layout.rank() - 1);
+  return lower_map(kMap, "pad", Footprint().read(input), epilogue, lanes, [=](Writer& writer) {
+    render_padded(writer, op, input, shape, by_lane ? 1 : lanes);
+    follow_memory(writer, epilogue);
+    return Names{by_lane ? "return each_lane<lanes>([&](Index lane) { return padded(i, lane).lane[0]; });"
+                         : "return padded(i, 0);"};
+  });
+}
+
+Variants lower_op(const ir::op::Check& op, const NodeContext& context) {
+  const View input = context.inputs[0].flattened();
+  const int code = context.fault(op.message);
+  return lower_map(kMap, "check", Footprint{.integers = 2}.read(input), context.epilogue, 1,
+                   [=](Writer& writer) {
+                     const std::string error_word = writer.error_word(), fault = writer.integer(code);
+                     return Names{formatted("const auto holds = {};", writer.load(input, {"i"}, 1)),
+                                  formatted("if (!holds.lane[0]) report_fault({}, {});", error_word, fault),
+                                  "return holds;"};
+                   });
+}
+
+}  // namespace ingot::codegen

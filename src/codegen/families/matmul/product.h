@@ -1,0 +1,76 @@
+// Matmul and convolution share their kernels. Views are [batch, rows, columns] unless they say otherwise.
+#pragma once
+
+#include "codegen/families/families.h"
+
+namespace ingot::codegen {
+
+// What turns a convolution's input into the left operand.
+struct Patches {
+  ir::Window window;
+  std::array<int64_t, 2> taps;
+  Shape output;  // [n, h, w, c]
+  bool half_last_row = false, spare_last_column = false;
+};
+
+// A second matmul on the same left operand, which the kernel computes too, for this operand of its epilogue.
+struct Gate {
+  size_t operand = 0;
+  View b;
+};
+
+// The statistics of its result that a kernel stores for a norm: of each part of a row, as [parts, rows, 2],
+// or with a `cell_width`, of each cell of that many columns, as in GroupNorm::cells.
+struct Moments {
+  View view;
+  int cell_width = 0;
+};
+
+// A norm whose statistics the kernel merges, for its epilogue to apply.
+struct FoldedNorm {
+  View parts;  // the Moments of the norm's input
+  bool is_rms = false;
+  double epsilon = 0;
+  bool centres_a = false;  // the mean comes off the left operand
+  size_t mean_operand = 0, scale_operand = 0;
+};
+
+struct Product {
+  Machine machine;
+  View a;  // for a convolution, its input [n, h, w, c]
+  View b;  // [batch, n, k], or [batch, k, n] if transposed; for a convolution [tap, groups * n, c / groups]
+  Epilogue epilogue;
+  bool transposed_b = false;
+  std::optional<Patches> patches;
+  // Fusions, for the Hopper kernel alone.
+  std::optional<Gate> gate;
+  std::optional<FoldedNorm> norm;
+  std::optional<Moments> moments;
+
+  Size batches() const { return epilogue.result.layout.size(0); }
+  Size m() const { return epilogue.result.layout.size(1); }
+  Size n() const { return epilogue.result.layout.size(2); }
+  Size depth() const { return b.layout.size(transposed_b ? 1 : 2); }  // of one tap
+  Size taps() const { return patches ? b.layout.size(0) : 1; }
+  Size rows() const { return batches() * m(); }
+  Shape sizes() const { return {batches(), m(), product(b.layout.shape())}; }  // that choose the kernel
+  std::optional<Live> live() const { return batches() == 1 ? epilogue.live : std::nullopt; }
+  const char* name() const { return patches ? "convolution" : "matmul"; }
+  // An operand of the epilogue that lies in no buffer, since the kernel makes it.
+  View made_operand() const { return {.layout = epilogue.result.layout}; }
+
+  Footprint footprint() const;
+  Variants split_by_rows(const Cuts& cuts) const;
+};
+
+// On the tiled kernels. TMA must be able to describe the operands.
+Variants lower_product(const Product& product);
+Variants lower_tiled_product(const Product& product);
+// On the plain kernel. `operands` renders `a(batch, m, k)` and `b(batch, n, k)`, which read `inputs`.
+Variants lower_plain_product(const Machine& machine, const std::string& name, Footprint inputs,
+                             const Epilogue& epilogue, const Size& k, std::function<void(Writer&)> operands);
+
+// TMA's coordinates have 32 bits.
+bool suits_tiles(const Epilogue& epilogue, const Size& k);
+
+}  // namespace ingot::codegen

@@ -1,0 +1,266 @@
+#include "codegen/families/matmul/sm90.h"
+
+#include <algorithm>
+#include <bit>
+
+#include "codegen/families/window/window.h"
+#include "codegen/render/tma.h"
+
+namespace ingot::codegen {
+namespace {
+
+constexpr Family kSm90Matmul{"matmul/sm90.cuh", "matmul", true, Grouping::WgmmaMatmul, 80};
+
+int instructions_in(const ir::Expr& expr) {
+  int count = 0;
+  for (const ir::Step& step : expr.steps) {
+    const bool is_transcendental = step.fn >= ir::Fn::Exp && step.fn <= ir::Fn::Gelu;
+    if (!step.arguments.empty())
+      count += is_transcendental || step.fn == ir::Fn::Div || step.fn == ir::Fn::Pow ? 8 : 1;
+  }
+  return count;
+}
+
+Size k_tiles_of(const Product& product) {
+  return ceil_div(product.depth(), panel_width(product.a.dtype)) * product.taps();
+}
+
+bool moves_by_tma(const Product& product, const View& view) {
+  return view.dtype == product.a.dtype && tma_can_describe(view) &&
+         divisible(product.n(), row_alignment(view.dtype));
+}
+
+Footprint sm90_footprint(const Product& product, const Staging& staging) {
+  Footprint footprint = product.footprint();
+  footprint.tensor_maps = 2 + (product.gate ? 1 : 0) + (staging.tile ? 1 : 0) + (staging.tma_store ? 1 : 0);
+  footprint.integers += 2;  // for hints
+  return footprint;
+}
+
+void render_patches(Writer& writer, const Product& product, const Patches& patches, int pixels) {
+  const View& input = product.a;
+  const Layout& layout = input.layout;
+  const ir::Window& window = patches.window;
+  render_window(writer, window, patches.taps, layout.shape(), patches.output,
+                formatted("group_channels = {}", product.depth()));
+  plan::TensorMap map{
+      .base = base_of(input), .dtype = input.dtype, .box = {panel_width(input.dtype), pixels}};
+  for (int axis = 3; axis >= 0; --axis) {
+    map.sizes.push_back(layout.size(axis));
+    if (axis < 3) map.strides.push_back(stride_bytes(input.dtype, layout.axes[axis]));
+  }
+  for (const int i : {1, 0}) {
+    map.lower.push_back(static_cast<int>(-window.pad_before[i]));
+    map.upper.push_back(static_cast<int>(window.pad_after[i] - (patches.taps[i] - 1) * window.dilation[i]));
+    map.traversal.push_back(static_cast<int>(window.stride[i]));
+  }
+  writer.tensor_map("a", std::move(map), false);
+}
+
+void render_layout(Writer& writer, const MatmulBlock& block) {
+  constexpr std::array kReuses{"None", "PartialSums", "Strips"};
+  const auto field = [](const char* name, auto value) { return plan::Setting{name, formatted("{}", value)}; };
+  writer.aggregate(
+      "MatmulLayout", "layout",
+      {field("tile_m", block.tile_m), field("tile_n", block.tile_n), field("groups", block.groups),
+       field("ping_pong", block.ping_pong), field("split_k", block.split_k),
+       field("multicast_m", block.multicast_m), field("multicast_n", block.multicast_n),
+       field("gated", block.gated), field("stages", block.stages),
+       field("strip_buffers", block.strip_buffers), field("column_operands", block.column_operands),
+       field("result_bytes", block.result_bytes),
+       field("ring_reuse", formatted("RingReuse::{}", kReuses.at(static_cast<size_t>(block.ring_reuse))))});
+}
+
+// Whether a kernel may read it before it waits for the one before.
+bool is_ready_early(const Product& product, const View& view) {
+  return view.is_settled() && !product.epilogue.result.is_weight;
+}
+
+void configure_main_loop(Writer& writer, const Product& product, bool batches_share_b) {
+  writer.flag("convolution", product.patches.has_value());
+  if (product.patches) {
+    writer.flag("half_last_row", product.patches->half_last_row);
+    writer.flag("spare_last_column", product.patches->spare_last_column);
+  }
+  writer.flag("transposed_b", product.transposed_b);
+  writer.flag("b_is_weight", is_ready_early(product, product.b));
+  writer.flag("batches_share_b", batches_share_b);
+  // How much of a panel holds anything but zeros. A short row of taps may fill half of one.
+  writer.constant("panel_depth",
+                  std::min<int64_t>(blocks_of(product.depth().max(), 16) * 16, panel_width(product.a.dtype)));
+}
+
+void configure_epilogue(Writer& writer, const Product& product, const Staging& staging) {
+  writer.flag("columns_are_weights", std::ranges::all_of(staging.columns, [&](const View& view) {
+                return is_ready_early(product, view);
+              }));
+  writer.flag("tma_store", staging.tma_store);
+  writer.flag("checks_overflow", staging.tma_store && product.epilogue.overflow_fault != 0);
+  writer.flag("tile_operand", staging.tile.has_value());
+  writer.flag("stores_moments", product.moments.has_value());
+  writer.constant("cell_width", product.moments ? product.moments->cell_width : 0);
+  writer.flag("has_norm", product.norm.has_value());
+  writer.flag("norm_centres_a", product.norm && product.norm->centres_a);
+  if (!product.norm) return;
+  writer.constant("norm_parts", product.norm->parts.layout.size(0).constant());
+  writer.flag("norm_is_rms", product.norm->is_rms);
+  writer.typed("float", "epsilon", literal(product.norm->epsilon, DType::F32));
+}
+
+void render_maps(Writer& writer, const Product& product, const Staging& staging, const MatmulLayout& layout,
+                 bool keeps_result) {
+  const int panel = panel_width(product.a.dtype), a_rows = layout.tile_m / layout.multicast_n;
+  if (product.patches) {
+    render_patches(writer, product, *product.patches, a_rows);
+  } else {
+    render_tensor_map(writer, "a", product.a, panel, a_rows);
+  }
+  if (keeps_result) return;
+  const int b_rows = layout.gated ? layout.out_n : layout.tile_n / layout.multicast_m;
+  render_tensor_map(writer, "b", product.b, panel, product.transposed_b ? panel : b_rows);
+  if (product.gate) render_tensor_map(writer, "gate", product.gate->b, panel, b_rows);
+  if (staging.tile) render_tensor_map(writer, "tile", *staging.tile, layout.strip_width, 16);
+}
+
+}  // namespace
+
+bool stores_by_tma(const Product& product) { return moves_by_tma(product, product.epilogue.result); }
+
+Staging plan_staging(const Product& product, bool keeps_result) {
+  const size_t most_columns = product.norm ? 6 : 4;
+  const std::vector<View>& operands = product.epilogue.operands;
+  Staging staging{.members = Names(operands.size()), .tma_store = keeps_result || stores_by_tma(product)};
+  if (product.gate) staging.members[product.gate->operand] = "gate";
+  if (product.norm)
+    staging.members[product.norm->mean_operand] = "mean",
+    staging.members[product.norm->scale_operand] = "scale";
+  for (size_t i = 0; i < operands.size() && staging.columns.size() < most_columns; ++i) {
+    const View& view = operands[i];
+    if (!staging.members[i].empty() || computed_type(view.dtype) != "float" || varies_along(view.layout, 0) ||
+        varies_along(view.layout, 1))
+      continue;
+    staging.members[i] = formatted("columns[{}]", staging.columns.size());
+    staging.columns.push_back(view.regrouped({{2}}));
+  }
+  for (size_t i = 0; i < operands.size() && staging.tma_store && !keeps_result && !staging.tile; ++i) {
+    if (staging.members[i].empty() && moves_by_tma(product, operands[i]))
+      staging.members[i] = "tile", staging.tile = operands[i];
+  }
+  return staging;
+}
+
+MatmulShape shape_at(const Product& product, const Staging& staging, const SymbolValues& at) {
+  const Size k_tiles = k_tiles_of(product);
+  return {.machine = product.machine,
+          .dtype = product.a.dtype,
+          .batches = product.batches().evaluate(at),
+          .m = product.m().evaluate(at),
+          .n = product.n().evaluate(at) * (product.gate ? 2 : 1),
+          .k_tiles = k_tiles.evaluate(at),
+          .least_k_tiles = k_tiles.min(),
+          .convolution = product.patches.has_value(),
+          .transposed_b = product.transposed_b,
+          .tma_store = staging.tma_store,
+          .tile_operand = staging.tile.has_value(),
+          .gated = product.gate.has_value(),
+          .column_operands = static_cast<int>(staging.columns.size()),
+          .epilogue_cost = instructions_in(product.epilogue.expr) + (product.moments ? 4 : 0),
+          .normed = product.norm.has_value()};
+}
+
+Resources sm90_resources(const Product& product, const MatmulTiles& tiles) {
+  const MatmulLayout layout{tiles};
+  const Size units = product.batches() * ceil_div(product.m(), int64_t{layout.tile_m} * layout.multicast_m) *
+                     ceil_div(product.n(), layout.out_n * layout.multicast_n);
+  const Size clusters =
+      layout.has_one_tile
+          ? units
+          : min(units, std::max(product.machine.multiprocessors * tiles.resident / layout.cluster, 1));
+  return {clusters * layout.cluster, layout.threads, layout.bytes, layout.cluster, tiles.resident};
+}
+
+bool can_reverse_product(const Product& product) {
+  return outgrows_l2(max(ingot::product(product.a.layout.shape()), product.rows() * product.n()));
+}
+
+void render_sm90_product(Writer& writer, const Product& product, const Staging& staging,
+                         const MatmulTiles& tiles, bool keeps_result) {
+  const Epilogue& epilogue = product.epilogue;
+  const MatmulLayout layout{tiles};
+  writer.alias("Half", stored_type(product.a.dtype));
+  render_layout(writer, tiles);
+  writer.section("MainLoop", [&] { configure_main_loop(writer, product, keeps_result); });
+  writer.section("Epilogue", [&] { configure_epilogue(writer, product, staging); });
+
+  render_maps(writer, product, staging, layout, keeps_result);
+  const int lanes = staging.tma_store || is_vector(epilogue.result.layout, 2, 2) ? 2 : 1;
+  const Names coordinates{"batch", "row", "column"};
+  if (staging.tma_store && epilogue.overflow_fault != 0) writer.overflow_function(epilogue.overflow_fault);
+  if (!staging.tma_store) {
+    writer.write_function(epilogue.result, coordinates, lanes, epilogue.overflow_fault);
+  } else if (!keeps_result) {
+    render_tensor_map(writer, "out", epilogue.result, layout.strip_width, 16, true);
+  }
+  // Beside few blocks, the next kernel is resident early and fetches for itself.
+  writer.prefetch_functions(sm90_resources(product, tiles).blocks.max() >
+                            product.machine.multiprocessors / 2);
+  writer.direction_function();
+  if (product.moments)
+    writer.write_function(product.moments->view, {"i", "row", "j"}, product.moments->cell_width > 0 ? 1 : 2);
+  if (product.norm) {
+    writer.load_function("moments", product.norm->parts, {"part", "row", "field"}, 2);
+    writer.function("Index first_row_of(Index batch)", {keeps_result ? "return batch * m();" : "return 0;"});
+  }
+
+  writer.lanes(lanes);
+  writer.size_function("batches", product.batches());
+  writer.size_function("m", product.m());
+  writer.live_function(product.m());
+  writer.size_function("n", product.n());
+  writer.size_function("k_tiles", k_tiles_of(product));
+  Names columns;
+  for (const View& view : staging.columns)
+    columns.push_back(formatted("widen({}.lane[0])", writer.load(view, {"column"}, 1)));
+  writer.function(formatted("Vec<float, {}> columns(Index column)", columns.size() + 1),
+                  {formatted("return {{{}}};", join(columns, ", "))});
+  render_expression(writer, epilogue, coordinates, lanes, &staging.members);
+}
+
+Sm90Matmul::Sm90Matmul(Product of, Staging staged)
+    : Problem(kSm90Matmul, of.name(), sm90_footprint(of, staged)),
+      product(std::move(of)),
+      staging(std::move(staged)) {}
+
+void Sm90Matmul::add_candidates(Variant& variant) const {
+  const MatmulShape shape = shape_at(product, staging, variant.sample);
+  variant.key = to_string(shape);
+  variant.candidates.clear();
+  for (const MatmulTiles& tiles : matmul_candidates(shape))
+    variant.candidates.push_back({to_string(tiles), estimate_seconds(shape, tiles), tiles});
+  variant.sort_candidates();
+}
+
+Variants Sm90Matmul::split(const Cuts& cuts) const {
+  Variants variants = product.split_by_rows(cuts);
+  for (Variant& variant : variants) {
+    variant.problem = shared_from_this();
+    // Noise would make rows seem far from zero.
+    if (product.norm)
+      variant.contents = {
+          {product.norm->parts, [](int64_t i) { return i % 2 * std::bit_cast<int32_t>(1.0F); }}};
+    add_candidates(variant);
+  }
+  return variants;
+}
+
+Resources Sm90Matmul::resources(const Candidate& candidate) const {
+  return sm90_resources(product, candidate.as<MatmulTiles>());
+}
+
+Rendered Sm90Matmul::render(const Candidate& candidate, const Hints& hints) const {
+  Writer writer(*this, candidate, hints);
+  render_sm90_product(writer, product, staging, candidate.as<MatmulTiles>());
+  return writer.finish();
+}
+
+}  // namespace ingot::codegen

@@ -1,0 +1,175 @@
+// Renders kernels/matmul/tiled.cuh.
+#include <algorithm>
+#include <span>
+
+#include "codegen/families/matmul/product.h"
+#include "codegen/families/window/window.h"
+
+namespace ingot::codegen {
+namespace {
+
+struct Tiles {
+  int m, n, warps_m, warps_n, row_bytes, stages;
+
+  int shared_bytes() const { return (m + n) * row_bytes * stages; }
+  int sums(int lanes) const { return m * n / warps_m / warps_n / lanes; }  // registers of a thread
+  std::string name() const { return formatted("{}x{}_warps{}_depth{}", m, n, warps_m * warps_n, row_bytes); }
+};
+
+constexpr std::array<Tiles, 14> kMmaTiles{{{128, 256, 2, 4, 64, 4},
+                                           {256, 128, 4, 2, 64, 4},
+                                           {128, 128, 2, 2, 64, 4},
+                                           {128, 128, 2, 2, 128, 3},
+                                           {128, 128, 2, 4, 128, 3},
+                                           {256, 64, 4, 1, 64, 4},
+                                           {128, 64, 2, 2, 64, 4},
+                                           {128, 64, 2, 2, 128, 3},
+                                           {64, 128, 2, 2, 128, 3},
+                                           {64, 64, 2, 2, 128, 4},
+                                           {64, 32, 2, 2, 128, 6},
+                                           {32, 32, 2, 2, 128, 8},
+                                           {128, 32, 4, 1, 128, 3},
+                                           {64, 16, 4, 1, 128, 3}}};
+// In 64 KiB. A tile's sides must each hold the rows that its threads copy at once.
+constexpr std::array<Tiles, 12> kMfmaTiles{{{256, 256, 2, 4, 64, 2},
+                                            {256, 128, 2, 2, 64, 2},
+                                            {128, 128, 2, 2, 64, 2},
+                                            {128, 128, 2, 2, 128, 2},
+                                            {256, 64, 4, 1, 64, 2},
+                                            {128, 64, 2, 2, 128, 2},
+                                            {64, 128, 2, 2, 128, 2},
+                                            {64, 64, 2, 2, 128, 2},
+                                            {64, 32, 2, 2, 128, 2},
+                                            {32, 32, 2, 2, 128, 2},
+                                            {128, 32, 4, 1, 128, 2},
+                                            {64, 16, 2, 1, 128, 2}}};
+
+struct TileCounts {
+  int64_t blocks, k_tiles;
+};
+
+// Clocks that both estimates below count for each tile: its start, and each result's share of the epilogue.
+double clocks_around_loop(const Tiles& tiles) {
+  constexpr double kStart = 400, kResultsPerClock = 12;
+  return tiles.m * tiles.n / kResultsPerClock + kStart;
+}
+
+// In clocks of the busiest compute unit. It has never been compared with timings. A k tile takes at least a
+// load's latency, which only the blocks that share the unit hide.
+double clocks_on_mfma(const Machine& machine, DType dtype, const TileCounts& counts, const Tiles& tiles) {
+  constexpr double kLatency = 800, kL2Rate = 32, kLaunch = 8000, kBarrier = 100;
+  const Card& card = machine.target->card;
+  const double m = tiles.m, n = tiles.n, simds = std::min(tiles.warps_m * tiles.warps_n, 4) / 4.0;
+  const double multiply =
+      2 * m * n / size_of(dtype) / (is_half(dtype) ? card.half_flops : card.float_flops) / simds;
+  const double shared = (m * (1 + tiles.warps_n) + n * (1 + tiles.warps_m)) / card.shared_rate;
+  const double busy = std::max({multiply, shared, (m + n) / kL2Rate}) * tiles.row_bytes;
+  const int64_t rounds = blocks_of(counts.blocks, machine.multiprocessors);
+  const auto resident = static_cast<double>(
+      std::clamp<int64_t>(rounds, 1, machine.target->shared_bytes / tiles.shared_bytes()));
+  const double k_tile = std::max(busy, kLatency / resident) +
+                        (kBarrier + (m + n) * tiles.row_bytes / card.shared_rate) / resident;
+  return kLaunch + static_cast<double>(rounds) *
+                       (static_cast<double>(counts.k_tiles) * k_tile + clocks_around_loop(tiles));
+}
+
+// In clocks of the busiest multiprocessor. The three limits are for each 32 bytes of k.
+double clocks_on_mma(const Machine& machine, DType dtype, const TileCounts& counts, const Tiles& tiles) {
+  constexpr std::array kSlowness{1, 3, 6};  // by Arithmetic
+  constexpr double kSumsPerClock = 80, kL2Rate = 40, kBarrier = 150, kLaunch = 4000;
+  constexpr double kAloneSlowdown = 1.35;  // with registers for one block only, nothing hides its barriers
+  const double m = tiles.m, n = tiles.n;
+  const double multiply =
+      kSlowness.at(static_cast<size_t>(machine.arithmetic_for(dtype))) * m * n / kSumsPerClock;
+  const double shared =
+      (m * (1 + tiles.warps_n) + n * (1 + tiles.warps_m)) * 32 / machine.target->card.shared_rate;
+  const double k_tile =
+      kBarrier + std::max({multiply, shared, (m + n) * 32 / kL2Rate}) * tiles.row_bytes / 32;
+  const double alone = tiles.warps_m * tiles.warps_n * tiles.sums(32) > 512 ? kAloneSlowdown : 1;
+  const auto rounds = static_cast<double>(blocks_of(counts.blocks, machine.multiprocessors));
+  return kLaunch +
+         rounds * alone * (static_cast<double>(counts.k_tiles) * k_tile + clocks_around_loop(tiles));
+}
+
+class TiledMatmul : public Problem {
+ public:
+  explicit TiledMatmul(const Product& product)
+      : Problem({product.machine.has_mfma() ? "matmul/cdna.cuh" : "matmul/sm80.cuh", "matmul", true,
+                 Grouping::TiledMatmul, 80},
+                product.name(), product.footprint()),
+        product_(product) {}
+
+  Variants split(const Cuts& cuts) const override {
+    Variants variants = product_.split_by_rows(cuts);
+    for (Variant& variant : variants) add_candidates(variant);
+    return variants;
+  }
+
+  Resources resources(const Candidate& candidate) const override {
+    const auto& tiles = candidate.as<Tiles>();
+    const Target& target = *product_.machine.target;
+    const int threads = tiles.warps_m * tiles.warps_n * target.wave_threads;
+    // Left alone, AMD's compiler would take the registers of a second block.
+    const bool pairs =
+        product_.machine.has_mfma() && threads == 256 && 2 * tiles.shared_bytes() <= target.shared_bytes;
+    return {product_.batches() * ceil_div(product_.m(), tiles.m) * ceil_div(product_.n(), tiles.n), threads,
+            tiles.shared_bytes(), 1, pairs ? 2 : 1};
+  }
+
+  Rendered render(const Candidate& candidate, const Hints& hints) const override {
+    const auto& tiles = candidate.as<Tiles>();
+    const Product& product = product_;
+    Writer writer(*this, candidate, hints);
+    render_element(writer, product.machine, product.a.dtype, {product.depth()});
+    writer.constant("tile_m", tiles.m), writer.constant("tile_n", tiles.n);
+    writer.constant("warps_m", tiles.warps_m), writer.constant("warps_n", tiles.warps_n);
+    writer.constant("row_bytes", tiles.row_bytes), writer.constant("stages", tiles.stages);
+    writer.flag("convolution", product.patches.has_value());
+    const Names coordinates{"batch", "row", "column"};
+    if (const auto& patches = product.patches)
+      render_window(writer, patches->window, patches->taps, product.a.layout.shape(), patches->output);
+    writer.address_functions("a", product.a, product.patches ? Names{"image", "h", "w", "c"} : coordinates);
+    writer.address_functions("b", product.b, coordinates);
+    writer.size_function("m", product.m());
+    writer.live_function(product.m());
+    writer.size_function("n", product.n());
+    writer.size_function("depth", product.depth());
+    writer.size_function("taps", product.taps());
+    const int lanes = widest_lanes({product.epilogue.result}, product.n());
+    writer.lanes(lanes);
+    render_epilogue(writer, product.epilogue, coordinates, lanes);
+    return writer.finish();
+  }
+
+ private:
+  void add_candidates(Variant& variant) const {
+    const Machine& machine = product_.machine;
+    const DType dtype = product_.a.dtype;
+    const Arithmetic arithmetic = machine.arithmetic_for(dtype);
+    const auto at = [&](const Size& size) { return size.evaluate(variant.sample); };
+    const int64_t batches = at(product_.batches()), m = at(product_.m()), n = at(product_.n()),
+                  taps = at(product_.taps()), depth = at(product_.depth());
+    variant.problem = shared_from_this();
+    variant.key = formatted("{} {} {}x{}x{}x{}x{} operands={}", dtype, arithmetic, batches, m, n, taps, depth,
+                            product_.epilogue.operands.size());
+    for (const Tiles& tiles : machine.has_mfma() ? std::span<const Tiles>(kMfmaTiles) : kMmaTiles) {
+      const bool spills = arithmetic != Arithmetic::Tensor && tiles.sums(machine.target->wave_threads) > 64;
+      const bool is_for_narrow_groups = tiles.warps_n == 1 && tiles.n <= 32;
+      if (spills || (is_for_narrow_groups && n > tiles.n)) continue;
+      const TileCounts counts{batches * blocks_of(m, tiles.m) * blocks_of(n, tiles.n),
+                              blocks_of(blocks_of(bytes_for(dtype, depth), 16) * 16 * taps, tiles.row_bytes)};
+      const double clocks =
+          (machine.has_mfma() ? clocks_on_mfma : clocks_on_mma)(machine, dtype, counts, tiles);
+      variant.candidates.push_back({tiles.name(), machine.seconds_of(clocks), tiles});
+    }
+    variant.sort_candidates();
+  }
+
+  Product product_;
+};
+
+}  // namespace
+
+Variants lower_tiled_product(const Product& product) { return only<TiledMatmul>(product); }
+
+}  // namespace ingot::codegen

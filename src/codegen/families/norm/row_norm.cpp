@@ -1,0 +1,72 @@
+#include "codegen/families/norm/row_norm.h"
+
+#include <algorithm>
+
+#include "codegen/families/norm/group_norm.h"
+#include "codegen/families/reduce/reduce.h"
+#include "codegen/render/epilogue.h"
+#include "codegen/steps/ranges.h"
+
+namespace ingot::codegen {
+namespace {
+
+constexpr Family kRowNorm{"norm/row_norm.cuh", "normalize", false, Grouping::Light, 96};
+constexpr std::array kNormKinds{"Standard", "Rms", "Softmax", "LogSoftmax"},
+    kNormNames{"norm", "rms_norm", "softmax", "log_softmax"};
+
+}  // namespace
+
+RowNorm::RowNorm(ir::op::Normalize norm, View rows, Epilogue end, bool has_few_rows)
+    : Problem(kRowNorm, kNormNames.at(static_cast<size_t>(norm.kind)),
+              Footprint().read(rows).count(end.live).finish(end)),
+      op(std::move(norm)),
+      input(std::move(rows)),
+      epilogue(std::move(end)),
+      has_few_rows_(has_few_rows),
+      lanes_(widest_lanes({epilogue.result}, input.layout.size(1))),
+      vectors_(std::max<int64_t>(input.layout.size(1).max() / lanes_, 1)),
+      team_(power_of_two(blocks_of(vectors_, has_few_rows && vectors_ > 96 ? 2 : 4), 512)) {}
+
+Variants RowNorm::split(const Cuts& cuts) const {
+  constexpr int64_t kFewRows = 1024;
+  const Size rows = input.layout.size(0);
+  Variants variants = split_range(rows, {{kFewRows}, {}, cuts.least, cuts.most}, {rows});
+  for (Variant& variant : variants) {
+    variant.problem =
+        std::make_shared<RowNorm>(op, input, epilogue, rows.evaluate(variant.sample) <= kFewRows);
+    variant.candidates = {{}};
+  }
+  return variants;
+}
+
+Resources RowNorm::resources(const Candidate& /*candidate*/) const {
+  const int threads = std::max(team_, has_few_rows_ ? 32 : 128);
+  return {ceil_div(input.layout.size(0), threads / team_), threads, team_ > 32 ? threads / 32 * 8 : 0};
+}
+
+bool RowNorm::can_reverse() const { return !has_few_rows_ && outgrows_l2(product(input.layout.shape())); }
+
+Rendered RowNorm::render(const Candidate& candidate, const Hints& hints) const {
+  Writer writer(*this, candidate, hints);
+  const std::string number = computed_type(input.dtype);
+  const int64_t held = blocks_of(vectors_, team_);
+  writer.alias("Number", number);
+  writer.typed("Norm", "kind", formatted("Norm::{}", kNormKinds.at(static_cast<size_t>(op.kind))));
+  writer.typed(number, "epsilon", literal(op.epsilon, input.dtype));
+  writer.constant("team", team_);
+  writer.constant("held", held <= 4 ? held : 0);
+  writer.flag("quick", is_half(epilogue.result.dtype) && input.dtype != DType::F64);
+  writer.direction_function();
+  render_rows(writer, input, lanes_);
+  writer.live_function(input.layout.size(0));
+  render_epilogue(writer, epilogue, {"row", "at"}, lanes_);
+  return writer.finish();
+}
+
+Variants lower_op(const ir::op::Normalize& op, const NodeContext& context) {
+  if (Variants grouped = lower_group_norm(op, context); !grouped.empty()) return grouped;
+  const auto groups = rows_and_length(context.node->rank(), op.axes);
+  return only<RowNorm>(op, context.inputs[0].regrouped(groups), context.epilogue.regrouped(groups));
+}
+
+}  // namespace ingot::codegen

@@ -1,0 +1,43 @@
+#include "codegen/families/window/window.h"
+
+namespace ingot::codegen {
+
+void render_window(Writer& writer, const ir::Window& window, std::array<int64_t, 2> taps, const Shape& input,
+                   const Shape& output, const std::string& constants) {
+  writer.member("struct Window {");
+  for (int i = 0; i < 2; ++i) {
+    writer.member(formatted(
+        "  static constexpr int taps_{0} = {1}, stride_{0} = {2}, dilation_{0} = {3}, pad_{0} = {4};",
+        "hw"[i], taps[i], window.stride[i], window.dilation[i], window.pad_before[i]));
+  }
+  if (!constants.empty()) writer.member(formatted("  static constexpr int {};", constants));
+  writer.member("};");
+  writer.size_function("height", input[1]);
+  writer.size_function("width", input[2]);
+  writer.size_function("out_height", output[1]);
+  writer.size_function("out_width", output[2]);
+}
+
+Footprint convolution_footprint(const ir::Node& node, const View& input, const View& filter, Rate rate) {
+  const Shape& weights = node.inputs[1]->shape;
+  const Size taps = weights[1] * weights[2], pixels = node.shape[0] * node.shape[1] * node.shape[2];
+  return Footprint().read(input, pixels * taps * input.layout.size(3)).read(filter).multiply(rate, [&] {
+    return is_float(input.dtype) ? 2 * product(node.shape) * taps * weights[3] : 0;
+  });
+}
+
+Variants lower_op(const ir::op::Pool& op, const NodeContext& context) {
+  const View& input = context.inputs[0];
+  const Shape& shape = context.node->shape;
+  const int lanes = map_lanes(context.epilogue, shape[3]);
+  return lower_map(kWindow, "pool", Footprint().read(input, product(shape) * op.size[0] * op.size[1]),
+                   context.epilogue, lanes, [=](Writer& writer) {
+                     render_window(writer, op.window, op.size, input.layout.shape(), shape);
+                     writer.load_function("input", input, {"n", "h", "w", "c"}, lanes);
+                     return Names{formatted("return pool<Window, {0}<{1}>>(*this, i / {2}, i % {2});",
+                                            op.kind == ir::Reduction::Max ? "Max" : "Sum",
+                                            sum_type(input.dtype), writer.size(divisor(shape[3])))};
+                   });
+}
+
+}  // namespace ingot::codegen

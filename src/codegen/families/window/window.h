@@ -1,0 +1,19 @@
+// Kernels that slide a window over images, without matrix instructions: kernels/window/.
+#pragma once
+
+#include "codegen/families/map/map.h"
+
+namespace ingot::codegen {
+
+constexpr Family kWindow{"window/window.cuh", "map", false, Grouping::Light, 64};
+
+// The members that kernels/window/window.cuh needs, for a window of `taps` that turns `input` into `output`.
+// `constants` go into the Window struct too.
+void render_window(Writer& writer, const ir::Window& window, std::array<int64_t, 2> taps, const Shape& input,
+                   const Shape& output, const std::string& constants = "");
+// A convolution's reads of `input` and `filter`, and its operations.
+Footprint convolution_footprint(const ir::Node& node, const View& input, const View& filter, Rate rate);
+// Empty if the convolution is not depthwise, or its window is too wide.
+Variants lower_depthwise(const ir::op::Convolution& op, const NodeContext& context);
+
+}  // namespace ingot::codegen

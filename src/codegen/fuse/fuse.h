@@ -1,0 +1,14 @@
+// Passes that merge the work of several steps. pipeline.cpp gives the order; each pass's file says what it
+// does.
+#pragma once
+
+#include "codegen/steps/step.h"
+
+namespace ingot::codegen {
+
+void fuse_gates(Program& program);
+void fold_norms(Program& program);
+void store_cell_moments(Program& program);
+void project_attention(Program& program);
+
+}  // namespace ingot::codegen

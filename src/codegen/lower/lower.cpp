@@ -1,0 +1,286 @@
+// Gives every value a view and every computing node a step.
+//
+// First, backwards, each output, concatenation and permutation asks for a place, and hands the request on
+// through the views that can be undone. Then, forwards, kernels write where they were asked to and read
+// through whatever views they are given. A copy is made only where that fails.
+#include "codegen/lower/lower.h"
+
+#include <algorithm>
+#include <unordered_map>
+
+#include "codegen/families/families.h"
+#include "codegen/lower/counted.h"
+#include "codegen/render/tma.h"
+#include "ir/build.h"
+#include "ir/rules.h"
+
+namespace ingot::codegen {
+
+using ir::Value;
+namespace op = ir::op;
+
+namespace {
+
+// Any other operator needs a lower_op, or this file does not compile.
+template <class Op>
+constexpr bool kHasNoFamily =
+    std::is_constructible_v<std::variant<op::Input, op::Weight, op::Iota, op::Pointwise, op::Reshape,
+                                         op::Permute, op::Slice, op::Broadcast, op::Concat>,
+                            std::in_place_type_t<Op>>;
+
+std::string describe(const ir::Node& node) {
+  const auto* pointwise = node.as<op::Pointwise>();
+  std::vector<std::string> parts, shapes;
+  if (const auto* reduce = node.as<op::Reduce>()) {
+    parts.push_back(to_string(reduce->kind));
+  } else if (const auto* custom = node.as<op::Custom>()) {
+    parts.push_back(custom->name);
+  } else if (pointwise == nullptr) {
+    parts.push_back(ir::name_of(node.op));
+  }
+  for (const ir::Step& step : (pointwise != nullptr ? pointwise->expr : node.epilogue.expr).steps) {
+    if (!step.arguments.empty()) parts.push_back(to_string(step.fn));
+  }
+  const bool has_two = node.is<op::MatMul>() || node.is<op::Convolution>() || node.is<op::Attention>();
+  const Shape& first = pointwise != nullptr || node.inputs.empty() ? node.shape : node.inputs[0]->shape;
+  return formatted("{}, {}{}", parts.empty() ? "fill" : join(parts, " + "), first,
+                   has_two ? " x " + to_string(node.inputs[1]->shape) : "");
+}
+
+// A place needs contiguous rows. For a pointwise node it may be interleaved with a few others: a copy would
+// write it no better.
+bool suits_writer(const ir::Node& node, const Layout& layout) {
+  const Axis modes = regroup(layout, {axis_range(0, layout.rank())}).axes[0];
+  if (modes.empty() || modes.back().stride == 1) return true;
+  const auto is_outer = [&](const Mode& mode) { return mode.stride.min() >= modes.back().stride.max(); };
+  return node.is<op::Pointwise>() && modes.back().stride.max() <= 4 &&
+         std::all_of(modes.begin(), modes.end(), is_outer);
+}
+
+class Lowering {
+ public:
+  Lowering(const BoundedGraph& bounded, const Machine& machine)
+      : graph_(bounded.graph),
+        counted_rows_(bounded.rows),
+        order_(ir::topological_order(graph_)),
+        program_{machine, graph_.symbols, graph_.example} {}
+
+  Program run(size_t parameters) {
+    for (const Value& input : graph_.inputs) {
+      View view = program_.allocate(input->dtype, dense(input->shape, input->as<op::Input>()->order), false);
+      view.is_parameter = program_.inputs.size() + parameters >= graph_.inputs.size();
+      program_.buffers[view.buffer].is_parameter = view.is_parameter;
+      inputs_[input->as<op::Input>()->name] = view;
+      program_.inputs.push_back(view.buffer);
+    }
+    program_.weights.assign(graph_.weights.size(), -1);
+    for (size_t i = 0; i < graph_.weights.size(); ++i) weights_[graph_.weights[i].names[0]] = i;
+    std::vector<View> outputs;
+    for (const ir::Output& output : graph_.outputs) {
+      outputs.push_back(program_.allocate(output.value->dtype, dense(output.value->shape), false));
+      program_.outputs.push_back(outputs.back().buffer);
+      request(output.value, outputs.back());
+    }
+    for (const Value& node : order_) {
+      for (const Value& operand : node->operands()) ++uses_[operand];
+    }
+    std::for_each(order_.rbegin(), order_.rend(), [&](const Value& node) { hand_on_request(node); });
+
+    for (const Value& node : order_) {
+      node_ = node;
+      in_layers(node->layers, [&] { views_[node] = lower(node); });
+    }
+    for (size_t i = 0; i < outputs.size(); ++i) {
+      node_ = graph_.outputs[i].value;
+      ensure_in(outputs[i], views_.at(node_));
+    }
+    return std::move(program_);
+  }
+
+ private:
+  void request(const Value& value, const View& place) {
+    if (value->is_constant == place.is_weight) places_.try_emplace(value, place);
+  }
+
+  View place_of(const Value& node) {
+    const auto found = places_.find(node);
+    if (found != places_.end() && suits_writer(*node, found->second.layout) &&
+        (!node->is<op::Custom>() || found->second.layout == dense(node->shape)) &&
+        (!node->is<op::Attention>() || attention_can_write(found->second))) {
+      return found->second;
+    }
+    return places_[node] = program_.allocate(node->dtype, dense(node->shape), node->is_constant);
+  }
+
+  // Where each part of a concatenation belongs.
+  std::vector<View> parts_of(const Value& node) {
+    const int axis = node->as<op::Concat>()->axis;
+    View whole = place_of(node);
+    if (whole.layout.axes[axis].size() > 1)
+      whole = places_[node] = program_.allocate(node->dtype, dense(node->shape), node->is_constant);
+    std::vector<View> parts;
+    Size start = 0;
+    for (const Value& input : node->inputs) {
+      parts.push_back(whole.with(slice(whole.layout, axis, start, input->shape[axis]).value()));
+      start = start + input->shape[axis];
+    }
+    return parts;
+  }
+
+  void hand_on_request(const Value& node) {
+    if (node->is<op::Concat>()) {
+      const std::vector<View> parts = parts_of(node);
+      for (size_t i = 0; i < parts.size(); ++i) request(node->inputs[i], parts[i]);
+    } else if (const auto* order = node->as<op::Permute>()) {
+      // A permutation that keeps rows whole costs its producer nothing, and may spare its users a copy.
+      const bool is_free = order->order.back() + 1 == node->rank() && uses_[node->inputs[0]] == 1;
+      if (!places_.contains(node) && !is_free) return;
+      const View place = places_.contains(node) ? places_.at(node) : place_of(node);
+      request(node->inputs[0], place.with(permute(place.layout, ir::inverse(order->order))));
+    } else if (node->is<op::Reshape>() && places_.contains(node)) {
+      const View place = places_.at(node);
+      if (const auto layout = reshape(place.layout, node->inputs[0]->shape))
+        request(node->inputs[0], place.with(*layout));
+    } else if (node->is<op::MatMul>() && has_tiled_kernels(node->inputs[0]->dtype)) {
+      // Parts that are joined in padded rows need no copy for TMA.
+      const Value& a = node->inputs[0];
+      const int alignment = row_alignment(a->dtype);
+      if (a->is<op::Concat>() && uses_[a] == 1 && !divisible(a->shape.back(), alignment))
+        request(a, program_.allocate(a->dtype, pitched(a->shape, alignment), a->is_constant));
+    }
+  }
+
+  std::optional<Live> live_of(const Value& node) const {
+    const auto found = counted_rows_.find(node);
+    if (found == counted_rows_.end()) return std::nullopt;
+    const ir::Counted& counted = graph_.counted[found->second];
+    return Live{views_.at(counted.count), counted.bound};
+  }
+
+  void emit(Variants variants, const View& result, std::string summary, const Value& node = nullptr) {
+    for (Variant& variant : variants) variant.when = variant.when & has_elements(result);
+    program_.steps.push_back({std::move(variants), result, node_->layers, std::move(summary), node});
+  }
+
+  void ensure_in(const View& place, const View& value) {
+    if (place == value || product(place.layout.shape()) == 0) return;
+    ir::Expr identity;
+    identity.operand(0, value.dtype);
+    emit(lower_pointwise({identity, std::nullopt, {value}, place}), place,
+         formatted("copy, {}", place.layout.shape()));
+  }
+
+  View copy(const View& view, const Layout& layout) {
+    for (const auto& [source, result] : copies_[view.buffer]) {
+      if (source == view && result.layout == layout) return result;
+    }
+    View result = program_.allocate(view.dtype, layout, view.is_weight && view.layout.is_static());
+    ensure_in(result, view);
+    copies_[view.buffer].emplace_back(view, result);
+    return result;
+  }
+
+  View lower_weight(const Value& node) {
+    int& buffer = program_.weights[weights_.at(node->as<op::Weight>()->name)];
+    if (buffer < 0) buffer = program_.allocate(node->dtype, dense(node->shape), true).buffer;
+    return {buffer, node->dtype, dense(node->shape), true};
+  }
+
+  View lower_view(const Value& node) {
+    const auto through = [&](const Layout& layout) -> std::optional<Layout> {
+      if (const auto* order = node->as<op::Permute>()) return permute(layout, order->order);
+      if (const auto* cut = node->as<op::Slice>())
+        return slice(layout, cut->axis, cut->start, node->shape[cut->axis], cut->step);
+      return node->is<op::Reshape>() ? reshape(layout, node->shape) : broadcast(layout, node->shape);
+    };
+    const View& input = views_.at(node->inputs[0]);
+    if (const auto layout = through(input.layout)) return input.with(*layout);
+    const View plain = copy(input, dense(node->inputs[0]->shape));
+    return plain.with(through(plain.layout).value());
+  }
+
+  // One element, repeated.
+  View lower_filling(const Value& node) {
+    ir::Node single = *node;
+    single.shape.assign(node->rank(), 1);
+    const Value element = ir::make_node(std::move(single));
+    const View result = program_.allocate(node->dtype, dense(element->shape), element->is_constant);
+    emit(lower_kernel(element, result), result, describe(*element));
+    return result.with(broadcast(result.layout, node->shape));
+  }
+
+  std::vector<View> views_of(const std::vector<Value>& values) const {
+    std::vector<View> views;
+    views.reserve(values.size());
+    for (const Value& value : values) views.push_back(views_.at(value));
+    return views;
+  }
+
+  int add_fault(const ir::Node& node, const std::string& message) {
+    program_.faults.push_back(ir::in_layer(node, message));
+    return static_cast<int>(program_.faults.size());
+  }
+
+  Variants lower_kernel(const Value& node, const View& result) {
+    const int overflow = node->overflow.empty() ? 0 : add_fault(*node, node->overflow);
+    if (const auto* pointwise = node->as<op::Pointwise>())
+      return lower_pointwise(
+          {pointwise->expr, std::nullopt, views_of(node->inputs), result, live_of(node), overflow});
+    const NodeContext context{
+        program_.machine,
+        node,
+        views_of(node->inputs),
+        {node->epilogue.expr, ir::infer(*node).dtype, views_of(node->epilogue.operands), result,
+         live_of(node), overflow},
+        [this](const View& view, const Layout& layout) { return copy(view, layout); },
+        [&](const std::string& message) { return add_fault(*node, message); },
+        [&](DType dtype, const Layout& layout) {
+          return program_.allocate(dtype, layout, node->is_constant);
+        },
+        [&](Variants variants, const View& written) { emit(std::move(variants), written, describe(*node)); }};
+    const auto lower_any = [&]<class Op>(const Op& op) -> Variants {
+      if constexpr (kHasNoFamily<Op>) {
+        fail(ErrorKind::Internal, "{} has no family of kernels", ir::name_of(node->op));
+      } else {
+        return lower_op(op, context);
+      }
+    };
+    return std::visit(lower_any, node->op);
+  }
+
+  View lower(const Value& node) {
+    if (const auto* input = node->as<op::Input>()) return inputs_.at(input->name);
+    if (node->is<op::Weight>()) return lower_weight(node);
+    if (node->is<op::Iota>()) return {View::kNoBuffer, node->dtype, dense(node->shape), true};
+    if (node->is_view()) return lower_view(node);
+    if (node->is<op::Concat>()) {
+      const std::vector<View> parts = parts_of(node);
+      for (size_t i = 0; i < parts.size(); ++i) ensure_in(parts[i], views_.at(node->inputs[i]));
+      return places_.at(node);
+    }
+    if (node->is<op::Pointwise>() && node->inputs.empty() && !places_.contains(node))
+      return lower_filling(node);
+    View result = place_of(node);
+    if (product(node->shape).max() > 0) emit(lower_kernel(node, result), result, describe(*node), node);
+    return result;
+  }
+
+  const ir::Graph& graph_;
+  const std::unordered_map<Value, size_t>& counted_rows_;
+  std::vector<Value> order_;
+  Program program_;
+  Value node_;  // the one being lowered, whose layers new steps get
+  std::map<std::string, View> inputs_;
+  std::unordered_map<Value, View> views_, places_;
+  std::unordered_map<Value, int> uses_;
+  std::unordered_map<std::string_view, size_t> weights_;                // their places in the graph
+  std::unordered_map<int, std::vector<std::pair<View, View>>> copies_;  // by the source's buffer
+};
+
+}  // namespace
+
+Program lower(const ir::Graph& graph, const Machine& machine, size_t parameters) {
+  return Lowering(with_bounds(graph), machine).run(parameters);
+}
+
+}  // namespace ingot::codegen

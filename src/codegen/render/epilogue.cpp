@@ -1,0 +1,147 @@
+#include "codegen/render/epilogue.h"
+
+#include <algorithm>
+
+#include "base/types.h"
+
+namespace ingot::codegen {
+
+using ir::Fn;
+
+namespace {
+
+std::string render_scalar(Writer& writer, const ir::Step& step) {
+  const auto* size = std::get_if<Size>(&step.scalar);
+  if (size == nullptr) return literal(std::get<double>(step.scalar), step.dtype);
+  if (size->is_constant() && is_float(step.dtype))
+    return literal(static_cast<double>(size->constant()), step.dtype);
+  const std::string value = *size == INT64_MIN ? "0x8000000000000000" : to_string(*size);
+  return formatted("static_cast<{}>({})", computed_type(step.dtype),
+                   size->is_constant() ? value : writer.integer(*size));
+}
+
+const char* operator_of(Fn fn) {
+  switch (fn) {
+    case Fn::Add: return "+";
+    case Fn::Sub: return "-";
+    case Fn::Mul: return "*";
+    case Fn::And: return "&";
+    case Fn::Or: return "|";
+    case Fn::Xor: return "^";
+    case Fn::Equal: return "==";
+    case Fn::NotEqual: return "!=";
+    case Fn::Less: return "<";
+    case Fn::LessEqual: return "<=";
+    default: return nullptr;
+  }
+}
+
+std::string function_of(Fn fn, bool quick) {
+  switch (fn) {
+    case Fn::Abs: return "absolute";
+    case Fn::Round: return "rint";
+    case Fn::Min: return "minimum";
+    case Fn::Max: return "maximum";
+    case Fn::Pow: return "power";
+    case Fn::Div: return "divide";
+    case Fn::Fmod: return "truncated_remainder";
+    case Fn::FloorDiv: return "floor_divide";
+    case Fn::Remainder: return "floored_remainder";
+    case Fn::Exp:
+    case Fn::Tanh:
+    case Fn::Sigmoid:
+    case Fn::Gelu: return (quick ? "quick_" : "") + to_string(fn);
+    default: return to_string(fn);  // as in C
+  }
+}
+
+std::string render_function(const ir::Step& step, const Names& x, bool quick) {
+  const std::string type = computed_type(step.dtype);
+  if (step.fn == Fn::Cast) return formatted("widen(convert<{}>({}))", stored_type(step.dtype), x[0]);
+  if (step.fn == Fn::Custom) {
+    Names parameters;
+    for (size_t i = 0; i < x.size(); ++i) parameters.push_back(formatted("const auto x{}", i));
+    // The line break keeps a comment in the code from hiding what follows it.
+    return formatted("convert<{}>([]({}) {{ return ({}\n); }}({}))", type, join(parameters, ", "), step.code,
+                     join(x, ", "));
+  }
+  if (step.fn == Fn::Select) return formatted("{} ? {} : {}", x[0], x[1], x[2]);
+  if (step.fn == Fn::Not) return (is_integer(step.dtype) ? "~" : "!") + x[0];
+  if (step.fn >= Fn::Floor && step.fn <= Fn::Trunc && !is_float(step.dtype)) return x[0];
+  // Unsigned, so that integers wrap.
+  const std::string left = is_integer(step.dtype) ? formatted("static_cast<u64>({})", x[0]) : x[0];
+  if (step.fn == Fn::Neg) return "-" + left;
+  if (const char* symbol = operator_of(step.fn)) return formatted("{} {} {}", left, symbol, x[1]);
+  return formatted("{}({})", function_of(step.fn, quick && type == "float"), join(x, ", "));
+}
+
+}  // namespace
+
+Names render_expr(Writer& writer, const ir::Expr& expr, const Names& operands, DType result) {
+  // Rounding to an integer could turn a small error into a large one.
+  const bool quick =
+      is_half(result) && std::none_of(expr.steps.begin(), expr.steps.end(), [](const ir::Step& step) {
+        return step.fn >= Fn::Floor && step.fn <= Fn::Trunc;
+      });
+  Names statements;
+  for (const ir::Step& step : expr.steps) {
+    Names arguments;
+    for (const int argument : step.arguments) arguments.push_back(formatted("v{}", argument));
+    std::string value;
+    if (step.fn == Fn::Operand) {
+      value = operands[step.operand];
+    } else if (step.fn == Fn::Scalar) {
+      value = render_scalar(writer, step);
+    } else if (step.fn == Fn::Cast && step.dtype == result && &step == &expr.steps.back()) {
+      value = formatted("convert<{}>({})", computed_type(result), arguments[0]);  // the store rounds
+    } else {
+      value = render_function(step, arguments, quick);
+    }
+    statements.push_back(
+        formatted("const {} v{} = {};", computed_type(step.dtype), statements.size(), value));
+  }
+  statements.push_back(formatted("return v{};", statements.size() - 1));
+  return statements;
+}
+
+void render_expression(Writer& writer, const Epilogue& epilogue, const Names& coordinates, int lanes,
+                       const Names* staged) {
+  Names operands, fields, loads;
+  if (epilogue.value) operands.emplace_back("value");
+  for (size_t i = 0; i < epilogue.operands.size(); ++i) {
+    if (staged != nullptr && !(*staged)[i].empty()) {
+      operands.push_back("staged." + (*staged)[i]);
+      continue;
+    }
+    const View& view = epilogue.operands[i];
+    fields.push_back(formatted("Vec<{}, {}> x{}; ", stored_type(view.dtype), lanes, i));
+    loads.push_back(writer.load(view, coordinates, lanes));
+    operands.push_back(formatted("widen(fetched.x{}.lane[lane])", i));
+  }
+  writer.member(formatted("struct Fetched {{ {}}};", join(fields, "")));
+  writer.function(formatted("Fetched fetch({})", parameters(coordinates)),
+                  {formatted("return {{{}}};", join(loads, ", "))});
+  writer.function(
+      formatted("{} epilogue({} value, const Fetched& fetched, int lane{})",
+                computed_type(epilogue.result.dtype), computed_type(epilogue.value.value_or(DType::Bool)),
+                staged != nullptr ? ", const auto& staged" : ""),
+      epilogue.expr.empty() ? Names{"return value;"}
+                            : render_expr(writer, epilogue.expr, operands, epilogue.result.dtype));
+}
+
+void render_epilogue(Writer& writer, const Epilogue& epilogue, const Names& coordinates, int lanes) {
+  render_expression(writer, epilogue, coordinates, lanes);
+  writer.write_function(epilogue.result, coordinates, lanes, epilogue.overflow_fault);
+}
+
+int widest_lanes(const std::vector<View>& views, const Size& unit) {
+  for (int lanes = 8; lanes > 1; lanes /= 2) {
+    const auto fits = [&](const View& view) {
+      return lanes * size_of(view.dtype) <= 16 && is_vector(view.layout, view.layout.rank() - 1, lanes);
+    };
+    if (divisible(unit, lanes) && std::all_of(views.begin(), views.end(), fits)) return lanes;
+  }
+  return 1;
+}
+
+}  // namespace ingot::codegen

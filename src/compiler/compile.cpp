@@ -70,7 +70,7 @@ void refuse_device_code(const ir::Graph& graph) {
 }
 
 codegen::Machine machine_for(const Target& target, const Options& options) {
-  codegen::Machine machine{&target, options.multiprocessors.value_or(target.card.multiprocessors)};
+  codegen::Machine machine{&target, options.multiprocessors};
   if (machine.has_mfma()) return machine;  // which multiplies whole floats
   if (options.precision == "tf32") machine.fp32 = codegen::Arithmetic::Tensor;
   if (options.precision == "tf32x3") machine.fp32 = codegen::Arithmetic::Tf32x3;

@@ -23,7 +23,7 @@ struct Options {
   std::string target;            // "cpu", or a row of target/target.cpp
   std::string precision;         // as for ingot::CompileOptions
   gpu::Device* timer = nullptr;  // a GPU of the target to time candidates on; else the cost model decides
-  std::optional<int> multiprocessors;  // of the GPU that will run it; by default those of the target's card
+  std::optional<int> multiprocessors;  // of the GPU that will run it, if that is known
   bool optimize = true;                // tests compare against the graph as imported, on `cpu`
   Chooser choose;                      // for tests
   Progress progress;

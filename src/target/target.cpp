@@ -29,7 +29,8 @@ constexpr Target cdna(std::string_view name, std::string_view hardware, const Ca
           .shared_bytes = 64 * kKiB,
           .portable_shared_bytes = 64 * kKiB,
           .parameter_bytes = kHipParameters,
-          .card = card};
+          .card = card,
+          .measured_card = kH100};
 }
 
 constexpr std::array kTargets{
@@ -43,7 +44,8 @@ constexpr std::array kTargets{
            .shared_bytes = 227 * kKiB,
            .portable_shared_bytes = 99 * kKiB,
            .parameter_bytes = kCudaParameters,
-           .card = kH100},
+           .card = kH100,
+           .measured_card = kH100},
     // Its GPUs have from 20 to 188 multiprocessors. The H100 is the one that its kernels were timed on.
     Target{.name = "sm_80",
            .vendor = Vendor::Nvidia,
@@ -53,7 +55,8 @@ constexpr std::array kTargets{
            .shared_bytes = 99 * kKiB,
            .portable_shared_bytes = 99 * kKiB,
            .parameter_bytes = kCudaParameters,
-           .card = kH100},
+           .card = kH100,
+           .measured_card = kH100},
     cdna("gfx942", "an AMD Instinct MI300", kMi300x),
     cdna("gfx90a", "an AMD Instinct MI200", kMi250x),
 };

@@ -42,6 +42,9 @@ struct Target {
   int portable_shared_bytes;  // the most for kernels that also serve other targets of the vendor
   int parameter_bytes;        // the most that a grouped kernel may take
   Card card;
+  // The rules for filling a GPU, such as what to group and to split, were measured on this one. They keep to
+  // its figures unless a device is at hand.
+  Card measured_card;
 };
 
 // Within a vendor, the best first.

@@ -124,7 +124,7 @@ void Shortlists::add(const std::vector<const Variant*>& ranges, size_t most) {
     const auto further = static_cast<double>(std::max<size_t>(4 * most, 2 * run.by_key.size()));
     wish.count = std::min(most, 2 + static_cast<size_t>(std::min(1.0, share) * further));
     // The example's sizes get all that a static model would.
-    const bool is_exact = ranges.size() == 1 || variant->sample == program_.example;
+    const bool is_exact = ranges.size() == 1 || variant->is_exact;
     wish.tolerance = is_exact ? 0 : std::min(kMostLoss, std::max(kOwnLoss, kRunLoss / share));
     if (is_exact)
       wish.losses.resize(std::min(wish.count, wish.losses.size())), shared.insert(wish.losses[0].second);

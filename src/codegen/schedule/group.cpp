@@ -25,7 +25,7 @@ Demand demand_of(const Machine& machine, const Variant& variant, const Resources
                  double estimate) {
   const Family& family = variant.problem->family;
   const int64_t blocks = std::max<int64_t>(resources.blocks.evaluate(variant.sample), 1);
-  const double waves = static_cast<double>(blocks) / machine.multiprocessors;
+  const double waves = static_cast<double>(blocks) / machine.multiprocessors();
   Demand demand{.machine = &machine,
                 .longest = estimate,
                 .parts = 1,
@@ -71,7 +71,7 @@ Demand Demand::operator+(const Demand& other) const {
 }
 
 int Demand::resident() const {
-  const Card& card = machine->target->card;
+  const Card& card = machine->target->measured_card;
   return std::clamp(std::min(card.registers / (threads * registers),
                              card.shared_bytes / (shared_bytes + kReservedSharedBytes)),
                     1, 32);
@@ -81,9 +81,10 @@ double Demand::load() const { return waiting / resident() + working; }
 
 double Demand::seconds() const {
   // The last wave is half empty on average.
-  const double tail =
-      blocks > machine->multiprocessors ? 0.5 * machine->multiprocessors / static_cast<double>(blocks) : 0;
-  const double spare_waves = static_cast<double>(parts * most_blocks - blocks) / machine->multiprocessors;
+  const double tail = blocks > machine->multiprocessors()
+                          ? 0.5 * machine->multiprocessors() / static_cast<double>(blocks)
+                          : 0;
+  const double spare_waves = static_cast<double>(parts * most_blocks - blocks) / machine->multiprocessors();
   // However small they are, blocks start only so fast.
   return std::max(longest, kLaunchSeconds + load() * (1 + tail)) +
          spare_waves * kSpareBlockSeconds / std::min(resident(), 4);

@@ -47,7 +47,7 @@ Variants refined(const Variant& whole, const Sm90Matmul& matmul) {
     Variant& lower = parts.emplace_back(whole);
     lower.when = whole.when & at_most(rows, limit);
     lower.most = limit;
-    lower.sample = *sample;
+    lower.sample = *sample, lower.is_exact = false;
     matmul.add_candidates(lower);
   }
   return parts;

@@ -9,7 +9,7 @@ namespace ingot::codegen {
 
 void split_keys(Program& program) {
   constexpr int64_t kMostSplits = 32, kLeastKeys = 256;
-  const int64_t most_blocks = int64_t{2} * program.machine.multiprocessors;
+  const int64_t most_blocks = int64_t{2} * program.machine.multiprocessors();
   std::multimap<size_t, Step> added;
   for (size_t i = 0; i < program.steps.size(); ++i) {
     Step& step = program.steps[i];

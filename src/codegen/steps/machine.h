@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 
 #include "ingot/tensor.h"
 #include "target/target.h"
@@ -23,9 +24,14 @@ inline Rate plain_rate(DType dtype) { return dtype == DType::F64 ? Rate::Fp64 : 
 
 struct Machine {
   const Target* target;
-  int multiprocessors = target->card.multiprocessors;  // the device's own, if there is one
+  std::optional<int> device_multiprocessors;  // of the GPU that will run the model, if it is known
   Arithmetic fp32 = Arithmetic::Ieee;
 
+  int multiprocessors() const {
+    return device_multiprocessors.value_or(target->measured_card.multiprocessors);
+  }
+  // For the cost models that go by the rates of the target's own card.
+  int card_multiprocessors() const { return device_multiprocessors.value_or(target->card.multiprocessors); }
   Arithmetic arithmetic_for(DType dtype) const { return is_half(dtype) ? Arithmetic::Tensor : fp32; }
   Rate tiled_rate(DType dtype) const {
     if (is_half(dtype)) return Rate::Half;

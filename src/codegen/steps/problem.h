@@ -112,6 +112,7 @@ struct Variant {
   std::string key;                      // all that decides which candidate is fastest
   std::vector<Candidate> candidates;    // the best estimate first
   size_t chosen = 0;
+  bool is_exact = false;  // it is worth a kernel of its own, and shares none with its neighbours
   std::vector<Content> contents;
   Hints hints;
 

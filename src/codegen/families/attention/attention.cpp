@@ -118,8 +118,8 @@ Variants FastAttention::split(const Cuts& cuts) const {
     // Small blocks serve best while each can have a multiprocessor to itself.
     SymbolValues lengths;
     for (const Symbol& symbol : keys.symbols()) lengths[symbol.name] = range.sample.at(symbol.name);
-    for (Variant& variant :
-         split_range(attention.runs(64), cuts.wanting({attention.machine.multiprocessors}), sizes, lengths)) {
+    for (Variant& variant : split_range(
+             attention.runs(64), cuts.wanting({attention.machine.multiprocessors()}), sizes, lengths)) {
       variant.when = range.when & variant.when;
       variant.key = key_at(attention, variant.sample);
       variant.contents = contents_at(attention, variant.sample);

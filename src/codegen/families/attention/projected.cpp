@@ -160,7 +160,7 @@ MatmulTiles tiles_for(MatmulShape shape, int rows, bool ping_pong) {
 Size fused_clocks(const Projection& fused, const MatmulTiles& tiles) {
   constexpr int64_t kStart = 3000, kTail = 1000, kTailRow = 12, kScoresPerClock = 8;
   constexpr int kTwoRows = 13, kLeastKTile = 450, kLeastPingPongKTile = 680;
-  const int multiprocessors = fused.product.machine.multiprocessors;
+  const int multiprocessors = fused.product.machine.multiprocessors();
   const Size rounds = ceil_div(fused.tiles(), multiprocessors);
   const int64_t loop = fused.k_tiles() * std::max(tiles.tile_m / 2 * kTwoRows,
                                                   tiles.ping_pong ? kLeastPingPongKTile : kLeastKTile);
@@ -175,7 +175,7 @@ Size separate_clocks(const Projection& fused) {
   const Size length = min(fused.length(), kLongest);
   const Size each_row =
       fused.k_tiles() * kRowOfKTile + kRow + floor_div(length * fused.heads_each(), kScoresPerClock);
-  return fused.product.machine.multiprocessors * kTwoStarts + fused.tiles() * length * each_row;
+  return fused.product.machine.multiprocessors() * kTwoStarts + fused.tiles() * length * each_row;
 }
 
 }  // namespace
@@ -187,7 +187,7 @@ Variants projected_attention(const Product& projection, const Attention& attenti
   const auto problem = std::make_shared<ProjectedAttention>(*fused);
   const Machine& machine = projection.machine;
   const Size length = fused->length();
-  const Condition is_one_wave = at_most(fused->tiles(), machine.multiprocessors);
+  const Condition is_one_wave = at_most(fused->tiles(), machine.multiprocessors());
   Variants variants;
   for (const int rows : {64, 128, kLongest}) {
     for (const bool ping_pong : {false, true}) {
@@ -200,7 +200,7 @@ Variants projected_attention(const Product& projection, const Attention& attenti
                              at_least(fused->tiles(), 1) & (ping_pong ? !is_one_wave : is_one_wave) &
                              at_most(clocks, separate_clocks(*fused));
       const double seconds =
-          machine.seconds_of(static_cast<double>(clocks.evaluate(sample)) / machine.multiprocessors);
+          machine.seconds_of(static_cast<double>(clocks.evaluate(sample)) / machine.multiprocessors());
       variants.push_back(
           {.problem = problem,
            .when = when,

@@ -47,7 +47,7 @@ double estimate_seconds(const Attention& attention, const SymbolValues& at, cons
   constexpr double kCausalShare = 0.7;
   const AttentionWork work = attention.work_at(at);
   const int64_t blocks = work.heads * blocks_of(work.queries, int64_t{tiles.groups} * 64);
-  const auto rounds = static_cast<double>(blocks_of(blocks, attention.machine.multiprocessors));
+  const auto rounds = static_cast<double>(blocks_of(blocks, attention.machine.multiprocessors()));
   const auto keys = static_cast<double>(blocks_of(work.keys, tiles.keys) * (tiles.keys + kKeysAroundTile));
   const double each_key = (attention.has_score() ? kScoredKey : kSoftmaxKey) +
                           (attention.padded_head_size() + attention.part_width()) / kColumnsPerClock;

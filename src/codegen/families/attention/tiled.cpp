@@ -30,7 +30,7 @@ double estimate_seconds(const Attention& attention, const SymbolValues& at, cons
   const double each_tile =
       kBarrier +
       tiles.keys * row_bytes * (tiles.queries / 16.0 / machine.target->card.shared_rate + 1 / kL2Rate);
-  const int64_t rounds = blocks_of(blocks, machine.multiprocessors);
+  const int64_t rounds = blocks_of(blocks, machine.card_multiprocessors());
   return machine.seconds_of(kLaunch +
                             each_tile * static_cast<double>(rounds * blocks_of(work.keys, tiles.keys)));
 }

@@ -45,7 +45,7 @@ Variants lower_plain_product(const Machine& machine, const std::string& name, Fo
   const auto blocks = [&](int tile) {
     return shape[0] * ceil_div(shape[1], tile) * ceil_div(shape[2], tile);
   };
-  const int share = blocks(64).max() >= machine.multiprocessors ? 4 : 2;
+  const int share = blocks(64).max() >= machine.multiprocessors() ? 4 : 2;
   const int shared_bytes = 2 * 16 * (16 * share + 1) * sum_bytes(*epilogue.value);
   return untuned({"matmul/plain.cuh", "plain_matmul"}, "plain_" + name, inputs.finish(epilogue),
                  {blocks(16 * share), 256, shared_bytes},

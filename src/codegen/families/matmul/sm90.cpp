@@ -175,7 +175,7 @@ Resources sm90_resources(const Product& product, const MatmulTiles& tiles) {
   const Size clusters =
       layout.has_one_tile
           ? units
-          : min(units, std::max(product.machine.multiprocessors * tiles.resident / layout.cluster, 1));
+          : min(units, std::max(product.machine.multiprocessors() * tiles.resident / layout.cluster, 1));
   return {clusters * layout.cluster, layout.threads, layout.bytes, layout.cluster, tiles.resident};
 }
 
@@ -203,7 +203,7 @@ void render_sm90_product(Writer& writer, const Product& product, const Staging& 
   }
   // Beside few blocks, the next kernel is resident early and fetches for itself.
   writer.prefetch_functions(sm90_resources(product, tiles).blocks.max() >
-                            product.machine.multiprocessors / 2);
+                            product.machine.multiprocessors() / 2);
   writer.direction_function();
   if (product.moments)
     writer.write_function(product.moments->view, {"i", "row", "j"}, product.moments->cell_width > 0 ? 1 : 2);
@@ -244,6 +244,7 @@ Variants Sm90Matmul::split(const Cuts& cuts) const {
   Variants variants = product.split_by_rows(cuts);
   for (Variant& variant : variants) {
     variant.problem = shared_from_this();
+    variant.is_exact = variant.sample == cuts.example;
     // Noise would make rows seem far from zero.
     if (product.norm)
       variant.contents = {

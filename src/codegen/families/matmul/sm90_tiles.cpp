@@ -20,7 +20,7 @@ int64_t tile_count(const MatmulShape& shape, const MatmulBlock& tiles) {
 // A cluster lies within one group of multiprocessors, and large ones do not fill those evenly.
 int64_t blocks_in_a_wave(const Machine& machine, int cluster) {
   const int percent = cluster <= 2 ? 100 : cluster == 3 ? 89 : cluster == 6 ? 78 : 91;
-  return std::max(machine.multiprocessors * percent / 100, 1);
+  return std::max(machine.multiprocessors() * percent / 100, 1);
 }
 
 std::vector<MatmulTiles> tile_shapes() {
@@ -34,7 +34,7 @@ std::vector<MatmulTiles> tile_shapes() {
 }
 
 bool is_sensible_multicast(const MatmulShape& shape, const MatmulTiles& tiles, int cluster) {
-  const int multiprocessors = shape.machine.multiprocessors;
+  const int multiprocessors = shape.machine.multiprocessors();
   const int64_t blocks = tile_count(shape, tiles) * tiles.split_k;
   const int64_t rows = blocks_of(shape.m, tiles.tile_m), columns = blocks_of(shape.n, tiles.tile_n);
   if (cluster > shape.machine.target->largest_cluster || tiles.resident > 1 || shape.k_tiles < 4 ||
@@ -49,7 +49,7 @@ bool is_sensible_multicast(const MatmulShape& shape, const MatmulTiles& tiles, i
 
 bool is_sensible(const MatmulShape& shape, const MatmulTiles& tiles) {
   const MatmulLayout layout{tiles};
-  const int64_t count = tile_count(shape, tiles), multiprocessors = shape.machine.multiprocessors;
+  const int64_t count = tile_count(shape, tiles), multiprocessors = shape.machine.multiprocessors();
   if (shape.transposed_b && tiles.tile_n % panel_width(shape.dtype) != 0) return false;
   if (layout.out_n % 32 != 0) return false;
   if (tiles.resident == 2 && layout.sums > (tiles.groups == 1 ? 96 : 48)) return false;  // it would spill
@@ -70,7 +70,7 @@ bool is_sensible(const MatmulShape& shape, const MatmulTiles& tiles) {
 bool divide_shared_memory(const MatmulShape& shape, MatmulTiles& tiles) {
   constexpr int kPlenty = 5, kMostStages = 12;
   const int64_t rounds =
-      blocks_of(tile_count(shape, tiles), int64_t{shape.machine.multiprocessors} * tiles.resident);
+      blocks_of(tile_count(shape, tiles), int64_t{shape.machine.multiprocessors()} * tiles.resident);
   const int useful =
       static_cast<int>(std::clamp<int64_t>(blocks_of(shape.k_tiles, tiles.split_k) * rounds, 2, kMostStages));
   const auto with_stages = [&](MatmulTiles block) {
@@ -151,7 +151,7 @@ double estimate_seconds(const MatmulShape& shape, const MatmulTiles& tiles, cons
   const int64_t blocks = tile_count(shape, tiles) * tiles.split_k;
   const double rounds = real(blocks_of(blocks, blocks_in_a_wave(machine, layout.cluster)));
   const double k_tiles = real(blocks_of(shape.k_tiles, tiles.split_k));
-  const double busy = std::min(1.0, real(blocks) / machine.multiprocessors);
+  const double busy = std::min(1.0, real(blocks) / machine.multiprocessors());
 
   // Each wgmma reads 64 rows of a, and all of b, from shared memory.
   const double shared = (m + m * n / 64) * MatmulLayout::row_bytes / machine.target->card.shared_rate +
@@ -181,7 +181,7 @@ double estimate_seconds(const MatmulShape& shape, const MatmulTiles& tiles, cons
   const double memory =
       real(shape.batches * shape.m) * row_elements * bits_of(shape.dtype) / 8 / costs.memory_bytes_per_clock;
   const bool blocks_next =
-      layout.bytes > machine.target->shared_bytes / 2 && blocks > machine.multiprocessors / 2;
+      layout.bytes > machine.target->shared_bytes / 2 && blocks > machine.multiprocessors() / 2;
   const double start = costs.start + costs.start_busy * busy + (blocks_next ? costs.blocked_next : 0) +
                        (layout.multicast > 1 ? costs.multicast_start : 0) +
                        (tiles.split_k > 1 ? costs.split_part * tiles.split_k + costs.split_sum * m * n : 0);

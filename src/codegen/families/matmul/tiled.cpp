@@ -64,7 +64,7 @@ double clocks_on_mfma(const Machine& machine, DType dtype, const TileCounts& cou
       2 * m * n / size_of(dtype) / (is_half(dtype) ? card.half_flops : card.float_flops) / simds;
   const double shared = (m * (1 + tiles.warps_n) + n * (1 + tiles.warps_m)) / card.shared_rate;
   const double busy = std::max({multiply, shared, (m + n) / kL2Rate}) * tiles.row_bytes;
-  const int64_t rounds = blocks_of(counts.blocks, machine.multiprocessors);
+  const int64_t rounds = blocks_of(counts.blocks, machine.card_multiprocessors());
   const auto resident = static_cast<double>(
       std::clamp<int64_t>(rounds, 1, machine.target->shared_bytes / tiles.shared_bytes()));
   const double k_tile = std::max(busy, kLatency / resident) +
@@ -86,7 +86,7 @@ double clocks_on_mma(const Machine& machine, DType dtype, const TileCounts& coun
   const double k_tile =
       kBarrier + std::max({multiply, shared, (m + n) * 32 / kL2Rate}) * tiles.row_bytes / 32;
   const double alone = tiles.warps_m * tiles.warps_n * tiles.sums(32) > 512 ? kAloneSlowdown : 1;
-  const auto rounds = static_cast<double>(blocks_of(counts.blocks, machine.multiprocessors));
+  const auto rounds = static_cast<double>(blocks_of(counts.blocks, machine.card_multiprocessors()));
   return kLaunch +
          rounds * alone * (static_cast<double>(counts.k_tiles) * k_tile + clocks_around_loop(tiles));
 }

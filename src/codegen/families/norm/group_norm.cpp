@@ -34,7 +34,7 @@ struct Slabs {
   Size chunks(const Machine& machine) const {
     const Size images = input.layout.size(0), pixels = input.layout.size(1);
     return max(min(ceil_div(pixels, rows() * 4),
-                   max(floor_div(kResidentSlabs * machine.multiprocessors, max(images, 1) * count()),
+                   max(floor_div(kResidentSlabs * machine.multiprocessors(), max(images, 1) * count()),
                        ceil_div(pixels, rows() * 256))),  // long sums would lose digits
                1);
   }
@@ -55,11 +55,11 @@ std::optional<Holding> holding_for(const Machine& machine, const Slabs& slabs, i
       return slabs.rows(threads) == 0 ? INT64_MAX
                                       : blocks_of(blocks_of(pixels, cluster), slabs.rows(threads));
     };
-    if (cluster > 1 && images * slabs.count() * cluster > machine.multiprocessors) break;
+    if (cluster > 1 && images * slabs.count() * cluster > machine.multiprocessors()) break;
     const int threads = held_by(kSlabThreads) <= 3 ? kSlabThreads : 2 * kSlabThreads;
     if (held_by(threads) > (cluster > 1 ? 8 : 12)) continue;
     found = {cluster, threads, static_cast<int>(held_by(threads))};
-    if (found->held <= 3 || images * slabs.count() * cluster > machine.multiprocessors / 2) break;
+    if (found->held <= 3 || images * slabs.count() * cluster > machine.multiprocessors() / 2) break;
   }
   return found;
 }

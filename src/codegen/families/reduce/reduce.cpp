@@ -10,7 +10,7 @@ namespace {
 constexpr Family kReduce{"reduce/reduce.cuh", "reduce", false, Grouping::Light, 48},
     kScan{"reduce/reduce.cuh", "scan", false, Grouping::Light, 48};
 
-int64_t threads_to_fill(const Machine& machine) { return int64_t{machine.multiprocessors} * 1024; }
+int64_t threads_to_fill(const Machine& machine) { return int64_t{machine.multiprocessors()} * 1024; }
 
 void render_reducer(Writer& writer, ir::Reduction kind, DType dtype) {
   static constexpr std::array kNames{"Sum", "Mean", "Product", "Min", "Max", "ArgMin", "ArgMax"};

@@ -85,7 +85,7 @@ class Depthwise : public Problem {
                                          static_cast<double>(taps_[1]) * strip.columns * strip.lanes) +
         kSetUp;
     const auto count = static_cast<double>(threads(strip).evaluate(sample));
-    return machine_.seconds_of(count * each / (machine_.multiprocessors * kIssueRate) + kLatency * each);
+    return machine_.seconds_of(count * each / (machine_.multiprocessors() * kIssueRate) + kLatency * each);
   }
 
   std::vector<Candidate> candidates_at(const SymbolValues& sample) const {

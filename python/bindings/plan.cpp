@@ -4,7 +4,7 @@
 #include <nanobind/stl/vector.h>
 
 #include "bindings.h"
-#include "runtime/program.h"
+#include "runtime/loaded_plan.h"
 #include "runtime/signature.h"
 
 namespace nb = nanobind;

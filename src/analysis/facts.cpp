@@ -10,18 +10,19 @@ using namespace ir;
 namespace {
 
 template <class T, class Rule>
-T fold_steps(const Expr& expr, const std::vector<T>& operands, const Rule& rule) {
+T fold_instructions(const Expr& expr, const std::vector<T>& operands, const Rule& rule) {
   std::vector<T> values;
-  for (const Step& step : expr.steps) {
+  for (const Instruction& instruction : expr.instructions) {
     std::vector<T> arguments;
-    for (const int argument : step.arguments) arguments.push_back(values[argument]);
-    values.push_back(step.fn == Fn::Operand ? operands[step.operand] : rule(step, arguments));
+    for (const int argument : instruction.arguments) arguments.push_back(values[argument]);
+    values.push_back(instruction.fn == Fn::Operand ? operands[instruction.operand]
+                                                   : rule(instruction, arguments));
   }
   return values.back();
 }
 
-Level level_of(const Step& step, const std::vector<Level>& arguments) {
-  if (step.fn == Fn::Select && arguments[0].effect.value)
+Level level_of(const Instruction& instruction, const std::vector<Level>& arguments) {
+  if (instruction.fn == Fn::Select && arguments[0].effect.value)
     return arguments[*arguments[0].effect.value != 0 ? 1 : 2];
   std::vector<passes::Effect> effects;
   bool may_be_large = false;
@@ -29,10 +30,10 @@ Level level_of(const Step& step, const std::vector<Level>& arguments) {
     effects.push_back(argument.effect);
     may_be_large |= argument.may_be_large;
   }
-  if (const auto* size = std::get_if<Size>(&step.scalar); size != nullptr && size->is_constant())
+  if (const auto* size = std::get_if<Size>(&instruction.scalar); size != nullptr && size->is_constant())
     may_be_large |= is_large(static_cast<double>(size->constant()));
-  const passes::Effect effect = passes::effect_of(step, effects);
-  return {effect, effect.value ? is_large(*effect.value) : may_be_large && step.dtype != DType::Bool};
+  const passes::Effect effect = passes::effect_of(instruction, effects);
+  return {effect, effect.value ? is_large(*effect.value) : may_be_large && instruction.dtype != DType::Bool};
 }
 
 class RelationRule {
@@ -40,59 +41,63 @@ class RelationRule {
   RelationRule(const Expr& expr, const JoinedSizes& sizes, const std::optional<Size>& row_length)
       : expr_(expr), sizes_(sizes), row_length_(row_length) {}
 
-  Relation operator()(const Step& step, const std::vector<Relation>& arguments) const {
-    if (step.fn == Fn::Scalar) {
-      const auto* size = std::get_if<Size>(&step.scalar);
+  Relation operator()(const Instruction& instruction, const std::vector<Relation>& arguments) const {
+    if (instruction.fn == Fn::Scalar) {
+      const auto* size = std::get_if<Size>(&instruction.scalar);
       return size == nullptr || sizes_.is_fixed(*size) ? Relation::Same : Relation::Unknown;
     }
-    const bool keeps_indices = step.dtype == DType::I32 || step.dtype == DType::I64;
-    if (step.fn == Fn::Cast && keeps_indices && arguments[0] < Relation::Count) return arguments[0];
-    if (step.fn == Fn::Cast && is_float(step.dtype) && arguments[0] == Relation::SameOrNan)
+    const bool keeps_indices = instruction.dtype == DType::I32 || instruction.dtype == DType::I64;
+    if (instruction.fn == Fn::Cast && keeps_indices && arguments[0] < Relation::Count) return arguments[0];
+    if (instruction.fn == Fn::Cast && is_float(instruction.dtype) && arguments[0] == Relation::SameOrNan)
       return Relation::SameOrNan;
     if (keeps_indices && arguments.size() == 2) {
-      if (const auto index = of_indices(step, arguments[0], arguments[1])) return *index;
+      if (const auto index = of_indices(instruction, arguments[0], arguments[1])) return *index;
     }
-    return std::ranges::all_of(arguments, is_same) ? Relation::Same : of_faults(step, arguments);
+    return std::ranges::all_of(arguments, is_same) ? Relation::Same : of_faults(instruction, arguments);
   }
 
  private:
-  const Scalar* scalar_at(const Step& step, int argument) const {
-    const Step& source = expr_.steps[step.arguments[argument]];
+  const Scalar* scalar_at(const Instruction& instruction, int argument) const {
+    const Instruction& source = expr_.instructions[instruction.arguments[argument]];
     return source.fn == Fn::Scalar ? &source.scalar : nullptr;
   }
 
-  bool has_scalar(const Step& step, int argument, const Size& size) const {
-    const Scalar* scalar = scalar_at(step, argument);
+  bool has_scalar(const Instruction& instruction, int argument, const Size& size) const {
+    const Scalar* scalar = scalar_at(instruction, argument);
     return scalar != nullptr && *scalar == Scalar(size);
   }
 
-  std::optional<Relation> of_indices(const Step& step, Relation a, Relation b) const {
-    if (step.fn == Fn::Sub && a == Relation::TokenNumber && b == Relation::FirstToken) return Relation::Same;
+  std::optional<Relation> of_indices(const Instruction& instruction, Relation a, Relation b) const {
+    if (instruction.fn == Fn::Sub && a == Relation::TokenNumber && b == Relation::FirstToken)
+      return Relation::Same;
     if (!row_length_) return std::nullopt;
-    if (step.fn == Fn::Add && a == Relation::RowStart && b == Relation::Position) return Relation::FlatIndex;
-    const bool by_length = has_scalar(step, 1, *row_length_);
-    if (step.fn == Fn::Mul && a == Relation::RowNumber && by_length) return Relation::RowStart;
+    if (instruction.fn == Fn::Add && a == Relation::RowStart && b == Relation::Position)
+      return Relation::FlatIndex;
+    const bool by_length = has_scalar(instruction, 1, *row_length_);
+    if (instruction.fn == Fn::Mul && a == Relation::RowNumber && by_length) return Relation::RowStart;
     if (a != Relation::FlatIndex) return std::nullopt;
-    if (step.fn == Fn::Div && by_length) return Relation::RowNumber;
-    if (step.fn == Fn::Fmod && by_length) return Relation::Position;
-    if (step.fn == Fn::Min && has_scalar(step, 1, sizes_[Role::Rows].value() * *row_length_ - 1)) return a;
+    if (instruction.fn == Fn::Div && by_length) return Relation::RowNumber;
+    if (instruction.fn == Fn::Fmod && by_length) return Relation::Position;
+    if (instruction.fn == Fn::Min &&
+        has_scalar(instruction, 1, sizes_[Role::Rows].value() * *row_length_ - 1))
+      return a;
     return std::nullopt;
   }
 
-  Relation of_faults(const Step& step, const std::vector<Relation>& arguments) const {
+  Relation of_faults(const Instruction& instruction, const std::vector<Relation>& arguments) const {
     // Whether a row's number is in range, which it always is.
-    if (step.fn == Fn::Less && arguments[0] == Relation::RowNumber &&
-        has_scalar(step, 1, *sizes_[Role::Rows]))
+    if (instruction.fn == Fn::Less && arguments[0] == Relation::RowNumber &&
+        has_scalar(instruction, 1, *sizes_[Role::Rows]))
       return Relation::Same;
-    if (step.fn == Fn::LessEqual && arguments[1] == Relation::RowNumber &&
-        (has_scalar(step, 0, 0) || has_scalar(step, 0, -*sizes_[Role::Rows])))
+    if (instruction.fn == Fn::LessEqual && arguments[1] == Relation::RowNumber &&
+        (has_scalar(instruction, 0, 0) || has_scalar(instruction, 0, -*sizes_[Role::Rows])))
       return Relation::Same;
     const auto holds = [](Relation x) { return is_same(x) || x == Relation::AllHold; };
-    if (step.fn == Fn::Equal && arguments[0] == Relation::Count && has_scalar(step, 1, 0))
+    if (instruction.fn == Fn::Equal && arguments[0] == Relation::Count && has_scalar(instruction, 1, 0))
       return Relation::AllHold;
-    if (step.fn == Fn::And && holds(arguments[0]) && holds(arguments[1])) return Relation::AllHold;
-    if (step.fn == Fn::Select && holds(arguments[0]) && is_same(arguments[1])) {
-      const auto* otherwise = std::get_if<double>(scalar_at(step, 2));
+    if (instruction.fn == Fn::And && holds(arguments[0]) && holds(arguments[1])) return Relation::AllHold;
+    if (instruction.fn == Fn::Select && holds(arguments[0]) && is_same(arguments[1])) {
+      const auto* otherwise = std::get_if<double>(scalar_at(instruction, 2));
       if (otherwise != nullptr && std::isnan(*otherwise)) return Relation::SameOrNan;
     }
     return Relation::Unknown;
@@ -123,11 +128,11 @@ Fact evaluate(const Expr& expr, const std::vector<Fact>& operands, const std::ve
   const auto level = [&](const auto& pick) {
     std::vector<Level> levels;
     for (const Fact& operand : operands) levels.push_back(pick(operand));
-    return fold_steps(expr, levels, level_of);
+    return fold_instructions(expr, levels, level_of);
   };
   std::vector<Relation> relations;
   for (const Fact& operand : operands) relations.push_back(operand.relation);
-  Fact result{.relation = fold_steps(expr, relations, RelationRule(expr, sizes, row_length)),
+  Fact result{.relation = fold_instructions(expr, relations, RelationRule(expr, sizes, row_length)),
               .everywhere = level([](const Fact& x) { return x.everywhere; })};
   for (const Factor& factor : factors) {
     result.factors.push_back({factor, level([&](const Fact& x) { return x.find(factor).at_padding; }),

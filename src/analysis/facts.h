@@ -24,7 +24,7 @@ enum class Relation {
   Offsets,
   InnerOffsets,  // all but the first and the last
 
-  // The steps by which passes::propagate_faults makes the outputs of a faulty run NaN.
+  // The nodes by which passes::propagate_faults makes the outputs of a faulty run NaN.
   Count,      // of true elements, so no lower than in the request's own run
   AllHold,    // if it is true, it is in the request's own run
   SameOrNan,  // only an output may be this

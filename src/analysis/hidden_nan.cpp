@@ -11,54 +11,59 @@ namespace {
 
 // The expression of a pointwise node or an epilogue. An epilogue's first operand, its node's result, is null.
 struct Formula {
-  explicit Formula(const Node& node) : steps(node.epilogue.expr.steps), operands{nullptr} {
+  explicit Formula(const Node& node) : instructions(node.epilogue.expr.instructions), operands{nullptr} {
     operands.insert(operands.end(), node.epilogue.operands.begin(), node.epilogue.operands.end());
     if (const auto* pointwise = node.as<op::Pointwise>())
-      steps = pointwise->expr.steps, operands = node.inputs;
+      instructions = pointwise->expr.instructions, operands = node.inputs;
   }
 
-  std::vector<Step> steps;
+  std::vector<Instruction> instructions;
   std::vector<Value> operands;
 };
 
 bool avoids_zero(const Value& x);
 
 // A constant, or a value that one is added to or bounds, as an epsilon does.
-bool avoids_zero(const Formula& formula, const Step& step) {
-  if (step.fn == Fn::Scalar) return true;
-  if (step.fn == Fn::Operand) return avoids_zero(formula.operands[step.operand]);
-  const auto avoids = [&](int argument) { return avoids_zero(formula, formula.steps[argument]); };
-  if (step.fn == Fn::Add || step.fn == Fn::Max) return std::ranges::any_of(step.arguments, avoids);
-  if (step.fn == Fn::Cast || step.fn == Fn::Sqrt) return avoids(step.arguments[0]);
-  return step.fn == Fn::Exp;
+bool avoids_zero(const Formula& formula, const Instruction& instruction) {
+  if (instruction.fn == Fn::Scalar) return true;
+  if (instruction.fn == Fn::Operand) return avoids_zero(formula.operands[instruction.operand]);
+  const auto avoids = [&](int argument) { return avoids_zero(formula, formula.instructions[argument]); };
+  if (instruction.fn == Fn::Add || instruction.fn == Fn::Max)
+    return std::ranges::any_of(instruction.arguments, avoids);
+  if (instruction.fn == Fn::Cast || instruction.fn == Fn::Sqrt) return avoids(instruction.arguments[0]);
+  return instruction.fn == Fn::Exp;
 }
 
 bool avoids_zero(const Value& x) {
   if (!x || x->is_constant) return x != nullptr;
   if (x->is_view()) return avoids_zero(x->inputs[0]);
   const Formula formula(*x);
-  return !formula.steps.empty() && avoids_zero(formula, formula.steps.back());
+  return !formula.instructions.empty() && avoids_zero(formula, formula.instructions.back());
 }
 
 bool has_pole(const Formula& formula) {
-  return std::ranges::any_of(formula.steps, [&](const Step& step) {
-    const auto argument = [&](int i) -> const Step& { return formula.steps[step.arguments[i]]; };
-    if (step.fn == Fn::Pow && argument(1).fn == Fn::Scalar) {
+  return std::ranges::any_of(formula.instructions, [&](const Instruction& instruction) {
+    const auto argument = [&](int i) -> const Instruction& {
+      return formula.instructions[instruction.arguments[i]];
+    };
+    if (instruction.fn == Fn::Pow && argument(1).fn == Fn::Scalar) {
       const auto* exponent = std::get_if<double>(&argument(1).scalar);
       if (exponent != nullptr && *exponent >= 0) return false;
     }
-    if (step.fn == Fn::Log || step.fn == Fn::Rsqrt || step.fn == Fn::Lgamma || step.fn == Fn::Pow)
-      return is_float(step.dtype) && !avoids_zero(formula, argument(0));
-    const bool divides = step.fn >= Fn::Div && step.fn <= Fn::Remainder;
-    return divides && is_float(step.dtype) && !avoids_zero(formula, argument(1));
+    if (instruction.fn == Fn::Log || instruction.fn == Fn::Rsqrt || instruction.fn == Fn::Lgamma ||
+        instruction.fn == Fn::Pow)
+      return is_float(instruction.dtype) && !avoids_zero(formula, argument(0));
+    const bool divides = instruction.fn >= Fn::Div && instruction.fn <= Fn::Remainder;
+    return divides && is_float(instruction.dtype) && !avoids_zero(formula, argument(1));
   });
 }
 
 bool decides(const Node& node, const Formula& formula) {
-  return !is_float(node.dtype) || std::ranges::any_of(formula.steps, [&](const Step& step) {
-    return !is_float(step.dtype) && !step.arguments.empty() &&
-           is_float(formula.steps[step.arguments[0]].dtype);
-  });
+  return !is_float(node.dtype) ||
+         std::ranges::any_of(formula.instructions, [&](const Instruction& instruction) {
+           return !is_float(instruction.dtype) && !instruction.arguments.empty() &&
+                  is_float(formula.instructions[instruction.arguments[0]].dtype);
+         });
 }
 
 }  // namespace

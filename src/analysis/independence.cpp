@@ -62,8 +62,8 @@ void Independence::require(bool condition) {
 
 bool Independence::holds_flags(const Node& node) {
   const Expr& expr = node.is<op::Pointwise>() ? node.as<op::Pointwise>()->expr : node.epilogue.expr;
-  return !expr.empty() && expr.steps.back().fn == Fn::Cast &&
-         expr.steps[expr.steps.back().arguments[0]].dtype == DType::Bool;
+  return !expr.empty() && expr.instructions.back().fn == Fn::Cast &&
+         expr.instructions[expr.instructions.back().arguments[0]].dtype == DType::Bool;
 }
 
 void Independence::require_same(const std::vector<Value>& values) const {

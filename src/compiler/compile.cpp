@@ -57,10 +57,12 @@ std::string as_json(const std::vector<passes::CountedOutput>& counted) {
 void refuse_device_code(const ir::Graph& graph) {
   for (const ir::Value& node : ir::topological_order(graph)) {
     const auto* pointwise = node->as<ir::op::Pointwise>();
-    const auto is_custom = [](const ir::Step& step) { return step.fn == ir::Fn::Custom; };
+    const auto is_custom = [](const ir::Instruction& instruction) {
+      return instruction.fn == ir::Fn::Custom;
+    };
     if (node->is<ir::op::Custom>() ||
         (pointwise != nullptr &&
-         std::any_of(pointwise->expr.steps.begin(), pointwise->expr.steps.end(), is_custom))) {
+         std::any_of(pointwise->expr.instructions.begin(), pointwise->expr.instructions.end(), is_custom))) {
       const ir::LayerScope scope(node->layers);
       ir::refuse(
           "a custom operator is device code, which the target 'cpu' cannot run; pass a GPU target, with "

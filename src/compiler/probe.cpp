@@ -18,8 +18,8 @@ using Twins = std::unordered_map<Value, Value>;
 
 DType wide_type(DType dtype) { return is_half(dtype) ? DType::F32 : dtype; }
 
-void widen_steps(ir::Expr& expr) {
-  for (ir::Step& step : expr.steps) step.dtype = wide_type(step.dtype);
+void widen_instructions(ir::Expr& expr) {
+  for (ir::Instruction& instruction : expr.instructions) instruction.dtype = wide_type(instruction.dtype);
 }
 
 // A node that widening does not change is its own twin.
@@ -35,9 +35,9 @@ Twins wide_twins(const ir::Graph& graph) {
     node.dtype = wide_type(node.dtype);
     for (Value& input : node.inputs) input = twins.at(input);
     for (Value& operand : node.epilogue.operands) operand = twins.at(operand);
-    widen_steps(node.epilogue.expr);
-    if (auto* pointwise = std::get_if<ir::op::Pointwise>(&node.op)) widen_steps(pointwise->expr);
-    if (auto* attention = std::get_if<ir::op::Attention>(&node.op)) widen_steps(attention->score);
+    widen_instructions(node.epilogue.expr);
+    if (auto* pointwise = std::get_if<ir::op::Pointwise>(&node.op)) widen_instructions(pointwise->expr);
+    if (auto* attention = std::get_if<ir::op::Attention>(&node.op)) widen_instructions(attention->score);
     const bool is_same = node.dtype == old->dtype && node.op == old->op &&
                          node.epilogue.expr == old->epilogue.expr && node.operands() == old->operands();
     twins[old] = is_same ? old : ir::make_node(std::move(node));

@@ -85,8 +85,8 @@ void for_each_size(AnyNode& node, const Visit& visit) {
     } else if constexpr (std::is_same_v<const T, const Shape>) {
       for (auto& size : value) visit(size);
     } else if constexpr (std::is_same_v<const T, const Expr>) {
-      for (auto& step : value.steps) {
-        if (auto* size = std::get_if<Size>(&step.scalar)) visit(*size);
+      for (auto& instruction : value.instructions) {
+        if (auto* size = std::get_if<Size>(&instruction.scalar)) visit(*size);
       }
     }
   };

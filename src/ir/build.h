@@ -10,7 +10,7 @@ Value weight(const Weight& declared);
 Value iota(const Size& length);
 Value full(Shape shape, Scalar value, DType dtype);
 
-// Broadcasts the operands against each other as NumPy does. The result has the type of the last step.
+// Broadcasts the operands against each other as NumPy does. The result has the type of the last instruction.
 Value pointwise(Expr expr, std::vector<Value> operands);
 // One function, without promotion: comparisons give Bool, the rest the widest type among the operands.
 Value apply(Fn fn, std::vector<Value> operands);

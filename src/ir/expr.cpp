@@ -25,14 +25,16 @@ constexpr auto kFns = std::to_array<FnInfo>(
      {"not_equal", 2}, {"less", 2},   {"less_equal", 2}, {"custom", -1},   {"select", 3}});
 static_assert(kFns.size() == static_cast<size_t>(Fn::Select) + 1);
 
-std::string print(const Step& step, const std::vector<std::string>& earlier,
+std::string print(const Instruction& instruction, const std::vector<std::string>& earlier,
                   const std::vector<std::string>& operands) {
-  if (step.fn == Fn::Operand) return operands.at(step.operand);
-  if (step.fn == Fn::Scalar) return std::visit([](const auto& x) { return formatted("{}", x); }, step.scalar);
+  if (instruction.fn == Fn::Operand) return operands.at(instruction.operand);
+  if (instruction.fn == Fn::Scalar)
+    return std::visit([](const auto& x) { return formatted("{}", x); }, instruction.scalar);
   std::vector<std::string> arguments;
-  arguments.reserve(step.arguments.size());
-  for (const int argument : step.arguments) arguments.push_back(earlier.at(argument));
-  return formatted("{}({})", step.fn == Fn::Cast ? to_string(step.dtype) : to_string(step.fn),
+  arguments.reserve(instruction.arguments.size());
+  for (const int argument : instruction.arguments) arguments.push_back(earlier.at(argument));
+  return formatted("{}({})",
+                   instruction.fn == Fn::Cast ? to_string(instruction.dtype) : to_string(instruction.fn),
                    join(arguments, ", "));
 }
 
@@ -42,33 +44,33 @@ std::string to_string(Fn fn) { return std::string(kFns.at(static_cast<size_t>(fn
 int arity(Fn fn) { return kFns.at(static_cast<size_t>(fn)).arity; }
 
 int Expr::operand(int index, DType dtype) {
-  steps.push_back({.fn = Fn::Operand, .dtype = dtype, .operand = index});
-  return static_cast<int>(steps.size()) - 1;
+  instructions.push_back({.fn = Fn::Operand, .dtype = dtype, .operand = index});
+  return static_cast<int>(instructions.size()) - 1;
 }
 
 int Expr::scalar(Scalar value, DType dtype) {
-  steps.push_back({.fn = Fn::Scalar, .dtype = dtype, .scalar = std::move(value)});
-  return static_cast<int>(steps.size()) - 1;
+  instructions.push_back({.fn = Fn::Scalar, .dtype = dtype, .scalar = std::move(value)});
+  return static_cast<int>(instructions.size()) - 1;
 }
 
 int Expr::apply(Fn fn, DType dtype, std::vector<int> arguments) {
-  steps.push_back({.fn = fn, .dtype = dtype, .arguments = std::move(arguments)});
-  return static_cast<int>(steps.size()) - 1;
+  instructions.push_back({.fn = fn, .dtype = dtype, .arguments = std::move(arguments)});
+  return static_cast<int>(instructions.size()) - 1;
 }
 
-// A step that is used twice gets a name, "t2 = add(x0, x1); mul(t2, t2)": nested, the text could be
+// An instruction that is used twice gets a name, "t2 = add(x0, x1); mul(t2, t2)": nested, the text could be
 // exponential.
 std::string to_string(const Expr& expr, const std::vector<std::string>& operands) {
-  std::vector<int> uses(expr.steps.size());
-  for (const Step& step : expr.steps) {
-    for (const int argument : step.arguments) ++uses.at(argument);
+  std::vector<int> uses(expr.instructions.size());
+  for (const Instruction& instruction : expr.instructions) {
+    for (const int argument : instruction.arguments) ++uses.at(argument);
   }
   std::string definitions;
   std::vector<std::string> texts;
-  for (const Step& step : expr.steps) {
+  for (const Instruction& instruction : expr.instructions) {
     const size_t index = texts.size();
-    texts.push_back(print(step, texts, operands));
-    if (uses[index] > 1 && !step.arguments.empty()) {
+    texts.push_back(print(instruction, texts, operands));
+    if (uses[index] > 1 && !instruction.arguments.empty()) {
       definitions += formatted("t{} = {}; ", index, texts.back());
       texts.back() = formatted("t{}", index);
     }

@@ -30,28 +30,29 @@ enum class Fn {
 std::string to_string(Fn fn);  // snake_case
 int arity(Fn fn);              // -1 for any
 
-// Floating-point scalars keep their full value whatever the step's type. Integers and booleans are Sizes.
+// Floating-point scalars keep their full value whatever the instruction's type. Integers and booleans are
+// Sizes.
 using Scalar = std::variant<double, Size>;
 
-// One step of an expression. Steps of type F16 and BF16 compute in fp32 and do not round; only Cast and the
-// store of a node's result do. So F16, BF16 and F32 arguments mix freely. Any other arguments of a step
-// agree in type, Cast and Select's condition aside.
-struct Step {
+// One instruction of an expression. Instructions of type F16 and BF16 compute in fp32 and do not round; only
+// Cast and the store of a node's result do. So F16, BF16 and F32 arguments mix freely. Any other arguments of
+// an instruction agree in type, Cast and Select's condition aside.
+struct Instruction {
   Fn fn = Fn::Scalar;
   DType dtype = DType::F32;
-  std::vector<int> arguments;  // earlier steps
+  std::vector<int> arguments;  // earlier instructions
   int operand = 0;             // for Fn::Operand
   Scalar scalar = 0.0;         // for Fn::Scalar
   std::string code;            // for Fn::Custom: a C++ expression in x0, x1, ...
-  bool operator==(const Step&) const = default;
+  bool operator==(const Instruction&) const = default;
 };
 
-// A scalar function of numbered operands, in SSA form. Its value is its last step.
+// A scalar function of numbered operands, in SSA form. Its value is its last instruction.
 struct Expr {
-  std::vector<Step> steps;
+  std::vector<Instruction> instructions;
 
-  bool empty() const { return steps.empty(); }
-  // Each appends a step and returns its index.
+  bool empty() const { return instructions.empty(); }
+  // Each appends an instruction and returns its index.
   int operand(int index, DType dtype);
   int scalar(Scalar value, DType dtype);
   int apply(Fn fn, DType dtype, std::vector<int> arguments);

@@ -10,31 +10,33 @@ bool accepts(Fn fn, DType dtype) {
   return true;
 }
 
-void check_leaf(const Step& step, const std::vector<DType>& operands) {
-  if (step.fn == Fn::Scalar) {
-    if (std::holds_alternative<double>(step.scalar) && !is_float(step.dtype)) {
-      refuse("the floating-point scalar {} cannot have type {}", std::get<double>(step.scalar), step.dtype);
+void check_leaf(const Instruction& instruction, const std::vector<DType>& operands) {
+  if (instruction.fn == Fn::Scalar) {
+    if (std::holds_alternative<double>(instruction.scalar) && !is_float(instruction.dtype)) {
+      refuse("the floating-point scalar {} cannot have type {}", std::get<double>(instruction.scalar),
+             instruction.dtype);
     }
-  } else if (step.operand < 0 || step.operand >= std::ssize(operands)) {
-    refuse("an expression reads operand {} of {}", step.operand, operands.size());
-  } else if (!mixes(step.dtype, operands[step.operand])) {
-    refuse("an expression reads an operand of type {} as {}", operands[step.operand], step.dtype);
+  } else if (instruction.operand < 0 || instruction.operand >= std::ssize(operands)) {
+    refuse("an expression reads operand {} of {}", instruction.operand, operands.size());
+  } else if (!mixes(instruction.dtype, operands[instruction.operand])) {
+    refuse("an expression reads an operand of type {} as {}", operands[instruction.operand],
+           instruction.dtype);
   }
 }
 
-void check_function(const Step& step, std::vector<DType> arguments) {
-  if (step.fn == Fn::Cast || step.fn == Fn::Custom) return;
-  if (step.fn == Fn::Select) {
+void check_function(const Instruction& instruction, std::vector<DType> arguments) {
+  if (instruction.fn == Fn::Cast || instruction.fn == Fn::Custom) return;
+  if (instruction.fn == Fn::Select) {
     if (arguments[0] != DType::Bool) refuse("select needs a condition of type bool, not {}", arguments[0]);
     arguments.erase(arguments.begin());
   }
   const DType dtype = arguments.front();
   if (!mixes(dtype, arguments.back())) {
-    refuse("{} cannot mix {} and {}; cast one of them", step.fn, dtype, arguments.back());
+    refuse("{} cannot mix {} and {}; cast one of them", instruction.fn, dtype, arguments.back());
   }
-  if (!accepts(step.fn, dtype)) refuse("{} does not take {}", step.fn, dtype);
-  if (!mixes(step.dtype, is_comparison(step.fn) ? DType::Bool : dtype)) {
-    refuse("{} of {} cannot give {}", step.fn, dtype, step.dtype);
+  if (!accepts(instruction.fn, dtype)) refuse("{} does not take {}", instruction.fn, dtype);
+  if (!mixes(instruction.dtype, is_comparison(instruction.fn) ? DType::Bool : dtype)) {
+    refuse("{} of {} cannot give {}", instruction.fn, dtype, instruction.dtype);
   }
 }
 
@@ -47,19 +49,22 @@ DType check_expr(const Expr& expr, std::vector<DType> types, const std::vector<V
     types.push_back(operand->dtype);
   }
   if (expr.empty()) refuse("an expression is empty");
-  for (int i = 0; i < std::ssize(expr.steps); ++i) {
-    const Step& step = expr.steps[i];
-    if (step.fn == Fn::Custom ? step.arguments.empty() : std::ssize(step.arguments) != arity(step.fn)) {
-      refuse("{} takes {} arguments, not {}", step.fn, arity(step.fn), step.arguments.size());
+  for (int i = 0; i < std::ssize(expr.instructions); ++i) {
+    const Instruction& instruction = expr.instructions[i];
+    if (instruction.fn == Fn::Custom ? instruction.arguments.empty()
+                                     : std::ssize(instruction.arguments) != arity(instruction.fn)) {
+      refuse("{} takes {} arguments, not {}", instruction.fn, arity(instruction.fn),
+             instruction.arguments.size());
     }
     std::vector<DType> arguments;
-    for (const int argument : step.arguments) {
-      if (argument < 0 || argument >= i) refuse("step {} of an expression reads step {}", i, argument);
-      arguments.push_back(expr.steps[argument].dtype);
+    for (const int argument : instruction.arguments) {
+      if (argument < 0 || argument >= i)
+        refuse("instruction {} of an expression reads instruction {}", i, argument);
+      arguments.push_back(expr.instructions[argument].dtype);
     }
-    arguments.empty() ? check_leaf(step, types) : check_function(step, arguments);
+    arguments.empty() ? check_leaf(instruction, types) : check_function(instruction, arguments);
   }
-  return expr.steps.back().dtype;
+  return expr.instructions.back().dtype;
 }
 
 }  // namespace ingot::ir

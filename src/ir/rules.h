@@ -20,7 +20,7 @@ void check(const Node& node);
 DType check_expr(const Expr& expr, std::vector<DType> types, const std::vector<Value>& operands,
                  const Shape& shape);
 
-// The type that steps of this type compute in: F32 for narrower floats, else the type itself.
+// The type that instructions of this type compute in: F32 for narrower floats, else the type itself.
 inline DType computed_as(DType dtype) { return is_float(dtype) && bits_of(dtype) < 32 ? DType::F32 : dtype; }
 inline bool mixes(DType a, DType b) { return computed_as(a) == computed_as(b); }
 bool is_comparison(Fn fn);

@@ -32,21 +32,22 @@ Json write(const Shape& shape) {
 }
 
 Json write(const Expr& expr) {
-  Json steps = Json::array();
-  for (const Step& step : expr.steps) {
-    Json& json = steps.emplace_back(Json{{"fn", write(step.fn)}, {"dtype", write(step.dtype)}});
-    if (step.fn == Fn::Operand) {
-      json["operand"] = step.operand;
-    } else if (step.fn != Fn::Scalar) {
-      json["arguments"] = step.arguments;
-      if (step.fn == Fn::Custom) json["code"] = step.code;
-    } else if (const auto* size = std::get_if<Size>(&step.scalar)) {
+  Json instructions = Json::array();
+  for (const Instruction& instruction : expr.instructions) {
+    Json& json =
+        instructions.emplace_back(Json{{"fn", write(instruction.fn)}, {"dtype", write(instruction.dtype)}});
+    if (instruction.fn == Fn::Operand) {
+      json["operand"] = instruction.operand;
+    } else if (instruction.fn != Fn::Scalar) {
+      json["arguments"] = instruction.arguments;
+      if (instruction.fn == Fn::Custom) json["code"] = instruction.code;
+    } else if (const auto* size = std::get_if<Size>(&instruction.scalar)) {
       json["size"] = write(*size);
     } else {
-      json["float"] = write(std::get<double>(step.scalar));
+      json["float"] = write(std::get<double>(instruction.scalar));
     }
   }
-  return steps;
+  return instructions;
 }
 
 class Writer {
@@ -184,7 +185,7 @@ class Reader {
 
   void read(const Json& json, Size& size) const { size = parse_size(json.get<std::string>(), symbols_); }
   void read(const Json& json, Value& value) const { value = nodes_.at(json.get<size_t>()); }
-  void read(const Json& json, Expr& expr) const { read(json, expr.steps); }
+  void read(const Json& json, Expr& expr) const { read(json, expr.instructions); }
   static void read(const Json& json, DType& dtype) { dtype = parse_dtype(json.get<std::string>()); }
   static void read(const Json& json, Reduction& kind) { kind = named(json, Reduction::ArgMax); }
   static void read(const Json& json, Merge& kind) { kind = named(json, Merge::Max); }
@@ -198,16 +199,16 @@ class Reader {
     value = json.is_string() ? std::stod(json.get<std::string>()) : json.get<double>();
   }
 
-  void read(const Json& json, Step& step) const {
-    step.fn = named(json.at("fn"), Fn::Select);
-    read(json.at("dtype"), step.dtype);
-    if (step.fn == Fn::Operand) {
-      read(json.at("operand"), step.operand);
-    } else if (step.fn != Fn::Scalar) {
-      read(json.at("arguments"), step.arguments);
-      if (step.fn == Fn::Custom) read(json.at("code"), step.code);
+  void read(const Json& json, Instruction& instruction) const {
+    instruction.fn = named(json.at("fn"), Fn::Select);
+    read(json.at("dtype"), instruction.dtype);
+    if (instruction.fn == Fn::Operand) {
+      read(json.at("operand"), instruction.operand);
+    } else if (instruction.fn != Fn::Scalar) {
+      read(json.at("arguments"), instruction.arguments);
+      if (instruction.fn == Fn::Custom) read(json.at("code"), instruction.code);
     } else {
-      step.scalar =
+      instruction.scalar =
           json.contains("size") ? Scalar(get<Size>(json.at("size"))) : get<double>(json.at("float"));
     }
   }

@@ -49,7 +49,7 @@ struct TermAlgebra {
     return result;
   }
 
-  // x as an argument of a step of this type.
+  // x as an argument of an instruction of this type.
   static Term convert(const Term& x, DType dtype) {
     const Term::Data& data = *x.data_;
     if (data.fn == Fn::Scalar && kind_of(dtype) >= kind_of(data.dtype)) {
@@ -58,7 +58,7 @@ struct TermAlgebra {
     return computed_as(data.dtype) == computed_as(dtype) ? x : make(Fn::Cast, dtype, {x});
   }
 
-  // Steps of half types do not round, but `x == 0.1` must compare x with 0.1 as x would hold it.
+  // Instructions of half types do not round, but `x == 0.1` must compare x with 0.1 as x would hold it.
   static Term convert_exactly(const Term& x, DType dtype) {
     if (x.dtype() == dtype) return x;
     if (x.data_->fn != Fn::Scalar) return make(Fn::Cast, dtype, {x});
@@ -76,21 +76,21 @@ struct TermAlgebra {
 
   Expr expr;
   std::vector<Value> operands;
-  std::unordered_map<const void*, int> steps;
+  std::unordered_map<const void*, int> instructions;
 
   int emit(const Term& term) {
     const Term::Data& data = *term.data_;
     const void* key = data.operand ? static_cast<const void*>(data.operand.get()) : &data;
-    if (const auto found = steps.find(key); found != steps.end()) return found->second;
-    if (data.fn == Fn::Scalar) return steps[key] = expr.scalar(data.scalar, data.dtype);
+    if (const auto found = instructions.find(key); found != instructions.end()) return found->second;
+    if (data.fn == Fn::Scalar) return instructions[key] = expr.scalar(data.scalar, data.dtype);
     if (data.fn == Fn::Operand) {
       operands.push_back(data.operand);
-      return steps[key] = expr.operand(static_cast<int>(operands.size()) - 1, data.dtype);
+      return instructions[key] = expr.operand(static_cast<int>(operands.size()) - 1, data.dtype);
     }
     std::vector<int> arguments;
     arguments.reserve(data.arguments.size());
     for (const Term& argument : data.arguments) arguments.push_back(emit(argument));
-    return steps[key] = expr.apply(data.fn, data.dtype, std::move(arguments));
+    return instructions[key] = expr.apply(data.fn, data.dtype, std::move(arguments));
   }
 
   Value build(const Term& term, DType dtype) {
@@ -99,7 +99,7 @@ struct TermAlgebra {
     // A Cast's type says how it rounds, so it cannot be relabelled.
     const Term result = data.fn == Fn::Cast ? convert_exactly(term, dtype) : convert(term, dtype);
     emit(result);
-    expr.steps.back().dtype = dtype;
+    expr.instructions.back().dtype = dtype;
     Shape shape;
     for (const Value& operand : operands) shape = common_shape(shape, operand->shape);
     for (Value& operand : operands) operand = broadcast_to(operand, shape);

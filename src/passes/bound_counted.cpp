@@ -122,11 +122,12 @@ class Bounder {
   }
 
   Value pointwise(Node node) const {
-    for (Step& step : std::get<op::Pointwise>(node.op).expr.steps) {
-      const auto* size = std::get_if<Size>(&step.scalar);
+    for (Instruction& instruction : std::get<op::Pointwise>(node.op).expr.instructions) {
+      const auto* size = std::get_if<Size>(&instruction.scalar);
       if (size == nullptr || !is_counted(*size)) continue;
-      node.inputs.push_back(broadcast(build(actual(*size), computed_as(step.dtype)), node.shape));
-      step = {.fn = Fn::Operand, .dtype = step.dtype, .operand = static_cast<int>(node.inputs.size()) - 1};
+      node.inputs.push_back(broadcast(build(actual(*size), computed_as(instruction.dtype)), node.shape));
+      instruction = {
+          .fn = Fn::Operand, .dtype = instruction.dtype, .operand = static_cast<int>(node.inputs.size()) - 1};
     }
     return make_node(std::move(node));
   }

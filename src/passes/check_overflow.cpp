@@ -45,8 +45,8 @@ std::string message_for(const Value& node, const Users& users, const LayerFamili
 
 // Only the store may round, or it would see an infinity where the value was finite.
 void drop_rounding(Expr& expr) {
-  for (Step& step : expr.steps) {
-    if (step.fn == Fn::Cast && step.dtype == DType::F16) step.dtype = DType::F32;
+  for (Instruction& instruction : expr.instructions) {
+    if (instruction.fn == Fn::Cast && instruction.dtype == DType::F16) instruction.dtype = DType::F32;
   }
 }
 

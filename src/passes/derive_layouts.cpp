@@ -1,6 +1,7 @@
 // A mask that is constant gives a block layout, so that the kernel skips what it hides and does not read it
 // where it hides nothing. The layout depends on weights alone, so it ends up in the prepare plan.
-// Only false and minus infinity hide a block, and only where no later step of the score could undo that.
+// Only false and minus infinity hide a block, and only where no later instruction of the score could undo
+// that.
 #include <algorithm>
 
 #include "ir/rules.h"
@@ -44,9 +45,9 @@ Value at_largest(const Value& x) {
   return fits ? apply_view(view, source) : nullptr;
 }
 
-// A step of the score as a constant tensor, or null.
-Value constant_of(const ExprBuilder& builder, int step) {
-  auto [expr, operands] = builder.finish(step);
+// An instruction of the score as a constant tensor, or null.
+Value constant_of(const ExprBuilder& builder, int instruction) {
+  auto [expr, operands] = builder.finish(instruction);
   for (Value& operand : operands) {
     operand = at_largest(without_broadcast(operand));
     if (!operand) return nullptr;
@@ -77,7 +78,7 @@ Value with_layout(const Value& node) {
     if ((!adds && !stage.hides()) ||
         std::min(largest[0].max(), largest[1].max()) < (adds ? kLeastForBias : kLeastForMask))
       continue;
-    const Value x = constant_of(score.builder, stage.step);
+    const Value x = constant_of(score.builder, stage.instruction);
     if (!x || Shape(x->shape.begin() + kQueryAxis, x->shape.end()) != largest ||
         product(x->shape).max() > kMostElements)
       continue;

@@ -19,24 +19,26 @@ int index_in(std::vector<T>& list, const T& item) {
   return static_cast<int>(list.size()) - 1;
 }
 
-bool is_negative_zero(const Step& step) {
-  const auto* value = std::get_if<double>(&step.scalar);
+bool is_negative_zero(const Instruction& instruction) {
+  const auto* value = std::get_if<double>(&instruction.scalar);
   return value != nullptr && *value == 0 && std::signbit(*value);
 }
 
 }  // namespace
 
-int ExprBuilder::intern(Step step) {
-  for (int i = 0; i < std::ssize(expr_.steps); ++i) {
-    if (expr_.steps[i] == step && is_negative_zero(expr_.steps[i]) == is_negative_zero(step)) return i;
+int ExprBuilder::intern(Instruction instruction) {
+  for (int i = 0; i < std::ssize(expr_.instructions); ++i) {
+    if (expr_.instructions[i] == instruction &&
+        is_negative_zero(expr_.instructions[i]) == is_negative_zero(instruction))
+      return i;
   }
-  expr_.steps.push_back(std::move(step));
-  return static_cast<int>(expr_.steps.size()) - 1;
+  expr_.instructions.push_back(std::move(instruction));
+  return static_cast<int>(expr_.instructions.size()) - 1;
 }
 
 int ExprBuilder::operand(const Value& value) {
   const Value& source = without_broadcast(value);
-  if (const Step* filling = filling_of(source)) return scalar(filling->scalar, value->dtype);
+  if (const Instruction* filling = filling_of(source)) return scalar(filling->scalar, value->dtype);
   return intern({.fn = Fn::Operand, .dtype = value->dtype, .operand = index_in(operands_, value)});
 }
 
@@ -51,17 +53,19 @@ int ExprBuilder::apply(Fn fn, DType dtype, std::vector<int> arguments) {
 
 int ExprBuilder::append(const Expr& expr, const std::vector<int>& operands) {
   std::vector<int> places;
-  for (const Step& step : expr.steps) {
-    std::vector<int> arguments = step.arguments;
+  for (const Instruction& instruction : expr.instructions) {
+    std::vector<int> arguments = instruction.arguments;
     for (int& argument : arguments) argument = places[argument];
-    if (step.fn == Fn::Operand) {
-      places.push_back(operands[step.operand]);
-    } else if (step.fn == Fn::Custom) {
-      places.push_back(
-          intern({.fn = step.fn, .dtype = step.dtype, .arguments = arguments, .code = step.code}));
+    if (instruction.fn == Fn::Operand) {
+      places.push_back(operands[instruction.operand]);
+    } else if (instruction.fn == Fn::Custom) {
+      places.push_back(intern({.fn = instruction.fn,
+                               .dtype = instruction.dtype,
+                               .arguments = arguments,
+                               .code = instruction.code}));
     } else {
-      places.push_back(step.fn == Fn::Scalar ? scalar(step.scalar, step.dtype)
-                                             : apply(step.fn, step.dtype, arguments));
+      places.push_back(instruction.fn == Fn::Scalar ? scalar(instruction.scalar, instruction.dtype)
+                                                    : apply(instruction.fn, instruction.dtype, arguments));
     }
   }
   return places.back();
@@ -74,15 +78,15 @@ int ExprBuilder::inline_node(const Node& pointwise, const std::function<Value(co
 }
 
 Value ExprBuilder::operand_at(int index) const {
-  const Step& step = expr_.steps[index];
-  return step.fn == Fn::Operand ? operands_[step.operand] : nullptr;
+  const Instruction& instruction = expr_.instructions[index];
+  return instruction.fn == Fn::Operand ? operands_[instruction.operand] : nullptr;
 }
 
 bool ExprBuilder::is_scalar(int index, double value) const {
-  const Step& step = expr_.steps[index];
-  if (step.fn != Fn::Scalar) return false;
-  const auto* size = std::get_if<Size>(&step.scalar);
-  if (size == nullptr) return std::get<double>(step.scalar) == value;
+  const Instruction& instruction = expr_.instructions[index];
+  if (instruction.fn != Fn::Scalar) return false;
+  const auto* size = std::get_if<Size>(&instruction.scalar);
+  if (size == nullptr) return std::get<double>(instruction.scalar) == value;
   return size->is_constant() && static_cast<double>(size->constant()) == value;
 }
 
@@ -110,7 +114,7 @@ int ExprBuilder::simplified(Fn fn, DType dtype, const std::vector<int>& argument
     case Fn::And: return is_bool ? without(1, true) : -1;
     case Fn::Or: return without(0, true);
     case Fn::Pow: return simplified_power(dtype, a, b);
-    case Fn::Not: return step(a).fn == Fn::Not ? step(a).arguments[0] : -1;
+    case Fn::Not: return instruction(a).fn == Fn::Not ? instruction(a).arguments[0] : -1;
     case Fn::Select:
       if (is_scalar(a, 1)) return arguments[1];
       return is_scalar(a, 0) ? b : -1;
@@ -118,7 +122,7 @@ int ExprBuilder::simplified(Fn fn, DType dtype, const std::vector<int>& argument
       return is_scalar(a, 0) && operand_at(b) && coordinate_axis(operand_at(b)) ? scalar(Size(1), DType::Bool)
                                                                                 : -1;
     case Fn::Cast: {
-      const Step from = step(a);
+      const Instruction from = instruction(a);
       if (is_scalar(a, 1) || (is_scalar(a, 0) && !is_negative_zero(from)))
         return scalar(Size(is_scalar(a, 1) ? 1 : 0), dtype);
       if (dtype == DType::F32 && is_half(from.dtype)) return a;
@@ -134,18 +138,20 @@ ExprBuilder::Result ExprBuilder::finish(int result, const Value& first) const {
   std::vector<bool> needed(result + 1);
   needed[result] = true;
   for (int i = result; i >= 0; --i) {
-    for (const int argument : expr_.steps[i].arguments) needed[argument] = needed[argument] || needed[i];
+    for (const int argument : expr_.instructions[i].arguments)
+      needed[argument] = needed[argument] || needed[i];
   }
   Result finished;
   if (first) finished.operands.push_back(first);
   std::vector<int> places(result + 1);
   for (int i = 0; i <= result; ++i) {
     if (!needed[i]) continue;
-    Step step = expr_.steps[i];
-    for (int& argument : step.arguments) argument = places[argument];
-    if (step.fn == Fn::Operand) step.operand = index_in(finished.operands, operands_[step.operand]);
-    places[i] = static_cast<int>(finished.expr.steps.size());
-    finished.expr.steps.push_back(std::move(step));
+    Instruction instruction = expr_.instructions[i];
+    for (int& argument : instruction.arguments) argument = places[argument];
+    if (instruction.fn == Fn::Operand)
+      instruction.operand = index_in(finished.operands, operands_[instruction.operand]);
+    places[i] = static_cast<int>(finished.expr.instructions.size());
+    finished.expr.instructions.push_back(std::move(instruction));
   }
   return finished;
 }

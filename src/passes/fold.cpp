@@ -9,19 +9,19 @@ using ir::Fn;
 
 namespace {
 
-Known scalar_of(const ir::Step& step) {
-  const auto* size = std::get_if<Size>(&step.scalar);
-  if (size == nullptr) return std::get<double>(step.scalar);
+Known scalar_of(const ir::Instruction& instruction) {
+  const auto* size = std::get_if<Size>(&instruction.scalar);
+  if (size == nullptr) return std::get<double>(instruction.scalar);
   return size->is_constant() ? Known(static_cast<double>(size->constant())) : std::nullopt;
 }
 
-Known compute(const ir::Step& step, double a, double b) {
-  const bool is_bool = step.dtype == DType::Bool;
-  switch (step.fn) {
+Known compute(const ir::Instruction& instruction, double a, double b) {
+  const bool is_bool = instruction.dtype == DType::Bool;
+  switch (instruction.fn) {
     case Fn::Cast:
       if (is_bool) return a != 0;
       return a == 0 || std::abs(a) == 1 || std::isinf(a) ||
-                     (is_float(step.dtype) && bits_of(step.dtype) >= 32)
+                     (is_float(instruction.dtype) && bits_of(instruction.dtype) >= 32)
                  ? Known(a)
                  : std::nullopt;
     case Fn::Not: return is_bool ? Known(a == 0) : std::nullopt;
@@ -41,27 +41,28 @@ Known compute(const ir::Step& step, double a, double b) {
 
 }  // namespace
 
-Known fold(const ir::Step& step, const std::vector<Known>& arguments) {
+Known fold(const ir::Instruction& instruction, const std::vector<Known>& arguments) {
   Known result;
-  if (step.fn == Fn::Scalar) {
-    result = scalar_of(step);
+  if (instruction.fn == Fn::Scalar) {
+    result = scalar_of(instruction);
   } else if (arguments.empty()) {
     return std::nullopt;
-  } else if (step.fn == Fn::Select) {
+  } else if (instruction.fn == Fn::Select) {
     if (arguments[0]) result = arguments[*arguments[0] != 0 ? 1 : 2];
   } else if (arguments.front() && arguments.back()) {
-    result = compute(step, *arguments.front(), *arguments.back());
-  } else if (step.dtype == DType::Bool && (step.fn == Fn::And || step.fn == Fn::Or)) {
-    const double settles = step.fn == Fn::Or ? 1 : 0;
+    result = compute(instruction, *arguments.front(), *arguments.back());
+  } else if (instruction.dtype == DType::Bool && (instruction.fn == Fn::And || instruction.fn == Fn::Or)) {
+    const double settles = instruction.fn == Fn::Or ? 1 : 0;
     if (arguments.front() == settles || arguments.back() == settles) result = settles;
   }
   // Every integer type holds these two, so nothing has wrapped.
-  return is_float(step.dtype) || result == 0 || result == 1 ? result : std::nullopt;
+  return is_float(instruction.dtype) || result == 0 || result == 1 ? result : std::nullopt;
 }
 
-bool jumps(const ir::Step& step) {
-  return (step.fn >= Fn::Floor && step.fn <= Fn::Trunc) ||
-         (step.fn >= Fn::Fmod && step.fn <= Fn::Remainder) || (step.fn == Fn::Cast && is_integer(step.dtype));
+bool jumps(const ir::Instruction& instruction) {
+  return (instruction.fn >= Fn::Floor && instruction.fn <= Fn::Trunc) ||
+         (instruction.fn >= Fn::Fmod && instruction.fn <= Fn::Remainder) ||
+         (instruction.fn == Fn::Cast && is_integer(instruction.dtype));
 }
 
 }  // namespace ingot::passes

@@ -9,10 +9,10 @@ namespace ingot::passes {
 
 using Known = std::optional<double>;
 
-// The step's value, if what is known of its arguments settles it exactly.
-Known fold(const ir::Step& step, const std::vector<Known>& arguments);
+// The instruction's value, if what is known of its arguments settles it exactly.
+Known fold(const ir::Instruction& instruction, const std::vector<Known>& arguments);
 
 // Whether the result jumps as an argument passes a whole number, or a multiple of the other.
-bool jumps(const ir::Step& step);
+bool jumps(const ir::Instruction& instruction);
 
 }  // namespace ingot::passes

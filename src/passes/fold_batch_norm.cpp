@@ -3,7 +3,7 @@
 //
 // In fp16, w * scale may underflow or overflow. So there the scale stays in the epilogue and only the bias is
 // folded. A scale without a shift always stays: those are layer scales, which are often tiny.
-// It assumes a finite scale, and that nothing else reads the steps in between.
+// It assumes a finite scale, and that nothing else reads the values in between.
 #include "passes/passes.h"
 #include "passes/rewrite.h"
 #include "passes/views.h"
@@ -19,7 +19,7 @@ struct Match {
 };
 
 // The operand of `x` that nothing else uses and that `x` combines with a constant for each channel.
-Value step_back(const Value& x, Fn fn, const Users& users, Value& constant) {
+Value input_before(const Value& x, Fn fn, const Users& users, Value& constant) {
   for (const Value& input : x->inputs) {
     if (users.only(input) == x && (constant = channel_constant(x, fn, input))) return input;
   }
@@ -28,10 +28,10 @@ Value step_back(const Value& x, Fn fn, const Users& users, Value& constant) {
 
 std::optional<Match> match(const Value& shifted, const Users& users) {
   Match found;
-  const Value scaled = step_back(shifted, Fn::Add, users, found.shift);
-  const Value biased = scaled ? step_back(scaled, Fn::Mul, users, found.scale) : nullptr;
+  const Value scaled = input_before(shifted, Fn::Add, users, found.shift);
+  const Value biased = scaled ? input_before(scaled, Fn::Mul, users, found.scale) : nullptr;
   if (!biased) return std::nullopt;
-  const Value raw = step_back(biased, Fn::Add, users, found.bias);
+  const Value raw = input_before(biased, Fn::Add, users, found.bias);
   found.convolution = raw ? raw : biased;
   if (!found.convolution->is<op::Convolution>() || !found.convolution->inputs[1]->is_constant)
     return std::nullopt;

@@ -33,9 +33,11 @@ bool ends_product(const Value& x, const Users& users, bool (*suits)(const Node&)
 bool is_float_cast(const Value& x) {
   const auto* pointwise = x ? x->as<op::Pointwise>() : nullptr;
   return pointwise != nullptr && mixes(x->dtype, DType::F32) && x->inputs.size() == 1 &&
-         std::all_of(pointwise->expr.steps.begin(), pointwise->expr.steps.end(), [](const Step& step) {
-           return (step.fn == Fn::Operand || step.fn == Fn::Cast) && mixes(step.dtype, DType::F32);
-         });
+         std::all_of(pointwise->expr.instructions.begin(), pointwise->expr.instructions.end(),
+                     [](const Instruction& instruction) {
+                       return (instruction.fn == Fn::Operand || instruction.fn == Fn::Cast) &&
+                              mixes(instruction.dtype, DType::F32);
+                     });
 }
 
 ScaledNorm scaling_of(const Value& norm, const Users& users) {

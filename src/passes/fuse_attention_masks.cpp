@@ -18,7 +18,7 @@ using namespace ir;
 
 namespace {
 
-constexpr size_t kMostSteps = 32;
+constexpr size_t kMostInstructions = 32;
 
 // A fill or addend this low hides keys as minus infinity does, provided that each query sees another.
 double hiding_fill(DType dtype) {
@@ -31,7 +31,7 @@ bool is_index_arithmetic(const Value& x) {
     const Value node = reached[i];
     const bool fits =
         node->is_view() || node->is<op::Iota>() || (node->is<op::Pointwise>() && !is_float(node->dtype));
-    if (!fits || i > 8 * kMostSteps) return false;
+    if (!fits || i > 8 * kMostInstructions) return false;
     reached.insert(reached.end(), node->inputs.begin(), node->inputs.end());
   }
   return true;
@@ -43,7 +43,7 @@ int inline_mask(ExprBuilder& builder, const Value& x, size_t budget) {
   Value root = x;
   for (; root->is_view(); root = root->inputs[0]) views.push_back(root);
   const auto* pointwise = root->as<op::Pointwise>();
-  if (pointwise == nullptr || pointwise->expr.steps.size() > budget) return builder.operand(x);
+  if (pointwise == nullptr || pointwise->expr.instructions.size() > budget) return builder.operand(x);
   // Reading several full-sized operands would cost more than reading their result.
   const auto is_full_sized = [](const Value& input) { return !input->is<op::Broadcast>(); };
   const bool saves = real[kQueryAxis] != 1 && real[kKeyAxis] != 1 &&
@@ -53,7 +53,7 @@ int inline_mask(ExprBuilder& builder, const Value& x, size_t budget) {
   std::vector<int> operands;
   for (Value input : root->inputs) {
     for (auto view = views.rbegin(); view != views.rend(); ++view) input = apply_view(**view, input);
-    operands.push_back(inline_mask(builder, input, budget - pointwise->expr.steps.size()));
+    operands.push_back(inline_mask(builder, input, budget - pointwise->expr.instructions.size()));
   }
   return builder.append(pointwise->expr, operands);
 }
@@ -68,40 +68,42 @@ struct Affine {
 };
 
 std::optional<Affine> linear_of(const ExprBuilder& builder, int index) {
-  const Step step = builder.step(index);
-  if (step.dtype != DType::I64 && step.dtype != DType::I32) return std::nullopt;
-  if (step.fn == Fn::Scalar) {
-    const Size& value = std::get<Size>(step.scalar);
+  const Instruction instruction = builder.instruction(index);
+  if (instruction.dtype != DType::I64 && instruction.dtype != DType::I32) return std::nullopt;
+  if (instruction.fn == Fn::Scalar) {
+    const Size& value = std::get<Size>(instruction.scalar);
     constexpr int64_t kNeverWraps = 1 << 28;
     return value.min() > -kNeverWraps && value.max() < kNeverWraps ? std::optional(Affine{0, 0, value})
                                                                    : std::nullopt;
   }
-  if (step.fn == Fn::Operand) {
+  if (instruction.fn == Fn::Operand) {
     const int axis = coordinate_axis(builder.operand_at(index)).value_or(0);
     return axis >= kQueryAxis ? std::optional(Affine{kKeyAxis - axis, axis - kQueryAxis}) : std::nullopt;
   }
-  const auto a = linear_of(builder, step.arguments.front()), b = linear_of(builder, step.arguments.back());
+  const auto a = linear_of(builder, instruction.arguments.front()),
+             b = linear_of(builder, instruction.arguments.back());
   if (!a || !b) return std::nullopt;
-  if (step.fn == Fn::Add || step.fn == Fn::Sub) return a->plus(*b, step.fn == Fn::Add ? 1 : -1);
-  if (step.fn == Fn::Neg) return Affine{}.plus(*a, -1);
-  return step.fn == Fn::Cast ? a : std::nullopt;
+  if (instruction.fn == Fn::Add || instruction.fn == Fn::Sub)
+    return a->plus(*b, instruction.fn == Fn::Add ? 1 : -1);
+  if (instruction.fn == Fn::Neg) return Affine{}.plus(*a, -1);
+  return instruction.fn == Fn::Cast ? a : std::nullopt;
 }
 
 // The condition as linear forms that must all be at most 0. Empty if it is anything else.
 std::vector<Affine> bounds_of(const ExprBuilder& builder, int condition) {
-  Step step = builder.step(condition);
-  if (step.fn == Fn::Not) {
-    step = builder.step(step.arguments[0]);
-    if (step.fn != Fn::Less && step.fn != Fn::LessEqual) return {};
-    step.fn = step.fn == Fn::Less ? Fn::LessEqual : Fn::Less;
-    std::swap(step.arguments[0], step.arguments[1]);
+  Instruction instruction = builder.instruction(condition);
+  if (instruction.fn == Fn::Not) {
+    instruction = builder.instruction(instruction.arguments[0]);
+    if (instruction.fn != Fn::Less && instruction.fn != Fn::LessEqual) return {};
+    instruction.fn = instruction.fn == Fn::Less ? Fn::LessEqual : Fn::Less;
+    std::swap(instruction.arguments[0], instruction.arguments[1]);
   }
-  if (step.fn != Fn::Less && step.fn != Fn::LessEqual) return {};
-  const Step left = builder.step(step.arguments[0]);
-  const auto a = linear_of(builder, left.fn == Fn::Abs ? left.arguments[0] : step.arguments[0]);
-  const auto b = linear_of(builder, step.arguments[1]);
+  if (instruction.fn != Fn::Less && instruction.fn != Fn::LessEqual) return {};
+  const Instruction left = builder.instruction(instruction.arguments[0]);
+  const auto a = linear_of(builder, left.fn == Fn::Abs ? left.arguments[0] : instruction.arguments[0]);
+  const auto b = linear_of(builder, instruction.arguments[1]);
   if (!a || !b) return {};
-  const Affine rest = Affine{0, 0, step.fn == Fn::Less ? 1 : 0}.plus(*b, -1);
+  const Affine rest = Affine{0, 0, instruction.fn == Fn::Less ? 1 : 0}.plus(*b, -1);
   if (left.fn == Fn::Abs) return {rest.plus(*a, 1), rest.plus(*a, -1)};
   return {rest.plus(*a, 1)};
 }
@@ -127,8 +129,8 @@ Score with_band(Score score, bool from_end, const Size& shift) {
   score.stages.erase(std::remove_if(first, score.stages.end(),
                                     [&](const Stage& stage) {
                                       return stage.hides() &&
-                                             narrow(score.op.band, bounds_of(score.builder, stage.step),
-                                                    shift);
+                                             narrow(score.op.band,
+                                                    bounds_of(score.builder, stage.instruction), shift);
                                     }),
                      score.stages.end());
   return score;
@@ -151,7 +153,7 @@ std::optional<Score> with_low_fills_as_band(Score score, const Size& shift) {
       scale *= stage->number;
     } else if (stage->kind != Stage::Kind::Add && stage->number <= hiding_fill(stage->dtype) &&
                stage->number * scale <= -kLeastGap) {
-      *stage = {Stage::Kind::Keep, stage->step, kHidden};
+      *stage = {Stage::Kind::Keep, stage->instruction, kHidden};
     }
   }
   score = with_best_band(score, shift);
@@ -164,7 +166,8 @@ std::optional<Score> with_low_fills_as_band(Score score, const Size& shift) {
 }
 
 Value fuse_masks(const Value& node) {
-  Score score(node, [](ExprBuilder& builder, const Value& x) { return inline_mask(builder, x, kMostSteps); });
+  Score score(
+      node, [](ExprBuilder& builder, const Value& x) { return inline_mask(builder, x, kMostInstructions); });
   // The keys and queries of a packed sequence differ by a number that only the run knows.
   if (score.op.is_packed())
     return score.op.band.from_end ? score.to_node() : with_band(score, false, 0).to_node();

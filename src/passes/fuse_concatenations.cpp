@@ -14,15 +14,15 @@ using namespace ir;
 namespace {
 
 bool is_cheap(const Value& part, const Users& users) {
-  constexpr size_t kMostSteps = 16;  // each is computed twice
+  constexpr size_t kMostInstructions = 16;  // each is computed twice
   const auto* pointwise = part->as<op::Pointwise>();
   const auto is_slice = [](Value x) {
     while (x->is_view() && !x->is<op::Slice>()) x = x->inputs[0];
     return x->is<op::Slice>();
   };
   if (pointwise == nullptr) return is_slice(part);
-  return users.only(part) && pointwise->expr.steps.size() <= kMostSteps && !part->inputs.empty() &&
-         !is_epilogue(part, users);
+  return users.only(part) && pointwise->expr.instructions.size() <= kMostInstructions &&
+         !part->inputs.empty() && !is_epilogue(part, users);
 }
 
 // `x` twice in a row along the axis.

@@ -14,39 +14,40 @@ namespace {
 constexpr double kLow = -9000;        // the first BERT masks with -10000, which bf16 rounds
 constexpr double kAbsorbing = -1e30;  // adding an activation to it changes nothing
 
-// What a step makes of a low argument, whatever the other is.
-Effect after_low(const Step& step, const std::vector<Effect>& arguments) {
+// What an instruction makes of a low argument, whatever the other is.
+Effect after_low(const Instruction& instruction, const std::vector<Effect>& arguments) {
   const Effect &first = arguments.front(), &last = arguments.back();
   const Effect &low = first.is_low() ? first : last, &other = first.is_low() ? last : first;
-  if (!low.is_low() || !is_float(step.dtype)) return {};
-  const bool keeps_sign = step.fn == Fn::Add || (step.fn == Fn::Sub && first.is_low());
-  if (step.fn == Fn::Cast || (keeps_sign && !other.value))
-    return {low.value, low.is_exact && (step.fn == Fn::Cast || *low.value <= kAbsorbing)};
-  if (step.fn == Fn::Exp || step.fn == Fn::Sigmoid) return {0};
-  if (!other.value || (!keeps_sign && step.fn != Fn::Mul)) return {};
-  const Effect rough{fold(step, {first.value, last.value}), false};
+  if (!low.is_low() || !is_float(instruction.dtype)) return {};
+  const bool keeps_sign = instruction.fn == Fn::Add || (instruction.fn == Fn::Sub && first.is_low());
+  if (instruction.fn == Fn::Cast || (keeps_sign && !other.value))
+    return {low.value, low.is_exact && (instruction.fn == Fn::Cast || *low.value <= kAbsorbing)};
+  if (instruction.fn == Fn::Exp || instruction.fn == Fn::Sigmoid) return {0};
+  if (!other.value || (!keeps_sign && instruction.fn != Fn::Mul)) return {};
+  const Effect rough{fold(instruction, {first.value, last.value}), false};
   return rough.is_low() ? rough : Effect{};
 }
 
 }  // namespace
 
-Effect effect_of(const Step& step, const std::vector<Effect>& arguments) {
-  if (step.fn == Fn::Select && arguments[0].value) return arguments[*arguments[0].value != 0 ? 1 : 2];
+Effect effect_of(const Instruction& instruction, const std::vector<Effect>& arguments) {
+  if (instruction.fn == Fn::Select && arguments[0].value) return arguments[*arguments[0].value != 0 ? 1 : 2];
   std::vector<Known> exact;
   for (const Effect& argument : arguments) exact.push_back(argument.exact());
-  if (const Known value = fold(step, exact)) return {value};
-  if (step.fn == Fn::Mul && std::count(exact.begin(), exact.end(), 0) > 0) return {0};
-  return arguments.empty() || step.fn == Fn::Select ? Effect{} : after_low(step, arguments);
+  if (const Known value = fold(instruction, exact)) return {value};
+  if (instruction.fn == Fn::Mul && std::count(exact.begin(), exact.end(), 0) > 0) return {0};
+  return arguments.empty() || instruction.fn == Fn::Select ? Effect{} : after_low(instruction, arguments);
 }
 
 namespace {
 
 Effect evaluate(const Expr& expr, const std::vector<Effect>& operands) {
   std::vector<Effect> values;
-  for (const Step& step : expr.steps) {
+  for (const Instruction& instruction : expr.instructions) {
     std::vector<Effect> arguments;
-    for (const int argument : step.arguments) arguments.push_back(values[argument]);
-    values.push_back(step.fn == Fn::Operand ? operands[step.operand] : effect_of(step, arguments));
+    for (const int argument : instruction.arguments) arguments.push_back(values[argument]);
+    values.push_back(instruction.fn == Fn::Operand ? operands[instruction.operand]
+                                                   : effect_of(instruction, arguments));
   }
   return values.back();
 }

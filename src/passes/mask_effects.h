@@ -19,7 +19,7 @@ struct Effect {
 };
 
 // It takes unknown arguments to be finite, so that a product with zero is zero.
-Effect effect_of(const ir::Step& step, const std::vector<Effect>& arguments);
+Effect effect_of(const ir::Instruction& instruction, const std::vector<Effect>& arguments);
 
 class MaskEffects {
  public:

@@ -16,8 +16,9 @@ std::vector<bool> signs_of(const Node& node) {
   std::vector<bool> signs;
   if (const auto* pad = node.as<op::Pad>()) signs.push_back(std::signbit(pad->value));
   const auto* pointwise = node.as<op::Pointwise>();
-  for (const Step& step : (pointwise != nullptr ? pointwise->expr : node.epilogue.expr).steps) {
-    if (const auto* value = std::get_if<double>(&step.scalar)) signs.push_back(std::signbit(*value));
+  for (const Instruction& instruction :
+       (pointwise != nullptr ? pointwise->expr : node.epilogue.expr).instructions) {
+    if (const auto* value = std::get_if<double>(&instruction.scalar)) signs.push_back(std::signbit(*value));
   }
   return signs;
 }
@@ -32,9 +33,9 @@ size_t fingerprint(const Node& node) {
   if (const auto* weight = node.as<op::Weight>()) add(weight->name);
   if (const auto* cut = node.as<op::Slice>()) add(cut->start.max());
   if (const auto* pointwise = node.as<op::Pointwise>()) {
-    for (const Step& step : pointwise->expr.steps) {
-      const auto* size = std::get_if<Size>(&step.scalar);
-      size != nullptr ? add(size->max()) : add(std::get<double>(step.scalar));
+    for (const Instruction& instruction : pointwise->expr.instructions) {
+      const auto* size = std::get_if<Size>(&instruction.scalar);
+      size != nullptr ? add(size->max()) : add(std::get<double>(instruction.scalar));
     }
   }
   return hash;

@@ -33,9 +33,11 @@ bool keeps_matrices(const Value& x) {
 bool only_converts(const Value& x) {
   const auto* pointwise = x->as<op::Pointwise>();
   return pointwise != nullptr && x->inputs.size() == 1 &&
-         std::all_of(pointwise->expr.steps.begin(), pointwise->expr.steps.end(), [](const Step& step) {
-           return step.fn == Fn::Operand || (step.fn == Fn::Cast && is_float(step.dtype));
-         });
+         std::all_of(pointwise->expr.instructions.begin(), pointwise->expr.instructions.end(),
+                     [](const Instruction& instruction) {
+                       return instruction.fn == Fn::Operand ||
+                              (instruction.fn == Fn::Cast && is_float(instruction.dtype));
+                     });
 }
 
 // The nodes from a matmul up to `x`, each the only user of the one before. Empty if there is no such path.
@@ -58,14 +60,14 @@ Value without_scale(const Value& x, double& scale, int budget = kMostNodesBetwee
     return source == x->inputs[0] ? x : apply_view(*x, source);
   }
   const auto* pointwise = x->as<op::Pointwise>();
-  if (pointwise == nullptr || pointwise->expr.steps.size() != 3 || x->inputs.size() != 1 ||
+  if (pointwise == nullptr || pointwise->expr.instructions.size() != 3 || x->inputs.size() != 1 ||
       x->inputs[0]->dtype != x->dtype)
     return x;
-  const std::vector<Step>& steps = pointwise->expr.steps;
-  const Step& last = steps.back();
+  const std::vector<Instruction>& instructions = pointwise->expr.instructions;
+  const Instruction& last = instructions.back();
   if (last.fn != Fn::Mul && last.fn != Fn::Div) return x;
-  Known factor = fold(steps[last.arguments[1]], {});
-  if (!factor && last.fn == Fn::Mul) factor = fold(steps[last.arguments[0]], {});
+  Known factor = fold(instructions[last.arguments[1]], {});
+  if (!factor && last.fn == Fn::Mul) factor = fold(instructions[last.arguments[0]], {});
   if (!factor || !std::isnormal(*factor)) return x;
   scale *= last.fn == Fn::Mul ? *factor : 1 / *factor;
   return x->inputs[0];

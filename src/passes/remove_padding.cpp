@@ -106,9 +106,9 @@ bool ignores_low_elements(const Node& node, int axis) {
 
 // False for `x / norm * mask`, say, where the zeros that stand in for padded tokens would give a NaN.
 bool is_finite_at_zero(const Expr& expr) {
-  return std::ranges::all_of(expr.steps, [](const Step& step) {
-    return !is_float(step.dtype) || step.fn <= Fn::Trunc || (step.fn >= Fn::Add && step.fn <= Fn::Max) ||
-           step.fn == Fn::Select;
+  return std::ranges::all_of(expr.instructions, [](const Instruction& instruction) {
+    return !is_float(instruction.dtype) || instruction.fn <= Fn::Trunc ||
+           (instruction.fn >= Fn::Add && instruction.fn <= Fn::Max) || instruction.fn == Fn::Select;
   });
 }
 

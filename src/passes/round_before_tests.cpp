@@ -1,6 +1,6 @@
 // A fused chain of halves computes in fp32 and rounds once, at its store. That is closer to the true value,
-// except where a step jumps: `isinf(x * x)` must agree with the product as it would be stored, and
-// `(x * 10).long()` with the integer that it rounds to. So such steps get their arguments rounded.
+// except where an instruction jumps: `isinf(x * x)` must agree with the product as it would be stored, and
+// `(x * 10).long()` with the integer that it rounds to. So such instructions get their arguments rounded.
 #include <algorithm>
 
 #include "ir/rules.h"
@@ -15,23 +15,24 @@ using namespace ir;
 
 namespace {
 
-bool is_zero(const Expr& expr, int place) { return fold(expr.steps[place], {}) == 0; }
+bool is_zero(const Expr& expr, int place) { return fold(expr.instructions[place], {}) == 0; }
 
-// Whether the step at `place` goes to zero as the one at `tested` does.
+// Whether the instruction at `place` goes to zero as the one at `tested` does.
 bool vanishes_with(const Expr& expr, int place, int tested) {
   if (place == tested || is_zero(expr, place)) return true;
-  const Step& step = expr.steps[place];
-  return (step.fn == Fn::Mul || step.fn == Fn::Neg || step.fn == Fn::Expm1) &&
-         std::ranges::any_of(step.arguments, [&](int each) { return vanishes_with(expr, each, tested); });
+  const Instruction& instruction = expr.instructions[place];
+  return (instruction.fn == Fn::Mul || instruction.fn == Fn::Neg || instruction.fn == Fn::Expm1) &&
+         std::ranges::any_of(instruction.arguments,
+                             [&](int each) { return vanishes_with(expr, each, tested); });
 }
 
 // Whether a comparison with zero only chooses between branches that meet there, as in leaky ReLU and ELU.
-bool is_kink(const Expr& expr, const Step& test) {
+bool is_kink(const Expr& expr, const Instruction& test) {
   const int left = test.arguments[0], right = test.arguments[1];
-  if (&test == &expr.steps.back() || !(is_zero(expr, left) || is_zero(expr, right))) return false;
+  if (&test == &expr.instructions.back() || !(is_zero(expr, left) || is_zero(expr, right))) return false;
   const int tested = is_zero(expr, left) ? right : left;
-  const auto is_test = [&](int place) { return &expr.steps[place] == &test; };
-  return std::ranges::all_of(expr.steps, [&](const Step& user) {
+  const auto is_test = [&](int place) { return &expr.instructions[place] == &test; };
+  return std::ranges::all_of(expr.instructions, [&](const Instruction& user) {
     return std::ranges::none_of(user.arguments, is_test) ||
            (user.fn == Fn::Select && vanishes_with(expr, user.arguments[1], tested) &&
             vanishes_with(expr, user.arguments[2], tested));
@@ -40,34 +41,37 @@ bool is_kink(const Expr& expr, const Step& test) {
 
 // Rounding takes tiny values to zero, which a cast to bool or `x > 0` sees. It keeps NaN, so `x != x` does
 // not.
-bool sees_rounding(const Expr& expr, const Step& step) {
+bool sees_rounding(const Expr& expr, const Instruction& instruction) {
   // ONNX's exporter tests a half for infinity as a double.
-  if (step.fn == Fn::Cast && step.dtype == DType::F64) return true;
-  if (!is_comparison(step.fn)) return jumps(step) || (step.fn == Fn::Cast && step.dtype == DType::Bool);
-  return step.arguments[0] != step.arguments[1] && !is_kink(expr, step);
+  if (instruction.fn == Fn::Cast && instruction.dtype == DType::F64) return true;
+  if (!is_comparison(instruction.fn))
+    return jumps(instruction) || (instruction.fn == Fn::Cast && instruction.dtype == DType::Bool);
+  return instruction.arguments[0] != instruction.arguments[1] && !is_kink(expr, instruction);
 }
 
-// A widening cast leaves no step, so `abs(x.float())` is an F32 step that still holds a half.
-const Step& without_sign(const Expr& expr, const Step& step) {
-  return step.fn == Fn::Abs || step.fn == Fn::Neg ? without_sign(expr, expr.steps[step.arguments[0]]) : step;
+// A widening cast leaves no instruction, so `abs(x.float())` is an F32 instruction that still holds a half.
+const Instruction& without_sign(const Expr& expr, const Instruction& instruction) {
+  return instruction.fn == Fn::Abs || instruction.fn == Fn::Neg
+             ? without_sign(expr, expr.instructions[instruction.arguments[0]])
+             : instruction;
 }
 
 // The operands of an epilogue may come straight from a kernel's accumulators.
 Expr with_rounded_tests(const Expr& expr, bool operands_are_stored) {
   Expr result;
   std::vector<int> places;
-  for (const Step& old : expr.steps) {
-    Step step = old;
-    for (int& argument : step.arguments) {
-      const Step& source = without_sign(expr, expr.steps[argument]);
+  for (const Instruction& old : expr.instructions) {
+    Instruction instruction = old;
+    for (int& argument : instruction.arguments) {
+      const Instruction& source = without_sign(expr, expr.instructions[argument]);
       const bool is_rounded = !is_half(source.dtype) || source.fn == Fn::Cast || source.fn == Fn::Scalar ||
                               (source.fn == Fn::Operand && operands_are_stored);
       argument = places[argument];
       if (!is_rounded && sees_rounding(expr, old))
         argument = result.apply(Fn::Cast, source.dtype, {argument});
     }
-    places.push_back(static_cast<int>(result.steps.size()));
-    result.steps.push_back(std::move(step));
+    places.push_back(static_cast<int>(result.instructions.size()));
+    result.instructions.push_back(std::move(instruction));
   }
   return result;
 }

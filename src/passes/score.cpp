@@ -14,26 +14,27 @@ using Kind = Stage::Kind;
 
 namespace {
 
-// A step that one condition decides, however it is spelled: (1 - float(mask)) * lowest, or tril(ones) == 0.
+// An instruction that one condition decides, however it is spelled: (1 - float(mask)) * lowest, or tril(ones)
+// == 0.
 struct Choice {
   int condition;  // -1 for a constant
   double then, otherwise;
 };
 
 std::optional<Choice> choice_of(const ExprBuilder& builder, int index) {
-  const Step step = builder.step(index);
-  if (const auto number = fold(step, {})) return Choice{-1, *number, *number};
-  const auto itself = step.dtype == DType::Bool ? std::optional(Choice{index, 1, 0}) : std::nullopt;
+  const Instruction instruction = builder.instruction(index);
+  if (const auto number = fold(instruction, {})) return Choice{-1, *number, *number};
+  const auto itself = instruction.dtype == DType::Bool ? std::optional(Choice{index, 1, 0}) : std::nullopt;
   int condition = -1;
   std::vector<Known> then, otherwise;
-  for (const int argument : step.arguments) {
+  for (const int argument : instruction.arguments) {
     const std::optional<Choice> part = choice_of(builder, argument);
     if (!part || (condition >= 0 && part->condition >= 0 && part->condition != condition)) return itself;
     condition = std::max(condition, part->condition);
     then.emplace_back(part->then);
     otherwise.emplace_back(part->otherwise);
   }
-  const Known a = fold(step, then), b = fold(step, otherwise);
+  const Known a = fold(instruction, then), b = fold(instruction, otherwise);
   return a && b ? Choice{condition, *a, *b} : itself;
 }
 
@@ -54,53 +55,54 @@ Score::Score(const Value& attention, const Reader& read)
   std::reverse(stages.begin(), stages.end());
 }
 
-bool Score::depends_on_score(int step) const {
-  const std::vector<Value> operands = builder.finish(step).operands;
+bool Score::depends_on_score(int instruction) const {
+  const std::vector<Value> operands = builder.finish(instruction).operands;
   return contains(operands, raw_);
 }
 
-// Keys show where the mask's step is `shows`.
+// Keys show where the mask's instruction is `shows`.
 void Score::add_mask(Stage mask, bool shows) {
-  const std::optional<Choice> choice = choice_of(builder, mask.step);
+  const std::optional<Choice> choice = choice_of(builder, mask.instruction);
   if (choice && choice->then == choice->otherwise && shows == (choice->then != 0)) return;
   if (choice && choice->then != choice->otherwise) {
-    mask.step = choice->condition;
+    mask.instruction = choice->condition;
     shows = shows == (choice->then != 0);
   }
   if (mask.number == kHidden) mask.kind = Kind::Keep;
-  const Step step = builder.step(mask.step);
-  if (mask.kind == Kind::Keep && step.fn == (shows ? Fn::And : Fn::Or)) {
-    for (const int part : step.arguments) add_mask({mask.kind, part, mask.number, mask.dtype}, shows);
+  const Instruction instruction = builder.instruction(mask.instruction);
+  if (mask.kind == Kind::Keep && instruction.fn == (shows ? Fn::And : Fn::Or)) {
+    for (const int part : instruction.arguments) add_mask({mask.kind, part, mask.number, mask.dtype}, shows);
   } else {
-    if (!shows) mask.step = builder.apply(Fn::Not, DType::Bool, {mask.step});
+    if (!shows) mask.instruction = builder.apply(Fn::Not, DType::Bool, {mask.instruction});
     stages.push_back(mask);
   }
 }
 
-// Turns the outermost step of the core into stages, if it is one that passes the score on.
+// Turns the outermost instruction of the core into stages, if it is one that passes the score on.
 bool Score::peel() {
-  const Step step = builder.step(core_);
+  const Instruction instruction = builder.instruction(core_);
   const auto follows = [&](int argument) { return depends_on_score(argument); };
-  if (std::count_if(step.arguments.begin(), step.arguments.end(), follows) != 1) return false;
-  const int inner = *std::find_if(step.arguments.begin(), step.arguments.end(), follows);
-  if (computed_as(builder.step(inner).dtype) != raw_->dtype) return false;
-  const bool is_last = inner == step.arguments.back();
-  const int other = is_last && step.arguments.size() > 1 ? step.arguments.end()[-2] : step.arguments.back();
+  if (std::count_if(instruction.arguments.begin(), instruction.arguments.end(), follows) != 1) return false;
+  const int inner = *std::find_if(instruction.arguments.begin(), instruction.arguments.end(), follows);
+  if (computed_as(builder.instruction(inner).dtype) != raw_->dtype) return false;
+  const bool is_last = inner == instruction.arguments.back();
+  const int other = is_last && instruction.arguments.size() > 1 ? instruction.arguments.end()[-2]
+                                                                : instruction.arguments.back();
   const std::optional<Choice> choice = choice_of(builder, other);
   const bool is_number = choice && choice->condition < 0;
   const double number = is_number ? choice->then : 0;
 
-  if (step.fn == Fn::Select && is_number) {
-    add_mask({Kind::Keep, step.arguments[0], number, step.dtype}, !is_last);
-  } else if (step.fn == Fn::Add && choice && (choice->then == 0) != (choice->otherwise == 0)) {
-    add_mask({Kind::Lower, choice->condition, choice->then + choice->otherwise, step.dtype},
+  if (instruction.fn == Fn::Select && is_number) {
+    add_mask({Kind::Keep, instruction.arguments[0], number, instruction.dtype}, !is_last);
+  } else if (instruction.fn == Fn::Add && choice && (choice->then == 0) != (choice->otherwise == 0)) {
+    add_mask({Kind::Lower, choice->condition, choice->then + choice->otherwise, instruction.dtype},
              choice->then == 0);
-  } else if (step.fn == Fn::Add) {
+  } else if (instruction.fn == Fn::Add) {
     if (!is_number || number != 0) stages.push_back({Kind::Add, other});
-  } else if ((step.fn == Fn::Mul || (step.fn == Fn::Div && !is_last)) && number > 0 &&
+  } else if ((instruction.fn == Fn::Mul || (instruction.fn == Fn::Div && !is_last)) && number > 0 &&
              std::isfinite(number)) {
-    stages.push_back({Kind::Scale, -1, step.fn == Fn::Mul ? number : 1 / number});
-  } else if (step.fn != Fn::Cast) {
+    stages.push_back({Kind::Scale, -1, instruction.fn == Fn::Mul ? number : 1 / number});
+  } else if (instruction.fn != Fn::Cast) {
     return false;
   }
   core_ = inner;
@@ -119,13 +121,13 @@ Value Score::to_node() {
   for (const Stage& stage : stages) {
     const int number = builder.scalar(stage.number, dtype);
     if (stage.kind == Kind::Keep) {
-      score = builder.apply(Fn::Select, dtype, {stage.step, score, number});
+      score = builder.apply(Fn::Select, dtype, {stage.instruction, score, number});
     } else if (stage.kind == Kind::Lower) {
       score = builder.apply(
           Fn::Add, dtype,
-          {score, builder.apply(Fn::Select, dtype, {stage.step, builder.scalar(0.0, dtype), number})});
+          {score, builder.apply(Fn::Select, dtype, {stage.instruction, builder.scalar(0.0, dtype), number})});
     } else if (stage.kind == Kind::Add) {
-      score = builder.apply(Fn::Add, dtype, {score, stage.step});
+      score = builder.apply(Fn::Add, dtype, {score, stage.instruction});
     } else if (builder.operand_at(score) == raw_) {
       result.scale *= stage.number;
     } else {

@@ -13,13 +13,13 @@ constexpr double kHidden = -std::numeric_limits<double>::infinity();
 
 struct Stage {
   enum class Kind {
-    Keep,   // the score where `step` is true, and else `number`
+    Keep,   // the score where `instruction` is true, and else `number`
     Lower,  // the same, but `number` is added
-    Add,    // `step`
+    Add,    // `instruction`
     Scale,  // by `number`, which is positive
   };
   Kind kind;
-  int step = -1;
+  int instruction = -1;
   double number = 0;
   DType dtype = DType::F32;  // that the model has the masked scores in
 
@@ -28,7 +28,7 @@ struct Stage {
 
 class Score {
  public:
-  // `read` gives the step for one of the attention's operands.
+  // `read` gives the instruction for one of the attention's operands.
   using Reader = std::function<int(ExprBuilder&, const ir::Value&)>;
   Score(const ir::Value& attention, const Reader& read);
 
@@ -46,7 +46,7 @@ class Score {
  private:
   bool peel();
   void add_mask(Stage mask, bool shows);
-  bool depends_on_score(int step) const;
+  bool depends_on_score(int instruction) const;
 
   ir::Value node_, raw_;
   int core_;  // what the first stage starts from

@@ -28,7 +28,7 @@ Shape least_shape(const std::vector<Value>& values) {
 }
 
 Value shrunk(const Value& x, const Shape& shape) {
-  if (const Step* filling = filling_of(x)) return full(shape, filling->scalar, x->dtype);
+  if (const Instruction* filling = filling_of(x)) return full(shape, filling->scalar, x->dtype);
   return broadcast(without_broadcast(x), shape);
 }
 
@@ -54,7 +54,7 @@ Value gather_as_view(const Value& node) {
   for (int axis = 0; axis < count; ++axis) {
     const Value& index = node->inputs[1 + axis];
     Size start = 0, length = 1;
-    if (const Step* filling = filling_of(index)) {
+    if (const Instruction* filling = filling_of(index)) {
       start = std::get<Size>(filling->scalar);
     } else if (const auto along = coordinate_axis(index); along && shape[*along] == 1) {
       length = shape[*along] = indexed[*along];

@@ -131,7 +131,7 @@ Value reshaped(const Value& x, const Shape& shape) {
 }
 
 Value apply_view(const Node& view, const Value& x) {
-  if (const Step* filling = filling_of(x)) return full(view.shape, filling->scalar, x->dtype);
+  if (const Instruction* filling = filling_of(x)) return full(view.shape, filling->scalar, x->dtype);
   if (const auto* cut = view.as<op::Slice>()) return sliced(x, *cut, view.shape[cut->axis]);
   if (const auto* order = view.as<op::Permute>()) return permuted(x, order->order);
   return view.is<op::Reshape>() ? reshaped(x, view.shape) : broadcast(x, view.shape);
@@ -139,10 +139,10 @@ Value apply_view(const Node& view, const Value& x) {
 
 const Value& without_broadcast(const Value& x) { return x->is<op::Broadcast>() ? x->inputs[0] : x; }
 
-const Step* filling_of(const Value& x) {
+const Instruction* filling_of(const Value& x) {
   const auto* pointwise = x->as<op::Pointwise>();
-  if (pointwise == nullptr || pointwise->expr.steps.back().fn != Fn::Scalar) return nullptr;
-  return &pointwise->expr.steps.back();
+  if (pointwise == nullptr || pointwise->expr.instructions.back().fn != Fn::Scalar) return nullptr;
+  return &pointwise->expr.instructions.back();
 }
 
 std::optional<int> coordinate_axis(const Value& x) {
@@ -156,9 +156,10 @@ std::optional<int> coordinate_axis(const Value& x) {
 Value channel_constant(const Value& x, Fn fn, const Value& operand) {
   const auto* pointwise = x ? x->as<op::Pointwise>() : nullptr;
   if (pointwise == nullptr || x->inputs.size() != 2 || x->rank() == 0 || !is_float(x->dtype)) return nullptr;
-  const std::vector<Step>& steps = pointwise->expr.steps;
-  if (steps.size() != 3 || steps[0].fn != Fn::Operand || steps[1].fn != Fn::Operand || steps[2].fn != fn ||
-      steps[0].operand == steps[1].operand || steps[2].arguments[0] == steps[2].arguments[1]) {
+  const std::vector<Instruction>& instructions = pointwise->expr.instructions;
+  if (instructions.size() != 3 || instructions[0].fn != Fn::Operand || instructions[1].fn != Fn::Operand ||
+      instructions[2].fn != fn || instructions[0].operand == instructions[1].operand ||
+      instructions[2].arguments[0] == instructions[2].arguments[1]) {
     return nullptr;
   }
   if (x->inputs[0] != operand && x->inputs[1] != operand) return nullptr;

@@ -15,7 +15,7 @@ ir::Value reshaped(const ir::Value& x, const Shape& shape);
 
 const ir::Value& without_broadcast(const ir::Value& x);
 // The scalar that fills `x`, if one does.
-const ir::Step* filling_of(const ir::Value& x);
+const ir::Instruction* filling_of(const ir::Value& x);
 // The axis whose coordinate every element of `x` equals, if there is one.
 std::optional<int> coordinate_axis(const ir::Value& x);
 // If `x` is a single binary function of `operand` and a constant that varies along the last axis alone, that

@@ -30,9 +30,9 @@ std::vector<Value> passed_inputs(const Node& node) {
 }
 
 template <class Predicate>
-bool any_step(const Node& node, Predicate predicate) {
+bool any_instruction(const Node& node, Predicate predicate) {
   const auto* pointwise = node.as<op::Pointwise>();
-  return pointwise != nullptr && std::ranges::any_of(pointwise->expr.steps, predicate);
+  return pointwise != nullptr && std::ranges::any_of(pointwise->expr.instructions, predicate);
 }
 
 // Such as a mask's -10000, or the 1e-9 that keeps a divisor from zero.
@@ -41,11 +41,11 @@ bool has_extreme_constant(const Node& node) {
   const auto is_large = [](double value) { return std::isfinite(value) && std::abs(value) >= 1e4; };
   constexpr double kLeastNormalF16 = 0x1p-14;
   if (const auto* pad = node.as<op::Pad>()) return is_large(pad->value);
-  return any_step(node, [&](const Step& step) {
-    if (step.fn != Fn::Scalar || !is_float(step.dtype)) return false;
-    if (const auto* size = std::get_if<Size>(&step.scalar))
+  return any_instruction(node, [&](const Instruction& instruction) {
+    if (instruction.fn != Fn::Scalar || !is_float(instruction.dtype)) return false;
+    if (const auto* size = std::get_if<Size>(&instruction.scalar))
       return is_large(static_cast<double>(size->max())) || is_large(static_cast<double>(size->min()));
-    const double value = std::get<double>(step.scalar);
+    const double value = std::get<double>(instruction.scalar);
     // Batch norm's epsilon, among the weights, does not count.
     return is_large(value) || (!node.is_constant && value != 0 && std::abs(value) < kLeastNormalF16);
   });
@@ -60,13 +60,13 @@ bool resets_scale(const Node& node) { return node.is<op::Normalize>() && !is_sof
 
 // Whether its result may be far larger or smaller than its arguments.
 bool spreads_range(const Node& node) {
-  return is_softmax(node) || any_step(node, [&](const Step& step) {
-           if (step.fn == Fn::Mul) return step.arguments[0] == step.arguments[1];
-           if (step.fn == Fn::Div)
-             return node.as<op::Pointwise>()->expr.steps[step.arguments[1]].fn != Fn::Scalar;
+  return is_softmax(node) || any_instruction(node, [&](const Instruction& instruction) {
+           if (instruction.fn == Fn::Mul) return instruction.arguments[0] == instruction.arguments[1];
+           if (instruction.fn == Fn::Div)
+             return node.as<op::Pointwise>()->expr.instructions[instruction.arguments[1]].fn != Fn::Scalar;
            constexpr std::array kSteep{Fn::Pow,   Fn::Exp, Fn::Expm1, Fn::Log,  Fn::Log1p,
                                        Fn::Rsqrt, Fn::Tan, Fn::Sinh,  Fn::Cosh, Fn::Lgamma};
-           return contains(kSteep, step.fn);
+           return contains(kSteep, instruction.fn);
          });
 }
 
@@ -86,8 +86,8 @@ bool needs_exact_input(const Node& node, size_t input) {
   // These tell masked elements from others, and may see nothing but masked ones.
   if (const auto* reduce = node.as<op::Reduce>()) return reduce->kind >= Reduction::Min;
   if (node.is<op::Sort>() || node.is<op::Suppress>() || node.is<op::RoiAlign>()) return input == 0;
-  return is_softmax(node) || any_step(node, [](const Step& step) {
-           return jumps(step) || step.fn == Fn::Sin || step.fn == Fn::Cos;
+  return is_softmax(node) || any_instruction(node, [](const Instruction& instruction) {
+           return jumps(instruction) || instruction.fn == Fn::Sin || instruction.fn == Fn::Cos;
          });
 }
 
@@ -99,9 +99,11 @@ bool is_cheap_to_keep(const Node& node) {
 
 // What computes the elements of `x`.
 Value origin_of(Value x) {
-  const auto converts = [](const Step& step) { return step.fn == Fn::Operand || step.fn == Fn::Cast; };
+  const auto converts = [](const Instruction& instruction) {
+    return instruction.fn == Fn::Operand || instruction.fn == Fn::Cast;
+  };
   while (x->is_view() || (x->is<op::Pointwise>() && x->inputs.size() == 1 && is_float(x->inputs[0]->dtype) &&
-                          !any_step(*x, std::not_fn(converts))))
+                          !any_instruction(*x, std::not_fn(converts))))
     x = Value(x->inputs[0]);
   return x;
 }
@@ -162,13 +164,19 @@ class WidthAnalysis {
   void find_magnified() {
     for (auto at = order_.rbegin(); at != order_.rend(); ++at) {
       const Node& node = **at;
-      const auto takes_log = [](const Step& step) { return step.fn == Fn::Log || step.fn == Fn::Log1p; };
-      const auto takes_exp = [](const Step& step) { return step.fn == Fn::Exp; };  // as in softplus
-      if (any_step(node, takes_log) || (magnified_.contains(*at) && !any_step(node, takes_exp))) {
+      const auto takes_log = [](const Instruction& instruction) {
+        return instruction.fn == Fn::Log || instruction.fn == Fn::Log1p;
+      };
+      const auto takes_exp = [](const Instruction& instruction) {
+        return instruction.fn == Fn::Exp;
+      };  // as in softplus
+      if (any_instruction(node, takes_log) ||
+          (magnified_.contains(*at) && !any_instruction(node, takes_exp))) {
         for (const Value& input : passed_inputs(node)) magnified_.insert(input);
       } else if (const auto* pointwise = node.as<op::Pointwise>()) {
-        for (const Step& step : pointwise->expr.steps) {
-          const Step* divisor = step.fn == Fn::Div ? &pointwise->expr.steps[step.arguments[1]] : nullptr;
+        for (const Instruction& instruction : pointwise->expr.instructions) {
+          const Instruction* divisor =
+              instruction.fn == Fn::Div ? &pointwise->expr.instructions[instruction.arguments[1]] : nullptr;
           if (divisor != nullptr && divisor->fn == Fn::Operand)
             magnified_.insert(node.inputs[divisor->operand]);
         }
@@ -183,7 +191,8 @@ class WidthAnalysis {
       if (resets_scale(*node)) normalized.insert(origin_of(node->inputs[0]));
     }
     for (const Value& node : order_) {
-      if (!any_step(*node, [](const Step& step) { return step.fn == Fn::Add; })) continue;
+      if (!any_instruction(*node, [](const Instruction& instruction) { return instruction.fn == Fn::Add; }))
+        continue;
       for (const Value& input : node->inputs) {
         if (normalized.contains(origin_of(input))) streams.insert(origin_of(input));
       }
@@ -225,7 +234,8 @@ class WidthAnalysis {
   void spread_backwards() {
     for (auto at = order_.rbegin(); at != order_.rend(); ++at) {
       const Value& node = *at;
-      const bool is_product = any_step(*origin_of(node), [](const Step& step) { return step.fn == Fn::Mul; });
+      const bool is_product = any_instruction(
+          *origin_of(node), [](const Instruction& instruction) { return instruction.fn == Fn::Mul; });
       const auto reads_wide = [&](const Value& user) {
         if (!user || !is_float(user->dtype)) return true;
         if (sums(*user)) return is_product || !multiplied_.contains(user);

@@ -47,9 +47,9 @@ Tensor evaluate_node(const ir::Node& node, const Values& values, const SymbolVal
 }
 
 // Nodes in the order to evaluate them, each with the values that nothing after it needs.
-class Schedule {
+class Sequence {
  public:
-  Schedule(std::vector<ir::Value> nodes, const std::vector<ir::Value>& kept)
+  Sequence(std::vector<ir::Value> nodes, const std::vector<ir::Value>& kept)
       : nodes_(std::move(nodes)), released_(nodes_.size()) {
     std::unordered_map<const ir::Node*, size_t> last_use;
     for (size_t i = 0; i < nodes_.size(); ++i) {
@@ -170,7 +170,7 @@ class GraphEvaluator final : public runtime::Evaluator {
   }
 
   ir::Graph graph_;
-  Schedule run_, prepare_;
+  Sequence run_, prepare_;
   std::mutex mutex_;
   Weights weights_;
   std::optional<Values> constants_;

@@ -14,32 +14,32 @@ using ir::Fn;
 
 constexpr int64_t kBlock = 512;
 
-// The values of each step for one block, in the step's lane.
+// The values of each instruction for one block, in the instruction's lane.
 class Registers {
  public:
   explicit Registers(const ir::Expr& expr) {
-    for (const ir::Step& step : expr.steps)
-      blocks_.push_back(HostTensor::allocate(lane_of(step.dtype), {kBlock}));
+    for (const ir::Instruction& instruction : expr.instructions)
+      blocks_.push_back(HostTensor::allocate(lane_of(instruction.dtype), {kBlock}));
   }
 
   template <class T>
-  T* of(int step) const {
-    return static_cast<T*>(blocks_[step].data.get());
+  T* of(int instruction) const {
+    return static_cast<T*>(blocks_[instruction].data.get());
   }
 
  private:
   std::vector<HostTensor> blocks_;
 };
 
-// Runs one step. T is the lane of its last argument.
+// Runs one instruction. T is the lane of its last argument.
 template <class T>
-struct StepRunner {
+struct InstructionRunner {
   const Registers& registers;
-  const ir::Step& step;
+  const ir::Instruction& instruction;
   int index;
   int64_t count;
 
-  const T* argument(int i) const { return registers.of<T>(step.arguments[i]); }
+  const T* argument(int i) const { return registers.of<T>(instruction.arguments[i]); }
 
   template <class Result = T, class F>
   void unary(const F& f) const {
@@ -52,14 +52,14 @@ struct StepRunner {
   }
 
   void select() const {
-    const int64_t* condition = registers.of<int64_t>(step.arguments[0]);
+    const int64_t* condition = registers.of<int64_t>(instruction.arguments[0]);
     const T *then = argument(1), *otherwise = argument(2);
     T* out = registers.of<T>(index);
     for (int64_t i = 0; i < count; ++i) out[i] = condition[i] != 0 ? then[i] : otherwise[i];
   }
 
   void cast() const {
-    switch (step.dtype) {
+    switch (instruction.dtype) {
       case DType::F16: return unary<float>([](T x) { return float(Float16(static_cast<float>(x))); });
       case DType::BF16: return unary<float>([](T x) { return float(BFloat16(static_cast<float>(x))); });
       case DType::F32: return unary<float>([](T x) { return static_cast<float>(x); });
@@ -75,7 +75,7 @@ struct StepRunner {
   }
 
   void run_own_lane() const requires std::floating_point<T> {
-    switch (step.fn) {
+    switch (instruction.fn) {
       case Fn::Floor: return unary([](T x) { return std::floor(x); });
       case Fn::Ceil: return unary([](T x) { return std::ceil(x); });
       case Fn::Round: return unary([](T x) { return std::nearbyint(x); });
@@ -104,26 +104,26 @@ struct StepRunner {
       case Fn::Lgamma: return unary([](T x) { return std::lgamma(x); });
       case Fn::Atan2: return binary([](T y, T x) { return std::atan2(y, x); });
       case Fn::Gelu: return unary([](T x) { return x / 2 * std::erfc(-x / std::numbers::sqrt2_v<T>); });
-      default: fail(ErrorKind::Internal, "{} has no meaning for floats", step.fn);
+      default: fail(ErrorKind::Internal, "{} has no meaning for floats", instruction.fn);
     }
   }
 
   void run_own_lane() const requires std::integral<T> {
-    switch (step.fn) {
+    switch (instruction.fn) {
       case Fn::Floor:
       case Fn::Ceil:
       case Fn::Round:
       case Fn::Trunc: return unary([](T x) { return x; });
-      case Fn::Not: return unary([&](T x) { return step.dtype == DType::Bool ? T{x == 0} : ~x; });
+      case Fn::Not: return unary([&](T x) { return instruction.dtype == DType::Bool ? T{x == 0} : ~x; });
       case Fn::And: return binary([](T a, T b) { return a & b; });
       case Fn::Or: return binary([](T a, T b) { return a | b; });
       case Fn::Xor: return binary([](T a, T b) { return a ^ b; });
-      default: fail(ErrorKind::Internal, "{} has no meaning for integers", step.fn);
+      default: fail(ErrorKind::Internal, "{} has no meaning for integers", instruction.fn);
     }
   }
 
   void run() const {
-    switch (step.fn) {
+    switch (instruction.fn) {
       case Fn::Cast: return cast();
       case Fn::Select: return select();
       case Fn::Neg: return unary([](T x) { return scalar::neg(x); });
@@ -147,7 +147,7 @@ struct StepRunner {
   }
 };
 
-// Unlike floats, integers take their type's range at every step.
+// Unlike floats, integers take their type's range at every instruction.
 void wrap(const Registers& registers, int index, DType dtype, int64_t count) {
   if (is_float(dtype) || bits_of(dtype) == 64) return;
   int64_t* values = registers.of<int64_t>(index);
@@ -168,25 +168,27 @@ Expression::Expression(const ir::Expr& expr, const std::vector<Tensor>& operands
 
 void Expression::evaluate(int64_t first, int64_t count, const Elements& out, int64_t out_first) const {
   const Registers registers(expr_);
-  const int steps = static_cast<int>(expr_.steps.size());
+  const int instructions = static_cast<int>(expr_.instructions.size());
   for (int64_t done = 0; done < count; done += kBlock) {
     const int64_t length = std::min(kBlock, count - done);
-    for (int i = 0; i < steps; ++i) {
-      const ir::Step& step = expr_.steps[i];
-      if (step.fn == Fn::Scalar && done > 0) continue;
-      with_lane(step.arguments.empty() ? step.dtype : expr_.steps[step.arguments.back()].dtype,
+    for (int i = 0; i < instructions; ++i) {
+      const ir::Instruction& instruction = expr_.instructions[i];
+      if (instruction.fn == Fn::Scalar && done > 0) continue;
+      with_lane(instruction.arguments.empty() ? instruction.dtype
+                                              : expr_.instructions[instruction.arguments.back()].dtype,
                 [&]<class T>(T) {
-                  if (step.fn == Fn::Scalar) {
-                    std::fill_n(registers.of<T>(i), length, value_of<T>(step.scalar, symbols_));
-                  } else if (step.fn == Fn::Operand) {
-                    operands_[step.operand].read(first + done, length, registers.of<T>(i));
+                  if (instruction.fn == Fn::Scalar) {
+                    std::fill_n(registers.of<T>(i), length, value_of<T>(instruction.scalar, symbols_));
+                  } else if (instruction.fn == Fn::Operand) {
+                    operands_[instruction.operand].read(first + done, length, registers.of<T>(i));
                   } else {
-                    StepRunner<T>{registers, step, i, length}.run();
+                    InstructionRunner<T>{registers, instruction, i, length}.run();
                   }
                 });
-      wrap(registers, i, step.dtype, length);
+      wrap(registers, i, instruction.dtype, length);
     }
-    with_lane(dtype(), [&]<class T>(T) { out.write(out_first + done, length, registers.of<T>(steps - 1)); });
+    with_lane(dtype(),
+              [&]<class T>(T) { out.write(out_first + done, length, registers.of<T>(instructions - 1)); });
   }
 }
 

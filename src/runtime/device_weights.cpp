@@ -15,14 +15,14 @@ struct Stretch {
 
 }  // namespace
 
-DeviceWeights::DeviceWeights(const Program& program, bool poison)
-    : program_(program),
-      memory_(program.device->allocate(program.plan.persistent_bytes)),
-      stream_(program.device->create_stream()),
+DeviceWeights::DeviceWeights(const LoadedPlan& loaded, bool poison)
+    : loaded_(loaded),
+      memory_(loaded.device->allocate(loaded.plan.persistent_bytes)),
+      stream_(loaded.device->create_stream()),
       poison_(poison) {
   if (!poison) return;
-  program.device->fill(memory_.address, 0xFF, program.plan.persistent_bytes, stream_.get());
-  program.device->synchronize(stream_.get());
+  loaded.device->fill(memory_.address, 0xFF, loaded.plan.persistent_bytes, stream_.get());
+  loaded.device->synchronize(stream_.get());
 }
 
 void DeviceWeights::add_reader(Arena& arena) {
@@ -54,9 +54,9 @@ DeviceWeights::Stopped DeviceWeights::stop_readers() {
 void DeviceWeights::update(const std::vector<WeightValue>& values, const std::vector<bool>& changed) {
   const gpu::TraceRange range("set_weights");
   if (!is_whole_) {
-    update_in_place(Preparation::everything(program_.plan), values);
+    update_in_place(Preparation::everything(loaded_.plan), values);
   } else {
-    const Preparation work = Preparation::after_change(program_.plan, changed);
+    const Preparation work = Preparation::after_change(loaded_.plan, changed);
     try {
       update_aside(work, values);
     } catch (const gpu::OutOfMemory&) {
@@ -67,8 +67,8 @@ void DeviceWeights::update(const std::vector<WeightValue>& values, const std::ve
 }
 
 void DeviceWeights::update_aside(const Preparation& work, const std::vector<WeightValue>& values) {
-  const plan::Plan& plan = program_.plan;
-  gpu::Device& device = *program_.device;
+  const plan::Plan& plan = loaded_.plan;
+  gpu::Device& device = *loaded_.device;
   const std::vector<int> written = work.written_buffers(plan);
   std::vector<Stretch> stretches;
   std::vector<int64_t> places;  // in the second block
@@ -85,12 +85,12 @@ void DeviceWeights::update_aside(const Preparation& work, const std::vector<Weig
 
   const gpu::Memory second = device.allocate(total);
   const gpu::Drain drain(device, stream_.get());
-  std::vector<gpu::Address> buffers = program_.place_buffers(0, memory_.address);
+  std::vector<gpu::Address> buffers = loaded_.place_buffers(0, memory_.address);
   for (size_t i = 0; i < written.size(); ++i) buffers[written[i]] = second.address + places[i];
   // A launch may write only a part of a buffer.
   for (const auto& [offset, aside, bytes] : stretches)
     device.copy(second.address + aside, memory_.address + offset, bytes, stream_.get());
-  prepare(program_, work, values, std::move(buffers), stream_.get(), poison_);
+  prepare(loaded_, work, values, std::move(buffers), stream_.get(), poison_);
 
   const auto locks = stop_readers();
   is_whole_ = false;
@@ -104,7 +104,7 @@ void DeviceWeights::update_aside(const Preparation& work, const std::vector<Weig
 void DeviceWeights::update_in_place(const Preparation& work, const std::vector<WeightValue>& values) {
   const auto locks = stop_readers();
   const auto write = [&](const std::vector<WeightValue>& chosen) {
-    prepare(program_, work, chosen, program_.place_buffers(0, memory_.address), stream_.get(), poison_);
+    prepare(loaded_, work, chosen, loaded_.place_buffers(0, memory_.address), stream_.get(), poison_);
     is_whole_ = true;
   };
   const bool was_whole = std::exchange(is_whole_, false);

@@ -13,7 +13,7 @@ namespace ingot::runtime {
 // two runs.
 class DeviceWeights {
  public:
-  DeviceWeights(const Program& program, bool poison);
+  DeviceWeights(const LoadedPlan& loaded, bool poison);
 
   const gpu::Memory& memory() const { return memory_; }
   void update(const std::vector<WeightValue>& values, const std::vector<bool>& changed);  // as in Executor
@@ -35,7 +35,7 @@ class DeviceWeights {
   void update_aside(const Preparation& work, const std::vector<WeightValue>& values);
   void update_in_place(const Preparation& work, const std::vector<WeightValue>& values);
 
-  const Program& program_;
+  const LoadedPlan& loaded_;
   gpu::Memory memory_;
   gpu::OwnStream stream_;  // not the default one, on which runs may be waiting
   bool poison_;

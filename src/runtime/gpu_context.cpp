@@ -18,17 +18,17 @@ bool any_on_host(std::span<const TensorView> tensors) {
 
 }  // namespace
 
-GpuContext::GpuContext(const Program& program, DeviceWeights& weights, std::shared_ptr<Arena> arena,
+GpuContext::GpuContext(const LoadedPlan& loaded, DeviceWeights& weights, std::shared_ptr<Arena> arena,
                        bool poison)
-    : program_(program),
-      device_(*program.device),
+    : loaded_(loaded),
+      device_(*loaded.device),
       poison_(poison),
       weights_(weights),
       arena_(std::move(arena)),
       fault_(device_),
-      staging_(program),
-      binder_(device_, program.sizes),
-      schedules_(program) {
+      staging_(loaded),
+      binder_(device_, loaded.sizes),
+      graphs_(loaded) {
   std::unique_lock lock(arena_->mutex);
   reserve_arena();
   lock.unlock();
@@ -36,9 +36,9 @@ GpuContext::GpuContext(const Program& program, DeviceWeights& weights, std::shar
 }
 
 void GpuContext::reserve_arena() {
-  const gpu::Address address = arena_->reserve(program_.plan.arena_bytes);
+  const gpu::Address address = arena_->reserve(loaded_.plan.arena_bytes);
   if (address == arena_address_) return;
-  schedules_.clear();
+  graphs_.clear();
   arena_address_ = address;
   bindings_ = in_arena();
 }
@@ -57,8 +57,8 @@ GpuContext::~GpuContext() {
 }
 
 gpu::Bindings GpuContext::in_arena() const {
-  const plan::Plan& plan = program_.plan;
-  gpu::Bindings bindings{program_.place_buffers(arena_address_, weights_.memory().address), fault_.address(),
+  const plan::Plan& plan = loaded_.plan;
+  gpu::Bindings bindings{loaded_.place_buffers(arena_address_, weights_.memory().address), fault_.address(),
                          std::vector<int64_t>(plan.buffers.size())};
   // A tensor map needs some address, and each call replaces it.
   for (const plan::Port& port : plan.inputs) {
@@ -70,10 +70,10 @@ gpu::Bindings GpuContext::in_arena() const {
 
 // Kernels work on the caller's own tensors where they can.
 void GpuContext::lend(const Call& call, const std::vector<bool>& lendable) {
-  const plan::Plan& plan = program_.plan;
+  const plan::Plan& plan = loaded_.plan;
   const auto place = [&](const TensorView& tensor, const plan::Port& port, bool may_lend) {
     const plan::Buffer& buffer = plan.buffers[port.buffer];
-    const int64_t bytes = bindings_.lent[port.buffer] = may_lend ? usable_bytes(program_, tensor, port) : 0;
+    const int64_t bytes = bindings_.lent[port.buffer] = may_lend ? usable_bytes(loaded_, tensor, port) : 0;
     bindings_.buffers[port.buffer] = bytes > 0 ? std::bit_cast<gpu::Address>(tensor.data)
                                      : buffer.storage == plan::Storage::Caller
                                          ? staging_.address_of(port.buffer)
@@ -91,32 +91,32 @@ void GpuContext::lend(const Call& call, const std::vector<bool>& lendable) {
 size_t GpuContext::launch_directly(const Call& call) {
   binder_.sizes.set_symbols(call.symbols);
   if (device_.traits.is_emulated) {
-    const std::vector<gpu::BoundLaunch> launches = program_.bind_run(binder_, bindings_);
+    const std::vector<gpu::BoundLaunch> launches = loaded_.bind_run(binder_, bindings_);
     device_.replay(device_.build(launches), call.stream);
     return launches.size();
   }
   size_t count = 0;
-  program_.for_each_active(binder_, [&](size_t index) {
-    program_.bind(index, binder_, bindings_, bound_);
+  loaded_.for_each_active(binder_, [&](size_t index) {
+    loaded_.bind(index, binder_, bindings_, bound_);
     // The caller's last kernel may be writing a parameter. A graph starts after it anyway.
-    if (count == 0 && program_.has_parameters) bound_.is_dependent = false;
+    if (count == 0 && loaded_.has_parameters) bound_.is_dependent = false;
     device_.launch(bound_, call.stream);
     ++count;
   });
   return count;
 }
 
-size_t GpuContext::enqueue(const Call& call, Schedule* schedule) {
-  lend(call, schedule != nullptr ? schedule->lendable() : program_.lendable);
+size_t GpuContext::enqueue(const Call& call, LaunchGraph* graph) {
+  lend(call, graph != nullptr ? graph->lendable() : loaded_.lendable);
   if (poison_) {
-    device_.fill(arena_address_, 0xFF, program_.plan.arena_bytes, call.stream);
-    for (const plan::Port& port : program_.plan.outputs)
+    device_.fill(arena_address_, 0xFF, loaded_.plan.arena_bytes, call.stream);
+    for (const plan::Port& port : loaded_.plan.outputs)
       device_.fill(bindings_.buffers[port.buffer], 0xFF, bindings_.lent[port.buffer], call.stream);
   }
-  copy_inputs(program_, call, bindings_);
-  if (schedule != nullptr) schedule->launch(binder_, bindings_, call.stream);
-  const size_t direct = schedule != nullptr ? 0 : launch_directly(call);
-  copy_outputs(program_, call, bindings_);
+  copy_inputs(loaded_, call, bindings_);
+  if (graph != nullptr) graph->launch(binder_, bindings_, call.stream);
+  const size_t direct = graph != nullptr ? 0 : launch_directly(call);
+  copy_outputs(loaded_, call, bindings_);
   return direct;
 }
 
@@ -133,29 +133,29 @@ void GpuContext::run(const Call& call) {
 
   // A call that will wait anyway waits first too, so that it is not blamed for an earlier call's fault.
   if (touches_host || fault_.is_set()) report_earlier_faults();
-  Schedule* schedule = schedules_.find(call.symbols);
+  LaunchGraph* graph = graphs_.find(call.symbols);
   size_t direct = 0;
   device_.batch([&] {
     arena_->begin_turn(call.stream);
     try {
-      direct = enqueue(call, schedule);
+      direct = enqueue(call, graph);
     } catch (...) {
       arena_->end_turn(call.stream);  // what was enqueued still uses the arena
       throw;
     }
     arena_->end_turn(call.stream);
   });
-  if (gains_from_graph(program_.plan, direct)) schedules_.note_miss(call.symbols, [&] { return in_arena(); });
+  if (gains_from_graph(loaded_.plan, direct)) graphs_.note_miss(call.symbols, [&] { return in_arena(); });
   if (touches_host) {
     arena_->wait();
-    fault_.report(program_.plan, ErrorKind::Input, "");
+    fault_.report(loaded_.plan, ErrorKind::Input, "");
   }
 }
 
 // A capture admits neither a graph launch nor a wait for an event from outside it.
 void GpuContext::run_in_capture(const Call& call) {
   enqueue(call, nullptr);
-  gpu::Resources used = program_.functions;
+  gpu::Resources used = loaded_.functions;
   used.insert(used.end(), {weights_.memory().owner, arena_->memory().owner, fault_.memory().owner});
   staging_.add_to(used);
   device_.keep_for_capture(call.stream, std::move(used));
@@ -166,14 +166,14 @@ std::vector<Timing> GpuContext::profile(const Call& call) {
   reserve_arena();
   report_earlier_faults();
   const gpu::Drain drain(device_, call.stream);
-  if (poison_) device_.fill(arena_address_, 0xFF, program_.plan.arena_bytes, call.stream);
+  if (poison_) device_.fill(arena_address_, 0xFF, loaded_.plan.arena_bytes, call.stream);
   gpu::Bindings bindings = in_arena();
-  for (const plan::Port& port : program_.plan.inputs) {
-    if (program_.plan.buffers[port.buffer].storage == plan::Storage::Caller)
+  for (const plan::Port& port : loaded_.plan.inputs) {
+    if (loaded_.plan.buffers[port.buffer].storage == plan::Storage::Caller)
       bindings.buffers[port.buffer] = staging_.address_of(port.buffer);
   }
-  std::vector<Timing> timings = time_launches(program_, call, bindings);
-  fault_.report(program_.plan, ErrorKind::Input, "");
+  std::vector<Timing> timings = time_launches(loaded_, call, bindings);
+  fault_.report(loaded_.plan, ErrorKind::Input, "");
   return timings;
 }
 
@@ -184,7 +184,7 @@ void GpuContext::synchronize() {
 
 void GpuContext::report_earlier_faults() {
   arena_->wait();
-  fault_.report(program_.plan, ErrorKind::Input, "in an earlier call: ");
+  fault_.report(loaded_.plan, ErrorKind::Input, "in an earlier call: ");
 }
 
 }  // namespace ingot::runtime

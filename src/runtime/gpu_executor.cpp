@@ -7,18 +7,18 @@ namespace {
 class GpuExecutor final : public Executor {
  public:
   GpuExecutor(const plan::Plan& plan, std::shared_ptr<gpu::Device> device, bool poison)
-      : program_(plan, std::move(device)), weights_(program_, poison), poison_(poison) {}
+      : loaded_(plan, std::move(device)), weights_(loaded_, poison), poison_(poison) {}
 
   void set_weights(const std::vector<WeightValue>& values, const std::vector<bool>& changed) override {
     weights_.update(values, changed);
   }
 
   std::unique_ptr<Context> new_context(std::shared_ptr<Arena> arena) override {
-    return std::make_unique<GpuContext>(program_, weights_, std::move(arena), poison_);
+    return std::make_unique<GpuContext>(loaded_, weights_, std::move(arena), poison_);
   }
 
  private:
-  Program program_;
+  LoadedPlan loaded_;
   DeviceWeights weights_;
   bool poison_;
 };

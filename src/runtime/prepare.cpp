@@ -10,11 +10,11 @@ bool any_marked(const std::vector<int>& buffers, const std::vector<bool>& marks)
   return std::any_of(buffers.begin(), buffers.end(), [&](int buffer) { return marks[buffer]; });
 }
 
-void enqueue_preparation(const Program& program, const Preparation& work,
+void enqueue_preparation(const LoadedPlan& loaded, const Preparation& work,
                          const std::vector<WeightValue>& values, const gpu::Bindings& bindings,
                          gpu::Stream stream) {
-  const plan::Plan& plan = program.plan;
-  gpu::Device& device = *program.device;
+  const plan::Plan& plan = loaded.plan;
+  gpu::Device& device = *loaded.device;
   const auto upload = [&](int buffer, const WeightValue& value) {
     value.copy_to(device, bindings.buffers[buffer], stream);
   };
@@ -35,7 +35,7 @@ void enqueue_preparation(const Program& program, const Preparation& work,
     for (const int buffer : launch.reads) {
       if (const WeightValue* value = std::exchange(awaited[buffer], nullptr)) upload(buffer, *value);
     }
-    device.launch(program.bind(launch, bindings), stream);
+    device.launch(loaded.bind(launch, bindings), stream);
   }
 }
 
@@ -83,10 +83,10 @@ std::vector<int> Preparation::written_buffers(const plan::Plan& plan) const {
   return written;
 }
 
-void prepare(const Program& program, const Preparation& work, const std::vector<WeightValue>& values,
+void prepare(const LoadedPlan& loaded, const Preparation& work, const std::vector<WeightValue>& values,
              std::vector<gpu::Address> buffers, gpu::Stream stream, bool poison) {
-  const plan::Plan& plan = program.plan;
-  gpu::Device& device = *program.device;
+  const plan::Plan& plan = loaded.plan;
+  gpu::Device& device = *loaded.device;
   FaultWord fault(device);
   gpu::Memory scratch;
   const gpu::Drain drain(device, stream);
@@ -98,7 +98,7 @@ void prepare(const Program& program, const Preparation& work, const std::vector<
     if (plan.buffers[i].storage == plan::Storage::Scratch)
       buffers[i] = scratch.address + plan.buffers[i].offset;
   }
-  enqueue_preparation(program, work, values, {std::move(buffers), fault.address()}, stream);
+  enqueue_preparation(loaded, work, values, {std::move(buffers), fault.address()}, stream);
   device.synchronize(stream);
   fault.report(plan, ErrorKind::Weight, "while preparing the weights: ");
 }

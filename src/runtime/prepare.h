@@ -1,7 +1,7 @@
 // Turns weights as the checkpoint has them into weights as the run reads them.
 #pragma once
 
-#include "runtime/program.h"
+#include "runtime/loaded_plan.h"
 #include "runtime/weight_value.h"
 
 namespace ingot::runtime {
@@ -18,7 +18,7 @@ struct Preparation {
 };
 
 // `buffers` has the address of each Persistent buffer. It waits for its work, even if it throws.
-void prepare(const Program& program, const Preparation& work, const std::vector<WeightValue>& values,
+void prepare(const LoadedPlan& loaded, const Preparation& work, const std::vector<WeightValue>& values,
              std::vector<gpu::Address> buffers, gpu::Stream stream, bool poison);
 
 }  // namespace ingot::runtime

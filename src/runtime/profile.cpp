@@ -33,20 +33,20 @@ struct Cutting {
 
 }  // namespace
 
-std::vector<Timing> time_launches(const Program& program, const Call& call, const gpu::Bindings& bindings) {
-  gpu::Device& device = *program.device;
-  gpu::Binder binder(device, program.sizes);
+std::vector<Timing> time_launches(const LoadedPlan& loaded, const Call& call, const gpu::Bindings& bindings) {
+  gpu::Device& device = *loaded.device;
+  gpu::Binder binder(device, loaded.sizes);
   binder.sizes.set_symbols(call.symbols);
-  const std::vector<gpu::BoundLaunch> bound = program.bind_run(binder, bindings);
+  const std::vector<gpu::BoundLaunch> bound = loaded.bind_run(binder, bindings);
   const std::span launches(bound);
   std::vector<Timing> timings;
-  program.for_each_active(binder, [&](size_t index) { timings.push_back({static_cast<int>(index)}); });
+  loaded.for_each_active(binder, [&](size_t index) { timings.push_back({static_cast<int>(index)}); });
 
   const gpu::Executable whole = device.build(bound);
   const auto take = [&](Cutting& cutting) {
-    copy_inputs(program, call, bindings);
+    copy_inputs(loaded, call, bindings);
     device.replay(whole, call.stream);  // keeps the device busy while the host enqueues the pieces
-    copy_inputs(program, call, bindings);
+    copy_inputs(loaded, call, bindings);
     const std::vector<double> seconds = device.time(cutting.graphs, call.stream);
     for (size_t i = 0; i < seconds.size(); ++i) cutting.takes[i].push_back(seconds[i]);
     return std::accumulate(seconds.begin(), seconds.end(), 0.0);

@@ -1,7 +1,7 @@
 #pragma once
 
 #include "gpu/captured.h"
-#include "runtime/program.h"
+#include "runtime/loaded_plan.h"
 
 namespace ingot::runtime {
 
@@ -9,11 +9,11 @@ namespace ingot::runtime {
 // caller's tensor in place.
 class Staging {
  public:
-  explicit Staging(const Program& program) : program_(program) {}
+  explicit Staging(const LoadedPlan& loaded) : loaded_(loaded) {}
 
   gpu::Address address_of(int buffer) {
     gpu::Memory& memory = memory_[buffer];
-    if (!memory.owner) memory = program_.device->allocate(program_.plan.buffers[buffer].bytes);
+    if (!memory.owner) memory = loaded_.device->allocate(loaded_.plan.buffers[buffer].bytes);
     return memory.address;
   }
 
@@ -22,7 +22,7 @@ class Staging {
   }
 
  private:
-  const Program& program_;
+  const LoadedPlan& loaded_;
   std::map<int, gpu::Memory> memory_;
 };
 

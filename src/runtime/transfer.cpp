@@ -12,9 +12,9 @@ namespace {
 
 gpu::Address address_of(const TensorView& tensor) { return std::bit_cast<gpu::Address>(tensor.data); }
 
-int64_t checked_bytes(const Program& program, const TensorView& tensor, const plan::Port& port) {
+int64_t checked_bytes(const LoadedPlan& loaded, const TensorView& tensor, const plan::Port& port) {
   const int64_t bytes = bytes_for(tensor.dtype, count_elements(tensor.shape));
-  if (bytes > program.plan.buffers[port.buffer].bytes) {
+  if (bytes > loaded.plan.buffers[port.buffer].bytes) {
     fail(ErrorKind::Internal, "'{}' of shape {} does not fit its buffer", port.name, tensor.shape);
   }
   return bytes;
@@ -35,11 +35,11 @@ gpu::Extent extent_of(const TensorView& tensor, bool written) {
   return {address_of(tensor) + first * bytes, (last - first + 1) * bytes, written};
 }
 
-void copy_on_device(const Program& program, const TensorView& from, const TensorView& to,
+void copy_on_device(const LoadedPlan& loaded, const TensorView& from, const TensorView& to,
                     const plan::Port& port, gpu::Stream stream) {
   constexpr int kRank = plan::StridedCopy::kMaxRank;
   const CopyAxes axes = copy_axes(from, to);
-  const int kernel = program.plan.strided_copy;
+  const int kernel = loaded.plan.strided_copy;
   const bool aligned = (address_of(from) | address_of(to)) % size_of(from.dtype) == 0;
   if (kernel < 0 || !aligned || std::ssize(axes.sizes) > kRank) {
     fail(ErrorKind::Input, "'{}' is strided and {}; make it contiguous", port.name,
@@ -53,26 +53,26 @@ void copy_on_device(const Program& program, const TensorView& from, const Tensor
   std::copy_backward(axes.destination_strides.begin(), axes.destination_strides.end(),
                      copy.destination_strides.end());
 
-  const int64_t threads = program.plan.kernels[kernel].threads;
+  const int64_t threads = loaded.plan.kernels[kernel].threads;
   const int64_t blocks =
-      std::min<int64_t>((copy.elements + threads - 1) / threads, program.device->multiprocessors() * 32L);
-  gpu::BoundLaunch launch{program.functions[kernel], {static_cast<uint32_t>(blocks), 1, 1}};
+      std::min<int64_t>((copy.elements + threads - 1) / threads, loaded.device->multiprocessors() * 32L);
+  gpu::BoundLaunch launch{loaded.functions[kernel], {static_cast<uint32_t>(blocks), 1, 1}};
   launch.arguments.resize(sizeof(copy));
   std::memcpy(launch.arguments.data(), &copy, sizeof(copy));
   launch.extents = {extent_of(to, true), extent_of(from, false)};
-  program.device->launch(launch, stream);
+  loaded.device->launch(launch, stream);
 }
 
-void copy_in(const Program& program, const TensorView& tensor, const plan::Port& port, gpu::Address address,
+void copy_in(const LoadedPlan& loaded, const TensorView& tensor, const plan::Port& port, gpu::Address address,
              gpu::Stream stream) {
-  gpu::Device& device = *program.device;
-  const int64_t bytes = checked_bytes(program, tensor, port);
+  gpu::Device& device = *loaded.device;
+  const int64_t bytes = checked_bytes(loaded, tensor, port);
   if (bytes == 0) return;
   const bool dense = is_dense(tensor, port.order), addressable = tensor.device == device.ordinal();
   if (addressable && dense) {
     device.copy(address, address_of(tensor), bytes, stream);
   } else if (addressable) {
-    copy_on_device(program, tensor, as_port(tensor, port, std::bit_cast<void*>(address)), port, stream);
+    copy_on_device(loaded, tensor, as_port(tensor, port, std::bit_cast<void*>(address)), port, stream);
   } else if (dense) {
     device.upload(address, tensor.data, bytes, stream);
   } else {
@@ -83,16 +83,16 @@ void copy_in(const Program& program, const TensorView& tensor, const plan::Port&
   }
 }
 
-void copy_out(const Program& program, const TensorView& tensor, const plan::Port& port, gpu::Address address,
-              gpu::Stream stream) {
-  gpu::Device& device = *program.device;
-  const int64_t bytes = checked_bytes(program, tensor, port);
+void copy_out(const LoadedPlan& loaded, const TensorView& tensor, const plan::Port& port,
+              gpu::Address address, gpu::Stream stream) {
+  gpu::Device& device = *loaded.device;
+  const int64_t bytes = checked_bytes(loaded, tensor, port);
   if (bytes == 0) return;
   const bool dense = is_dense(tensor, port.order), addressable = tensor.device == device.ordinal();
   if (addressable && dense) {
     device.copy(address_of(tensor), address, bytes, stream);
   } else if (addressable) {
-    copy_on_device(program, as_port(tensor, port, std::bit_cast<void*>(address)), tensor, port, stream);
+    copy_on_device(loaded, as_port(tensor, port, std::bit_cast<void*>(address)), tensor, port, stream);
   } else if (dense) {
     device.download(tensor.data, address, bytes, stream);
   } else {
@@ -103,21 +103,21 @@ void copy_out(const Program& program, const TensorView& tensor, const plan::Port
 }
 
 template <class CopyOne>
-void copy_ports(const Program& program, std::span<const TensorView> tensors,
+void copy_ports(const LoadedPlan& loaded, std::span<const TensorView> tensors,
                 const std::vector<plan::Port>& ports, const gpu::Bindings& bindings, gpu::Stream stream,
                 CopyOne copy_one) {
   for (size_t i = 0; i < tensors.size(); ++i) {
     const int buffer = ports[i].buffer;
-    if (!bindings.is_lent(buffer)) copy_one(program, tensors[i], ports[i], bindings.buffers[buffer], stream);
+    if (!bindings.is_lent(buffer)) copy_one(loaded, tensors[i], ports[i], bindings.buffers[buffer], stream);
   }
 }
 
 }  // namespace
 
-int64_t usable_bytes(const Program& program, const TensorView& tensor, const plan::Port& port) {
-  const bool usable = tensor.device == program.device->ordinal() && address_of(tensor) % 16 == 0 &&
+int64_t usable_bytes(const LoadedPlan& loaded, const TensorView& tensor, const plan::Port& port) {
+  const bool usable = tensor.device == loaded.device->ordinal() && address_of(tensor) % 16 == 0 &&
                       is_dense(tensor, port.order);
-  return usable ? checked_bytes(program, tensor, port) : 0;
+  return usable ? checked_bytes(loaded, tensor, port) : 0;
 }
 
 bool shares_memory(const Call& call, const TensorView& tensor) {
@@ -132,12 +132,12 @@ bool shares_memory(const Call& call, const TensorView& tensor) {
          std::any_of(call.outputs.begin(), call.outputs.end(), meets);
 }
 
-void copy_inputs(const Program& program, const Call& call, const gpu::Bindings& bindings) {
-  copy_ports(program, call.inputs, program.plan.inputs, bindings, call.stream, copy_in);
+void copy_inputs(const LoadedPlan& loaded, const Call& call, const gpu::Bindings& bindings) {
+  copy_ports(loaded, call.inputs, loaded.plan.inputs, bindings, call.stream, copy_in);
 }
 
-void copy_outputs(const Program& program, const Call& call, const gpu::Bindings& bindings) {
-  copy_ports(program, call.outputs, program.plan.outputs, bindings, call.stream, copy_out);
+void copy_outputs(const LoadedPlan& loaded, const Call& call, const gpu::Bindings& bindings) {
+  copy_ports(loaded, call.outputs, loaded.plan.outputs, bindings, call.stream, copy_out);
 }
 
 }  // namespace ingot::runtime

@@ -26,7 +26,7 @@ std::string spine(const Value& y) {
   for (ir::Value node = y.ir(); !node->inputs.empty(); node = node->inputs[0]) {
     const auto* pointwise = node->as<ir::op::Pointwise>();
     const std::string name =
-        pointwise != nullptr ? to_string(pointwise->expr.steps.back().fn) : ir::name_of(node->op);
+        pointwise != nullptr ? to_string(pointwise->expr.instructions.back().fn) : ir::name_of(node->op);
     names.insert(0, names.empty() ? name : name + " ");
   }
   return names;

@@ -1,7 +1,7 @@
 // Each test runs a small correct kernel, then plants one fault in it.
 #include <cstring>
 
-#include "codegen/headers.h"
+#include "codegen/render/headers.h"
 #include "device_testing.h"
 #include "gpu/binder.h"
 #include "gpu/gpus.h"

@@ -63,12 +63,12 @@ void apply_in_epilogue(Product& product, std::optional<size_t> operand,
   const auto apply = [&](Fn fn, int a, int b) { return expr.apply(fn, DType::F32, {a, b}); };
 
   std::vector<int> moved;
-  for (ir::Step step : given.steps) {
-    for (int& argument : step.arguments) argument = moved[argument];
-    expr.steps.push_back(step);
-    int value = static_cast<int>(expr.steps.size()) - 1;
+  for (ir::Instruction instruction : given.instructions) {
+    for (int& argument : instruction.arguments) argument = moved[argument];
+    expr.instructions.push_back(instruction);
+    int value = static_cast<int>(expr.instructions.size()) - 1;
     const auto is_operand = [&](size_t i) {
-      return step.fn == Fn::Operand && step.operand == static_cast<int>(i);
+      return instruction.fn == Fn::Operand && instruction.operand == static_cast<int>(i);
     };
     const bool is_gate = product.gate && is_operand(product.gate->operand + 1);
     if (operand ? is_operand(*operand + 1) : is_operand(0) || is_gate) {

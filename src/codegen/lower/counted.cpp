@@ -25,7 +25,7 @@ void clear_past_count(ir::Node& node, const ir::Node& old, const Symbol& symbol,
   ir::Expr& expr = pointwise != nullptr ? pointwise->expr : node.epilogue.expr;
   std::vector<ir::Value>& operands = pointwise != nullptr ? node.inputs : node.epilogue.operands;
   if (expr.empty()) expr.operand(0, node.dtype);
-  const int value = static_cast<int>(expr.steps.size()) - 1;
+  const int value = static_cast<int>(expr.instructions.size()) - 1;
   const auto read = [&](const ir::Value& x) {
     operands.push_back(ir::broadcast(x, node.shape));
     return expr.operand(static_cast<int>(operands.size()) - (pointwise != nullptr ? 1 : 0), x->dtype);

@@ -38,8 +38,9 @@ std::string describe(const ir::Node& node) {
   } else if (pointwise == nullptr) {
     parts.push_back(ir::name_of(node.op));
   }
-  for (const ir::Step& step : (pointwise != nullptr ? pointwise->expr : node.epilogue.expr).steps) {
-    if (!step.arguments.empty()) parts.push_back(to_string(step.fn));
+  for (const ir::Instruction& instruction :
+       (pointwise != nullptr ? pointwise->expr : node.epilogue.expr).instructions) {
+    if (!instruction.arguments.empty()) parts.push_back(to_string(instruction.fn));
   }
   const bool has_two = node.is<op::MatMul>() || node.is<op::Convolution>() || node.is<op::Attention>();
   const Shape& first = pointwise != nullptr || node.inputs.empty() ? node.shape : node.inputs[0]->shape;

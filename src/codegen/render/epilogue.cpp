@@ -10,13 +10,13 @@ using ir::Fn;
 
 namespace {
 
-std::string render_scalar(Writer& writer, const ir::Step& step) {
-  const auto* size = std::get_if<Size>(&step.scalar);
-  if (size == nullptr) return literal(std::get<double>(step.scalar), step.dtype);
-  if (size->is_constant() && is_float(step.dtype))
-    return literal(static_cast<double>(size->constant()), step.dtype);
+std::string render_scalar(Writer& writer, const ir::Instruction& instruction) {
+  const auto* size = std::get_if<Size>(&instruction.scalar);
+  if (size == nullptr) return literal(std::get<double>(instruction.scalar), instruction.dtype);
+  if (size->is_constant() && is_float(instruction.dtype))
+    return literal(static_cast<double>(size->constant()), instruction.dtype);
   const std::string value = *size == INT64_MIN ? "0x8000000000000000" : to_string(*size);
-  return formatted("static_cast<{}>({})", computed_type(step.dtype),
+  return formatted("static_cast<{}>({})", computed_type(instruction.dtype),
                    size->is_constant() ? value : writer.integer(*size));
 }
 
@@ -55,24 +55,25 @@ std::string function_of(Fn fn, bool quick) {
   }
 }
 
-std::string render_function(const ir::Step& step, const Names& x, bool quick) {
-  const std::string type = computed_type(step.dtype);
-  if (step.fn == Fn::Cast) return formatted("widen(convert<{}>({}))", stored_type(step.dtype), x[0]);
-  if (step.fn == Fn::Custom) {
+std::string render_function(const ir::Instruction& instruction, const Names& x, bool quick) {
+  const std::string type = computed_type(instruction.dtype);
+  if (instruction.fn == Fn::Cast)
+    return formatted("widen(convert<{}>({}))", stored_type(instruction.dtype), x[0]);
+  if (instruction.fn == Fn::Custom) {
     Names parameters;
     for (size_t i = 0; i < x.size(); ++i) parameters.push_back(formatted("const auto x{}", i));
     // The line break keeps a comment in the code from hiding what follows it.
-    return formatted("convert<{}>([]({}) {{ return ({}\n); }}({}))", type, join(parameters, ", "), step.code,
-                     join(x, ", "));
+    return formatted("convert<{}>([]({}) {{ return ({}\n); }}({}))", type, join(parameters, ", "),
+                     instruction.code, join(x, ", "));
   }
-  if (step.fn == Fn::Select) return formatted("{} ? {} : {}", x[0], x[1], x[2]);
-  if (step.fn == Fn::Not) return (is_integer(step.dtype) ? "~" : "!") + x[0];
-  if (step.fn >= Fn::Floor && step.fn <= Fn::Trunc && !is_float(step.dtype)) return x[0];
+  if (instruction.fn == Fn::Select) return formatted("{} ? {} : {}", x[0], x[1], x[2]);
+  if (instruction.fn == Fn::Not) return (is_integer(instruction.dtype) ? "~" : "!") + x[0];
+  if (instruction.fn >= Fn::Floor && instruction.fn <= Fn::Trunc && !is_float(instruction.dtype)) return x[0];
   // Unsigned, so that integers wrap.
-  const std::string left = is_integer(step.dtype) ? formatted("static_cast<u64>({})", x[0]) : x[0];
-  if (step.fn == Fn::Neg) return "-" + left;
-  if (const char* symbol = operator_of(step.fn)) return formatted("{} {} {}", left, symbol, x[1]);
-  return formatted("{}({})", function_of(step.fn, quick && type == "float"), join(x, ", "));
+  const std::string left = is_integer(instruction.dtype) ? formatted("static_cast<u64>({})", x[0]) : x[0];
+  if (instruction.fn == Fn::Neg) return "-" + left;
+  if (const char* symbol = operator_of(instruction.fn)) return formatted("{} {} {}", left, symbol, x[1]);
+  return formatted("{}({})", function_of(instruction.fn, quick && type == "float"), join(x, ", "));
 }
 
 }  // namespace
@@ -80,25 +81,27 @@ std::string render_function(const ir::Step& step, const Names& x, bool quick) {
 Names render_expr(Writer& writer, const ir::Expr& expr, const Names& operands, DType result) {
   // Rounding to an integer could turn a small error into a large one.
   const bool quick =
-      is_half(result) && std::none_of(expr.steps.begin(), expr.steps.end(), [](const ir::Step& step) {
-        return step.fn >= Fn::Floor && step.fn <= Fn::Trunc;
-      });
+      is_half(result) && std::none_of(expr.instructions.begin(), expr.instructions.end(),
+                                      [](const ir::Instruction& instruction) {
+                                        return instruction.fn >= Fn::Floor && instruction.fn <= Fn::Trunc;
+                                      });
   Names statements;
-  for (const ir::Step& step : expr.steps) {
+  for (const ir::Instruction& instruction : expr.instructions) {
     Names arguments;
-    for (const int argument : step.arguments) arguments.push_back(formatted("v{}", argument));
+    for (const int argument : instruction.arguments) arguments.push_back(formatted("v{}", argument));
     std::string value;
-    if (step.fn == Fn::Operand) {
-      value = operands[step.operand];
-    } else if (step.fn == Fn::Scalar) {
-      value = render_scalar(writer, step);
-    } else if (step.fn == Fn::Cast && step.dtype == result && &step == &expr.steps.back()) {
+    if (instruction.fn == Fn::Operand) {
+      value = operands[instruction.operand];
+    } else if (instruction.fn == Fn::Scalar) {
+      value = render_scalar(writer, instruction);
+    } else if (instruction.fn == Fn::Cast && instruction.dtype == result &&
+               &instruction == &expr.instructions.back()) {
       value = formatted("convert<{}>({})", computed_type(result), arguments[0]);  // the store rounds
     } else {
-      value = render_function(step, arguments, quick);
+      value = render_function(instruction, arguments, quick);
     }
     statements.push_back(
-        formatted("const {} v{} = {};", computed_type(step.dtype), statements.size(), value));
+        formatted("const {} v{} = {};", computed_type(instruction.dtype), statements.size(), value));
   }
   statements.push_back(formatted("return v{};", statements.size() - 1));
   return statements;

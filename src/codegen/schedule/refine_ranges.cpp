@@ -10,7 +10,7 @@
 namespace ingot::codegen {
 namespace {
 
-constexpr double kToleratedLoss = 1.07;  // each cut costs a race and a kernel
+constexpr double kToleratedLoss = 1.07;  // each cut costs more timing and a kernel
 
 // The next place for a cut. A doubling has eight, at least the lowest tile apart.
 int64_t limit_below(int64_t rows) {

@@ -46,10 +46,12 @@ Footprint& Footprint::count(const std::optional<Live>& rows) {
 }
 
 Footprint& Footprint::evaluate(const ir::Expr& expr) {
-  for (const ir::Step& step : expr.steps) {
-    has_users_code = has_users_code || step.fn == ir::Fn::Custom;
+  for (const ir::Instruction& instruction : expr.instructions) {
+    has_users_code = has_users_code || instruction.fn == ir::Fn::Custom;
     integers +=
-        std::holds_alternative<Size>(step.scalar) && !std::get<Size>(step.scalar).is_constant() ? 1 : 0;
+        std::holds_alternative<Size>(instruction.scalar) && !std::get<Size>(instruction.scalar).is_constant()
+            ? 1
+            : 0;
   }
   return *this;
 }

@@ -42,7 +42,7 @@ Value custom_pointwise(Op op) {
     arguments.push_back(expr.operand(static_cast<int>(arguments.size()), operand->dtype));
     operand = broadcast_to(operand, shape);
   }
-  expr.steps[expr.apply(Fn::Custom, op["dtype"].dtype_or(operands[0]->dtype), arguments)].code =
+  expr.instructions[expr.apply(Fn::Custom, op["dtype"].dtype_or(operands[0]->dtype), arguments)].code =
       op["code"].text();
   return ir::pointwise(std::move(expr), std::move(operands));
 }

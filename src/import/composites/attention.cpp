@@ -64,7 +64,7 @@ ir::Expr score_function(const AttentionOptions& options, const Shape& scores, st
     expr.apply(Fn::Select, dtype,
                {visible, score, expr.scalar(-std::numeric_limits<double>::infinity(), dtype)});
   }
-  return expr.steps.size() > 1 ? expr : ir::Expr{};
+  return expr.instructions.size() > 1 ? expr : ir::Expr{};
 }
 
 Value layout_for(const AttentionOptions& options, const Shape& scores) {

@@ -51,17 +51,17 @@ struct Element {
 
   Result operator()(const ir::op::Pointwise& op) const {
     Elements values;
-    for (const ir::Step& step : op.expr.steps) {
+    for (const ir::Instruction& instruction : op.expr.instructions) {
       Elements arguments;
-      for (const int argument : step.arguments) arguments.push_back(values[argument]);
+      for (const int argument : instruction.arguments) arguments.push_back(values[argument]);
       Result value;
-      if (step.fn == Fn::Operand) {
-        value = (*inputs[step.operand])[index];
-      } else if (step.fn == Fn::Scalar) {
-        const Number scalar = std::visit([](const auto& x) { return Number(x); }, step.scalar);
-        value = compute(Fn::Cast, ir::computed_as(step.dtype), {scalar});
+      if (instruction.fn == Fn::Operand) {
+        value = (*inputs[instruction.operand])[index];
+      } else if (instruction.fn == Fn::Scalar) {
+        const Number scalar = std::visit([](const auto& x) { return Number(x); }, instruction.scalar);
+        value = compute(Fn::Cast, ir::computed_as(instruction.dtype), {scalar});
       } else {
-        value = compute(step.fn, step.dtype, arguments);
+        value = compute(instruction.fn, instruction.dtype, arguments);
       }
       if (!value) return std::nullopt;
       values.push_back(*value);

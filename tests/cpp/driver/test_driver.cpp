@@ -6,7 +6,7 @@
 #include "gpu/gpus.h"
 #include "on_mock.h"
 #include "runtime/engine.h"
-#include "runtime/schedule_cache.h"
+#include "runtime/graph_cache.h"
 
 namespace ingot::testing {
 namespace {
@@ -165,7 +165,7 @@ TEST_F(Driver, RareShapesLeaveNothingBehind) {
 }
 
 TEST_F(Driver, AGraphMakesWayOnlyWhenItHasLongBeenIdle) {
-  constexpr int kMost = runtime::ScheduleCache::kMostGraphs;
+  constexpr int kMost = runtime::GraphCache::kMostGraphs;
   const auto engine = make();
   const int before = mock_cuda.objects;
   for (int n = 1; n <= kMost; ++n) warm_call(*engine, n);

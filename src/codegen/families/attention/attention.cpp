@@ -60,8 +60,8 @@ std::string key_at(const Attention& attention, const SymbolValues& at) {
       "attention {} {} {}x{}x{} size={},{} band={},{} blocks={} score={}{}",
       attention.runs_on_wgmma() ? "wgmma" : to_string(attention.machine.arithmetic_for(attention.dtype())),
       attention.dtype(), work.heads, work.queries, work.keys, attention.head_size().max(),
-      attention.value_size().max(), op.band.before, op.band.after, op.block_size, op.score.steps.size(),
-      op.is_packed() ? " packed" : "");
+      attention.value_size().max(), op.band.before, op.band.after, op.block_size,
+      op.score.instructions.size(), op.is_packed() ? " packed" : "");
 }
 
 }  // namespace

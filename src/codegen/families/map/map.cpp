@@ -72,7 +72,7 @@ Variants lower_map(const Family& family, std::string name, Footprint inputs, con
 }
 
 Variants lower_pointwise(const Epilogue& epilogue) {
-  const std::string name = epilogue.expr.steps.size() == 1 ? "copy" : "pointwise";
+  const std::string name = epilogue.expr.instructions.size() == 1 ? "copy" : "pointwise";
   if (Variants turned = lower_transpose(name, epilogue); !turned.empty()) return turned;
   return lower_map(kMap, name, {}, epilogue, map_lanes(epilogue, product(epilogue.result.layout.shape())),
                    [](Writer& /*writer*/) { return Names{"return splat<lanes>(false);"}; });

@@ -40,9 +40,9 @@ View take_operand(Epilogue& epilogue, int operand) {
   View taken = epilogue.operands[operand];
   epilogue.operands.erase(epilogue.operands.begin() + operand);
   epilogue.value = taken.dtype;
-  for (ir::Step& step : epilogue.expr.steps) {
-    if (step.fn == ir::Fn::Operand && step.operand <= operand)
-      step.operand = step.operand == operand ? 0 : step.operand + 1;
+  for (ir::Instruction& instruction : epilogue.expr.instructions) {
+    if (instruction.fn == ir::Fn::Operand && instruction.operand <= operand)
+      instruction.operand = instruction.operand == operand ? 0 : instruction.operand + 1;
   }
   return taken;
 }

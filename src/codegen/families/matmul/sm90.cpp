@@ -13,10 +13,10 @@ constexpr Family kSm90Matmul{"matmul/sm90.cuh", "matmul", true, Grouping::WgmmaM
 
 int instructions_in(const ir::Expr& expr) {
   int count = 0;
-  for (const ir::Step& step : expr.steps) {
-    const bool is_transcendental = step.fn >= ir::Fn::Exp && step.fn <= ir::Fn::Gelu;
-    if (!step.arguments.empty())
-      count += is_transcendental || step.fn == ir::Fn::Div || step.fn == ir::Fn::Pow ? 8 : 1;
+  for (const ir::Instruction& instruction : expr.instructions) {
+    const bool is_transcendental = instruction.fn >= ir::Fn::Exp && instruction.fn <= ir::Fn::Gelu;
+    if (!instruction.arguments.empty())
+      count += is_transcendental || instruction.fn == ir::Fn::Div || instruction.fn == ir::Fn::Pow ? 8 : 1;
   }
   return count;
 }

@@ -46,7 +46,7 @@ class Depthwise : public Problem {
       for (const Size& size : shape_) sizes.push_back(size.evaluate(variant.sample));
       variant.key = formatted("depthwise {} {} taps {}x{} stride {}x{} dilation {} epilogue {}", input_.dtype,
                               sizes, taps_[0], taps_[1], window_.stride[0], window_.stride[1],
-                              window_.dilation[1], epilogue_.expr.steps.size());
+                              window_.dilation[1], epilogue_.expr.instructions.size());
       variant.sort_candidates();
     }
     return variants;

@@ -1,15 +1,15 @@
 #pragma once
 
-#include "runtime/program.h"
+#include "runtime/loaded_plan.h"
 
 namespace ingot::runtime {
 
 // The launches of one shape as a graph. A graph bakes in addresses, so each call updates those of its
 // launches whose tensors have moved.
-class Schedule {
+class LaunchGraph {
  public:
   // `bindings` has every port in the arena.
-  Schedule(const Program& program, const SymbolValues& symbols, const gpu::Bindings& bindings);
+  LaunchGraph(const LoadedPlan& loaded, const SymbolValues& symbols, const gpu::Bindings& bindings);
 
   // By buffer: whether a caller's tensor may stand in for it.
   const std::vector<bool>& lendable() const { return lendable_; }
@@ -24,7 +24,7 @@ class Schedule {
     bool has_moved = false;                  // and the graph has not heard of it yet
   };
 
-  const Program& program_;
+  const LoadedPlan& loaded_;
   gpu::Executable graph_;
   std::vector<Movable> movable_;
   std::vector<bool> lendable_;

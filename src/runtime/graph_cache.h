@@ -2,23 +2,23 @@
 
 #include <future>
 
-#include "runtime/schedule.h"
+#include "runtime/launch_graph.h"
 
 namespace ingot::runtime {
 
 // The graphs of the shapes that keep coming. A graph saves the host a launch for each kernel, but takes
 // several runs' time to build. So a call never waits for one, and a shape that is rare never gets one.
-class ScheduleCache {
+class GraphCache {
  public:
   static constexpr size_t kMostGraphs = 128;
 
-  explicit ScheduleCache(const Program& program) : program_(program) {}
-  ~ScheduleCache() { clear(); }
-  ScheduleCache(const ScheduleCache&) = delete;
-  ScheduleCache& operator=(const ScheduleCache&) = delete;
+  explicit GraphCache(const LoadedPlan& loaded) : loaded_(loaded) {}
+  ~GraphCache() { clear(); }
+  GraphCache(const GraphCache&) = delete;
+  GraphCache& operator=(const GraphCache&) = delete;
 
   // Null if the call must launch its kernels one by one.
-  Schedule* find(const SymbolValues& symbols);
+  LaunchGraph* find(const SymbolValues& symbols);
   // After such a call. Once the shape has come often enough, its graph is built on the addresses that
   // `bindings` gives.
   void note_miss(const SymbolValues& symbols, const std::function<gpu::Bindings()>& bindings);
@@ -26,7 +26,7 @@ class ScheduleCache {
 
  private:
   struct Entry {
-    std::unique_ptr<Schedule> schedule;  // null if it could not be built
+    std::unique_ptr<LaunchGraph> graph;  // null if it could not be built
     uint64_t last_call = 0;
   };
   struct Sighting {
@@ -38,12 +38,12 @@ class ScheduleCache {
   int streak_of(const SymbolValues& symbols);
   void take_built();
 
-  const Program& program_;
+  const LoadedPlan& loaded_;
   uint64_t calls_ = 0;
   std::map<SymbolValues, Entry> entries_;
   std::vector<Sighting> sightings_;  // by a hash of the shape; one that collides replaces the other
   SymbolValues building_;
-  std::future<std::unique_ptr<Schedule>> built_;
+  std::future<std::unique_ptr<LaunchGraph>> built_;
 };
 
 }  // namespace ingot::runtime

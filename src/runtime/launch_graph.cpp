@@ -1,4 +1,4 @@
-#include "runtime/schedule.h"
+#include "runtime/launch_graph.h"
 
 #include <algorithm>
 
@@ -20,23 +20,23 @@ bool gains_from_graph(const plan::Plan& plan, size_t launches) {
   return launches >= kFewestInGraph && (can_update_graphs(plan) || !has_callers_buffers(plan));
 }
 
-Schedule::Schedule(const Program& program, const SymbolValues& symbols, const gpu::Bindings& bindings)
-    : program_(program), lendable_(program.lendable) {
-  const plan::Plan& plan = program.plan;
-  gpu::Binder binder(*program.device, program.sizes);
+LaunchGraph::LaunchGraph(const LoadedPlan& loaded, const SymbolValues& symbols, const gpu::Bindings& bindings)
+    : loaded_(loaded), lendable_(loaded.lendable) {
+  const plan::Plan& plan = loaded.plan;
+  gpu::Binder binder(*loaded.device, loaded.sizes);
   binder.sizes.set_symbols(symbols);
   std::vector<gpu::BoundLaunch> launches;
   std::vector<int> uses(plan.buffers.size());
-  program.for_each_active(binder, [&](size_t index) {
+  loaded.for_each_active(binder, [&](size_t index) {
     const plan::Launch& launch = plan.run[index];
     Movable& movable = movable_.emplace_back(Movable{launches.size(), &launch});
-    program.bind(index, binder, bindings, movable.bound, &movable.references);
+    loaded.bind(index, binder, bindings, movable.bound, &movable.references);
     launches.push_back(movable.bound);
     for (const auto* buffers : {&launch.reads, &launch.writes}) {
       for (const int buffer : *buffers) ++uses[buffer];
     }
   });
-  graph_ = program.device->build(launches);
+  graph_ = loaded.device->build(launches);
 
   const int most_updates = can_update_graphs(plan) ? kMostUpdatesForPort : 0;
   for (size_t i = 0; i < uses.size(); ++i) {
@@ -47,12 +47,12 @@ Schedule::Schedule(const Program& program, const SymbolValues& symbols, const gp
   std::erase_if(movable_, [](const Movable& movable) { return movable.references.empty(); });
 }
 
-void Schedule::launch(gpu::Binder& binder, const gpu::Bindings& bindings, gpu::Stream stream) {
-  gpu::Device& device = *program_.device;
+void LaunchGraph::launch(gpu::Binder& binder, const gpu::Bindings& bindings, gpu::Stream stream) {
+  gpu::Device& device = *loaded_.device;
   for (auto& [position, launch, bound, references, has_moved] : movable_) {
     has_moved = binder.rebind(bindings, references, bound) || has_moved;
     if (!has_moved) continue;
-    program_.list_extents(*launch, bindings, bound);
+    loaded_.list_extents(*launch, bindings, bound);
     device.update(graph_, position, bound);
     has_moved = false;
   }

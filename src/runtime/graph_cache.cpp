@@ -1,4 +1,4 @@
-#include "runtime/schedule_cache.h"
+#include "runtime/graph_cache.h"
 
 #include <algorithm>
 
@@ -13,16 +13,16 @@ constexpr int kStreakToBuild = 2, kStreakToReplace = 8;
 
 }  // namespace
 
-Schedule* ScheduleCache::find(const SymbolValues& symbols) {
+LaunchGraph* GraphCache::find(const SymbolValues& symbols) {
   ++calls_;
   if (built_.valid() && built_.wait_for(std::chrono::seconds(0)) == std::future_status::ready) take_built();
   const auto found = entries_.find(symbols);
   if (found == entries_.end()) return nullptr;
   found->second.last_call = calls_;
-  return found->second.schedule.get();
+  return found->second.graph.get();
 }
 
-int ScheduleCache::streak_of(const SymbolValues& symbols) {
+int GraphCache::streak_of(const SymbolValues& symbols) {
   constexpr int kBits = 10;
   constexpr uint64_t kGoldenRatio = 0x9e3779b97f4a7c15;
   sightings_.resize(1 << kBits);
@@ -34,26 +34,26 @@ int ScheduleCache::streak_of(const SymbolValues& symbols) {
   return seen.streak;
 }
 
-void ScheduleCache::note_miss(const SymbolValues& symbols, const std::function<gpu::Bindings()>& bindings) {
+void GraphCache::note_miss(const SymbolValues& symbols, const std::function<gpu::Bindings()>& bindings) {
   // A static model has no other shape to wait for.
   const int streak = symbols.empty() ? kStreakToBuild : streak_of(symbols);
   const bool is_full = entries_.size() == kMostGraphs;
   if (built_.valid() || streak < (is_full ? kStreakToReplace : kStreakToBuild) || entries_.contains(symbols))
     return;
-  std::unique_ptr<Schedule> replaced;
+  std::unique_ptr<LaunchGraph> replaced;
   if (is_full) {
     const auto oldest =
         std::ranges::min_element(entries_, {}, [](const auto& entry) { return entry.second.last_call; });
     if (calls_ - oldest->second.last_call < kLongAgo) return;
-    replaced = std::move(entries_.extract(oldest).mapped().schedule);
+    replaced = std::move(entries_.extract(oldest).mapped().graph);
   }
   building_ = symbols;
-  auto build = [&program = program_, symbols, addresses = bindings(),
+  auto build = [&loaded = loaded_, symbols, addresses = bindings(),
                 replaced = std::move(replaced)]() mutable {
     replaced.reset();  // the driver frees a graph once it has finished
-    return std::make_unique<Schedule>(program, symbols, addresses);
+    return std::make_unique<LaunchGraph>(loaded, symbols, addresses);
   };
-  if (program_.device->traits.builds_on_any_thread) {
+  if (loaded_.device->traits.builds_on_any_thread) {
     built_ = start_in_background(std::move(build));
   } else {
     built_ = std::async(std::launch::deferred, std::move(build));
@@ -61,15 +61,15 @@ void ScheduleCache::note_miss(const SymbolValues& symbols, const std::function<g
   }
 }
 
-void ScheduleCache::take_built() {
+void GraphCache::take_built() {
   Entry& entry = entries_[building_] = {nullptr, calls_};
   try {
-    entry.schedule = built_.get();
+    entry.graph = built_.get();
   } catch (const Error&) {  // NOLINT(bugprone-empty-catch): direct launches serve, and report a lost device
   }
 }
 
-void ScheduleCache::clear() {
+void GraphCache::clear() {
   if (built_.valid()) take_built();
   entries_.clear();
 }

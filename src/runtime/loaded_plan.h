@@ -6,8 +6,8 @@
 namespace ingot::runtime {
 
 // A plan's kernels, loaded on a device. It never changes, so any number of contexts can share it.
-struct Program {
-  Program(const plan::Plan& loaded, std::shared_ptr<gpu::Device> on);
+struct LoadedPlan {
+  LoadedPlan(const plan::Plan& source, std::shared_ptr<gpu::Device> on);
 
   // The address of each buffer, given those of the blocks. Scratch and callers' tensors are left out.
   std::vector<gpu::Address> place_buffers(gpu::Address arena, gpu::Address persistent) const;

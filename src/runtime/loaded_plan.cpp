@@ -1,4 +1,4 @@
-#include "runtime/program.h"
+#include "runtime/loaded_plan.h"
 
 #include <algorithm>
 #include <atomic>
@@ -47,8 +47,8 @@ std::vector<bool> dependent_launches(const plan::Plan& plan) {
 
 }  // namespace
 
-Program::Program(const plan::Plan& loaded, std::shared_ptr<gpu::Device> on)
-    : plan(loaded),
+LoadedPlan::LoadedPlan(const plan::Plan& source, std::shared_ptr<gpu::Device> on)
+    : plan(source),
       device(std::move(on)),
       lendable(lendable_buffers(plan)),
       has_parameters(has_callers_buffers(plan)),
@@ -62,7 +62,7 @@ Program::Program(const plan::Plan& loaded, std::shared_ptr<gpu::Device> on)
   }
 }
 
-std::vector<gpu::Address> Program::place_buffers(gpu::Address arena, gpu::Address persistent) const {
+std::vector<gpu::Address> LoadedPlan::place_buffers(gpu::Address arena, gpu::Address persistent) const {
   const std::array blocks{arena, persistent, gpu::Address{0}, gpu::Address{0}};
   std::vector<gpu::Address> addresses;
   addresses.reserve(plan.buffers.size());
@@ -72,8 +72,8 @@ std::vector<gpu::Address> Program::place_buffers(gpu::Address arena, gpu::Addres
   return addresses;
 }
 
-void Program::list_extents(const plan::Launch& launch, const gpu::Bindings& bindings,
-                           gpu::BoundLaunch& bound) const {
+void LoadedPlan::list_extents(const plan::Launch& launch, const gpu::Bindings& bindings,
+                              gpu::BoundLaunch& bound) const {
   if (!device->traits.is_emulated) return;
   const auto allow = [&](int buffer, bool writable) {
     const plan::Buffer& place = plan.buffers[buffer];
@@ -87,21 +87,21 @@ void Program::list_extents(const plan::Launch& launch, const gpu::Bindings& bind
   bound.extents.push_back({bindings.error_word, sizeof(uint32_t), true});
 }
 
-gpu::BoundLaunch Program::bind(const plan::Launch& launch, const gpu::Bindings& bindings) const {
+gpu::BoundLaunch LoadedPlan::bind(const plan::Launch& launch, const gpu::Bindings& bindings) const {
   gpu::BoundLaunch bound = gpu::bind(*device, launch, functions[launch.kernel], {}, bindings);
   list_extents(launch, bindings, bound);
   return bound;
 }
 
-void Program::bind(size_t index, gpu::Binder& binder, const gpu::Bindings& bindings, gpu::BoundLaunch& bound,
-                   std::vector<gpu::Reference>* references) const {
+void LoadedPlan::bind(size_t index, gpu::Binder& binder, const gpu::Bindings& bindings,
+                      gpu::BoundLaunch& bound, std::vector<gpu::Reference>* references) const {
   binder.bind(forms_[index], bindings, bound, references);
   bound.is_dependent = is_dependent_[index];
   bound.label = labels_[index].c_str();
   list_extents(plan.run[index], bindings, bound);
 }
 
-std::vector<gpu::BoundLaunch> Program::bind_run(gpu::Binder& binder, const gpu::Bindings& bindings) const {
+std::vector<gpu::BoundLaunch> LoadedPlan::bind_run(gpu::Binder& binder, const gpu::Bindings& bindings) const {
   std::vector<gpu::BoundLaunch> bound;
   for_each_active(binder, [&](size_t index) { bind(index, binder, bindings, bound.emplace_back()); });
   return bound;

@@ -3,9 +3,13 @@
 from __future__ import annotations
 
 import argparse
+import contextlib
+import math
 import os
 import re
 import tempfile
+import time
+from collections.abc import Iterator
 from pathlib import Path
 
 import torch
@@ -13,7 +17,8 @@ from products import ChannelsLast
 from torch import nn
 from torch.export import Dim
 
-from ingot._compile import compile_with
+from ingot._compile import transcribe
+from ingot._runtime.build import build
 
 MOST_ROWS = 65536  # each range of rows up to it gets an entry
 SIDE = 8  # of the images, whose number makes the rows
@@ -56,30 +61,55 @@ def catalogue() -> list[tuple[Layer, Inputs]]:
     return layers
 
 
-def tune(layer: Layer, inputs: Inputs) -> None:
-    axes = {0: Dim("count", min=1, max=MOST_ROWS // inputs[0][0, ..., 0].numel())}
-    compile_with(
-        layer.half().eval(),
-        ([x.half() for x in inputs],),
-        dynamic_shapes=([axes] * len(inputs),),
-        target="sm_90",
-        device="cuda:0",
-    )
+class Enough(Exception):
+    """Ends a compile."""
+
+
+def tune(
+    layer: Layer,
+    inputs: Inputs,
+    most_rows: int = MOST_ROWS,
+    shortlist: int | None = None,
+    deadline: float = math.inf,
+) -> None:
+    """Leaves a record in the cache for each range of rows that it times before the deadline."""
+
+    def stop_when_timed(stage: str, done: int, total: int) -> None:
+        if (stage == "timing candidates" and done == total) or time.monotonic() > deadline:
+            raise Enough
+
+    axes = {0: Dim("count", min=1, max=most_rows // inputs[0][0, ..., 0].numel())}
+    halves = ([x.half() for x in inputs],)
+    graph, _, _ = transcribe(layer.half().eval(), halves, None, ([axes] * len(inputs),), None, False, "sm_90")
+    with contextlib.suppress(Enough):
+        build(graph, target="sm_90", device="cuda:0", shortlist=shortlist, progress=stop_when_timed)
+
+
+@contextlib.contextmanager
+def own_cache() -> Iterator[Path]:
+    with tempfile.TemporaryDirectory() as cache:
+        os.environ["INGOT_CACHE_DIR"] = cache
+        yield Path(cache)
+
+
+def records(cache: Path) -> Iterator[tuple[str, list[tuple[str, float]]]]:
+    """Each problem, with its candidates and their microseconds. The best comes first."""
+    for path in (cache / "choices").glob("*"):
+        problem, *lines = path.read_text()[SEAL_BYTES:].splitlines()
+        yield problem, [(name, float(microseconds)) for name, microseconds in map(str.split, lines)]
 
 
 def stands_for_its_entry(problem: str) -> bool:
     """An entry serves up to the rows in its name. A winner at fewer may need a further wave there."""
-    named = re.match(r"(?:matmul|convolution) \d+x(\d+)x.*; rows=(\d+)", problem)
+    named = re.match(r"(?:matmul|convolution) 16-bit \d+x(\d+)x.*; rows=(\d+)", problem)
     return named is not None and named[1] == named[2]
 
 
 def winners(cache: Path) -> list[str]:
-    """A record has the problem on its first line, and the best candidate on its second."""
-    records = (path.read_text()[SEAL_BYTES:].splitlines() for path in (cache / "choices").iterdir())
     return sorted(
-        f"{problem.partition(';')[0]}; {best.split()[0]}"
-        for problem, best, *_ in records
-        if stands_for_its_entry(problem) and float(best.split()[1]) >= LEAST_MICROSECONDS
+        f"{problem.partition(';')[0]}; {best}"
+        for problem, ((best, microseconds), *_) in records(cache)
+        if stands_for_its_entry(problem) and microseconds >= LEAST_MICROSECONDS
     )
 
 
@@ -89,11 +119,10 @@ def main() -> None:
     out = parser.parse_args().out
     if not torch.cuda.is_available():
         parser.error("PyTorch finds no GPU")
-    with tempfile.TemporaryDirectory() as cache:
-        os.environ["INGOT_CACHE_DIR"] = cache
+    with own_cache() as cache:
         for layer, inputs in catalogue():
             tune(layer, inputs)
-        lines = winners(Path(cache))
+        lines = winners(cache)
     heading = f"# Made by benchmarks/make_table.py on an {torch.cuda.get_device_name()}."
     out.write_text("\n".join([heading, *lines, ""]))
     print(f"{out} has {len(lines)} choices")

@@ -10,6 +10,7 @@ namespace ingot::python {
 // dense memory is shared instead.
 HostTensor to_host_tensor(nanobind::handle tensor, bool borrows = false);
 
+void bind_cost_model(nanobind::module_& core);
 void bind_dictionaries(nanobind::module_& core);
 void bind_glance(nanobind::module_& core);
 void bind_graph(nanobind::module_& core);

@@ -59,6 +59,17 @@ void bind_environment(nb::module_& core) {
   core.def("resolve_target", &compiler::resolve_target);
   core.def("kernel_compiler_version", &compiler::kernel_compiler_version);
   core.def("set_nvrtc_path", &compiler::set_nvrtc_path);
+  core.def("gpu_targets", [] {
+    nb::list rows;
+    for (const Target& target : all_targets()) {
+      nb::dict row;
+      row["name"] = std::string(target.name);
+      row["is_amd"] = target.vendor == Vendor::Amd;
+      row["has_wgmma"] = target.has_wgmma;
+      rows.append(row);
+    }
+    return rows;
+  });
   core.def("targets_for", [](const std::string& architecture) { return targets_for(architecture); });
   core.def("cache_directory", &compiler::cache_directory);
 }
@@ -81,6 +92,7 @@ NB_MODULE(_core, core) {
   ingot::python::bind_environment(core);
   ingot::python::bind_files(core);
   ingot::python::bind_threads(core);
+  ingot::python::bind_cost_model(core);
   ingot::python::bind_dictionaries(core);
   ingot::python::bind_glance(core);
   ingot::python::bind_graph(core);

@@ -26,18 +26,6 @@ nb::list describe(const std::vector<plan::Port>& ports) {
   return described;
 }
 
-nb::list launches(const Plan& plan) {
-  const SymbolValues symbols = runtime::largest_symbols(plan);
-  nb::list described;
-  for (const plan::Launch& launch : plan.run) {
-    if (!runtime::is_active(launch, symbols)) continue;
-    const plan::Kernel& kernel = plan.kernels[launch.kernel];
-    described.append(nb::make_tuple(kernel.name, nb::tuple(nb::cast(launch.layers)), launch.summary,
-                                    kernel.source, kernel.spilled_bytes));
-  }
-  return described;
-}
-
 // The launches at these sizes, each as a dictionary.
 nb::list launches_at(const Plan& plan, const std::map<std::string, int64_t>& sizes) {
   SymbolValues symbols = runtime::largest_symbols(plan);
@@ -63,6 +51,10 @@ nb::list launches_at(const Plan& plan, const std::map<std::string, int64_t>& siz
     fields["grid"] = runtime::evaluate({launch.grid.begin(), launch.grid.end()}, symbols);
     fields["threads"] = kernel.threads;
     fields["shared_bytes"] = kernel.shared_bytes;
+    fields["spilled_bytes"] = kernel.spilled_bytes;
+    fields["config"] = nb::dict();
+    for (const auto& [name, value] : kernel.config) fields["config"][name.c_str()] = value;
+    fields["arithmetic"] = launch.arithmetic.empty() ? nb::none() : nb::cast(launch.arithmetic);
     fields["operations"] = count(launch.operations);
     fields["bytes"] = count(launch.traffic);
     fields["reads"] = launch.reads;
@@ -135,7 +127,6 @@ void bind_plan(nb::module_& core) {
       .def_prop_ro("graph_text", [](const Plan& self) { return self.graph_text; })
       .def_prop_ro("inputs", [](const Plan& self) { return describe(self.inputs); })
       .def_prop_ro("outputs", [](const Plan& self) { return describe(self.outputs); })
-      .def_prop_ro("launches", &launches)
       .def("launches_at", &launches_at)
       .def("kernel_source", &kernel_source)
       .def_prop_ro("arena_buffers", &arena_buffers)

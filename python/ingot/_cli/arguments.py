@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from .._runtime.build import target_names
 from .._runtime.errors import InputError
 from .._runtime.model import Model, begin_call, load, plan_of
 from .._runtime.tensor_files import as_declared, read_inputs
@@ -46,9 +47,7 @@ def add_json(parser: argparse._ActionsContainer) -> None:
 
 
 def add_compiling(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "--target", help="cpu, sm_80, sm_90, gfx90a or gfx942; by default the best for this machine"
-    )
+    parser.add_argument("--target", help=f"cpu, {target_names()}; by default the best for this machine")
     parser.add_argument(
         "--precision", help="fp16, bf16, fp32, tf32x3 or tf32; by default the model's own types"
     )

@@ -17,7 +17,6 @@ from .arguments import add_compiling, add_json, add_repeated
 from .outputs import SOURCES, bytes_text, check_output, print_json, shown, write_text
 
 
-
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("source", help="a .onnx file, or a .pt2 file from torch.export.save")
     parser.add_argument("-o", "--output", help="by default the source, with the suffix .ingot")

@@ -85,11 +85,12 @@ def _diagnose() -> tuple[list[tuple[str, str]], set[str], bool]:
     locate_nvrtc()
     gpus = _core.list_gpus()
     works, targets = True, ["cpu"]
-    for suffix, own in (("", ["sm_80", "sm_90"]), (" for AMD", ["gfx90a", "gfx942"])):
+    for suffix, is_amd in (("", False), (" for AMD", True)):
+        own = sorted(row["name"] for row in _core.gpu_targets() if row["is_amd"] == is_amd)
         if check(f"compiler{suffix}", functools.partial(_core.kernel_compiler_version, own[0])):
             targets += own
         # NVRTC comes with Ingot. AMD's compiler matters only to those who have such a GPU.
-        elif not suffix or any(architecture in own for _, _, architecture, _ in gpus):
+        elif not is_amd or any(architecture in own for _, _, architecture, _ in gpus):
             works = False
         check(f"driver{suffix}", functools.partial(_core.driver_version, own[0]))
     for device, name, architecture, memory in gpus:

@@ -57,12 +57,16 @@ def option_text(option: object) -> str:
     return "" if option is None else str(option)
 
 
+def target_names() -> str:
+    return ", ".join(row["name"] for row in _core.gpu_targets())
+
+
 def choose_target(target: object, precision: str, device: object) -> str:
     chosen = _core.resolve_target(option_text(target), precision, option_text(device))
     if chosen == "cpu" and target is None and device is None and (found := _core.list_gpus()):
         _, name, kind, _ = found[0]
         warnings.warn(
-            f"{name} ({kind}) is not a GPU that Ingot has a target for (sm_80 or later, gfx90a, gfx942), so "
+            f"{name} ({kind}) is not a GPU that Ingot has a target for ({target_names()}), so "
             "the model will run on the CPU; pass target='cpu' to say that this is intended",
             stacklevel=4,
         )

@@ -41,13 +41,17 @@ class Port:
 
 @dataclasses.dataclass(frozen=True)
 class Kernel:
-    """One launch: the kernel's name, the user's layers that it computes, what it does, and its source."""
+    """One launch: the kernel's name, the user's layers that it computes, what it does, and its source.
+
+    `config` has the constants of its template as C++ text, such as {"tile_m": "128"}. Their names may change.
+    """
 
     name: str
     layers: tuple[str, ...]
     summary: str
     source: str = dataclasses.field(repr=False)
     spilled_bytes: int = dataclasses.field(default=0, repr=False)  # registers that did not fit
+    config: Mapping[str, str] = dataclasses.field(default_factory=dict, repr=False, hash=False)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -230,7 +234,19 @@ class Model:
     @property
     def kernels(self) -> list[Kernel]:
         """The launches of one run at the largest shape. The target `cpu` has none."""
-        return [Kernel(*launch) for launch in self._engine.plan.launches]
+        plan = self._engine.plan
+        source = plan.kernel_source
+        return [
+            Kernel(
+                x["name"],
+                tuple(x["layers"]),
+                x["summary"],
+                source(x["kernel"]),
+                x["spilled_bytes"],
+                x["config"],
+            )
+            for x in plan.launches_at({})
+        ]
 
     @property
     def memory(self) -> Memory:

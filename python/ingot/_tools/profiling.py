@@ -9,9 +9,10 @@ from typing import Any
 
 from .. import _core
 from .._runtime.errors import DeviceError
-from .._runtime.model import Model, begin_call, in_order, plan_of, to_device
+from .._runtime.model import Model, begin_call, in_order, to_device
 from .contents import launches_of
 from .roofline import peaks_of, rates_of
+from .subject import recipe_of
 
 
 def profile_of(
@@ -20,8 +21,8 @@ def profile_of(
     """Each time is the median of `runs`. `tflops` and `gbps` replace the GPU's published peaks."""
     if model.target == "cpu":
         raise DeviceError(
-            "a model for the target 'cpu' has no kernels to profile; compile it with --target sm_80 or "
-            "sm_90, or time it whole with `ingot bench`"
+            "a model for the target 'cpu' has no kernels to profile; compile it with --target for a GPU, "
+            "or time it whole with `ingot bench`"
         )
     tensors = in_order("input", inputs, [port.name for port in model.inputs])
     call = begin_call(model, [to_device(model, tensor) for tensor in tensors])
@@ -36,7 +37,7 @@ def profile_of(
     launches = launches_of(model, call.symbols)
     for launch in launches:
         launch["microseconds"] = statistics.median(sample[launch["index"]] for sample in samples)
-        launch.update(rates_of(launch, plan_of(model).kernel_source(launch["kernel"]), peaks))
+        launch.update(rates_of(launch, peaks, recipe_of(model).remove_padding))
     return {
         "device": model.device,
         "gpu": gpu,

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import re
 from typing import Any
 
 _ARITHMETICS = ("half", "tf32", "fp32", "fp64")
@@ -42,31 +41,25 @@ def peaks_of(gpu: str, tflops: float | None = None, gbps: float | None = None) -
     return Peaks(gbps, by_arithmetic)
 
 
-def arithmetic_of(source: str) -> str:
-    """What a kernel multiplies in. For a mixed group it is the fastest, so that the peak is a bound."""
-    if re.search(r'#include "(matmul|attention)/sm90|using Element = b?f16;', source):
-        return "half"
-    if "Arithmetic::Tensor" in source:
-        return "tf32"
-    if "Arithmetic::Tf32x3" in source:
-        return "tf32x3"
-    return "fp64" if "const double*" in source else "fp32"
+def _skips_rows(launch: dict[str, Any], removes_padding: bool) -> bool:
+    if not launch["config"]:  # an older file does not say which of its kernels do
+        return removes_padding
+    return any(name.split(".")[-1] == "counted" and x == "true" for name, x in launch["config"].items())
 
 
-def rates_of(launch: dict[str, Any], source: str, peaks: Peaks) -> dict[str, Any]:
+def rates_of(launch: dict[str, Any], peaks: Peaks, removes_padding: bool) -> dict[str, Any]:
     """For a launch with its time. Its roofline is the least time that the peaks allow, as a share of that."""
-    arithmetic = arithmetic_of(source) if launch["operations"] else None
-    rates: dict[str, Any] = {
-        "arithmetic": arithmetic,
-        **dict.fromkeys(("tflops", "gbps", "roofline", "bound")),
-    }
-    # A counted kernel skips rows, and only the device knows how many.
-    if launch["microseconds"] <= 0 or "counted = true" in source:
+    rates: dict[str, Any] = dict.fromkeys(("tflops", "gbps", "roofline", "bound"))
+    # Only the device knows how many rows a kernel skips.
+    if launch["microseconds"] <= 0 or not launch["bytes"] or _skips_rows(launch, removes_padding):
         return rates
     rates["gbps"] = launch["bytes"] / launch["microseconds"] / 1e3
-    if arithmetic:
+    compute = 0.0
+    if launch["operations"]:
         rates["tflops"] = launch["operations"] / launch["microseconds"] / 1e6
-    if peaks.gbps and (peaks.tflops or not arithmetic):
-        compute = rates["tflops"] / peaks.tflops[arithmetic] if arithmetic and peaks.tflops else 0
+        if not peaks.tflops or not launch["arithmetic"]:
+            return rates
+        compute = rates["tflops"] / peaks.tflops[launch["arithmetic"]]
+    if peaks.gbps:
         rates["roofline"], rates["bound"] = max((compute, "compute"), (rates["gbps"] / peaks.gbps, "memory"))
     return rates

@@ -29,7 +29,8 @@ class Target:
     def __init__(self, target: str, device: str) -> None:
         self.target, self.device = _core.resolve_target(target, "", device), device
         self.asked = target or None  # so that falling back to the CPU beside an unknown GPU warns
-        self._arch = "90" if self.target == "sm_90" else "80"
+        has_wgmma = any(row["has_wgmma"] for row in _core.gpu_targets() if row["name"] == self.target)
+        self._arch = "90" if has_wgmma else "80"
 
     def name(self) -> str:
         """Programs choose a dialect of the API by this. The layer has CUDA's, on every device."""

@@ -162,7 +162,8 @@ def test_a_model_describes_itself(model):
         assert model.kernels == []
         return
     assert {kernel.layers for kernel in model.kernels} == {("fc",), ("total",)}
-    assert all(kernel.name in kernel.source for kernel in model.kernels)
+    assert len({kernel.source for kernel in model.kernels}) == len(set(model.kernels)) == 2
+    assert [kernel.config["Index"] for kernel in model.kernels] == ["u32", "u32"]
     assert model.memory.arena >= model.memory.peak_live >= 6 * 8 * 4
     assert model.memory.weights >= 36 * 4
 

@@ -49,7 +49,8 @@ def test_matmuls_of_different_shapes_share_a_launch(device):
     model = linears(70, [(24, 16), (136, 200), (24, 16)]).check(device)
     assert names(model) == ["grouped_matmul"]
     assert model.kernels[0].summary == "group: 3 x matmul + max"
-    assert model.kernels[0].source.count("struct Problem") == 2  # equal parts share their code
+    # Equal parts share their code.
+    assert {name.split(".")[0] for name in model.kernels[0].config} == {"kind0", "kind1"}
 
 
 @pytest.mark.parametrize("gpu", [on("gpu", "sm_90"), on("gpu", "sm_80")])

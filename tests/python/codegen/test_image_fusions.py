@@ -58,7 +58,7 @@ def test_a_convolution_measures_a_large_image_for_its_group_norm(hopper, channel
     x = image(2, channels, 67, 64) + randn(channels, 1, 1) + torch.tensor([1000, 0]).view(2, 1, 1, 1)
     case = Case(function, [x.to(memory_format=torch.channels_last)], weights, dynamic=dynamic)
     model = case.check(hopper, candidate)
-    assert "reads_cells = true" in model.kernels[1].source
+    assert model.kernels[1].config["reads_cells"] == "true"
 
 
 def test_group_norm_of_dynamic_sizes_around_a_large_mean(backend):
@@ -117,8 +117,8 @@ def test_two_linear_layers_gate_each_other_unless_one_is_needed_too(hopper):
         return F.silu(F.linear(x, a)) * F.linear(x, b), F.linear(x, c) * kept, kept
 
     model = Case(function, [randn(9, 16)], [filter_of(32, 16) for _ in range(4)]).check(hopper)
-    sources = "".join(kernel.source for kernel in model.kernels)
-    assert (sources.count("gated = true"), sources.count("gated = false")) == (1, 2)
+    gates = [x for kernel in model.kernels for name, x in kernel.config.items() if name.endswith("gated")]
+    assert sorted(gates) == ["false", "false", "true"]
 
 
 def upsampled(size, padding, dtype=torch.float16, **options):

@@ -60,13 +60,13 @@ def test_without_a_gpu_the_table_chooses(rows):
     table = dict(line.split("; ") for line in lines[1:])
     case = Case(F.linear, [randn(rows, 384)], [randn(1152, 384), randn(1152)])
     (kernel,) = case.compile({"target": "sm_90"}, shortlist=0).kernels
-    assert kernel.name == "ingot_matmul_" + table[f"matmul 1x{max(rows, 8192)}x1152x384"]
+    assert kernel.name == "ingot_matmul_" + table[f"matmul 16-bit 1x{max(rows, 8192)}x1152x384"]
 
 
 @pytest.mark.parametrize(("candidate", "depth"), [("128x256_split2", 640), ("128x160_split4", 1288)])
 def test_partial_sums_that_land_in_the_ring(hopper, candidate, depth):
     (kernel,) = linear(130, 264, depth).check(hopper, candidate).kernels
-    assert "reuses_ring = true" in kernel.source
+    assert kernel.config["ring_reuse"] == "RingReuse::PartialSums"
 
 
 @pytest.mark.parametrize(
@@ -315,7 +315,8 @@ def test_fp32_uses_tensor_cores_only_when_asked(either, make, precision, least, 
     if either["target"].startswith("gfx"):  # its matrix cores are exact
         least, most = 0, 1e-6
     else:
-        assert any("Arithmetic::Ieee" in kernel.source for kernel in model.kernels) == (precision is None)
+        used = {kernel.config.get("arithmetic") for kernel in model.kernels}
+        assert ("Arithmetic::Ieee" in used) == (precision is None)
     assert least <= relative_error(model(*case.inputs), case.references(case.inputs)[1]) < most
 
 
@@ -336,8 +337,10 @@ def test_a_bias_with_its_heads_innermost_is_laid_out_by_keys(hopper):
     def function(x, bias):
         return F.scaled_dot_product_attention(x, x, x, bias.permute(2, 0, 1))
 
-    (kernel,) = Case(function, [randn(2, 3, 37, 32)], [randn(37, 37, 3)]).check(hopper).kernels
-    assert "query * 40 + key)" in kernel.source
+    stages = {}
+    model = Case(function, [randn(2, 3, 37, 32)], [randn(37, 37, 3)]).check(hopper, dump=stages.__setitem__)
+    assert len(model.kernels) == 1 and "prepare copy" in stages["tune.steps"]
+    assert model.memory.weights == -(-2 * 3 * 37 * 40 // 256) * 256  # rows of keys, padded to 16 bytes
 
 
 def test_attention_on_stacked_and_grouped_heads(either):
@@ -486,4 +489,4 @@ def test_kernels_with_64_bit_indices(gpu):
 
     weights = [randn(64, 64) / 8, randn(8, 64, 3, 3) / 24]
     case = Case(function, [randn(3, 4, 40, 64)], weights, dynamic=[{0: Dim("batch", min=1, max=110000)}])
-    assert any("Index = u64" in kernel.source for kernel in case.check(gpu).kernels)
+    assert any(kernel.config["Index"] == "u64" for kernel in case.check(gpu).kernels)

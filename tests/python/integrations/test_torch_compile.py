@@ -352,8 +352,8 @@ def test_parameters_are_fetched_as_early_as_weights(backend, models):
         for layer in module[2], wide[2]:
             layer.weight.data = -layer.weight
         assert_accurate(fast(x), module(x), wide(x.float()))
-    matmuls = [kernel.source for kernel in models[0].kernels if kernel.summary.startswith("matmul")]
-    assert ["b_is_weight = true" in source for source in matmuls] == [True, True, False]
+    matmuls = [kernel.config for kernel in models[0].kernels if kernel.summary.startswith("matmul")]
+    assert [config["b_is_weight"] for config in matmuls] == ["true", "true", "false"]
 
 
 @pytest.mark.parametrize("prepares", [False, True])

@@ -1,7 +1,6 @@
 """Attention that is written out becomes the kernel, and its masks become bands and layouts."""
 
 import math
-import re
 
 import pytest
 import torch
@@ -21,10 +20,6 @@ def kernel_of(case):
     assert not any(word in kernel.summary for kernel in kernels for word in ("matmul", "softmax"))
     (kernel,) = [kernel for kernel in kernels if kernel.summary.startswith("attention")]
     return kernel
-
-
-def config(kernel, *names):
-    return [re.search(rf"\b{name} = (-?\w+)", kernel.source)[1] for name in names]
 
 
 def in_three_axes(q, k, v, mask):
@@ -101,7 +96,7 @@ def test_masks_of_coordinates_become_bands(shows, fill, band):
         return (q @ k.mT).where(shows(torch.arange(20)[:, None], torch.arange(30)), fill).softmax(-1) @ v
 
     kernel = kernel_of(Case(function, qkv(1, 2, 20, 30, 8), dtype=torch.float32))
-    assert config(kernel, "before", "after", "from_end") == band
+    assert [kernel.config[name] for name in ("before", "after", "from_end")] == band
 
 
 def test_a_constant_mask_becomes_a_layout_that_follows_its_weight(backend):

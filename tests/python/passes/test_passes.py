@@ -124,7 +124,7 @@ def test_a_mask_from_coordinates_and_padding_is_never_square(causal):
     assert summaries(case) == ["cast", "attention"]
     model = case.compile(UNTIMED)
     assert model.memory.arena < 4096 * 4096 // 8
-    assert f"after = {0 if causal else -1}" in model.kernels[-1].source
+    assert model.kernels[-1].config["after"] == ("0" if causal else "-1")
 
 
 @pytest.mark.parametrize("lowest", [-1e4, -1e12, torch.finfo(torch.float32).min])

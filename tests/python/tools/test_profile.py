@@ -8,7 +8,7 @@ import torch
 import ingot
 from backends import HOPPER
 from ingot._runtime.model import plan_of
-from ingot._tools.roofline import arithmetic_of, peaks_of, rates_of
+from ingot._tools.roofline import peaks_of, rates_of
 from small_graphs import affine_graph
 
 
@@ -103,26 +103,45 @@ def test_a_gather_reads_only_its_rows():
 )
 def test_arithmetic(target, precision, arithmetic):
     model = ingot.compile(affine_graph(), target=target, precision=precision)
-    assert [arithmetic_of(each.source) for each in model.kernels if "matmul" in each.summary] == [arithmetic]
+    launches = plan_of(model).launches_at({})
+    assert [each["arithmetic"] for each in launches if "matmul" in each["summary"]] == [arithmetic]
+    assert all(each["arithmetic"] is None for each in launches if not each["operations"])
 
 
 def test_roofline():
-    def share(gpu, operations, traffic, source="Arithmetic::Ieee", **given):
-        launch = {"operations": operations, "bytes": traffic, "microseconds": 1000}
-        rates = rates_of(launch, source, peaks_of(gpu, **given))
+    def share(gpu, operations, traffic, arithmetic="fp32", config=None, **given):
+        launch = {"operations": operations, "bytes": traffic, "microseconds": 1000, "arithmetic": arithmetic}
+        rates = rates_of({**launch, "config": config or {"counted": "false"}}, peaks_of(gpu, **given), True)
         return rates["roofline"] and pytest.approx(rates["roofline"]), rates["bound"]
 
-    h100, half = "NVIDIA H100 80GB HBM3", '#include "matmul/sm90.cuh"'
-    rates = rates_of({"operations": 6e9, "bytes": 8e6, "microseconds": 2000}, half, peaks_of("other"))
+    h100, half = "NVIDIA H100 80GB HBM3", "half"
+    launch = {"operations": 6e9, "bytes": 8e6, "microseconds": 2000, "arithmetic": half, "config": {}}
+    rates = rates_of(launch, peaks_of("other"), False)
     assert (rates["tflops"], rates["gbps"]) == (3, 4)
     assert share(h100, 494.7e9, 1e6, half) == (0.5, "compute")
     assert share(h100, 33.45e9, 1e6) == (0.5, "compute")
     assert share(h100, 33.45e9, 3.35e9 / 4, half) == (0.25, "memory")
     assert share(h100, 1e9, 1e6, tflops=4) == (0.25, "compute")
-    assert share(h100, 1e9, 1e6, "counted = true") == (None, None)
+    assert share(h100, 1e9, 1e6, config={"counted": "true"}) == (None, None)
+    assert share(h100, 1e9, 1e6, config={"kind0.counted": "false", "kind1.counted": "true"}) == (None, None)
     assert share(f"{h100} MIG 1g.10gb", 1e9, 1e6) == (None, None)
     assert share("other", 1e9, 1e9, gbps=2000) == (None, None)
     assert share("other", 0, 1e9, gbps=2000) == (0.5, "memory")
+
+
+@pytest.mark.parametrize("removes_padding", [False, True])
+def test_rates_in_a_file_without_arithmetic_or_config(removes_padding):
+    model = ingot.load(Path(__file__).parents[2] / "fixtures/format1/sm_90.ingot", "emulator")
+    assert not any(kernel.config for kernel in model.kernels)
+
+    def known(launch, **counts):
+        rates = rates_of({**launch, **counts, "microseconds": 1}, peaks_of("NVIDIA H200"), removes_padding)
+        return {name for name, rate in rates.items() if rate is not None}
+
+    launch = plan_of(model).launches_at({})[-1]
+    assert known(launch) == set()  # this file has no counts either, but later ones of its format do
+    assert known(launch, bytes=8) == (set() if removes_padding else {"gbps", "roofline", "bound"})
+    assert known(launch, bytes=8, operations=8) == (set() if removes_padding else {"gbps", "tflops"})
 
 
 @pytest.mark.parametrize("place", HOPPER)

@@ -1,0 +1,69 @@
+// The Hopper matmul's cost model with other constants, for benchmarks/fit_cost_model.py.
+#include <nanobind/stl/array.h>
+#include <nanobind/stl/map.h>
+#include <nanobind/stl/pair.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/vector.h>
+
+#include <algorithm>
+#include <bit>
+
+#include "base/format.h"
+#include "bindings.h"
+#include "codegen/families/matmul/sm90_tiles.h"
+
+namespace ingot::python {
+namespace {
+
+using namespace codegen;
+using Fields = std::map<std::string, int>;
+
+class CostModel {
+ public:
+  CostModel(const std::vector<std::pair<Fields, std::string>>& rows, int multiprocessors) {
+    const Machine machine{&*std::ranges::find(all_targets(), true, &Target::has_wgmma), multiprocessors};
+    for (const auto& [x, name] : rows) {
+      const int64_t k_tiles = blocks_of(x.at("k"), panel_width(DType::F16));
+      const MatmulShape shape{.machine = machine,
+                              .batches = x.at("batches"),
+                              .m = x.at("m"),
+                              .n = x.at("n"),
+                              .k_tiles = k_tiles,
+                              .least_k_tiles = k_tiles,
+                              .convolution = x.at("convolution") != 0,
+                              .transposed_b = x.at("transposed") != 0,
+                              .tma_store = x.at("scattered") == 0,
+                              .tile_operand = x.at("residual") != 0,
+                              .gated = x.at("gated") != 0,
+                              .column_operands = x.at("columns"),
+                              .epilogue_cost = x.at("cost")};
+      const std::vector<MatmulTiles> candidates = matmul_candidates(shape);
+      const auto found =
+          std::ranges::find(candidates, name, [](const auto& each) { return to_string(each); });
+      if (found == candidates.end())
+        fail(ErrorKind::Input, "'{}' has no candidate {}", to_string(shape), name);
+      rows_.emplace_back(shape, *found);
+    }
+  }
+
+  std::vector<double> seconds(const std::array<double, sizeof(MatmulCosts) / sizeof(double)>& costs) const {
+    std::vector<double> estimates;
+    estimates.reserve(rows_.size());
+    for (const auto& [shape, tiles] : rows_)
+      estimates.push_back(estimate_seconds(shape, tiles, std::bit_cast<MatmulCosts>(costs)));
+    return estimates;
+  }
+
+ private:
+  std::vector<std::pair<MatmulShape, MatmulTiles>> rows_;
+};
+
+}  // namespace
+
+void bind_cost_model(nanobind::module_& core) {
+  nanobind::class_<CostModel>(core, "MatmulCostModel")
+      .def(nanobind::init<const std::vector<std::pair<Fields, std::string>>&, int>())
+      .def("seconds", &CostModel::seconds);
+}
+
+}  // namespace ingot::python

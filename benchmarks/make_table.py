@@ -71,6 +71,7 @@ def tune(
     most_rows: int = MOST_ROWS,
     shortlist: int | None = None,
     deadline: float = math.inf,
+    device: str = "cuda:0",
 ) -> None:
     """Leaves a record in the cache for each range of rows that it times before the deadline."""
 
@@ -82,7 +83,7 @@ def tune(
     halves = ([x.half() for x in inputs],)
     graph, _, _ = transcribe(layer.half().eval(), halves, None, ([axes] * len(inputs),), None, False, "sm_90")
     with contextlib.suppress(Enough):
-        build(graph, target="sm_90", device="cuda:0", shortlist=shortlist, progress=stop_when_timed)
+        build(graph, target="sm_90", device=device, shortlist=shortlist, progress=stop_when_timed)
 
 
 @contextlib.contextmanager

@@ -186,6 +186,23 @@ def test_dump_passes(cli, tmp_path):
     assert "cannot dump passes into 'm.pt2'" in cli("compile m.pt2 --target cpu --dump-passes m.pt2", 1)
 
 
+def test_dump_passes_writes_the_steps_after_each_of_their_passes(cli, tmp_path):
+    layers = torch.nn.Linear(64, 64), torch.nn.LayerNorm(64), torch.nn.Linear(64, 8)
+    torch.export.save(torch.export.export(torch.nn.Sequential(*layers), (torch.randn(5, 64),)), "m.pt2")
+    cli("compile m.pt2 --target sm_90 --precision fp16 --dump-passes d")
+    files = sorted((tmp_path / "d").iterdir())
+    steps = {x.name[3:].removesuffix(".steps.txt"): x.read_text() for x in files if ".steps." in x.name}
+    assert list(steps) == [
+        *("lower", "fuse_gates", "fold_norms", "store_cell_moments", "split_keys", "split_ranges"),
+        *("project_attention", "group_steps", "refine_ranges", "prefetch_weights", "alternate_directions"),
+        "tune",
+    ]
+    assert all(".graph." in file.name for file in files[: -len(steps)])
+    assert next(name for name, text in steps.items() if "\n  norm (" not in text) == "fold_norms"
+    assert next(name for name, text in steps.items() if "candidates" in text) == "split_ranges"
+    assert steps["tune"].count("\nrun ") == len(ingot.load("m.ingot").kernels)
+
+
 def test_failures_are_one_line(cli):
     ingot.compile(affine_graph(), target="cpu").save("m.ingot")
     assert cli("run none.ingot", 1) == "ingot: cannot read 'none.ingot': No such file or directory\n"

@@ -147,3 +147,34 @@ def test_a_norm_that_is_needed_whole_keeps_its_launch(use):
         launches(Case(function, [randn(9, 64)], [randn(64, 64), randn(64)]).compile(UNTIMED)).count("norm")
         == 1
     )
+
+
+def scales_and_folds(before, x, first, width):
+    """Whether the next layer's weights take the norm's scale, and whether the norm loses its launch."""
+
+    def function(x, first, gamma, last):
+        return F.linear(F.layer_norm(before(x, first), (width,), gamma), last)
+
+    stages = {}
+    case = Case(function, [x], [first, randn(width), randn(8, width)])
+    model = case.compile(UNTIMED, dump=stages.__setitem__)
+    prepared = [line for line in stages["tune.steps"].splitlines() if line.startswith("prepare")]
+    return any("mul" in line for line in prepared), "norm" not in launches(model)
+
+
+@pytest.mark.parametrize(("width", "folds"), [(8192, True), (8224, False)])
+def test_weights_are_scaled_only_at_widths_that_fold(width, folds):
+    assert scales_and_folds(F.linear, randn(9, 16), randn(width, 16), width) == (folds, folds)
+
+
+def test_weights_are_not_scaled_after_a_batched_matmul():
+    assert scales_and_folds(torch.bmm, randn(2, 9, 16), randn(2, 16, 64), 64) == (False, False)
+
+
+@pytest.mark.parametrize(("groups", "folds"), [(1, True), (2, False)])
+def test_weights_are_not_scaled_after_a_grouped_convolution(groups, folds):
+    def tokens(x, first):
+        return F.conv2d(x, first, padding=1, groups=groups).flatten(2).transpose(1, 2)
+
+    image = randn(2, 128, 5, 7).to(memory_format=torch.channels_last)
+    assert scales_and_folds(tokens, image, randn(128, 128 // groups, 3, 3), 128) == (folds, folds)

@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 
 import ingot
+from backends import HOPPER
 from harness import UNTIMED
 from kernel_cases import convolution, linear
 
@@ -79,11 +80,12 @@ def test_perturbed_constants_are_recovered(script, tmp_path, capsys):
     assert fit.read_costs(header) == pytest.approx(true, rel=0.02)
 
 
-@pytest.mark.gpu
-def test_the_tuners_records_are_read(script, tmp_path, monkeypatch):
+@pytest.mark.parametrize("hopper", HOPPER)
+def test_the_tuners_records_are_read(hopper, script, tmp_path, monkeypatch):
     table, fit = script("make_table"), script("fit_cost_model")
     monkeypatch.setenv("INGOT_CACHE_DIR", str(tmp_path))
-    table.tune(*table.linear(256, 256), most_rows=256, shortlist=4)
+    table.tune(*table.linear(64, 64), most_rows=128, shortlist=4, device=hopper["device"])
     rows = [(key, name) for key, times in table.records(tmp_path) for name, _ in times]
     assert len(estimates(fit, rows, fit.read_costs(fit.HEADER))) >= 4
+    assert not (tmp_path / "runs").exists()  # it stops before the finalists are timed in a run
     assert any(table.stands_for_its_entry(key) for key, _ in rows)

@@ -159,4 +159,4 @@ def test_a_problem_that_repeats_gets_more_candidates(backend, tmp_path, monkeypa
     assert_accurate(model(*case.inputs), *case.references(case.inputs), operator=True)
     records = [path.read_text()[SEAL_BYTES:].splitlines() for path in tmp_path.glob("choices/*")]
     entrants = {problem.split(";")[0]: len(times) for problem, *times in records}
-    assert entrants == {"matmul 1x128x64x128": 2, "matmul 1x128x64x64": 3}
+    assert entrants == {"matmul 16-bit 1x128x64x128": 2, "matmul 16-bit 1x128x64x64": 3}

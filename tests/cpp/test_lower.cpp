@@ -117,6 +117,41 @@ TEST_F(Lowering, AResultThatNoStepWritesMayBeReadIfItIsEmpty) {
   }
 }
 
+// Rendering comes after lowering has ended, and refuses what a footprint lacks. The families that can be
+// grouped are rendered in the tests of their parameters.
+TEST_F(Lowering, EveryOtherFamilyRendersFromItsProblemAlone) {
+  const Size n(Symbol{"n", 0, 4});
+  const Value image = input({n, 16, 16, 32}), boxes = input({n, 4}), places = input({n}, DType::I64);
+  const Value doubles = input({n, 2, 8, 16}, DType::F64), memory = input({1, 2, 1024 * n, 64});
+  const auto convolve = [&](int64_t groups) {
+    return ir::convolution(image, weight({32, 3, 3, 32 / groups}), {}, groups);
+  };
+  const auto group_norm = [&](int64_t pixels) {
+    return ir::normalize(NormKind::Standard, input({n, pixels, 8, 4}), {1, 3});
+  };
+  const std::vector<Value> outputs{
+      convolve(32),
+      convolve(16),
+      ir::convolution(doubles, weight({8, 1, 1, 16}, DType::F64), {}, 1),
+      ir::matmul(doubles, doubles),
+      ir::attention({}, {doubles, doubles, doubles}),
+      ir::attention({}, {input({1, 2, 1, 64}), memory, memory}),
+      group_norm(64),
+      group_norm(1 << 16),
+      ir::sort(input({n, 5000}), 1, true, 10),
+      ir::suppress(input({n, 9, 4}), input({n, 9}, DType::I64), 0.5),
+      ir::roi_align({.scales = {1, 0.5}}, {boxes, places, places, image, image}),
+      ir::make_node({ir::op::Custom{.name = "mine", .blocks = n}, {boxes}, DType::F16, {n}})};
+  for (const Target& target : all_targets()) {
+    machine = {&target};
+    const Program program = after("alternate_directions", outputs);
+    std::set<int> written;
+    for (const plan::Launch& launch : plan_of(program).run)
+      written.insert(launch.writes.begin(), launch.writes.end());
+    EXPECT_THAT(written, ::testing::IsSupersetOf(program.outputs)) << target.name;
+  }
+}
+
 TEST_F(Lowering, ErrorsNameTheLayer) {
   const ir::LayerScope scope({"head"});
   const Value boxes = input({1, 1 << 20, 4}), classes = input({1, 1 << 20}, DType::I64);
@@ -124,6 +159,11 @@ TEST_F(Lowering, ErrorsNameTheLayer) {
               ThrowsMessage<Error>(HasSubstr("layer 'head': non-maximum suppression")));
   const Program huge = after("split_ranges", {negate(ir::broadcast(input({1}), {int64_t{1} << 50}))});
   EXPECT_THAT([&] { plan_of(huge); }, ThrowsMessage<Error>(HasSubstr("layer 'head': a kernel would need")));
+}
+
+TEST_F(Lowering, AUsersKernelWithoutBlocksIsRefused) {
+  const Value y = ir::make_node({ir::op::Custom{.name = "idle", .blocks = 0}, {input({4})}, DType::F16, {4}});
+  EXPECT_THAT([&] { after("lower", {y}); }, ThrowsMessage<Error>(HasSubstr("idle asks for 0 blocks")));
 }
 
 class Verifier : public BackEnd {

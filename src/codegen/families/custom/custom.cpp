@@ -8,6 +8,9 @@ Variants lower_op(const ir::op::Custom& op, const NodeContext& context) {
       op.shared_bytes < 0 || op.shared_bytes > most)
     fail(ErrorKind::Compile, "{} asks for {} bytes of shared memory; the limit is {}", op.name,
          op.shared_bytes, most);
+  if (op.blocks.max() < 1)
+    fail(ErrorKind::Compile, "{} asks for {} blocks, but its result has elements; give it at least one",
+         op.name, op.blocks);
   std::vector<View> inputs;
   for (const View& input : context.inputs) {
     const Layout plain = dense(input.layout.shape());

@@ -48,8 +48,8 @@ bool JoinedSizes::explains(const std::vector<Factor>& factors, const Shape& shap
     rest[factor.axis] = *others;
   }
   const auto names_a_request = [](const Factor& factor) { return factor.role != Role::Length; };
-  return std::count_if(factors.begin(), factors.end(), names_a_request) <= 1 &&
-         std::all_of(rest.begin(), rest.end(), [&](const Size& size) { return is_fixed(size); });
+  return std::ranges::count_if(factors, names_a_request) <= 1 &&
+         std::ranges::all_of(rest, [&](const Size& size) { return is_fixed(size); });
 }
 
 // A digit stays one if as many elements come before it, or after it. Either suffices, and a reshape that is

@@ -9,18 +9,6 @@ using namespace ir;
 
 namespace {
 
-template <class T, class Rule>
-T fold_instructions(const Expr& expr, const std::vector<T>& operands, const Rule& rule) {
-  std::vector<T> values;
-  for (const Instruction& instruction : expr.instructions) {
-    std::vector<T> arguments;
-    for (const int argument : instruction.arguments) arguments.push_back(values[argument]);
-    values.push_back(instruction.fn == Fn::Operand ? operands[instruction.operand]
-                                                   : rule(instruction, arguments));
-  }
-  return values.back();
-}
-
 Level level_of(const Instruction& instruction, const std::vector<Level>& arguments) {
   if (instruction.fn == Fn::Select && arguments[0].effect.value)
     return arguments[*arguments[0].effect.value != 0 ? 1 : 2];
@@ -128,11 +116,11 @@ Fact evaluate(const Expr& expr, const std::vector<Fact>& operands, const std::ve
   const auto level = [&](const auto& pick) {
     std::vector<Level> levels;
     for (const Fact& operand : operands) levels.push_back(pick(operand));
-    return fold_instructions(expr, levels, level_of);
+    return interpret(expr, levels, level_of);
   };
   std::vector<Relation> relations;
   for (const Fact& operand : operands) relations.push_back(operand.relation);
-  Fact result{.relation = fold_instructions(expr, relations, RelationRule(expr, sizes, row_length)),
+  Fact result{.relation = interpret(expr, relations, RelationRule(expr, sizes, row_length)),
               .everywhere = level([](const Fact& x) { return x.everywhere; })};
   for (const Factor& factor : factors) {
     result.factors.push_back({factor, level([&](const Fact& x) { return x.find(factor).at_padding; }),

@@ -61,7 +61,7 @@ void Independence::require(bool condition) {
 }
 
 bool Independence::holds_flags(const Node& node) {
-  const Expr& expr = node.is<op::Pointwise>() ? node.as<op::Pointwise>()->expr : node.epilogue.expr;
+  const Expr& expr = node.expr();
   return !expr.empty() && expr.instructions.back().fn == Fn::Cast &&
          expr.instructions[expr.instructions.back().arguments[0]].dtype == DType::Bool;
 }

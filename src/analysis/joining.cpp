@@ -81,8 +81,7 @@ class Planner {
     Shape lengths;
     for (const Value& input : graph_.inputs) {
       for (const Size& size : input->shape) {
-        if (is_symbol(size) && unpadded.is_fixed(size) && std::ranges::count(lengths, size) == 0)
-          lengths.push_back(size);
+        if (is_symbol(size) && unpadded.is_fixed(size) && !contains(lengths, size)) lengths.push_back(size);
       }
     }
     std::vector<Premise> premises;

@@ -8,6 +8,7 @@
 
 #include "base/condition.h"
 #include "base/format.h"
+#include "base/lists.h"
 #include "base/size_parts.h"
 
 namespace ingot {
@@ -271,7 +272,7 @@ int64_t evaluate_atom(const Atom& atom, const SymbolValues& values) {
 Size::Size(const Symbol& symbol) {
   const auto is_word = [](unsigned char c) { return std::isalnum(c) != 0 || c == '_'; };
   const std::string& name = symbol.name;
-  if (name.empty() || (name[0] >= '0' && name[0] <= '9') || !std::all_of(name.begin(), name.end(), is_word)) {
+  if (name.empty() || (name[0] >= '0' && name[0] <= '9') || !std::ranges::all_of(name, is_word)) {
     fail(ErrorKind::Compile, "'{}' cannot name a dimension; use letters, digits and underscores", name);
   }
   if (symbol.min < 0 || symbol.min > symbol.max) {
@@ -303,7 +304,7 @@ int64_t Size::max() const { return terms_ ? terms_->range.max : constant_; }
 std::vector<Symbol> Size::symbols() const {
   std::vector<Symbol> found;
   const auto add = [&](const Symbol& symbol) {
-    if (std::find(found.begin(), found.end(), symbol) == found.end()) found.push_back(symbol);
+    if (!contains(found, symbol)) found.push_back(symbol);
   };
   for (const auto& term : SizeAlgebra::expand(*this)) {
     for (const auto& atom : term.first) {

@@ -12,7 +12,7 @@ namespace {
 
 void check_choice(std::string_view option, const std::string& value,
                   const std::vector<std::string>& supported) {
-  if (!value.empty() && std::count(supported.begin(), supported.end(), value) == 0)
+  if (!value.empty() && !contains(supported, value))
     fail(ErrorKind::Compile, "{} '{}' is unknown; use one of {}", option, value, join(supported, ", "));
 }
 

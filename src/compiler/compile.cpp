@@ -1,7 +1,5 @@
 #include "compiler/compile.h"
 
-#include <algorithm>
-
 #include "base/cache.h"
 #include "base/format.h"
 #include "base/interrupt.h"
@@ -56,13 +54,8 @@ std::string as_json(const std::vector<passes::CountedOutput>& counted) {
 
 void refuse_device_code(const ir::Graph& graph) {
   for (const ir::Value& node : ir::topological_order(graph)) {
-    const auto* pointwise = node->as<ir::op::Pointwise>();
-    const auto is_custom = [](const ir::Instruction& instruction) {
-      return instruction.fn == ir::Fn::Custom;
-    };
-    if (node->is<ir::op::Custom>() ||
-        (pointwise != nullptr &&
-         std::any_of(pointwise->expr.instructions.begin(), pointwise->expr.instructions.end(), is_custom))) {
+    const auto is_custom = [](const ir::Instruction& each) { return each.fn == ir::Fn::Custom; };
+    if (node->is<ir::op::Custom>() || node->expr().any_of(is_custom)) {
       const ir::LayerScope scope(node->layers);
       ir::refuse(
           "a custom operator is device code, which the target 'cpu' cannot run; pass a GPU target, with "

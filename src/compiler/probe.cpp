@@ -1,6 +1,5 @@
 #include "compiler/probe.h"
 
-#include <algorithm>
 #include <cmath>
 #include <set>
 #include <unordered_map>
@@ -120,8 +119,7 @@ ir::Graph compared_with_widened(const ir::Graph& graph) {
 std::optional<ir::Graph> cut_at(const ir::Graph& graph, size_t probed) {
   const Value node = probed_values(graph).at(probed).node;
   for (const Symbol& symbol : product(node->shape).symbols()) {
-    if (std::find(graph.symbols.begin(), graph.symbols.end(), symbol) == graph.symbols.end())
-      return std::nullopt;
+    if (!contains(graph.symbols, symbol)) return std::nullopt;
   }
   ir::Graph cut = graph;
   cut.checks.clear();

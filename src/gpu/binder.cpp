@@ -5,6 +5,7 @@
 #include <limits>
 
 #include "base/format.h"
+#include "base/lists.h"
 #include "base/overloaded.h"
 
 namespace ingot::gpu {
@@ -45,9 +46,7 @@ LaunchForm::LaunchForm(const plan::Launch& source, Function loaded, SizeTable& t
     return position;
   };
   const auto slots_of = [&](const Shape& shape) {
-    std::vector<Slot> slots;
-    for (const Size& size : shape) slots.push_back(table.add(size));
-    return slots;
+    return transformed(shape, [&](const Size& size) { return table.add(size); });
   };
   const Overloaded add{
       [&](const plan::Pointer& pointer) {

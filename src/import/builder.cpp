@@ -1,5 +1,4 @@
 // The public ingot::Graph, over the composites.
-#include <functional>
 
 #include "base/overloaded.h"
 #include "import/composites/composites.h"

@@ -5,6 +5,7 @@
 #include <variant>
 #include <vector>
 
+#include "base/lists.h"
 #include "base/types.h"
 
 namespace ingot::ir {
@@ -52,6 +53,8 @@ struct Expr {
   std::vector<Instruction> instructions;
 
   bool empty() const { return instructions.empty(); }
+  bool any_of(const auto& predicate) const { return std::ranges::any_of(instructions, predicate); }
+  bool all_of(const auto& predicate) const { return std::ranges::all_of(instructions, predicate); }
   // Each appends an instruction and returns its index.
   int operand(int index, DType dtype);
   int scalar(Scalar value, DType dtype);
@@ -59,6 +62,17 @@ struct Expr {
 
   bool operator==(const Expr&) const = default;
 };
+
+// Its value over any kind of value. `rule(instruction, arguments)` computes all but the operands.
+template <class T, class Rule>
+T interpret(const Expr& expr, const std::vector<T>& operands, const Rule& rule) {
+  std::vector<T> values;
+  for (const Instruction& each : expr.instructions) {
+    const std::vector<T> arguments = transformed(each.arguments, [&](int place) { return values[place]; });
+    values.push_back(each.fn == Fn::Operand ? operands[each.operand] : rule(each, arguments));
+  }
+  return values.back();
+}
 
 // "gelu(add(x0, x1))", with the given names for the operands.
 std::string to_string(const Expr& expr, const std::vector<std::string>& operands);

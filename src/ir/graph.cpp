@@ -80,12 +80,12 @@ Value make_node(Node node) {
   if (node.layers.empty()) node.layers = current_layers;
   const LayerScope scope(node.layers);
   const std::vector<Value> operands = node.operands();
-  if (std::ranges::count(operands, nullptr) > 0) refuse("{} lacks an input", name_of(node.op));
+  if (contains(operands, nullptr)) refuse("{} lacks an input", name_of(node.op));
   check(node);
   const std::vector<Size> sizes = sizes_in(node);
-  node.is_constant = !node.is<op::Input>() && std::all_of(sizes.begin(), sizes.end(), [](const Size& x) {
-    return x.is_constant();
-  }) && std::all_of(operands.begin(), operands.end(), [](const Value& x) { return x->is_constant; });
+  node.is_constant = !node.is<op::Input>() &&
+                     std::ranges::all_of(sizes, [](const Size& x) { return x.is_constant(); }) &&
+                     std::ranges::all_of(operands, [](const Value& x) { return x->is_constant; });
   return {new Node(std::move(node)), release};
 }
 

@@ -7,7 +7,7 @@
 #include <vector>
 
 #include "base/condition.h"
-#include "base/contains.h"
+#include "base/lists.h"
 #include "ir/ops.h"
 
 namespace ingot::ir {
@@ -51,6 +51,8 @@ struct Node {
     return is<op::Reshape>() || is<op::Permute>() || is<op::Slice>() || is<op::Broadcast>();
   }
   bool is_leaf() const { return is<op::Input>() || is<op::Weight>() || is<op::Iota>(); }
+  // The expression of a pointwise node, and of any other its epilogue's.
+  const Expr& expr() const { return is<op::Pointwise>() ? as<op::Pointwise>()->expr : epilogue.expr; }
   std::vector<Value> operands() const;  // the inputs, then the epilogue's
 };
 

@@ -26,10 +26,7 @@ std::string without_controls(std::string_view text) {
 }
 
 std::vector<std::string> names_of(const std::vector<Value>& values, const Names& names) {
-  std::vector<std::string> result;
-  result.reserve(values.size());
-  for (const Value& value : values) result.push_back(names.at(value.get()));
-  return result;
+  return transformed(values, [&](const Value& value) { return names.at(value.get()); });
 }
 
 std::string print_primitive(const Node& node, const Names& names) {

@@ -53,7 +53,7 @@ void add_guard(Graph& graph, const Guard& guard) {
   }
   if (is_counted(graph, guard.condition.margin)) return add_check(graph, guard);
   const auto same = [&](const Guard& other) { return other.condition.margin == guard.condition.margin; };
-  if (std::none_of(graph.guards.begin(), graph.guards.end(), same)) graph.guards.push_back(guard);
+  if (std::ranges::none_of(graph.guards, same)) graph.guards.push_back(guard);
 }
 
 void require(const Condition& condition, const std::string& text) {

@@ -290,7 +290,7 @@ class Bounder {
       sizes.insert(sizes.end(), input->shape.begin(), input->shape.end());
       input = replacements_.at(input);
     }
-    if (std::none_of(sizes.begin(), sizes.end(), [&](const Size& size) { return is_counted(size); }))
+    if (std::ranges::none_of(sizes, [&](const Size& size) { return is_counted(size); }))
       return node.inputs == old->inputs ? old : make_node(std::move(node));
 
     node.shape = room(old->shape);

@@ -1,6 +1,5 @@
 // Each F16 store that `precision` made reports a finite value that does not fit, with the layers to exempt.
 // The model's own F16 stores are left alone: they overflow in PyTorch too, and often harmlessly, as masks do.
-#include <algorithm>
 
 #include "base/format.h"
 #include "passes/layer_patterns.h"

@@ -1,6 +1,5 @@
 // Stores activations, and the weights that are multiplied, in another float type. Inputs and outputs keep
 // theirs, and so do the values that wide_values.cpp finds.
-#include <algorithm>
 
 #include "base/format.h"
 #include "ir/rules.h"

@@ -52,23 +52,11 @@ int ExprBuilder::apply(Fn fn, DType dtype, std::vector<int> arguments) {
 }
 
 int ExprBuilder::append(const Expr& expr, const std::vector<int>& operands) {
-  std::vector<int> places;
-  for (const Instruction& instruction : expr.instructions) {
-    std::vector<int> arguments = instruction.arguments;
-    for (int& argument : arguments) argument = places[argument];
-    if (instruction.fn == Fn::Operand) {
-      places.push_back(operands[instruction.operand]);
-    } else if (instruction.fn == Fn::Custom) {
-      places.push_back(intern({.fn = instruction.fn,
-                               .dtype = instruction.dtype,
-                               .arguments = arguments,
-                               .code = instruction.code}));
-    } else {
-      places.push_back(instruction.fn == Fn::Scalar ? scalar(instruction.scalar, instruction.dtype)
-                                                    : apply(instruction.fn, instruction.dtype, arguments));
-    }
-  }
-  return places.back();
+  return interpret(expr, operands, [&](const Instruction& each, const std::vector<int>& arguments) {
+    if (each.fn == Fn::Custom)
+      return intern({.fn = each.fn, .dtype = each.dtype, .arguments = arguments, .code = each.code});
+    return each.fn == Fn::Scalar ? scalar(each.scalar, each.dtype) : apply(each.fn, each.dtype, arguments);
+  });
 }
 
 int ExprBuilder::inline_node(const Node& pointwise, const std::function<Value(const Value&)>& map) {

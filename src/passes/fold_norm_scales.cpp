@@ -25,19 +25,17 @@ struct ScaledNorm {
 bool ends_product(const Value& x, const Users& users, bool (*suits)(const Node&), int depth = 6) {
   if (suits(*x)) return true;
   if (depth == 0 || !x->is<op::Pointwise>()) return false;
-  return std::any_of(x->inputs.begin(), x->inputs.end(), [&](const Value& input) {
+  return std::ranges::any_of(x->inputs, [&](const Value& input) {
     return users.only(input) == x && ends_product(input, users, suits, depth - 1);
   });
 }
 
 bool is_float_cast(const Value& x) {
-  const auto* pointwise = x ? x->as<op::Pointwise>() : nullptr;
-  return pointwise != nullptr && mixes(x->dtype, DType::F32) && x->inputs.size() == 1 &&
-         std::all_of(pointwise->expr.instructions.begin(), pointwise->expr.instructions.end(),
-                     [](const Instruction& instruction) {
-                       return (instruction.fn == Fn::Operand || instruction.fn == Fn::Cast) &&
-                              mixes(instruction.dtype, DType::F32);
-                     });
+  return x && x->is<op::Pointwise>() && mixes(x->dtype, DType::F32) && x->inputs.size() == 1 &&
+         x->expr().all_of([](const Instruction& instruction) {
+           return (instruction.fn == Fn::Operand || instruction.fn == Fn::Cast) &&
+                  mixes(instruction.dtype, DType::F32);
+         });
 }
 
 ScaledNorm scaling_of(const Value& norm, const Users& users) {

@@ -46,8 +46,8 @@ int inline_mask(ExprBuilder& builder, const Value& x, size_t budget) {
   if (pointwise == nullptr || pointwise->expr.instructions.size() > budget) return builder.operand(x);
   // Reading several full-sized operands would cost more than reading their result.
   const auto is_full_sized = [](const Value& input) { return !input->is<op::Broadcast>(); };
-  const bool saves = real[kQueryAxis] != 1 && real[kKeyAxis] != 1 &&
-                     std::count_if(root->inputs.begin(), root->inputs.end(), is_full_sized) <= 1;
+  const bool saves =
+      real[kQueryAxis] != 1 && real[kKeyAxis] != 1 && std::ranges::count_if(root->inputs, is_full_sized) <= 1;
   if (!saves && !is_index_arithmetic(root)) return builder.operand(x);
 
   std::vector<int> operands;
@@ -159,8 +159,8 @@ std::optional<Score> with_low_fills_as_band(Score score, const Size& shift) {
   score = with_best_band(score, shift);
   const Band& band = score.op.band;
   const bool sees_a_key = shift.min() >= 0 || (band.from_end ? band.after : band.before) == Band::kAll;
-  const bool only_scales = std::all_of(score.stages.begin(), score.stages.end(),
-                                       [](const Stage& stage) { return stage.kind == Stage::Kind::Scale; });
+  const bool only_scales =
+      std::ranges::all_of(score.stages, [](const Stage& stage) { return stage.kind == Stage::Kind::Scale; });
   return sees_a_key && only_scales && score.starts_raw() && !score.layout ? std::optional(score)
                                                                           : std::nullopt;
 }

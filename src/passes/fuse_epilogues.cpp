@@ -17,7 +17,7 @@ bool has_room_for_epilogue(const Node& node) { return takes_epilogue(node.op) &&
 }  // namespace
 
 bool is_epilogue(const Value& pointwise, const Users& users) {
-  return std::any_of(pointwise->inputs.begin(), pointwise->inputs.end(), [&](const Value& input) {
+  return std::ranges::any_of(pointwise->inputs, [&](const Value& input) {
     return has_room_for_epilogue(*input) && users.only(input) && input->is_constant == pointwise->is_constant;
   });
 }

@@ -49,8 +49,8 @@ bool names_layer(const std::string& pattern, const std::string& layer) {
 }
 
 bool names_node(const std::string& pattern, const ir::Node& node) {
-  return std::any_of(node.layers.begin(), node.layers.end(),
-                     [&](const std::string& layer) { return names_layer(pattern, layer); });
+  return std::ranges::any_of(node.layers,
+                             [&](const std::string& layer) { return names_layer(pattern, layer); });
 }
 
 bool has_layer(const ir::Graph& graph, const std::string& pattern) {
@@ -60,8 +60,9 @@ bool has_layer(const ir::Graph& graph, const std::string& pattern) {
 
 bool is_in_layers(const ir::Node& node, const std::set<std::string>& layers) {
   return node.layers.empty() ? layers.contains("")
-                             : std::any_of(node.layers.begin(), node.layers.end(),
-                                           [&](const std::string& layer) { return layers.contains(layer); });
+                             : std::ranges::any_of(node.layers, [&](const std::string& layer) {
+                                 return layers.contains(layer);
+                               });
 }
 
 LayerFamilies::LayerFamilies(const ir::Graph& graph) {

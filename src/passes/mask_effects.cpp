@@ -1,7 +1,5 @@
 #include "passes/mask_effects.h"
 
-#include <algorithm>
-
 #include "ir/rules.h"
 #include "passes/score.h"
 
@@ -35,24 +33,9 @@ Effect effect_of(const Instruction& instruction, const std::vector<Effect>& argu
   std::vector<Known> exact;
   for (const Effect& argument : arguments) exact.push_back(argument.exact());
   if (const Known value = fold(instruction, exact)) return {value};
-  if (instruction.fn == Fn::Mul && std::count(exact.begin(), exact.end(), 0) > 0) return {0};
+  if (instruction.fn == Fn::Mul && contains(exact, 0)) return {0};
   return arguments.empty() || instruction.fn == Fn::Select ? Effect{} : after_low(instruction, arguments);
 }
-
-namespace {
-
-Effect evaluate(const Expr& expr, const std::vector<Effect>& operands) {
-  std::vector<Effect> values;
-  for (const Instruction& instruction : expr.instructions) {
-    std::vector<Effect> arguments;
-    for (const int argument : instruction.arguments) arguments.push_back(values[argument]);
-    values.push_back(instruction.fn == Fn::Operand ? operands[instruction.operand]
-                                                   : effect_of(instruction, arguments));
-  }
-  return values.back();
-}
-
-}  // namespace
 
 bool Effect::is_low() const { return value && *value <= kLow; }
 
@@ -70,8 +53,7 @@ Effect MaskEffects::at(const Value& x, TokenAxes axes, bool is_real) {
   std::vector<Effect> operands;
   for (size_t i = 0; i < inputs->size(); ++i)
     operands.push_back(at(x->inputs[i], (*inputs)[i].value(), is_real));
-  return known_[{x, axes, is_real}] =
-             x->is_view() ? operands[0] : evaluate(x->as<op::Pointwise>()->expr, operands);
+  return known_[{x, axes, is_real}] = x->is_view() ? operands[0] : interpret(x->expr(), operands, effect_of);
 }
 
 bool MaskEffects::hides_padding(const Value& attention) {
@@ -82,7 +64,7 @@ bool MaskEffects::hides_padding(const Value& attention) {
   std::vector<Effect> operands(1);
   for (size_t i = op.first_score_input(); i < attention->inputs.size(); ++i)
     operands.push_back(at(attention->inputs[i], PaddedBatch::axes_in(scores, 0, kKeyAxis), false));
-  return evaluate(op.score, operands).is_low();
+  return interpret(op.score, operands, effect_of).is_low();
 }
 
 Value MaskEffects::among_real_tokens(const Value& attention) {

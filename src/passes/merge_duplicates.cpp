@@ -15,9 +15,7 @@ namespace {
 std::vector<bool> signs_of(const Node& node) {
   std::vector<bool> signs;
   if (const auto* pad = node.as<op::Pad>()) signs.push_back(std::signbit(pad->value));
-  const auto* pointwise = node.as<op::Pointwise>();
-  for (const Instruction& instruction :
-       (pointwise != nullptr ? pointwise->expr : node.epilogue.expr).instructions) {
+  for (const Instruction& instruction : node.expr().instructions) {
     if (const auto* value = std::get_if<double>(&instruction.scalar)) signs.push_back(std::signbit(*value));
   }
   return signs;

@@ -47,7 +47,7 @@ class JaggedPacker final : public Packer {
   // What the rules that make a node have let through: a length among its numbers.
   void check(const Node& node) const {
     const std::vector<Size> sizes = sizes_in(node);
-    if (std::any_of(sizes.begin(), sizes.end(), [&](const Size& size) { return depends_on(size, length_); }))
+    if (std::ranges::any_of(sizes, [&](const Size& size) { return depends_on(size, length_); }))
       refuse_jagged(node);
   }
 
@@ -70,7 +70,7 @@ class JaggedPacker final : public Packer {
       const auto same = [&](const Value& input) {
         return input->as<op::Input>()->name == x->as<op::Input>()->name;
       };
-      const Value values = *std::find_if(inputs_.begin(), inputs_.end(), same);
+      const Value values = *std::ranges::find_if(inputs_, same);
       Shape shape = values->shape;
       shape.insert(shape.begin(), 1);
       return reshape(values, shape);
@@ -107,8 +107,8 @@ class JaggedPacker final : public Packer {
 
   Value make_whole(const Value& x) override {
     if (Value pooled = pool(x)) return pooled;
-    if (has_length(*x) || std::any_of(x->inputs.begin(), x->inputs.end(),
-                                      [&](const Value& input) { return has_length(*input); }))
+    if (has_length(*x) ||
+        std::ranges::any_of(x->inputs, [&](const Value& input) { return has_length(*input); }))
       refuse_jagged(*x);
     return over_whole_inputs(x);
   }

@@ -31,13 +31,11 @@ bool keeps_matrices(const Value& x) {
 }
 
 bool only_converts(const Value& x) {
-  const auto* pointwise = x->as<op::Pointwise>();
-  return pointwise != nullptr && x->inputs.size() == 1 &&
-         std::all_of(pointwise->expr.instructions.begin(), pointwise->expr.instructions.end(),
-                     [](const Instruction& instruction) {
-                       return instruction.fn == Fn::Operand ||
-                              (instruction.fn == Fn::Cast && is_float(instruction.dtype));
-                     });
+  return x->is<op::Pointwise>() && x->inputs.size() == 1 &&
+         x->expr().all_of([](const Instruction& instruction) {
+           return instruction.fn == Fn::Operand ||
+                  (instruction.fn == Fn::Cast && is_float(instruction.dtype));
+         });
 }
 
 // The nodes from a matmul up to `x`, each the only user of the one before. Empty if there is no such path.
@@ -85,7 +83,7 @@ Value without_nan_guard(const Value& x, const Users& users) {
   const auto is_guard = [&](const Value& user) {
     return user == x || (user && user == test && users.only(test) == x);
   };
-  return users.only(x) && std::all_of(readers.begin(), readers.end(), is_guard) ? weights : x;
+  return users.only(x) && std::ranges::all_of(readers, is_guard) ? weights : x;
 }
 
 // An operand of the score. Exporters turn a boolean mask into where(mask, 0, lowest), which is left to the
@@ -139,7 +137,7 @@ class Recognizer {
   Value build(const Written& written, const Value& second) const {
     const std::vector<Value>& path = written.path;
     // Masks broadcast over the heads, so it is best to keep those apart where the model does.
-    const auto four = std::find_if(path.begin(), path.end(), [](const Value& x) { return x->rank() == 4; });
+    const auto four = std::ranges::find_if(path, [](const Value& x) { return x->rank() == 4; });
     const Shape& shape = (four == path.end() ? path[0] : *four)->shape;
     const Size heads = shape.size() > 3 ? shape.end()[-3] : 1;
     const Size batch = product({shape.begin(), shape.end() - (shape.size() > 3 ? 3 : 2)});

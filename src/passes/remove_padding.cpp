@@ -91,7 +91,7 @@ Value holds_only_flags(const Value& mask) {
 
 bool reads_an_input(const std::vector<Value>& values) {
   const std::vector<Value> order = topological_order({.checks = values});
-  return std::any_of(order.begin(), order.end(), [](const Value& x) { return x->is<op::Input>(); });
+  return std::ranges::any_of(order, [](const Value& x) { return x->is<op::Input>(); });
 }
 
 // Whether the lowest of its elements along that axis make no difference to it.
@@ -101,12 +101,12 @@ bool ignores_low_elements(const Node& node, int axis) {
   if (reduce != nullptr && reduce->kind != Reduction::Max && reduce->kind != Reduction::ArgMax) return false;
   if (reduce == nullptr && (norm == nullptr || norm->kind != op::Normalize::Kind::Softmax)) return false;
   const std::vector<int>& axes = reduce != nullptr ? reduce->axes : norm->axes;
-  return std::count(axes.begin(), axes.end(), axis) > 0;
+  return contains(axes, axis);
 }
 
 // False for `x / norm * mask`, say, where the zeros that stand in for padded tokens would give a NaN.
 bool is_finite_at_zero(const Expr& expr) {
-  return std::ranges::all_of(expr.instructions, [](const Instruction& instruction) {
+  return expr.all_of([](const Instruction& instruction) {
     return !is_float(instruction.dtype) || instruction.fn <= Fn::Trunc ||
            (instruction.fn >= Fn::Add && instruction.fn <= Fn::Max) || instruction.fn == Fn::Select;
   });
@@ -164,7 +164,7 @@ class PaddingRemover final : public Packer {
   std::optional<TokenAxes> follow(const Value& node) {
     const InputAxes inputs = partial_inputs(*node);
     const auto is_partial = [](const auto& axes) { return axes.has_value(); };
-    if (std::none_of(inputs.begin(), inputs.end(), is_partial)) return std::nullopt;
+    if (std::ranges::none_of(inputs, is_partial)) return std::nullopt;
     if (const auto axes = padded_.result_axes(*node, inputs)) {
       const bool is_masked = effects_.at(node, *axes, false).exact().has_value();  // so the whole is right
       if (is_masked) masked_[node] = *axes;

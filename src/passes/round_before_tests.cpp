@@ -32,7 +32,7 @@ bool is_kink(const Expr& expr, const Instruction& test) {
   if (&test == &expr.instructions.back() || !(is_zero(expr, left) || is_zero(expr, right))) return false;
   const int tested = is_zero(expr, left) ? right : left;
   const auto is_test = [&](int place) { return &expr.instructions[place] == &test; };
-  return std::ranges::all_of(expr.instructions, [&](const Instruction& user) {
+  return expr.all_of([&](const Instruction& user) {
     return std::ranges::none_of(user.arguments, is_test) ||
            (user.fn == Fn::Select && vanishes_with(expr, user.arguments[1], tested) &&
             vanishes_with(expr, user.arguments[2], tested));

@@ -14,8 +14,8 @@ using Kind = Stage::Kind;
 
 namespace {
 
-// An instruction that one condition decides, however it is spelled: (1 - float(mask)) * lowest, or tril(ones)
-// == 0.
+// An instruction that one condition decides, however it is spelled: (1 - float(mask)) * lowest, or
+// tril(ones) == 0.
 struct Choice {
   int condition;  // -1 for a constant
   double then, otherwise;
@@ -52,7 +52,7 @@ Score::Score(const Value& attention, const Reader& read)
   if (!op.score.empty()) core_ = builder.append(op.score, operands);
   while (peel()) {
   }
-  std::reverse(stages.begin(), stages.end());
+  std::ranges::reverse(stages);
 }
 
 bool Score::depends_on_score(int instruction) const {
@@ -82,8 +82,8 @@ void Score::add_mask(Stage mask, bool shows) {
 bool Score::peel() {
   const Instruction instruction = builder.instruction(core_);
   const auto follows = [&](int argument) { return depends_on_score(argument); };
-  if (std::count_if(instruction.arguments.begin(), instruction.arguments.end(), follows) != 1) return false;
-  const int inner = *std::find_if(instruction.arguments.begin(), instruction.arguments.end(), follows);
+  if (std::ranges::count_if(instruction.arguments, follows) != 1) return false;
+  const int inner = *std::ranges::find_if(instruction.arguments, follows);
   if (computed_as(builder.instruction(inner).dtype) != raw_->dtype) return false;
   const bool is_last = inner == instruction.arguments.back();
   const int other = is_last && instruction.arguments.size() > 1 ? instruction.arguments.end()[-2]

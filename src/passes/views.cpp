@@ -19,9 +19,7 @@ std::vector<int> real_axes(const Shape& shape) {
 }
 
 Shape reordered(const Shape& shape, const std::vector<int>& order) {
-  Shape result;
-  for (const int axis : order) result.push_back(shape[axis]);
-  return result;
+  return transformed(order, [&](const int axis) { return shape[axis]; });
 }
 
 // A run of axes before a reshape, and the run after it that holds the same elements.
@@ -59,8 +57,8 @@ Value reshape_under_broadcast(const Value& x, const Shape& shape) {
   if (groups.empty()) return nullptr;
   Shape small = shape;
   for (const Group& group : groups) {
-    const auto repeated = std::count_if(group.from.begin(), group.from.end(),
-                                        [&](int axis) { return source->shape[axis] == 1; });
+    const auto repeated =
+        std::ranges::count_if(group.from, [&](int axis) { return source->shape[axis] == 1; });
     if (repeated == 0) continue;
     if (repeated != std::ssize(group.from)) return nullptr;
     for (const int axis : group.to) small[axis] = 1;
@@ -90,7 +88,7 @@ Value reshape_under_permute(const Value& x, const Shape& shape) {
   }
   std::vector<int> stored(shape.size());
   std::iota(stored.begin(), stored.end(), 0);
-  std::stable_sort(stored.begin(), stored.end(), [&](int a, int b) { return keys[a] < keys[b]; });
+  std::ranges::stable_sort(stored, [&](int a, int b) { return keys[a] < keys[b]; });
   return permuted(reshaped(source, reordered(shape, stored)), inverse(stored));
 }
 

@@ -29,10 +29,8 @@ std::vector<Value> passed_inputs(const Node& node) {
   return {};
 }
 
-template <class Predicate>
-bool any_instruction(const Node& node, Predicate predicate) {
-  const auto* pointwise = node.as<op::Pointwise>();
-  return pointwise != nullptr && std::ranges::any_of(pointwise->expr.instructions, predicate);
+bool any_instruction(const Node& node, const auto& predicate) {
+  return node.is<op::Pointwise>() && node.expr().any_of(predicate);
 }
 
 // Such as a mask's -10000, or the 1e-9 that keeps a divisor from zero.
@@ -155,8 +153,8 @@ class WidthAnalysis {
           return user && (only_copies(*user) ? set.contains(user) : multiplies_halves(user, *at));
         };
       };
-      if (std::any_of(users.begin(), users.end(), leads_into(multiplied_))) multiplied_.insert(*at);
-      if (std::all_of(users.begin(), users.end(), leads_into(only_multiplied_))) only_multiplied_.insert(*at);
+      if (std::ranges::any_of(users, leads_into(multiplied_))) multiplied_.insert(*at);
+      if (std::ranges::all_of(users, leads_into(only_multiplied_))) only_multiplied_.insert(*at);
     }
   }
 
@@ -207,7 +205,7 @@ class WidthAnalysis {
     for (const Value& node : order_) {
       const std::vector<Value> inputs = passed_inputs(*node);
       const auto any_in = [&](const ValueSet& set) {
-        return std::any_of(inputs.begin(), inputs.end(), [&](const Value& x) { return set.contains(x); });
+        return std::ranges::any_of(inputs, [&](const Value& x) { return set.contains(x); });
       };
       if (node->is_constant || (node->is_view() && any_in(weights))) weights.insert(node);
       // Halves count only to 256 or 2048.
@@ -216,7 +214,7 @@ class WidthAnalysis {
       const bool is_raw =
           raw.contains(node) || any_in(raw) || sums(*node) || has_extreme_constant(*node) ||
           wide_.exempt.contains(node) ||
-          (!weights.contains(node) && (!is_rounded || std::any_of(inputs.begin(), inputs.end(), is_number)));
+          (!weights.contains(node) && (!is_rounded || std::ranges::any_of(inputs, is_number)));
       if (!is_float(node->dtype)) continue;
       if (is_raw) {
         raw.insert(node);
@@ -246,7 +244,7 @@ class WidthAnalysis {
         return wide_.exempt.contains(user) || (user && only_copies(*user) && feeds_exempt_.contains(user));
       };
       const std::vector<Value>& users = users_.of(node);
-      if (std::any_of(users.begin(), users.end(), is_exempt)) feeds_exempt_.insert(node);
+      if (std::ranges::any_of(users, is_exempt)) feeds_exempt_.insert(node);
       if (feeds_exempt_.contains(node) || std::ranges::all_of(users, reads_wide)) wide_.results.insert(node);
     }
   }

@@ -24,7 +24,7 @@ void suppress(const ir::op::Suppress& op, const Call& call, int64_t* stays) {
   parallel_for(call.shape[0], [&](int64_t batch) {
     std::vector<int64_t> kept;
     for (int64_t i = batch * call.shape[1]; i < (batch + 1) * call.shape[1]; ++i) {
-      stays[i] = classes[i] >= 0 && std::none_of(kept.begin(), kept.end(), [&](int64_t earlier) {
+      stays[i] = classes[i] >= 0 && std::ranges::none_of(kept, [&](int64_t earlier) {
                    return classes[earlier] == classes[i] &&
                           overlap(boxes.data<T>() + 4 * earlier, boxes.data<T>() + 4 * i) >
                               static_cast<T>(op.threshold);

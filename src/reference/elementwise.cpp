@@ -124,7 +124,7 @@ Tensor evaluate(const ir::op::Gather& op, const Call& call) {
 
 Tensor evaluate(const ir::op::Check& op, const Call& call) {
   const std::vector<int64_t> holds = integers_of(call.inputs[0]);
-  if (std::find(holds.begin(), holds.end(), 0) != holds.end()) call.refuse(op.message);
+  if (contains(holds, 0)) call.refuse(op.message);
   return call.inputs[0];
 }
 

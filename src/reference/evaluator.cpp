@@ -17,10 +17,7 @@ namespace {
 using Values = std::unordered_map<const ir::Node*, Tensor>;
 
 std::vector<Tensor> look_up(const std::vector<ir::Value>& nodes, const Values& values) {
-  std::vector<Tensor> tensors;
-  tensors.reserve(nodes.size());
-  for (const ir::Value& node : nodes) tensors.push_back(values.at(node.get()));
-  return tensors;
+  return transformed(nodes, [&](const ir::Value& node) { return values.at(node.get()); });
 }
 
 Sizes evaluate_shape(const ir::Node& node, const SymbolValues& symbols) {
@@ -31,7 +28,7 @@ Sizes evaluate_shape(const ir::Node& node, const SymbolValues& symbols) {
 
 Tensor evaluate_node(const ir::Node& node, const Values& values, const SymbolValues& symbols) {
   Call call{node, look_up(node.inputs, values), evaluate_shape(node, symbols), symbols};
-  if (std::any_of(call.shape.begin(), call.shape.end(), [](int64_t size) { return size < 0; })) {
+  if (std::ranges::any_of(call.shape, [](int64_t size) { return size < 0; })) {
     call.refuse(formatted("the inputs are too small: its result {} would be {}", node.shape, call.shape));
   }
   const Tensor result = std::visit(
@@ -162,7 +159,7 @@ class GraphEvaluator final : public runtime::Evaluator {
     }
     // Products read dense operands, so a transposed weight would otherwise be copied on every run.
     for (auto& [node, value] : values) {
-      if (node->is<ir::op::Permute>() && std::count(value.strides.begin(), value.strides.end(), 0) == 0) {
+      if (node->is<ir::op::Permute>() && !contains(value.strides, 0)) {
         value = dense(value, value.dtype);
       }
     }

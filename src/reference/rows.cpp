@@ -143,7 +143,7 @@ Tensor evaluate(const ir::op::Sort& op, const Call& call) {
     Rows::of(x, {op.axis}).for_each<T>([&](int64_t i, std::span<T> row) {
       std::vector<int64_t> order(row.size());
       std::iota(order.begin(), order.end(), int64_t{0});
-      std::stable_sort(order.begin(), order.end(), [&](int64_t a, int64_t b) {
+      std::ranges::stable_sort(order, [&](int64_t a, int64_t b) {
         return op.descending ? is_below(row[b], row[a]) : is_below(row[a], row[b]);
       });
       out.elements.write(i * out.length, out.length, order.data());

@@ -1,7 +1,5 @@
 #include "reference/tensor.h"
 
-#include <functional>
-
 #include "ir/rules.h"
 #include "reference/blocks.h"
 #include "reference/half.h"

@@ -5,6 +5,7 @@
 #include <mutex>
 
 #include "base/format.h"
+#include "base/lists.h"
 #include "plan/checkpoint.h"
 #include "plan/validate.h"
 #include "runtime/downloader.h"
@@ -147,10 +148,7 @@ const plan::Plan& Engine::plan() const { return shared_->plan; }
 
 std::vector<std::vector<int64_t>> Engine::output_shapes(std::span<const TensorView> inputs) const {
   const SymbolValues symbols = shared_->signature.solve(inputs);
-  std::vector<std::vector<int64_t>> shapes;
-  shapes.reserve(plan().outputs.size());
-  for (const plan::Port& port : plan().outputs) shapes.push_back(evaluate(port.shape, symbols));
-  return shapes;
+  return transformed(plan().outputs, [&](const plan::Port& port) { return evaluate(port.shape, symbols); });
 }
 
 void Engine::check_devices(std::string_view role, const std::vector<plan::Port>& ports,

@@ -1,7 +1,5 @@
 #include "runtime/launch_graph.h"
 
-#include <algorithm>
-
 #include "target/target.h"
 
 namespace ingot::runtime {

@@ -55,8 +55,8 @@ CopyAxes copy_axes(const TensorView& from, const TensorView& to) {
   const auto destination = to.strides.empty() ? dense_strides(to.shape) : to.strides;
   std::vector<size_t> order(from.shape.size());
   std::iota(order.begin(), order.end(), 0);
-  std::stable_sort(order.begin(), order.end(),
-                   [&](size_t a, size_t b) { return std::abs(destination[a]) > std::abs(destination[b]); });
+  std::ranges::stable_sort(
+      order, [&](size_t a, size_t b) { return std::abs(destination[a]) > std::abs(destination[b]); });
   CopyAxes axes;
   for (const size_t axis : order) {
     const int64_t size = from.shape[axis];

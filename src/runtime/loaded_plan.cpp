@@ -114,7 +114,7 @@ bool has_callers_buffers(const plan::Plan& plan) {
 
 bool is_active(const plan::Launch& launch, const SymbolValues& symbols) {
   const auto has_blocks = [&](const Size& blocks) { return blocks.evaluate(symbols) > 0; };
-  return launch.when.holds(symbols) && std::all_of(launch.grid.begin(), launch.grid.end(), has_blocks);
+  return launch.when.holds(symbols) && std::ranges::all_of(launch.grid, has_blocks);
 }
 
 FaultWord::FaultWord(gpu::Device& device) : memory_(device.allocate_mapped(sizeof(uint32_t))) {

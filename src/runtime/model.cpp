@@ -1,6 +1,7 @@
 #include "ingot/model.h"
 
 #include "base/format.h"
+#include "base/lists.h"
 #include "runtime/engine.h"
 #include "runtime/layout.h"
 #include "runtime/weights.h"
@@ -16,10 +17,7 @@ std::vector<Port> public_ports(const std::vector<plan::Port>& ports) {
 }
 
 std::vector<TensorView> views_of(const std::vector<HostTensor>& tensors) {
-  std::vector<TensorView> views;
-  views.reserve(tensors.size());
-  for (const HostTensor& tensor : tensors) views.push_back(view_of(tensor));
-  return views;
+  return transformed(tensors, [&](const HostTensor& tensor) { return view_of(tensor); });
 }
 
 }  // namespace

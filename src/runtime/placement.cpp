@@ -1,8 +1,7 @@
 #include "runtime/placement.h"
 
-#include <algorithm>
-
 #include "base/format.h"
+#include "base/lists.h"
 #include "gpu/gpus.h"
 
 namespace ingot::runtime {
@@ -10,7 +9,7 @@ namespace {
 
 bool fits(const std::string& target, const std::string& architecture) {
   const std::vector<std::string> targets = targets_for(architecture);
-  return std::find(targets.begin(), targets.end(), target) != targets.end();
+  return contains(targets, target);
 }
 
 std::string mismatch(const std::string& target, const std::string& device, const std::string& name,

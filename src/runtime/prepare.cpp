@@ -3,11 +3,13 @@
 #include <algorithm>
 #include <utility>
 
+#include "base/lists.h"
+
 namespace ingot::runtime {
 namespace {
 
 bool any_marked(const std::vector<int>& buffers, const std::vector<bool>& marks) {
-  return std::any_of(buffers.begin(), buffers.end(), [&](int buffer) { return marks[buffer]; });
+  return std::ranges::any_of(buffers, [&](int buffer) { return marks[buffer]; });
 }
 
 void enqueue_preparation(const LoadedPlan& loaded, const Preparation& work,
@@ -90,7 +92,7 @@ void prepare(const LoadedPlan& loaded, const Preparation& work, const std::vecto
   FaultWord fault(device);
   gpu::Memory scratch;
   const gpu::Drain drain(device, stream);
-  if (std::find(work.launches.begin(), work.launches.end(), true) != work.launches.end()) {
+  if (contains(work.launches, true)) {
     scratch = device.allocate(plan.scratch_bytes);
     if (poison) device.fill(scratch.address, 0xFF, plan.scratch_bytes, stream);
   }

@@ -2,8 +2,8 @@
 
 #include <algorithm>
 
-#include "base/contains.h"
 #include "base/format.h"
+#include "base/lists.h"
 #include "runtime/layout.h"
 
 namespace ingot::runtime {
@@ -175,10 +175,7 @@ void Signature::check_outputs(std::span<const TensorView> outputs, const SymbolV
 }
 
 std::vector<int64_t> evaluate(const Shape& shape, const SymbolValues& symbols) {
-  std::vector<int64_t> sizes;
-  sizes.reserve(shape.size());
-  for (const Size& size : shape) sizes.push_back(size.evaluate(symbols));
-  return sizes;
+  return transformed(shape, [&](const Size& size) { return size.evaluate(symbols); });
 }
 
 SymbolValues largest_symbols(const plan::Plan& plan) {

@@ -128,8 +128,7 @@ bool shares_memory(const Call& call, const TensorView& tensor) {
     const gpu::Extent theirs = extent_of(other, false);
     return own.address < theirs.address + theirs.bytes && theirs.address < own.address + own.bytes;
   };
-  return std::any_of(call.inputs.begin(), call.inputs.end(), meets) ||
-         std::any_of(call.outputs.begin(), call.outputs.end(), meets);
+  return std::ranges::any_of(call.inputs, meets) || std::ranges::any_of(call.outputs, meets);
 }
 
 void copy_inputs(const LoadedPlan& loaded, const Call& call, const gpu::Bindings& bindings) {

@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "base/format.h"
+#include "base/lists.h"
 #include "runtime/layout.h"
 
 namespace ingot::runtime {
@@ -98,10 +99,7 @@ std::vector<WeightValue> match_weights(const std::vector<plan::Weight>& declared
 }
 
 std::vector<HostTensor> on_host(const std::vector<WeightValue>& values) {
-  std::vector<HostTensor> tensors;
-  tensors.reserve(values.size());
-  for (const WeightValue& value : values) tensors.push_back(value.on_host());
-  return tensors;
+  return transformed(values, [&](const WeightValue& value) { return value.on_host(); });
 }
 
 std::vector<plan::Port> settable_weights(const plan::Plan& plan) {

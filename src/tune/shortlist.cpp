@@ -135,7 +135,7 @@ void Shortlists::add(const std::vector<const Variant*>& ranges, size_t most) {
       const bool is_exact = wishes[i].tolerance == 0;
       for (const auto& [loss, name] : wishes[i].losses) {
         if (names.size() < std::min(wishes[i].count, is_exact ? most : longest) &&
-            (is_exact || shared.contains(name)) && std::ranges::count(names, name) == 0)
+            (is_exact || shared.contains(name)) && !contains(names, name))
           names.push_back(name);
       }
     }
@@ -155,9 +155,7 @@ void Shortlists::add(const std::vector<const Variant*>& ranges, size_t most) {
 std::vector<const Candidate*> Shortlists::of(const Variant& variant) const {
   const auto found = names_.find(variant.key);
   if (found == names_.end()) return {&variant.candidates.at(0)};
-  std::vector<const Candidate*> listed;
-  for (const std::string& name : found->second) listed.push_back(&named(variant, name));
-  return listed;
+  return transformed(found->second, [&](const std::string& name) { return &named(variant, name); });
 }
 
 }  // namespace ingot::tune

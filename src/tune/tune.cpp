@@ -144,8 +144,7 @@ void time_in_run(const codegen::Program& program, const std::vector<Guard>& guar
       key += variant.key + "\n";
       if (is_tried.contains(variant.key) || !holds_at(variant.when, variant.sample)) continue;
       const auto holds = [&](const Guard& guard) { return holds_at(guard.condition, variant.sample); };
-      is_tried[variant.key] = rankings[variant.key].size() > 1 &&
-                              std::all_of(guards.begin(), guards.end(), holds) &&
+      is_tried[variant.key] = rankings[variant.key].size() > 1 && std::ranges::all_of(guards, holds) &&
                               shortlists.seconds_of_run(variant.sample) < kShortRun;
       if (is_tried[variant.key]) open.push_back(&variant);
     }

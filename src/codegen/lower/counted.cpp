@@ -11,8 +11,7 @@ namespace {
 
 Size rows_of(const ir::Node& node) {
   if (node.is<ir::op::Attention>()) return node.shape[2];
-  const auto first =
-      std::find_if(node.shape.begin(), node.shape.end(), [](const Size& size) { return size != 1; });
+  const auto first = std::ranges::find_if(node.shape, [](const Size& size) { return size != 1; });
   return first == node.shape.end() ? 1 : *first;
 }
 

@@ -38,8 +38,7 @@ std::string describe(const ir::Node& node) {
   } else if (pointwise == nullptr) {
     parts.push_back(ir::name_of(node.op));
   }
-  for (const ir::Instruction& instruction :
-       (pointwise != nullptr ? pointwise->expr : node.epilogue.expr).instructions) {
+  for (const ir::Instruction& instruction : node.expr().instructions) {
     if (!instruction.arguments.empty()) parts.push_back(to_string(instruction.fn));
   }
   const bool has_two = node.is<op::MatMul>() || node.is<op::Convolution>() || node.is<op::Attention>();
@@ -54,8 +53,7 @@ bool suits_writer(const ir::Node& node, const Layout& layout) {
   const Axis modes = regroup(layout, {axis_range(0, layout.rank())}).axes[0];
   if (modes.empty() || modes.back().stride == 1) return true;
   const auto is_outer = [&](const Mode& mode) { return mode.stride.min() >= modes.back().stride.max(); };
-  return node.is<op::Pointwise>() && modes.back().stride.max() <= 4 &&
-         std::all_of(modes.begin(), modes.end(), is_outer);
+  return node.is<op::Pointwise>() && modes.back().stride.max() <= 4 && std::ranges::all_of(modes, is_outer);
 }
 
 class Lowering {

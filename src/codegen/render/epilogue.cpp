@@ -80,11 +80,9 @@ std::string render_function(const ir::Instruction& instruction, const Names& x, 
 
 Names render_expr(Writer& writer, const ir::Expr& expr, const Names& operands, DType result) {
   // Rounding to an integer could turn a small error into a large one.
-  const bool quick =
-      is_half(result) && std::none_of(expr.instructions.begin(), expr.instructions.end(),
-                                      [](const ir::Instruction& instruction) {
-                                        return instruction.fn >= Fn::Floor && instruction.fn <= Fn::Trunc;
-                                      });
+  const bool quick = is_half(result) && !expr.any_of([](const ir::Instruction& instruction) {
+    return instruction.fn >= Fn::Floor && instruction.fn <= Fn::Trunc;
+  });
   Names statements;
   for (const ir::Instruction& instruction : expr.instructions) {
     Names arguments;
@@ -142,7 +140,7 @@ int widest_lanes(const std::vector<View>& views, const Size& unit) {
     const auto fits = [&](const View& view) {
       return lanes * size_of(view.dtype) <= 16 && is_vector(view.layout, view.layout.rank() - 1, lanes);
     };
-    if (divisible(unit, lanes) && std::all_of(views.begin(), views.end(), fits)) return lanes;
+    if (divisible(unit, lanes) && std::ranges::all_of(views, fits)) return lanes;
   }
   return 1;
 }

@@ -153,8 +153,8 @@ void Writer::check_declared(int buffer, bool is_written) const {
 }
 
 std::string Writer::add_field(const std::string& type, char prefix, plan::Argument argument) {
-  const auto count = std::count_if(fields_.begin(), fields_.end(),
-                                   [&](const Field& field) { return field.name[0] == prefix; });
+  const auto count =
+      std::ranges::count_if(fields_, [&](const Field& field) { return field.name[0] == prefix; });
   fields_.push_back({type, formatted("{}{}", prefix, count), std::move(argument)});
   return fields_.back().name;
 }

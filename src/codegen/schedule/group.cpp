@@ -146,9 +146,7 @@ Group::Group(const std::vector<const Part*>& offered) : Group(offered[0]) {
   for (const auto& other : others) add_if_faster(other.second);
 }
 
-bool Group::has(const Part* part) const {
-  return std::find(parts_.begin(), parts_.end(), part) != parts_.end();
-}
+bool Group::has(const Part* part) const { return contains(parts_, part); }
 
 void Group::add_if_faster(const Group& other) {
   if (parts_.size() + other.parts_.size() > kMostParts ||
@@ -178,8 +176,7 @@ Step Group::step() const {
 
   // The slowest parts get the first blocks.
   std::vector<const Part*> parts = parts_;
-  std::stable_sort(parts.begin(), parts.end(),
-                   [](const Part* a, const Part* b) { return a->alone > b->alone; });
+  std::ranges::stable_sort(parts, [](const Part* a, const Part* b) { return a->alone > b->alone; });
   Variant variant{.when = parts_[0]->variant->when, .sample = parts_[0]->variant->sample, .key = "group"};
   Grouped::Parts problems;
   for (const Part* part : parts) {

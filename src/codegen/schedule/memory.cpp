@@ -71,8 +71,7 @@ int64_t peak_of(const std::vector<Lifetime>& lifetimes) {
 // try again.
 int64_t pack(std::vector<Lifetime> lifetimes, plan::Storage storage, plan::Plan& plan) {
   constexpr int kMostAttempts = 32;
-  std::stable_sort(lifetimes.begin(), lifetimes.end(),
-                   [](const Lifetime& a, const Lifetime& b) { return a.bytes > b.bytes; });
+  std::ranges::stable_sort(lifetimes, [](const Lifetime& a, const Lifetime& b) { return a.bytes > b.bytes; });
   const int64_t peak = peak_of(lifetimes);
   int64_t best = std::numeric_limits<int64_t>::max();
   for (int attempt = 0; attempt < kMostAttempts && best > peak; ++attempt) {

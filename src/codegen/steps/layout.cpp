@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <numeric>
 
+#include "base/lists.h"
+
 namespace ingot::codegen {
 namespace {
 
@@ -21,8 +23,8 @@ Axis coalesced(const Axis& modes) {
 
 template <class Predicate>
 bool all_modes(const Layout& layout, Predicate predicate) {
-  return std::all_of(layout.axes.begin(), layout.axes.end(),
-                     [&](const Axis& axis) { return std::all_of(axis.begin(), axis.end(), predicate); });
+  return std::ranges::all_of(layout.axes,
+                             [&](const Axis& axis) { return std::ranges::all_of(axis, predicate); });
 }
 
 }  // namespace
@@ -154,7 +156,7 @@ std::optional<Layout> slice(Layout layout, int axis, const Size& start, const Si
 
 std::vector<std::vector<int>> rows_and_length(int rank, const std::vector<int>& axes) {
   std::vector<int> others = axis_range(0, rank);
-  std::erase_if(others, [&](int axis) { return std::ranges::count(axes, axis) > 0; });
+  std::erase_if(others, [&](int axis) { return contains(axes, axis); });
   return {others, axes};
 }
 
@@ -174,8 +176,7 @@ bool is_repeated(const Layout& layout, int axis, int lanes) {
 }
 
 bool varies_along(const Layout& layout, int axis) {
-  return std::any_of(layout.axes[axis].begin(), layout.axes[axis].end(),
-                     [](const Mode& mode) { return mode.stride != 0; });
+  return std::ranges::any_of(layout.axes[axis], [](const Mode& mode) { return mode.stride != 0; });
 }
 
 }  // namespace ingot::codegen

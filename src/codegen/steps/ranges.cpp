@@ -39,8 +39,7 @@ class Ranges {
 
   // Leaves a part that ends at `limit`. What is left above joins the next part, unless it has the sample.
   void cut(int64_t limit, std::optional<SymbolValues> sample = {}) {
-    auto upper =
-        std::find_if(parts_.begin(), parts_.end(), [&](const Variant& x) { return x.most >= limit; });
+    auto upper = std::ranges::find_if(parts_, [&](const Variant& x) { return x.most >= limit; });
     if (upper == parts_.end() || limit < upper->least) return;
     const bool is_below = measure_.evaluate(upper->sample) <= limit;
     if (!sample && !is_below) sample = sample_up_to(measure_, limit, sizes_, fixed_);

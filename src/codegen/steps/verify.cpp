@@ -1,5 +1,4 @@
 // What every pass over steps may assume, and must leave true.
-#include <algorithm>
 
 #include "base/format.h"
 #include "codegen/steps/step.h"
@@ -20,7 +19,7 @@ void verify_access(const Program& program, const Step& step, const Access& acces
   require(view.dtype == buffer.dtype && view.is_weight == buffer.is_weight, step, "mistakes a buffer's kind");
   if (access.is_written) {
     require(buffer.is_weight == step.prepares(), step, "writes both weights and activations");
-    require(std::ranges::count(program.inputs, view.buffer) == 0, step, "writes an input");
+    require(!contains(program.inputs, view.buffer), step, "writes an input");
   } else {
     require(buffer.is_weight || !step.prepares(), step, "prepares a weight from an activation");
     require(has_values[view.buffer] || access.bytes.max() == 0, step, "reads what no earlier step writes");

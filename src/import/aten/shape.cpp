@@ -8,7 +8,7 @@ namespace {
 
 Value reversed_axes(const Value& x) {
   Axes order = all_axes(x);
-  std::reverse(order.begin(), order.end());
+  std::ranges::reverse(order);
   return ir::permute(x, order);
 }
 

@@ -114,7 +114,7 @@ Value einsum(std::string_view equation, const std::vector<Value>& operands) {
   for (size_t start = 0; const Value& operand : operands) {
     const std::string term = inputs.substr(start, inputs.find(',', start) - start);
     const std::string& labels = terms.emplace_back(labelled(term, operand)).labels;
-    spare = std::max(spare, std::ssize(labels) - std::count_if(labels.begin(), labels.end(), is_letter));
+    spare = std::max(spare, std::ssize(labels) - std::ranges::count_if(labels, is_letter));
     all += labels;
     start += term.size() + 1;
   }

@@ -87,7 +87,7 @@ Value resample(const Value& x, const std::vector<Resampled>& axes, const Filter&
   if (axes.empty()) return x;
   const DType dtype = float_type(x);
   const auto is_channels = [&](const Resampled& side) { return axis_of(x, side.axis) == 1; };
-  const bool moves_channels = x->rank() > 2 && std::none_of(axes.begin(), axes.end(), is_channels);
+  const bool moves_channels = x->rank() > 2 && std::ranges::none_of(axes, is_channels);
   std::map<int, const Resampled*> ordered;
   for (const Resampled& side : axes) ordered[axis_of(x, side.axis)] = &side;
 

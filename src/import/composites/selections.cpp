@@ -21,7 +21,7 @@ Size count_of(const Value& mask, const Value& flags) {
   const Size bound = product(mask->shape);
   std::string name = formatted("found_{}", graph.counted.size());
   const auto is_taken = [&](const Symbol& symbol) { return symbol.name == name; };
-  while (std::any_of(graph.symbols.begin(), graph.symbols.end(), is_taken)) name += "_";
+  while (std::ranges::any_of(graph.symbols, is_taken)) name += "_";
   graph.counted.push_back(
       {{name, 0, bound.max()}, bound, ir::reshape(ir::reduce(Reduction::Sum, flags, {0}), {})});
   return Size(graph.counted.back().symbol);

@@ -73,7 +73,7 @@ Value squeeze(const Value& x, const Axes& axes) {
   Shape shape;
   for (int axis = 0; axis < x->rank(); ++axis) {
     const Size& size = x->shape[axis];
-    if (std::any_of(axes.begin(), axes.end(), [&](int given) { return axis_of(x, given) == axis; })) {
+    if (std::ranges::any_of(axes, [&](int given) { return axis_of(x, given) == axis; })) {
       if (size == 1) continue;
       require(!equal(size, 1), formatted("{} != 1, or squeeze would drop that axis", size));
     }

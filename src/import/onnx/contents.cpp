@@ -18,7 +18,7 @@ bool is_small(const ir::Node& node) {
   };
   double count = 1;
   for (const Size& size : node.shape) count *= static_cast<double>(size.max());
-  return std::all_of(node.shape.begin(), node.shape.end(), is_short) && count <= Contents::kMostElements;
+  return std::ranges::all_of(node.shape, is_short) && count <= Contents::kMostElements;
 }
 
 Place place_of(int64_t index, const Shape& shape) {

@@ -1,6 +1,5 @@
 #include "import/onnx/onnx.h"
 
-#include <algorithm>
 #include <iterator>
 #include <sstream>
 #include <unordered_set>
@@ -99,7 +98,7 @@ std::optional<int64_t> Importer::settle(const Value& x, bool guarded, const std:
   SymbolValues largest;
   std::vector<std::string> sizes;
   for (const Symbol& symbol : size.symbols()) {
-    const bool is_counted = std::count(graph_.symbols.begin(), graph_.symbols.end(), symbol) == 0;
+    const bool is_counted = !contains(graph_.symbols, symbol);
     if (is_counted || !guarded) return std::nullopt;
     largest[symbol.name] = symbol.max;
     sizes.push_back(formatted("{} is {}", symbol.name, symbol.max));

@@ -30,9 +30,7 @@ const Argument& Reader::input(int position) const {
 }
 
 std::vector<Value> Reader::tensors() const {
-  std::vector<Value> values;
-  for (const Argument& each : node.inputs) values.push_back(each.tensor());
-  return values;
+  return transformed(node.inputs, [&](const Argument& each) { return each.tensor(); });
 }
 
 Elements Reader::elements(int position) const {
@@ -120,7 +118,7 @@ std::string_view Reader::choice(std::string_view name,
                                 std::initializer_list<std::string_view> choices) const {
   if (!has(name)) return *choices.begin();
   const std::string& given = attribute(name).text();
-  if (std::count(choices.begin(), choices.end(), given) == 0)
+  if (!contains(choices, given))
     refuse("{} is '{}'; Ingot supports {}", name, given, join({choices.begin(), choices.end()}, ", "));
   return given;
 }
@@ -128,7 +126,7 @@ std::string_view Reader::choice(std::string_view name,
 Integers Reader::each(std::string_view name, size_t count, int64_t least) const {
   const Integers values = has(name) ? attribute(name).integers() : Integers(count, least);
   const auto is_wrong = [&](int64_t value) { return value < least || value > INT32_MAX; };
-  if (values.size() != count || std::any_of(values.begin(), values.end(), is_wrong))
+  if (values.size() != count || std::ranges::any_of(values, is_wrong))
     refuse("{} is {}; it must be {} integers of at least {}", name, values, count, least);
   return values;
 }
@@ -140,7 +138,7 @@ Axes Reader::axes(int position, int rank) const {
   Axes axes;
   for (const int64_t each : given) {
     const int axis = ir::resolve_axis(each, rank);
-    if (std::count(axes.begin(), axes.end(), axis) > 0) refuse("the axes {} repeat", given);
+    if (contains(axes, axis)) refuse("the axes {} repeat", given);
     axes.push_back(axis);
   }
   return axes;

@@ -1,5 +1,4 @@
 // RNN, GRU and LSTM, unrolled: one product of all inputs, then a product and pointwise work for each step.
-#include <algorithm>
 #include <deque>
 
 #include "import/onnx/table.h"

@@ -1,4 +1,3 @@
-#include <algorithm>
 
 #include "import/onnx/table.h"
 

@@ -24,7 +24,7 @@ Value reshape_of(Op op) {
   }
   // A dynamic size that turns out to be 0 keeps the input's too. That fits only if another can be 0.
   const auto may_vanish = [](const Size& size) { return size.min() <= 0; };
-  if (!op.flag("allowzero") && std::count_if(shape.begin(), shape.end(), may_vanish) > 1) {
+  if (!op.flag("allowzero") && std::ranges::count_if(shape, may_vanish) > 1) {
     for (int axis = 0; axis < std::min<int64_t>(std::ssize(shape), op.x()->rank()); ++axis) {
       const Size &size = shape[axis], &kept = op.x()->shape[axis];
       if (size.is_constant() || exact_div(kept, size)) continue;

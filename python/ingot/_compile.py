@@ -80,6 +80,8 @@ def transcribe(
         if dynamic_shapes is not None or dims:
             raise CompileError("a Graph declares its own dimensions; leave out dynamic_shapes and dims")
         return source, {}, None
+    if not isinstance(dims or {}, Mapping):
+        raise CompileError(f"dims is {dims!r}; give a dict such as {{'batch': (1, 64)}}")
     is_path = isinstance(source, (str, os.PathLike))
     if (is_path and path_text(source).lower().endswith(".onnx")) or type(source).__name__ == "ModelProto":
         if dynamic_shapes is not None:
@@ -98,8 +100,7 @@ def transcribe(
     from ._torch.trace import trace
 
     with _running_pytorch(target), tracer_lock():
-        traced = trace(source, args, kwargs, dynamic_shapes, dims, with_weights)
-    return traced.graph, traced.metadata, traced.example
+        return trace(source, args, kwargs, dynamic_shapes, dims, with_weights)
 
 
 def compile_with(

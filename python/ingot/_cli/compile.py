@@ -12,9 +12,9 @@ from pathlib import Path
 
 from .._compile import compile_with
 from .._runtime.errors import FileError
-from .._runtime.files import check_source, suffix_of
+from .._runtime.files import check_source, suffix_of, write_file
 from .arguments import add_compiling, add_json, add_repeated
-from .outputs import SOURCES, bytes_text, check_output, print_json, shown, write_text
+from .outputs import SOURCES, bytes_text, check_output, print_json, shown
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -47,7 +47,7 @@ def _dumper(folder: Path) -> Callable[[str, str], None]:
             f"cannot dump passes into '{folder}': {error.strerror}; name another folder"
         ) from error
     numbers = itertools.count()
-    return lambda stage, text: write_text(folder / f"{next(numbers):02}-{stage}.txt", text)
+    return lambda stage, text: write_file(folder / f"{next(numbers):02}-{stage}.txt", text.encode())
 
 
 def _files_of(source: str) -> Iterator[str | Path]:

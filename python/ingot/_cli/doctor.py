@@ -19,9 +19,7 @@ from .._runtime.errors import DeviceError, Error
 from .arguments import add_json
 from .outputs import bytes_text, print_json, table
 
-
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add_json(parser)
+add_arguments = add_json
 
 
 def run(options: argparse.Namespace) -> None:

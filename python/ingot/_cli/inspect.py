@@ -9,12 +9,12 @@ from typing import Any
 
 from .. import _core
 from .._runtime.errors import FileError, InputError
-from .._runtime.files import path_text
+from .._runtime.files import path_text, write_file
 from .._runtime.model import Model
 from .._tools import page
 from .._tools.contents import contents_of
 from .arguments import add_json, positive_integer
-from .outputs import MODELS, bytes_text, check_output, print_json, shown, shown_lines, table, write_text
+from .outputs import MODELS, bytes_text, check_output, print_json, shown, shown_lines, table
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -81,7 +81,7 @@ def _write_page(model: Model, options: argparse.Namespace) -> str:
     output = options.html or str(Path(options.model).with_suffix(".html"))
     check_output(output, "--html", filter(None, [options.model, options.profile]), MODELS)
     profile = _read_profile(options.profile) if options.profile else None
-    write_text(output, page.render(model, Path(options.model).name, profile))
+    write_file(output, page.render(model, Path(options.model).name, profile).encode())
     return output
 
 

@@ -12,7 +12,7 @@ from typing import Any
 
 from .. import _core
 from .._runtime.errors import FileError
-from .._runtime.files import path_text, suffix_of, write_file
+from .._runtime.files import path_text, suffix_of
 from .._runtime.model import Model
 from .._runtime.tensor_files import split_input
 
@@ -94,7 +94,3 @@ def _finite(value: Any) -> Any:
 def print_json(report: Any) -> None:
     """JSON has no infinity or NaN, so those become null."""
     print(json.dumps(_finite(report), indent=2))
-
-
-def write_text(path: str | os.PathLike[str], text: str) -> None:
-    write_file(path, text.encode())

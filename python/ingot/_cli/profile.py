@@ -7,9 +7,10 @@ import collections
 import json
 from typing import Any
 
+from .._runtime.files import write_file
 from .._tools.profiling import chrome_trace, profile_of
 from .arguments import add_timing, inputs_for, load_model, positive_integer, positive_number, shapes_of
-from .outputs import MODELS, check_output, files_read, print_json, shapes_text, shown, table, write_text
+from .outputs import MODELS, check_output, files_read, print_json, shapes_text, shown, table
 
 _MOST_LAYERS = 3  # in a row of the table
 
@@ -63,7 +64,7 @@ def run(options: argparse.Namespace) -> None:
     inputs = inputs_for(model, options, {name: int(size) for name, size in options.dim})
     report = profile_of(model, inputs, options.runs, options.peak_tflops, options.peak_gbps)
     if options.trace:
-        write_text(options.trace, json.dumps(chrome_trace(report)))
+        write_file(options.trace, json.dumps(chrome_trace(report)).encode())
     if options.json:
         print_json({"inputs": shapes_of(inputs), **report})
         return

@@ -10,6 +10,7 @@ from typing import Any
 import onnx
 
 from .._core import graph as core
+from .._runtime.arguments import checked_range
 from .._runtime.errors import CompileError
 from .._runtime.model import Port
 from .._runtime.tensor_files import read_inputs
@@ -38,24 +39,12 @@ def _axes_of(port: onnx.ValueInfoProto) -> list[int | str]:
     return axes
 
 
-def _checked(dims: Any) -> dict[str, tuple[int, int]]:
-    if not isinstance(dims, Mapping):
-        raise CompileError(f"dims is {dims!r}; give a dict such as {{'batch': (1, 64)}}")
-    ranges = {}
-    for name, bounds in dims.items():
-        match bounds:
-            case (int(low), int(high)) if 0 <= low <= high < 2**62:
-                ranges[_as_identifier(str(name))] = low, high
-            case _:
-                raise CompileError(f"dims['{name}'] is {bounds!r}; give (min, max), with 0 <= min <= max")
-    return ranges
-
-
 def input_shapes(
     graph: core.Graph, ports: Sequence[onnx.ValueInfoProto], dims: Any
 ) -> list[list[int | core.Size]]:
     """Declares the dimensions. A name such as "past + seq" is that sum, unless it is given a range itself."""
-    ranges, shapes = _checked(dims or {}), [_axes_of(port) for port in ports]
+    ranges = {_as_identifier(str(name)): checked_range(name, each) for name, each in (dims or {}).items()}
+    shapes = [_axes_of(port) for port in ports]
     texts = list(dict.fromkeys(axis for shape in shapes for axis in shape if isinstance(axis, str)))
     sizes: dict[str, core.Size] = {}
     declared: dict[str, core.Size] = {}

@@ -1,4 +1,4 @@
-"""The arguments of Ingot's operators that are no tensors."""
+"""Checks the arguments that are no tensors: those of Ingot's operators, and the ranges of dimensions."""
 
 from __future__ import annotations
 
@@ -6,10 +6,18 @@ import numbers
 import sys
 from typing import Any, NamedTuple
 
-from .errors import InputError
+from .errors import CompileError, InputError
 
 _MOST = 2**31 - 1
 OPEN = -1  # a side of a band that has no limit
+UNBOUNDED = 2**62  # from here on, a dimension's bound stands for "no bound"
+
+
+def checked_range(name: str, bounds: Any) -> tuple[int, int]:
+    match bounds:
+        case (int(low), int(high)) if 0 <= low <= high < UNBOUNDED:
+            return low, high
+    raise CompileError(f"dims['{name}'] is {bounds!r}; give (min, max), with 0 <= min <= max")
 
 
 def count(name: str, value: Any, least: int = 0) -> Any:

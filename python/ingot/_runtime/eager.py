@@ -19,7 +19,7 @@ from .build import build, choose_target, option_text, progress
 from .errors import CompileError, InputError
 from .model import Model, allocate, repeated_call
 from .strides import Window, placement, window_of
-from .tensors import Library, check_readable, gpu_of, is_torch, library_of
+from .tensors import Library, check_readable, gpu_of, is_torch, library_of, type_name
 
 _OFFSETS = ("offsets", "kv_offsets")
 TENSORS = ("q", "k", "v", "mask", "bias", "layout", *_OFFSETS, "values", "padded")
@@ -166,7 +166,7 @@ def _is_plain(tensor: Any) -> bool:
 
 
 def _empty(entry: _Entry, like: Any, shape: list[int]) -> Any:
-    dtype = _type_name(like)
+    dtype = type_name(like.dtype)
     return allocate(entry.model, dtype, shape) if gpu_of(like) else np.empty(shape, dtype)
 
 
@@ -176,10 +176,6 @@ def _after_launch(entry: _Entry, offsets: list[Any]) -> None:
         # The caller has no model to ask about faults. All layers share a batch's offsets, so this is rare.
         entry.model.synchronize()
         entry.checked.update({id(tensor): tensor for tensor in offsets})
-
-
-def _type_name(tensor: Any) -> str:
-    return str(tensor.dtype).removeprefix("torch.")
 
 
 def _prepare(name: str, arguments: Mapping[str, Any], tensors: Mapping[str, Any], device: Any) -> _Call:
@@ -202,7 +198,7 @@ def _prepare(name: str, arguments: Mapping[str, Any], tensors: Mapping[str, Any]
     options = {
         key: value for key, value in arguments.items() if key not in tensors and (key, "", 0) not in sizes
     }
-    kinds = [(key, _type_name(tensors[key]), window.order) for key, window in windows.items()]
+    kinds = [(key, type_name(tensors[key].dtype), window.order) for key, window in windows.items()]
     family = (name, device, *options.items(), *kinds, *fixed.items(), *sizes)
     history = _history.get(family, [])
     shapes = _generalized(sizes, history)
@@ -257,7 +253,7 @@ def _graph(
                 [sizes[key, field, axis] for axis in range(len(order))]
                 for field in ("shape", "whole", "starts")
             )
-            x = core.add_input(graph, key, dtype, whole, order if list(order) != sorted(order) else [])
+            x = core.add_input(graph, key, dtype, whole, order)
             for axis in range(len(order)):
                 if shapes[key, "whole", axis] not in (1, shapes[key, "shape", axis]):
                     cut = {"self": x, "dim": axis, "start": starts[axis], "length": shape[axis]}

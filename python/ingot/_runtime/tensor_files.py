@@ -34,12 +34,8 @@ _DAMAGE = (
 
 def as_declared(array: Any, port: Port | None) -> Any:
     """NumPy has no bfloat16, so such an input takes any float type."""
-    if not array.dtype.isnative:
-        array = array.astype(array.dtype.newbyteorder("="))
     if array.dtype == np.dtype("V2"):  # how np.save writes bfloat16
-        array = array.view(ml_dtypes.bfloat16)
-    if array.dtype == ml_dtypes.bfloat16:
-        return Tensor(_core.convert_floats(array.astype(np.float32), "bfloat16"), "bfloat16", array.shape)
+        return array.view(ml_dtypes.bfloat16)
     if port and port.dtype == "bfloat16" and array.dtype.kind == "f":
         return Tensor(_core.convert_floats(array, port.dtype), port.dtype, array.shape)
     return array

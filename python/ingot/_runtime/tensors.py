@@ -34,8 +34,7 @@ class Tensor:
 
     @property
     def device(self) -> str:
-        kind, ordinal = self.__dlpack_device__()
-        return f"{_DLPACK_GPUS[kind]}:{ordinal}" if kind in _DLPACK_GPUS else "cpu"
+        return gpu_of(self) or "cpu"
 
     def __dlpack__(self, *, stream: int | None = None, **options: Any) -> Any:
         return self._memory.__dlpack__(**options)
@@ -53,11 +52,6 @@ def is_torch(tensor: object) -> bool:
     return torch is not None and isinstance(tensor, torch.Tensor)
 
 
-def _is_on_gpu(tensor: Any) -> bool:
-    locate = getattr(tensor, "__dlpack_device__", None)
-    return locate is not None and locate()[0] in _DLPACK_GPUS
-
-
 def device_name(torch_device: object) -> str:
     """PyTorch for ROCm calls AMD's GPUs cuda."""
     name = str(torch_device)
@@ -67,10 +61,17 @@ def device_name(torch_device: object) -> str:
 def gpu_of(tensor: Any) -> str | None:
     if is_torch(tensor):
         return device_name(f"cuda:{tensor.get_device()}") if tensor.is_cuda else None
-    if not _is_on_gpu(tensor):
-        return None
-    kind, ordinal = tensor.__dlpack_device__()
-    return f"{_DLPACK_GPUS[kind]}:{ordinal}"
+    kind, ordinal = tensor.__dlpack_device__() if hasattr(tensor, "__dlpack_device__") else (None, 0)
+    return f"{_DLPACK_GPUS[kind]}:{ordinal}" if kind in _DLPACK_GPUS else None
+
+
+def type_name(dtype: object) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def span_of(tensor: Any) -> int:
+    """How many elements of memory lie from the first of a PyTorch tensor's to its last."""
+    return 1 + sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
 
 
 def _why_unreadable(tensor: Any) -> str:
@@ -91,12 +92,9 @@ def _why_unreadable(tensor: Any) -> str:
         return "is not a dense tensor with data: it is on the meta device; load its values first"
     if not tensor.numel():
         return ""
-    last = tensor.storage_offset() + sum(
-        (n - 1) * step for n, step in zip(tensor.shape, tensor.stride(), strict=True)
-    )
     with contextlib.suppress(RuntimeError):  # under vmap, there is no storage to ask
         room = tensor.untyped_storage().nbytes() // tensor.element_size()
-        if last < room and torch._C._data_address(tensor):
+        if tensor.storage_offset() + span_of(tensor) <= room and torch._C._data_address(tensor):
             return ""
     return (
         "has no memory for its elements, as after its storage was freed or under torch.func; "
@@ -224,7 +222,7 @@ def library_of(tensors: Sequence[Any]) -> Library:
                 return torch_on(tensor.get_device())
             from_torch = True
         elif not isinstance(tensor, (np.ndarray, np.generic)):
-            if _is_on_gpu(tensor):
+            if gpu_of(tensor):
                 return _Neutral(on_gpu=True)
             other = True
     if from_torch:

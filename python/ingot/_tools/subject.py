@@ -11,7 +11,7 @@ from .._core import probe
 from .._core.graph import Graph
 from .._runtime.build import locate_nvrtc
 from .._runtime.errors import CompileError, InputError
-from .._runtime.files import check_source, path_text
+from .._runtime.files import path_text
 from .._runtime.model import Model, fill_unset, load, plan_of
 
 # By the coarsest arithmetic in the model. A sound BERT stays several times below them.
@@ -42,7 +42,6 @@ def _compiled(source: Graph, recipe: Recipe, target: str | None, device: str | N
 
 
 def _imported(path: str, bounds: Bounds) -> Graph:
-    check_source(path)
     return transcribe(path, (), None, None, dict(bounds) or None, True)[0]
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -94,14 +94,6 @@ def harmful(values: Sequence[Value], tolerance: float) -> list[int]:
     return found[::-1]
 
 
-def layers_of(values: Sequence[Value], chosen: Iterable[int]) -> list[str]:
-    return list(
-        dict.fromkeys(
-            layer for i in sorted(chosen) for layer in values[i].layers if layer not in _OF_NO_LAYER
-        )
-    )
-
-
 def suspects(values: Sequence[Value], wrong: Sequence[int], reach: int) -> list[str]:
     """The layers whose rounding may be behind the first wrong value, up to `reach` steps before it."""
     first = wrong[0]
@@ -115,4 +107,5 @@ def suspects(values: Sequence[Value], wrong: Sequence[int], reach: int) -> list[
     before = {first}
     for _ in range(reach):
         before |= {source for i in before for source in values[i].sources}
-    return layers_of(values, chosen | before)
+    layers = (layer for i in sorted(chosen | before) for layer in values[i].layers)
+    return [layer for layer in dict.fromkeys(layers) if layer not in _OF_NO_LAYER]

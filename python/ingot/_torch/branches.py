@@ -19,6 +19,7 @@ from torch.export import ExportedProgram
 from .._runtime.errors import CompileError
 from .export import Export
 from .lower import lower
+from .nodes import bytes_of
 from .transcribe import Transcriber
 
 Ranges = Mapping[str, tuple[int, int]]
@@ -47,7 +48,7 @@ def same_constants(a: ExportedProgram, b: ExportedProgram) -> bool:
         if x is y or not isinstance(x, torch.Tensor) or not isinstance(y, torch.Tensor) or x.is_meta:
             return x is y
         # By their bits, since -0 equals 0.
-        return torch.equal(*(each.flatten().contiguous().view(torch.uint8) for each in (x, y)))
+        return torch.equal(bytes_of(x), bytes_of(y))
 
     return all(same(x, b.constants[name]) for name, x in a.constants.items() if name in b.constants)
 

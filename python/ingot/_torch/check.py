@@ -27,6 +27,7 @@ from .._core.graph import Graph
 from .._runtime.build import Report
 from .._runtime.errors import CompileError, DeviceError, InputError, WeightError, is_overflow
 from .._runtime.model import Model
+from .._runtime.tensors import span_of
 from .export import without_autocast
 from .locate import first_differing_layer
 from .lower import layer_of
@@ -100,8 +101,7 @@ def _by(error: float) -> str:
 
 def _copied(x: torch.Tensor) -> torch.Tensor:
     """With the same strides, which `clone` keeps only for a dense tensor."""
-    span = 1 + sum((size - 1) * stride for size, stride in zip(x.shape, x.stride(), strict=True))
-    return x.as_strided([span], [1]).clone().as_strided(x.shape, x.stride()) if x.numel() else x.clone()
+    return x.as_strided([span_of(x)], [1]).clone().as_strided(x.shape, x.stride()) if x.numel() else x.clone()
 
 
 class Check:

@@ -23,7 +23,7 @@ from typing import Any
 import sympy  # type: ignore[import-untyped]
 import torch
 from torch._subclasses.functional_tensor import FunctionalTensor
-from torch.export import Dim, ExportedProgram
+from torch.export import Dim
 from torch.fx.experimental import symbolic_shapes
 from torch.fx.experimental.proxy_tensor import get_proxy_mode
 from torch.fx.experimental.sym_node import SymNode
@@ -44,14 +44,12 @@ from .examples import (
     smallest_size,
     stand_in,
 )
-from .examples import stored_order as stored_order
+from .nodes import SYMBOLIC, aten, graph_modules
 from .sizes import Sizes, python_text
 from .snapshot import preserved
 from .symbols import is_in_torch, sizes_as_integers
 from .vision import whole_detection_operators
 from .watch import Watch, stateful
-
-_SYMBOLIC = (torch.SymBool, torch.SymInt, torch.SymFloat)
 
 
 @dataclasses.dataclass
@@ -185,22 +183,16 @@ def explained(action: str) -> Iterator[None]:
         raise CompileError(f"cannot {action}: {_reason(error)}") from error
 
 
-def _tidy(program: ExportedProgram) -> None:
-    for module in program.graph_module.modules():  # the branches of torch.cond too
-        if isinstance(module, torch.fx.GraphModule):
-            _tidy_graph(module.graph)
-            module.recompile()
-
-
-def _tidy_graph(graph: torch.fx.Graph) -> None:
-    aten = torch.ops.aten
+def _tidy(module: torch.fx.GraphModule) -> None:
+    graph = module.graph
     # These assertions are PyTorch's guards, deferred so that it does not refuse the model over them.
     # Those that the module's own code made were recorded as branches.
     for node in graph.find_nodes(op="call_function", target=aten._assert_scalar.default):
         graph.erase_node(node)
     for node in reversed(graph.nodes):
-        if node.op == "call_function" and not node.users and isinstance(node.meta.get("val"), _SYMBOLIC):
+        if node.op == "call_function" and not node.users and isinstance(node.meta.get("val"), SYMBOLIC):
             graph.erase_node(node)
+    module.recompile()
 
 
 class Export:
@@ -264,7 +256,8 @@ class Export:
                 strict=False,
                 prefer_deferred_runtime_asserts_over_guards=True,
             )
-        _tidy(self.program)
+        for each in graph_modules(self.program.graph_module):
+            _tidy(each)
         views = list(deciding_views(self.program))
         self.has_deciding_views = bool(views)
         self.strided_inputs = inputs_behind(self.program, views)  # whose strides make a difference

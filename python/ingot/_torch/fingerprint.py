@@ -13,7 +13,7 @@ from torch.export.graph_signature import InputKind
 from torch.fx import Node
 from torch.fx.node import map_arg
 
-from .nodes import branch_of, example_of, is_size, named_arguments
+from .nodes import branch_of, bytes_of, example_of, is_size, named_arguments
 
 # These do nothing where they keep the type and the shape.
 _IDENTITIES = re.compile(
@@ -32,8 +32,7 @@ def _digest(*parts: Any) -> str:
 def _of_constant(x: Any) -> str:
     if not isinstance(x, torch.Tensor) or x.is_meta:
         return _digest(x)
-    data = x.detach().cpu().flatten().contiguous().view(torch.uint8).numpy()
-    return _digest(x.dtype, x.shape, hashlib.sha256(data.data).digest())
+    return _digest(x.dtype, x.shape, hashlib.sha256(bytes_of(x.cpu()).numpy().data).digest())
 
 
 def _type_and_shape(x: torch.Tensor) -> list[Any]:

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from .nodes import tensors_in
+from .nodes import layers_of, tensors_in
 
 _BUCKETS = 61  # a prime, so that no axis lines up with them
 
@@ -20,10 +20,6 @@ def _sketch(x: torch.Tensor) -> torch.Tensor:
     """A few sums, which differ about as much as the tensors do. The tensors would take too much room."""
     flat = x.flatten().double().nan_to_num(0, 0, 0).cpu()
     return torch.nn.functional.pad(flat, (0, -len(flat) % _BUCKETS)).view(-1, _BUCKETS).sum(0)
-
-
-def _layers(node: Node) -> set[str]:
-    return {path for path, _ in (node.meta.get("nn_module_stack") or {}).values()}
 
 
 def first_differing_layer(
@@ -48,9 +44,9 @@ def first_differing_layer(
     def observe(node: Node, value: Any) -> None:
         for x in tensors_in(value):
             traced[x.shape].append(sketch := _sketch(x))
-            for name in {name for user in node.users for name in _layers(node) - _layers(user)}:
+            for name in {name for user in node.users for name in {*layers_of(node)} - {*layers_of(user)}}:
                 results[name].append(sketch)
-            for name in {name for user in node.users for name in _layers(user) - _layers(node)}:
+            for name in {name for user in node.users for name in {*layers_of(user)} - {*layers_of(node)}}:
                 operands[name].append(sketch)
 
     def is_among(x: torch.Tensor, sketches: Sequence[torch.Tensor]) -> bool:

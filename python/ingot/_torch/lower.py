@@ -19,9 +19,7 @@ from .._runtime.errors import CompileError
 from . import patches
 from .aliasing import explicit_aliases, mutates_visibly
 from .export import Branch, conditions_of, explained, recorded_branches, tracing
-from .nodes import aten as aten
-from .nodes import is_size as is_size
-from .nodes import nodes_of
+from .nodes import aten, is_size, layers_of, nodes_of
 
 # Arithmetic on floats that come from sizes is done on tensors of rank 0.
 FLOAT_ARITHMETIC: dict[Any, Any] = {
@@ -46,8 +44,7 @@ IGNORED = {
 
 def layer_of(node: Node) -> str:
     """The path of the innermost module; for an operator of the root module, its own name."""
-    paths = [path for path, _ in (node.meta.get("nn_module_stack") or {}).values()]
-    return str(paths[-1]) if paths and paths[-1] else node.name
+    return (layers_of(node) or [""])[-1] or node.name
 
 
 def source_of(node: Node) -> str:
@@ -57,6 +54,10 @@ def source_of(node: Node) -> str:
         (path, line) for path, line in frames if not Path(path).is_relative_to(Path(torch.__file__).parent)
     ]
     return f"{Path(outside[-1][0]).name}:{outside[-1][1]}" if outside else ""
+
+
+def place_of(node: Node) -> str:
+    return ", ".join(filter(None, [f"layer '{layer_of(node)}'", source_of(node)]))
 
 
 def custom_name(target: Any) -> str | None:
@@ -81,8 +82,7 @@ def _refuse_missing(program: ExportedProgram) -> None:
     places: dict[str, list[str]] = {}
     for node in nodes_of(program.graph_module):
         if not is_known(node):
-            place = ", ".join(filter(None, [f"layer '{layer_of(node)}'", source_of(node)]))
-            places.setdefault(str(node.target).removesuffix(".default"), []).append(place)
+            places.setdefault(str(node.target).removesuffix(".default"), []).append(place_of(node))
     if places:
         lines = [
             f"\n  {name} ({where[0]}{f'; and {len(where) - 1} more' if len(where) > 1 else ''})"

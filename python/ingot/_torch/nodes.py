@@ -10,6 +10,7 @@ from torch.fx import Node
 from torch.utils import _pytree as pytree
 
 aten = torch.ops.aten
+SYMBOLIC = (torch.SymBool, torch.SymInt, torch.SymFloat)
 
 
 def is_size(node: Node) -> bool:
@@ -23,11 +24,18 @@ def example_of(size: Any) -> Any:
     return size if isinstance(size, int) else size.node.hint
 
 
+def graph_modules(module: torch.nn.Module) -> list[torch.fx.GraphModule]:
+    """The branches of torch.cond too."""
+    return [each for each in module.modules() if isinstance(each, torch.fx.GraphModule)]
+
+
 def nodes_of(module: torch.nn.Module) -> Iterator[Node]:
-    """Those in the branches of torch.cond too."""
-    for each in module.modules():
-        if isinstance(each, torch.fx.GraphModule):
-            yield from each.graph.nodes
+    return (node for each in graph_modules(module) for node in each.graph.nodes)
+
+
+def layers_of(node: Node) -> list[str]:
+    """The paths of the modules that it is in, from the outermost."""
+    return [path for path, _ in (node.meta.get("nn_module_stack") or {}).values()]
 
 
 def branch_of(attribute: Any) -> torch.fx.GraphModule:
@@ -39,6 +47,10 @@ def branch_of(attribute: Any) -> torch.fx.GraphModule:
 def named_arguments(node: Node, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
     parameters = node.target._schema.arguments if hasattr(node.target, "_schema") else ()
     return {**{each.name: value for each, value in zip(parameters, args, strict=False)}, **kwargs}
+
+
+def bytes_of(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.detach().flatten().contiguous().view(torch.uint8)
 
 
 def tensors_in(value: Any) -> list[torch.Tensor]:

@@ -16,11 +16,9 @@ from torch.utils._sympy.printers import PythonPrinter
 from torch.utils._sympy.value_ranges import ValueRanges, bound_sympy
 
 from .._core import graph as core
+from .._runtime.arguments import UNBOUNDED, checked_range
 from .._runtime.errors import CompileError
 from .nodes import example_of
-
-# Above this, a bound stands for "no bound".
-_UNBOUNDED = 2**62
 
 
 def _equal(a: Any, b: Any) -> Any:
@@ -60,6 +58,10 @@ class UnsupportedSizeError(CompileError):
 
 def python_text(expression: Any) -> str:
     return str(PythonPrinter().doprint(expression))
+
+
+def condition_text(condition: bool | torch.SymBool) -> str:
+    return str(condition) if isinstance(condition, bool) else python_text(condition.node.expr)
 
 
 def _evaluate(node: ast.expr, known: Mapping[str, core.Size]) -> Any:
@@ -117,11 +119,7 @@ class Sizes:
         if isinstance(formula := self._bounds.get(name), str):
             return self._declare_formula(name, formula)
         if name in self._bounds:
-            match self._bounds[name]:
-                case (int(first), int(last)) if 0 <= first <= last < _UNBOUNDED:
-                    pass
-                case other:
-                    raise CompileError(f"dims['{name}'] is {other!r}; give (min, max), with 0 <= min <= max")
+            first, last = checked_range(name, self._bounds[name])
             # A lower bound of 2 is torch.export's own, which it lets sizes of 0 and 1 pass too.
             if (first < low and low > 2) or last > high:
                 raise CompileError(
@@ -129,7 +127,7 @@ class Sizes:
                     "dims can only narrow that"
                 )
             low, high = first, last
-        if high >= _UNBOUNDED:
+        if high >= UNBOUNDED:
             raise CompileError(
                 f"dimension '{name}' has no upper bound, and memory is planned for the largest size; "
                 f"pass dims={{'{name}': (1, 64)}} with your own limits, or give its Dim a max"
@@ -217,8 +215,7 @@ class Sizes:
 
     def truth(self, condition: bool | torch.SymBool) -> core.Size:
         """1 where the condition holds, else 0."""
-        text = str(condition) if isinstance(condition, bool) else python_text(condition.node.expr)
-        return core.minimum(core.maximum(self._parse(text).margin + 1, 0), 1)
+        return core.minimum(core.maximum(self._parse(condition_text(condition)).margin + 1, 0), 1)
 
     def always_holds(self, text: str) -> bool:
         try:

@@ -16,12 +16,13 @@ from typing import Any
 import numpy as np
 import torch
 
+from .nodes import SYMBOLIC
+
 MISSING = object()
 Parts = list[tuple[str, Any]]  # what an object holds, by path
 
 _PLAIN = (type(None), bool, int, float, complex, str, bytes)
 _SCALARS = (*_PLAIN, np.generic, torch.dtype, torch.device, types.MethodType)
-_SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 _REGISTRIES = ("_modules", "_buffers", "_parameters")  # their entries are attributes of the module
 _SEQUENCES = (list, collections.deque)
 # Their objects, such as loggers and queues, are shared with the rest of the process.
@@ -115,7 +116,7 @@ def _same(a: Any, b: Any) -> bool:
         return len(a) == len(b) and all(map(_same, a, b))
     if type(a) is dict:
         return _same(list(a.items()), list(b.items()))
-    if isinstance(a, _SYMBOLIC):  # comparing them would be a branch
+    if isinstance(a, SYMBOLIC):  # comparing them would be a branch
         return bool(a.node.expr == b.node.expr)
     return isinstance(a, _SCALARS) and bool(a == b)
 

@@ -121,8 +121,7 @@ def sizes_as_integers(namespaces: Iterable[dict[str, Any]]) -> Iterator[list[Com
         "repr": text,
     }
     with contextlib.ExitStack() as stack:
-        for name, method in methods.items():
-            stack.enter_context(patches.SYMINT[name].applied(method))
+        stack.enter_context(patches.applied({patches.SYMINT[name]: x for name, x in methods.items()}))
         for namespace in namespaces:
             for name, function in (("isinstance", _isinstance), ("len", _len)):
                 if name not in namespace:

@@ -50,13 +50,6 @@ class Example:
         return transcriber.graph
 
 
-@dataclasses.dataclass(frozen=True)
-class Traced:
-    graph: Graph
-    metadata: dict[str, str]
-    example: Example | None  # unless the source is no module, or the program does not serve its examples
-
-
 def _load(path: str | os.PathLike[str]) -> ExportedProgram:
     if not os.path.isfile(path):
         raise FileError(f"cannot read '{os.fspath(path)}': there is no such file")
@@ -110,11 +103,12 @@ def trace(
     kwargs: Any,
     dynamic_shapes: Any,
     dims: Mapping[str, Any] | None,
-    with_weights: bool = True,
-) -> Traced:
-    """Imports an `nn.Module`, an `ExportedProgram` or a .pt2 file."""
-    if not isinstance(dims or {}, Mapping):
-        raise CompileError(f"dims is {dims!r}; give a dict such as {{'batch': (1, 64)}}")
+    with_weights: bool,
+) -> tuple[Graph, dict[str, str], Example | None]:
+    """Imports an `nn.Module`, an `ExportedProgram` or a .pt2 file, as a graph and its metadata.
+
+    There is no example if the source is no module, or if the program does not serve its examples.
+    """
     export = None
     if isinstance(source, torch.nn.Module):
         if not isinstance(args, (tuple, list, type(None))) or not isinstance(kwargs, (Mapping, type(None))):
@@ -171,4 +165,4 @@ def trace(
     keywords = list(export.collected) if export and tuple(export.collected) in ordered else []
     orders = [] if export and export.jagged else _memory_orders(program, strided)
     metadata = structure.to_metadata(positional, trees, defaults, result, keywords, orders)
-    return Traced(transcriber.graph, metadata, example)
+    return transcriber.graph, metadata, example

@@ -19,17 +19,13 @@ from .. import custom
 from .._core import graph as core
 from .._runtime import structure
 from .._runtime.errors import CompileError, Error
-from .._runtime.tensors import lend
+from .._runtime.tensors import lend, type_name
 from .examples import Jagged, stored_order
 from .export import Export
-from .lower import FLOAT_ARITHMETIC, IGNORED, custom_name, layer_of, source_of
+from .lower import FLOAT_ARITHMETIC, IGNORED, custom_name, layer_of, place_of
 from .nodes import aten, branch_of, is_size
-from .sizes import Sizes, UnsupportedSizeError, python_text
+from .sizes import Sizes, UnsupportedSizeError, condition_text
 from .views import as_view
-
-
-def _type_name(dtype: torch.dtype) -> str:
-    return str(dtype).removeprefix("torch.")
 
 
 def _with_ports(arguments: Sequence[Any], spec: Any, role: str) -> Any:
@@ -84,9 +80,7 @@ class OperatorTranscriber:
 
     def _add_input(self, name: str, dtype: torch.dtype, shape: list[Any], order: list[int]) -> core.Value:
         try:
-            return core.add_input(
-                self.graph, name, _type_name(dtype), shape, [] if order == sorted(order) else order
-            )
+            return core.add_input(self.graph, name, type_name(dtype), shape, order)
         except CompileError as error:
             raise CompileError(f"input '{name}': {error}") from None
 
@@ -94,7 +88,7 @@ class OperatorTranscriber:
         self, names: list[str], tensor: torch.Tensor, swappable: bool, with_value: bool
     ) -> core.Value:
         try:
-            core.DType(dtype := _type_name(tensor.dtype))
+            core.DType(dtype := type_name(tensor.dtype))
             copied = with_value and not tensor.is_meta
             value = lend(tensor.detach().cpu(), 0) if copied else None
             return core.add_weight(self.graph, names, dtype, tensor.shape, swappable, value)
@@ -111,19 +105,15 @@ class OperatorTranscriber:
                 continue
             if node.target is aten._assert_scalar.default:
                 if self._keeps_assertions and isinstance(node.args[0], Node):
-                    condition = node.args[0].meta["val"]
-                    self.sizes.guard(
-                        str(condition) if isinstance(condition, bool) else python_text(condition.node.expr)
-                    )
+                    self.sizes.guard(condition_text(node.args[0].meta["val"]))
                 continue
             try:
                 self.values[node.name] = self._call(node)
             except CompileError as error:
                 reason = str(error).removeprefix(f"layer '{layer_of(node)}': ")
-                place = ", ".join(filter(None, [f"layer '{layer_of(node)}'", source_of(node)]))
                 name = str(node.all_input_nodes[0].target if node.target is operator.getitem else node.target)
                 raise CompileError(
-                    f"cannot import {name.removesuffix('.default')} ({place}): {reason}"
+                    f"cannot import {name.removesuffix('.default')} ({place_of(node)}): {reason}"
                 ) from None
 
     def _call(self, node: Node) -> Any:
@@ -197,12 +187,12 @@ class OperatorTranscriber:
         if isinstance(value, torch.SymInt):
             return self.sizes.size(value)
         if isinstance(value, torch.dtype):
-            return core.DType(_type_name(value))
+            return core.DType(type_name(value))
         return None if isinstance(value, (torch.device, torch.layout, torch.memory_format)) else value
 
     def _conform(self, value: core.Value, expected: torch.Tensor, node: Node) -> core.Value:
         """The traced code saw PyTorch's sizes, so the graph is right only where they are Ingot's too."""
-        if value.dtype != _type_name(expected.dtype) or len(value.shape) != expected.dim():
+        if value.dtype != type_name(expected.dtype) or len(value.shape) != expected.dim():
             raise CompileError(
                 f"PyTorch gives {expected.dtype}{list(expected.shape)}, but Ingot would give {value}"
             )

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from .._runtime.errors import CompileError
+from .._runtime.tensors import span_of
 from .nodes import aten
 
 Step = tuple[Any, list[Any]]  # an operator, and its arguments after the tensor
@@ -21,8 +22,7 @@ def _axes(tensor: torch.Tensor) -> list[int]:
 def _span(tensor: torch.Tensor) -> range:
     """The addresses from its first byte to its last."""
     start = tensor.untyped_storage().data_ptr() + int(tensor.storage_offset()) * tensor.itemsize
-    last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
-    return range(start, start + (last + 1) * tensor.itemsize)
+    return range(start, start + span_of(tensor) * tensor.itemsize)
 
 
 def _overlap(a: torch.Tensor, b: torch.Tensor) -> bool:

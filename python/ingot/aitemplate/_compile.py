@@ -21,8 +21,6 @@ from ._model import Model
 from ._target import Target
 from ._tensor import Builder, IntVarTensor, Step, Tensor, tensors_in
 
-__all__ = ["compile_model"]
-
 _numbers: dict[str, Iterator[int]] = collections.defaultdict(itertools.count)
 
 

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from .._runtime.errors import InputError
-from .._runtime.tensors import check_readable, is_torch
+from .._runtime.tensors import check_readable, is_torch, type_name
 from ._dtypes import string_to_torch_dtype
 from ._errors import BadConstant
 
@@ -28,7 +28,7 @@ class Constant:
 
     def checked(self, tensor: Any) -> Any:
         """A copy on the host. As in AITemplate, any shape with the right number of elements will do."""
-        given = str(getattr(tensor, "dtype", type(tensor).__name__)).removeprefix("torch.")
+        given = type_name(getattr(tensor, "dtype", type(tensor).__name__))
         is_tensor = is_torch(tensor) or isinstance(tensor, np.ndarray)
         if not is_tensor or (given != self.dtype and not ("float" in given and "float" in self.dtype)):
             raise BadConstant(f"constant '{self.name}' takes a tensor of {self.dtype}, but got {given}")

@@ -6,14 +6,6 @@ from typing import Any
 
 from ._errors import Refused
 
-__all__ = [
-    "get_dtype_size",
-    "is_same_dtype",
-    "normalize_dtype",
-    "string_to_torch_dtype",
-    "torch_dtype_to_string",
-]
-
 _BYTES = {"bool": 1, "float16": 2, "bfloat16": 2, "float32": 4, "int32": 4, "int64": 8}
 
 

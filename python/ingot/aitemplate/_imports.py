@@ -15,7 +15,7 @@ from ._errors import MissingModule, MissingName, lacks
 from ._fused import find_operator
 from ._operator import OPERATORS
 
-_OPS = "_elementwise _views _products _images _attention _norms _detection _jagged _operator"
+_OPS = "_elementwise _attention _operator"
 _FAMILIES = (
     "attention|b2b_bmm|common|conv|embedding|gemm_epilogue_vistor|gemm_special|gemm_universal|groupnorm|jagged|"
     "layernorm|padding|pool|reduce|softmax|tensor|upsample|vision_ops"
@@ -27,7 +27,7 @@ _LAYERS = (
     "vanilla_attention|view_ops"
 )
 
-# Each path below `aitemplate`, and the files whose `__all__` it shows. AITemplate has a module for each
+# Each path below `aitemplate`, and the files whose public names it shows. AITemplate has a module for each
 # operator and layer; here all modules of a kind show the same names.
 _PATHS = {
     "": "",
@@ -55,6 +55,12 @@ def _files_of(path: str) -> list[str] | None:
             if all(re.fullmatch(_GROUPS, leaf) or find_operator(leaf) for leaf in leaves):
                 return files.split()
     return None
+
+
+def _public_names(file: types.ModuleType) -> list[str]:
+    """Its `__all__`, or else the classes and functions that it defines."""
+    own = (name for name, x in vars(file).items() if getattr(x, "__module__", "") == file.__name__)
+    return vars(file).get("__all__") or [name for name in own if not name.startswith("_")]
 
 
 class _Module(types.ModuleType):
@@ -89,7 +95,7 @@ class _Finder(importlib.abc.MetaPathFinder, importlib.abc.Loader):
         files = _files_of(module.__name__) or []
         for file in files:
             source = importlib.import_module(f"{__package__}.{file}")
-            names.update({name: getattr(source, name) for name in getattr(source, "__all__", ())})
+            names.update({name: getattr(source, name) for name in _public_names(source)})
             names.update(getattr(source, "EXPORTS", {}))
         if "_elementwise" in files:
             names.update(OPERATORS)

@@ -8,15 +8,7 @@ from collections.abc import Sequence
 import torch
 
 from ._dtypes import string_to_torch_dtype
-from ._test_utils import home
-
-__all__ = [
-    "add_jagged_dense_ref",
-    "batched_dense_vec_jagged_2d_mul_ref",
-    "dense_to_jagged",
-    "generate_offsets",
-    "jagged_to_dense",
-]
+from ._test_utils import _home
 
 Tensors = Sequence[torch.Tensor]
 
@@ -58,7 +50,7 @@ def generate_offsets(
     lengths = torch.tensor(
         [0, *(random.randint(middle - spread, middle + spread) for _ in range(batch_size))]
     )
-    return lengths.clamp(0, max_seq_len).cumsum(0).to(home(), string_to_torch_dtype(offsets_dtype))
+    return lengths.clamp(0, max_seq_len).cumsum(0).to(_home(), string_to_torch_dtype(offsets_dtype))
 
 
 def batched_dense_vec_jagged_2d_mul_ref(

@@ -13,16 +13,6 @@ from ._operator import OPERATORS, operator_class
 from ._tensor import Tensor, aten_results
 from ._views import concatenate, flatten, narrow, reshape, transpose
 
-__all__ = [
-    "CrossAttention",
-    "FlashAttention",
-    "MultiheadAttention",
-    "ScaledDotProductAttention",
-    "VanillaCrossAttention",
-    "VanillaMultiheadAttention",
-    "vanilla_attention",
-]
-
 
 def _attend_by_token(
     q: Tensor, k: Tensor, v: Tensor, causal: bool = False, scale: float | None = None, bias: Any = None

@@ -14,15 +14,10 @@ from ._nn_module import Module, Parameter
 from ._operator import OPERATORS, operator_class
 from ._tensor import Tensor, aten
 
-EXPORTS: dict[str, Any] = {}
+EXPORTS: dict[str, Any] = {}  # the layers that are made from tables
 
 
-def export(layer: Any) -> Any:
-    EXPORTS[layer.__name__] = layer
-    return layer
-
-
-def operator_named(name: str) -> Any:
+def _operator_named(name: str) -> Any:
     found = find_operator(name)
     if found is None:
         raise MissingName(lacks(f"ops.{name}"))
@@ -50,7 +45,6 @@ class _Affine(_Layer):
         return self.op(x, *own, *others)
 
 
-@export
 class Linear(_Affine):
     def __init__(
         self,
@@ -63,7 +57,7 @@ class Linear(_Affine):
     ) -> None:
         self.in_channels, self.use_bias = in_channels, bias
         self._add_parameters([out_channels, in_channels], out_channels if bias else None, dtype)
-        self.op = operator_named(
+        self.op = _operator_named(
             "_".join(filter(None, ["gemm_rcr", "bias" if bias else None, specialization]))
         )(**kwargs)
 
@@ -91,7 +85,7 @@ def _define_convolution(name: str) -> None:
             first, last = (in_channels, out_channels) if "Transpose" in name else (out_channels, in_channels)
             shape = [first, *_sides(kernel_size, 2), last // groups]
             self._add_parameters(shape, out_channels if "Bias" in name else None, dtype)
-            self.op = operator_named(words)(stride, padding, dilation, groups)
+            self.op = _operator_named(words)(stride, padding, dilation, groups)
 
     class OnFewChannels(_Affine):
         def __init__(
@@ -108,9 +102,9 @@ def _define_convolution(name: str) -> None:
             if auto_padding:
                 in_channels = 4 if in_channels <= 4 else max(in_channels, 8)
             self._add_parameters([out_channels, *_sides(kernel_size, 2), in_channels], out_channels, dtype)
-            self.op = operator_named(words)(stride, padding, dilation, auto_padding)
+            self.op = _operator_named(words)(stride, padding, dilation, auto_padding)
 
-    export(type(name, (OnFewChannels if name.endswith("FewChannels") else Convolution,), {}))
+    EXPORTS[name] = type(name, (OnFewChannels if name.endswith("FewChannels") else Convolution,), {})
 
 
 for _ending in (
@@ -122,7 +116,6 @@ _define_convolution("ConvTranspose2dBias")
 _define_convolution("ConvTranspose2dBiasRelu")
 
 
-@export
 class Conv3d(_Affine):
     _SIDES = 3
 
@@ -146,7 +139,6 @@ class Conv3d(_Affine):
         )()
 
 
-@export
 class Conv1d(Conv3d):
     _SIDES = 1
 
@@ -156,7 +148,6 @@ class Conv1d(Conv3d):
             parameter.tensor()._attrs["name"] = f"{name}_{role}"
 
 
-@export
 class LayerNorm(_Affine):
     def __init__(
         self, normalized_shape: Any, eps: float = 1e-5, dtype: str = "float16", **ignored: Any
@@ -169,7 +160,6 @@ class LayerNorm(_Affine):
         return super().forward(x, self.dim, self.eps)
 
 
-@export
 class GroupNorm(_Affine):
     def __init__(
         self,
@@ -215,10 +205,9 @@ class _BatchNorm(Module):
 
 
 for _name in ("BatchNorm1d", "BatchNorm2d", "BatchNorm3d"):
-    export(type(_name, (_BatchNorm,), {}))
+    EXPORTS[_name] = type(_name, (_BatchNorm,), {})
 
 
-@export
 class Embedding(Module):
     def __init__(self, shape: Sequence[int], dtype: str) -> None:
         self.weight = Parameter(shape, dtype)
@@ -227,7 +216,6 @@ class Embedding(Module):
         return self.weight.tensor()
 
 
-@export
 class BertEmbeddings(Module):
     def __init__(
         self,
@@ -252,21 +240,19 @@ class BertEmbeddings(Module):
         return OPERATORS["bert_embeddings"]()(*ids, *(each.tensor() for each in own), norm.eps)
 
 
-@export
 class DualGemm(_Layer):
     def __init__(
         self, in_channels: int, out_channels: int, fast_gelu: bool = True, dtype: str = "float16"
     ) -> None:
         self.w1, self.w2 = (Parameter([out_channels, in_channels], dtype) for _ in range(2))
-        self.op = operator_named("dual_gemm_rcr_fast_gelu" if fast_gelu else "dual_gemm_rcr_silu")()
+        self.op = _operator_named("dual_gemm_rcr_fast_gelu" if fast_gelu else "dual_gemm_rcr_silu")()
 
 
-@export
 class T5DenseGatedGeluDense(_Layer):
     def __init__(self, in_channels: int, out_channels: int, dtype: str = "float16") -> None:
         self.wi_0_weight, self.wi_1_weight = (Parameter([out_channels, in_channels], dtype) for _ in range(2))
         self.wo = Linear(out_channels, in_channels, bias=False, dtype=dtype)
-        self.op = operator_named("dual_gemm_rcr_fast_gelu")()
+        self.op = _operator_named("dual_gemm_rcr_fast_gelu")()
 
     def forward(self, x: Tensor) -> Any:
         return self.wo(super().forward(x))
@@ -317,7 +303,7 @@ def _define_plain(name: str, make: Callable[..., Any]) -> None:
     def initialize(self: _Layer, *args: Any, **kwargs: Any) -> None:
         self.op = make(*args, **kwargs)
 
-    export(type(name, (_Layer,), {"__init__": initialize}))
+    EXPORTS[name] = type(name, (_Layer,), {"__init__": initialize})
 
 
 for _name, _make in _PLAIN.items():

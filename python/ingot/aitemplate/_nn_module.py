@@ -8,8 +8,6 @@ from typing import Any
 from ._errors import MissingName, lacks
 from ._tensor import Tensor
 
-__all__ = ["Module", "ModuleDict", "ModuleList", "Parameter", "Sequential"]
-
 
 class Parameter:
     """A constant. As in AITemplate, `value` is only kept for the caller, and does not set it."""

@@ -14,8 +14,10 @@ from ._tensor import Tensor, aten
 from ._views import reshape, unsqueeze
 
 
-def layer_norm(x: Tensor, gamma: Any, beta: Any, shape: Any, eps: float) -> Tensor:
-    if shape is None:
+def layer_norm(
+    x: Tensor, gamma: Any = None, beta: Any = None, normalized_shape: Any = None, eps: float = 1e-5
+) -> Tensor:
+    if (shape := normalized_shape) is None:
         shape = x.shape()[-1:] if gamma is None else gamma.shape()
     dims = [as_dim(size) for size in (shape if isinstance(shape, (list, tuple)) else [shape])]
     if x.shape()[-len(dims) :] != dims:
@@ -25,12 +27,6 @@ def layer_norm(x: Tensor, gamma: Any, beta: Any, shape: Any, eps: float) -> Tens
 
 def _gated(x: Tensor, normalized: Tensor) -> Tensor:
     return x * aten("sigmoid", normalized)
-
-
-def _one(
-    x: Tensor, gamma: Any = None, beta: Any = None, normalized_shape: Any = None, eps: float = 1e-5
-) -> Any:
-    return layer_norm(x, gamma, beta, normalized_shape, eps)
 
 
 def _batch(
@@ -76,7 +72,7 @@ def _define_layer_norm(name: str, function: Callable[..., Any], shape_parameter:
     OPERATORS[name] = LayerNorm
 
 
-_define_layer_norm("layernorm", _one, "normalized_shape")
+_define_layer_norm("layernorm", layer_norm, "normalized_shape")
 _define_layer_norm("batch_layernorm_sigmoid_mul", _batch, "normalized_shape")
 _define_layer_norm("group_layernorm", _group, "normalized_shapes")
 _define_layer_norm("group_layernorm_sigmoid_mul", _gated_group, "normalized_shapes")

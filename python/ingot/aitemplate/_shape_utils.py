@@ -9,20 +9,6 @@ from typing import Any
 
 from ._dims import IntImm, IntVar, as_dim, is_static, static
 
-__all__ = [
-    "all_static_dimensions",
-    "convert_IntVar_to_int",
-    "convert_shape_to_IntVar",
-    "gen_int_var",
-    "gen_int_var_min_max",
-    "get_broadcast_max_shape",
-    "get_num_rightmost_static_elements",
-    "get_static_stride",
-    "is_same_shape",
-    "is_singleton_dimension",
-    "is_static_dimension",
-]
-
 Shape = Sequence[IntVar]
 
 

@@ -21,41 +21,23 @@ from ._dtypes import string_to_torch_dtype
 from ._target import detect_target
 from ._tensor import Tensor
 
-__all__ = [
-    "TestEnv",
-    "benchmark_torch_function",
-    "env_variables",
-    "epilogue_math_name_to_torch_fn",
-    "filter_test_cases_by_params",
-    "filter_test_cases_by_test_env",
-    "gen_input_tensor",
-    "get_attn_mask_per_causal_type",
-    "get_random_torch_tensor",
-    "get_shape",
-    "get_torch_empty_tensor",
-    "get_torch_full_tensor",
-    "get_torch_zeros_tensor",
-    "import_parent",
-    "profile_callable",
-]
 
-
-def home() -> str:
+def _home() -> str:
     return "cuda" if torch.cuda.is_available() else "cpu"
 
 
 def get_random_torch_tensor(shape: Sequence[int], dtype: str = "float16") -> torch.Tensor:
     if dtype == "bool":
-        return torch.rand(shape, device=home()) < 0.5
-    return torch.randn(shape, dtype=string_to_torch_dtype(dtype), device=home())
+        return torch.rand(shape, device=_home()) < 0.5
+    return torch.randn(shape, dtype=string_to_torch_dtype(dtype), device=_home())
 
 
 def get_torch_empty_tensor(shape: Sequence[int], dtype: str = "float16") -> torch.Tensor:
-    return torch.empty(shape, dtype=string_to_torch_dtype(dtype), device=home())
+    return torch.empty(shape, dtype=string_to_torch_dtype(dtype), device=_home())
 
 
 def get_torch_full_tensor(shape: Sequence[int], fill_value: float, dtype: str = "float16") -> torch.Tensor:
-    return torch.full(shape, fill_value, dtype=string_to_torch_dtype(dtype), device=home())
+    return torch.full(shape, fill_value, dtype=string_to_torch_dtype(dtype), device=_home())
 
 
 def get_torch_zeros_tensor(shape: Sequence[int], dtype: str = "float16") -> torch.Tensor:
@@ -75,7 +57,7 @@ def epilogue_math_name_to_torch_fn(epilogue_math_name: str) -> Any:
 
 
 def get_attn_mask_per_causal_type(m: int, n: int, causal_type: CausalType, torch_dtype: Any) -> torch.Tensor:
-    ones = torch.ones(m, n, dtype=torch_dtype, device=home())
+    ones = torch.ones(m, n, dtype=torch_dtype, device=_home())
     if causal_type == CausalType.NO_CAUSAL:
         return ones
     return ones.tril() if causal_type == CausalType.UPPER_RIGHT_EMPTY else ones.triu()

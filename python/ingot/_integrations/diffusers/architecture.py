@@ -122,19 +122,13 @@ def describe(root: nn.Module) -> str:
     return repr(sorted(described, key=lambda each: each[0]))
 
 
-def _shallow_copy(module: nn.Module) -> Any:
-    """With tables of children, tensors and hooks of its own, and without what Ingot has put in."""
-    twin = object.__new__(type(module))
-    for name, value in vars(module).items():
-        if name not in ("forward", "_apply"):
-            vars(twin)[name] = copy.copy(value) if name in _TABLES else value
-    return twin
-
-
 def skeleton(module: Any, dtype: torch.dtype) -> nn.Module:
     """A copy to trace, on the host and in `dtype`. Nothing writes its weights, so they take no memory."""
     module = module.get_base_layer() if is_adapted(module) else module
-    twin = _shallow_copy(module)
+    twin = object.__new__(type(module))
+    for name, value in vars(module).items():
+        if name not in ("forward", "_apply"):  # which Ingot has put in
+            vars(twin)[name] = copy.copy(value) if name in _TABLES else value
     twin.training = False
     for table in (twin._parameters, twin._buffers):
         for name, x in table.items():

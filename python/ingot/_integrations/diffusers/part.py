@@ -192,8 +192,7 @@ class Part:
         def compile_for(target: str, device: str | None) -> Model:
             traced = architecture.skeleton(self.module, form.dtype)
             self._calls.adapt(traced)
-            with torch.autocast("cpu", enabled=False):
-                return form.compile(traced, target, device)
+            return form.compile(traced, target, device)
 
         if self._is_guess:
             self.models.clear()

@@ -14,6 +14,7 @@ import torch
 from torch import nn
 
 from ..._core import Dictionaries
+from ..._torch.nodes import bytes_of
 from ..._torch.stamps import Stamps, lent
 from .architecture import IGNORED, layers
 from .weights import adapter_scales
@@ -71,10 +72,6 @@ def _is_equal(value: Any, earlier: Any) -> bool:
     return bool(value == earlier)
 
 
-def _bytes_of(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor.detach().contiguous().flatten().view(torch.uint8)
-
-
 class Watch:
     """Every call asks, so it loops in Python only over sets, arrays and lent tensors, which are rare."""
 
@@ -87,12 +84,12 @@ class Watch:
         self._containers = Dictionaries([*_tables(root), *of_kind(dict)], of_kind(list))
         self._copies = [(x, copy.copy(x)) for x in of_kind(set, collections.deque, bytearray, np.ndarray)]
         self._tensors = (*root.parameters(), *root.buffers(), *of_kind(torch.Tensor))
-        self._lent = [(x, _bytes_of(x).clone()) for x in lent(self._tensors)]
+        self._lent = [(x, bytes_of(x).clone()) for x in lent(self._tensors)]
         self._stamps = Stamps(self._tensors)
 
     def is_current(self) -> bool:
         for tensor, earlier in self._lent:
-            if not torch.equal(_bytes_of(tensor), earlier):
+            if not torch.equal(bytes_of(tensor), earlier):
                 tensor.data_ptr()  # which changes its stamp
         return (
             self._containers.are_unchanged()

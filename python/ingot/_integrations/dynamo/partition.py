@@ -13,12 +13,11 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.fx.passes.infra.partitioner import CapabilityBasedPartitioner
 from torch.fx.passes.operator_support import create_op_support
 from torch.fx.passes.utils.fuser_utils import fuse_by_partitions
-from torch.utils import _pytree as pytree
 
 from ..._core import graph as core
 from ..._runtime.errors import CompileError
 from ..._torch.lower import custom_name, layer_of, source_of
-from ..._torch.nodes import aten, is_size
+from ..._torch.nodes import aten, is_size, tensors_in
 from .options import Options, log
 from .region import Region
 from .symbols import Symbol, detach_sizes, find_symbols, names_in
@@ -26,9 +25,7 @@ from .transcribe import RegionTranscriber
 
 
 def _tensors(*nodes: Node) -> list[torch.Tensor]:
-    return [
-        x for node in nodes for x in pytree.tree_leaves(node.meta.get("val")) if isinstance(x, torch.Tensor)
-    ]
+    return tensors_in([node.meta.get("val") for node in nodes])
 
 
 def _results(node: Node) -> list[Node]:

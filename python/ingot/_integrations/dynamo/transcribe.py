@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
-from typing import Any
 
 import torch
 from torch.fx import Node
 
-from ..._torch.nodes import aten
+from ..._torch.nodes import aten, example_of
 from ..._torch.transcribe import OperatorTranscriber
 from .symbols import Symbol
 
@@ -16,13 +15,9 @@ from .symbols import Symbol
 def memory_order(tensor: torch.Tensor) -> list[int]:
     """The axes from outermost to innermost. Those of one element, or repeated, keep their places."""
 
-    def hint(size: Any) -> int:
-        return size if isinstance(size, int) else size.node.hint or 0
-
-    stored = [
-        axis for axis in range(tensor.dim()) if hint(tensor.shape[axis]) > 1 and hint(tensor.stride(axis))
-    ]
-    ranked = iter(sorted(stored, key=lambda axis: -hint(tensor.stride(axis))))
+    shape, strides = ([example_of(x) or 0 for x in each] for each in (tensor.shape, tensor.stride()))
+    stored = [axis for axis in range(tensor.dim()) if shape[axis] > 1 and strides[axis]]
+    ranked = iter(sorted(stored, key=lambda axis: -strides[axis]))
     return [next(ranked) if axis in stored else axis for axis in range(tensor.dim())]
 
 

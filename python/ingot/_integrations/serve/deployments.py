@@ -8,9 +8,10 @@ gathers requests, and one call carries them all.
 from __future__ import annotations
 
 import asyncio
+import functools
 import math
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -117,17 +118,10 @@ class _Replicas:
 
 class FrontEnd:
     def __init__(
-        self,
-        name: str,
-        source: Source,
-        batching: Batching | None,
-        limits: Limits,
-        replicas: Any,
-        gathering: dict[str, Any] | None,
-        prefix: str,
+        self, gateway: Callable[..., Gateway], replicas: Any, gathering: dict[str, Any] | None
     ) -> None:
         _listen_on_node_address()
-        self._gateway = Gateway(name, source, batching, limits, _Replicas(replicas, gathering), prefix)
+        self._gateway = gateway(_Replicas(replicas, gathering))
 
     async def __call__(self, request: Request) -> Response:
         response = await self._gateway.respond(request.scope, request.receive)
@@ -164,4 +158,5 @@ def application(
         **shared,
     )(FrontEnd)
     gathering = _gathering(batching, wait_seconds, replicas) if batching else None
-    return front_end.bind(name, source, batching, limits, model.bind(source, batching), gathering, prefix)
+    gateway = functools.partial(Gateway, name, source, batching, limits, prefix=prefix)
+    return front_end.bind(gateway, model.bind(source, batching), gathering)

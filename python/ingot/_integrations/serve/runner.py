@@ -7,12 +7,11 @@ import dataclasses
 from collections.abc import Hashable, Sequence
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
 from ..._runtime.errors import DeviceError, Error, InputError
 from ..._runtime.model import begin_call, plan_of
-from ..._runtime.tensor_files import as_declared, to_numpy
+from ..._runtime.tensor_files import to_numpy
 from .batching import Batching, Member
 from .protocol import numpy_type
 from .source import Source
@@ -22,10 +21,6 @@ from .source import Source
 class Answer:
     outputs: dict[str, Any]
     requests: int  # how many shared the run
-
-
-def _as_array(tensor: Any, dtype: str) -> Any:
-    return to_numpy(tensor).astype(ml_dtypes.bfloat16) if dtype == "bfloat16" else to_numpy(tensor)
 
 
 def _has_nan(outputs: Sequence[Any]) -> bool:
@@ -67,15 +62,15 @@ class Runner:
     def _member(self, batching: Batching, inputs: Sequence[Any]) -> Member | None:
         # This checks ranges and guards, which a request must not pass thanks to its mates. It reads no data.
         try:
-            dims = begin_call(self._model, [as_declared(x, None) for x in inputs]).symbols
+            dims = begin_call(self._model, list(inputs)).symbols
         except Error:
             return None
         return batching.member(inputs, {name: dims[name] for name in self._source.dims})
 
     def _call(self, inputs: Sequence[Any]) -> list[Any]:
         try:
-            outputs = self._model.run([as_declared(x, None) for x in inputs])
-            return [_as_array(y, port.dtype) for port, y in zip(self._source.outputs, outputs, strict=True)]
+            outputs = self._model.run(inputs)
+            return [np.asarray(to_numpy(y), numpy_type(str(y.dtype))) for y in outputs]
         except DeviceError as error:
             self.device_fault = error
             raise

@@ -1,7 +1,5 @@
 """`ingot.attention`, and the call of any of Ingot's operators: by itself, or as a node of a trace."""
 
-from __future__ import annotations
-
 import sys
 from typing import Any
 

@@ -1,7 +1,5 @@
 """Custom operators: device code that is bound to the name of a PyTorch or ONNX operator."""
 
-from __future__ import annotations
-
 import dataclasses
 import re
 from collections.abc import Callable, Mapping, Sequence

@@ -1,7 +1,5 @@
 """Stable Diffusion pipelines."""
 
-from __future__ import annotations
-
 import importlib.util
 from typing import Any, TypeVar
 

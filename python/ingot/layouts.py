@@ -3,8 +3,6 @@
 Each covers `length` tokens in blocks of `block_size`. The other arguments count blocks.
 """
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 import numpy as np

@@ -3,8 +3,6 @@
 Like `ingot.attention`, these run by themselves and inside a model that is being compiled.
 """
 
-from __future__ import annotations
-
 from typing import Any
 
 from ._operators import call

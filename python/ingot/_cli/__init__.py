@@ -1,7 +1,5 @@
 """The command line. A command is a module with `add_arguments(parser)` and `run(options)`."""
 
-from __future__ import annotations
-
 import argparse
 import os
 import re

@@ -1,7 +1,5 @@
 """Arguments that several commands share, and the models and inputs that they stand for."""
 
-from __future__ import annotations
-
 import argparse
 import math
 import re

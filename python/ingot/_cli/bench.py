@@ -1,7 +1,5 @@
 """`ingot bench`."""
 
-from __future__ import annotations
-
 import argparse
 import statistics
 import time

@@ -1,7 +1,5 @@
 """`ingot compile`."""
 
-from __future__ import annotations
-
 import argparse
 import importlib.util
 import itertools

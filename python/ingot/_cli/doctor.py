@@ -1,7 +1,5 @@
 """`ingot doctor`."""
 
-from __future__ import annotations
-
 import argparse
 import functools
 import importlib.metadata

@@ -1,7 +1,5 @@
 """What commands write: text for terminals, JSON for programs, and never over a model or an input."""
 
-from __future__ import annotations
-
 import argparse
 import json
 import math

@@ -1,7 +1,5 @@
 """`ingot profile`."""
 
-from __future__ import annotations
-
 import argparse
 import collections
 import json

@@ -1,7 +1,5 @@
 """`ingot run`."""
 
-from __future__ import annotations
-
 import argparse
 from typing import Any
 

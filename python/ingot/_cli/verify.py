@@ -1,7 +1,5 @@
 """`ingot verify`."""
 
-from __future__ import annotations
-
 import argparse
 import dataclasses
 import importlib.util

@@ -1,7 +1,5 @@
 """The ONNX front end. It transcribes nodes; what each operator means is decided in C++."""
 
-from __future__ import annotations
-
 import collections
 import functools
 from collections.abc import Callable, Iterator, MutableMapping, Sequence

@@ -1,7 +1,5 @@
 """If, Loop and Scan. A compiled model has no control flow, so their subgraphs are laid out in line."""
 
-from __future__ import annotations
-
 import dataclasses
 import itertools
 from collections.abc import Callable, Sequence

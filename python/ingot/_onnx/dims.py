@@ -1,7 +1,5 @@
 """Gives the inputs of an ONNX model their shapes, over the ranges that the user chose."""
 
-from __future__ import annotations
-
 import contextlib
 import re
 from collections.abc import Mapping, Sequence

@@ -1,7 +1,5 @@
 """Reads an ONNX model and the data of its tensors."""
 
-from __future__ import annotations
-
 import graphlib
 import math
 import os

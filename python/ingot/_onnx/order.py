@@ -1,7 +1,5 @@
 """Which nodes of an ONNX graph to import, and in what order. Nothing here recurses along a chain of nodes."""
 
-from __future__ import annotations
-
 import graphlib
 
 import onnx

@@ -1,7 +1,5 @@
 """The builder, whose signatures are in _core/graph.pyi, and the call that makes a model of a graph."""
 
-from __future__ import annotations
-
 import contextlib
 import functools
 import importlib.util

@@ -1,7 +1,5 @@
 """Runs one of Ingot's operators by itself, as a model that is compiled on first use."""
 
-from __future__ import annotations
-
 import collections
 import dataclasses
 import functools

@@ -1,7 +1,5 @@
 """Checks paths, writes files whole, and says what to do with a file of the wrong kind."""
 
-from __future__ import annotations
-
 import os
 import zipfile
 from pathlib import Path

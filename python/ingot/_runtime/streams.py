@@ -1,7 +1,5 @@
 """Runs on a stream that is not PyTorch's current one."""
 
-from __future__ import annotations
-
 import contextlib
 import sys
 from collections.abc import Iterator, Sequence

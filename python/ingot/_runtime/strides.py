@@ -1,7 +1,5 @@
 """How a tensor lies in memory: the order of its axes, and the dense tensor that it is a window on."""
 
-from __future__ import annotations
-
 import itertools
 import math
 from collections.abc import Sequence

@@ -10,8 +10,6 @@ A structure is stored as a JSON tree, whose nodes are:
 A mapping has "ordered": true if the order of its keys makes a difference to the model.
 """
 
-from __future__ import annotations
-
 import ast
 import collections
 import dataclasses

@@ -1,7 +1,5 @@
 """Reads and writes the command line's tensors: .npy, .npz and .safetensors."""
 
-from __future__ import annotations
-
 import io
 import os
 import zipfile

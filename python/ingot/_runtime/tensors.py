@@ -1,7 +1,5 @@
 """Lends callers' tensors to the core, and makes outputs of the kind that the inputs were."""
 
-from __future__ import annotations
-
 import contextlib
 import functools
 import sys

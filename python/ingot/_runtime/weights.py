@@ -1,7 +1,5 @@
 """Hands a state dict to the core: on the model's GPU what is there already, and the rest on the host."""
 
-from __future__ import annotations
-
 import contextlib
 import sys
 from collections.abc import Iterator, Mapping

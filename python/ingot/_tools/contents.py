@@ -1,7 +1,5 @@
 """What a compiled model holds, as plain data."""
 
-from __future__ import annotations
-
 import dataclasses
 import math
 import re

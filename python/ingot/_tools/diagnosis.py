@@ -1,7 +1,5 @@
 """Finds out why a model's outputs are wrong, and what cures them."""
 
-from __future__ import annotations
-
 import bisect
 import dataclasses
 import math

@@ -1,7 +1,5 @@
 """Finds the blocks that a sequence repeats."""
 
-from __future__ import annotations
-
 from collections.abc import Hashable, Sequence
 from typing import Any
 

@@ -1,7 +1,5 @@
 """The page of `ingot inspect --html`. It holds its data as JSON, and page.js shows that only as text."""
 
-from __future__ import annotations
-
 import base64
 import hashlib
 import json

@@ -1,7 +1,5 @@
 """The time of each launch."""
 
-from __future__ import annotations
-
 import dataclasses
 import statistics
 from collections.abc import Mapping

@@ -1,7 +1,5 @@
 """The published peaks of GPUs, and how near a launch comes to them."""
 
-from __future__ import annotations
-
 import dataclasses
 from typing import Any
 

@@ -1,7 +1,5 @@
 """Compares outputs with their reference, and every value that a graph stores with the same in fp32."""
 
-from __future__ import annotations
-
 import dataclasses
 import math
 from collections.abc import Sequence

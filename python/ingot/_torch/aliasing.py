@@ -1,7 +1,5 @@
 """Finds the writes in place that another tensor sees, and those where that depends on the inputs' strides."""
 
-from __future__ import annotations
-
 import contextlib
 import operator
 import re

@@ -6,8 +6,6 @@ traced again at size 1, and if that gives the graph that the first trace gives t
 The same goes for a size of 0.
 """
 
-from __future__ import annotations
-
 import itertools
 import re
 from collections.abc import Mapping, Sequence

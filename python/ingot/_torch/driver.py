@@ -7,8 +7,6 @@ imported, get the truth from NVML, which is no obstacle to a fork. Other threads
 What `is_available` calls is replaced, and not that function itself, which Dynamo knows by its identity.
 """
 
-from __future__ import annotations
-
 import contextlib
 import sys
 from collections.abc import Iterator

@@ -1,7 +1,5 @@
 """Reads a module's examples and `dynamic_shapes`, and makes the tensors that it is traced on."""
 
-from __future__ import annotations
-
 import dataclasses
 import functools
 import inspect

@@ -1,7 +1,5 @@
 """Tells whether two traces compute the same, however their nodes are named and whatever else they hold."""
 
-from __future__ import annotations
-
 import hashlib
 import re
 from collections.abc import Sequence

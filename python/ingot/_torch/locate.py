@@ -1,7 +1,5 @@
 """Finds the first layer of a module that computes something which its trace does not."""
 
-from __future__ import annotations
-
 import collections
 import contextlib
 import functools

@@ -1,7 +1,5 @@
 """Brings a program down to the operators that the importer knows, or says which ones it lacks."""
 
-from __future__ import annotations
-
 import operator
 import re
 from pathlib import Path

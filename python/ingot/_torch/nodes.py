@@ -1,7 +1,5 @@
 """Small questions about the nodes of a traced program."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 

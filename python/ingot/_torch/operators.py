@@ -1,7 +1,5 @@
 """Declares Ingot's operators to PyTorch, so that a trace keeps each whole. src/import gives their meaning."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Mapping
 from typing import Any
 

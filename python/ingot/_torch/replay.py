@@ -1,7 +1,5 @@
 """Runs a traced program in PyTorch, and finds out how far rounding could move its results."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any

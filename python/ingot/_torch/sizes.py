@@ -1,7 +1,5 @@
 """Transcribes PyTorch's symbolic sizes, and conditions on them."""
 
-from __future__ import annotations
-
 import ast
 import functools
 import operator

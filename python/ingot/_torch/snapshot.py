@@ -1,7 +1,5 @@
 """Records the Python state that a module can reach, to see what a call changes and to put it back."""
 
-from __future__ import annotations
-
 import argparse
 import collections
 import contextlib

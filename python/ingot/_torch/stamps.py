@@ -5,8 +5,6 @@ the mark whenever anything asks for a writable pointer to it. While no lazy clon
 then, so the mark is a free dirty bit.
 """
 
-from __future__ import annotations
-
 import gc
 import itertools
 import weakref

@@ -1,7 +1,5 @@
 """Makes the symbol that stands for a dynamic size behave as the integer would, or leave a record."""
 
-from __future__ import annotations
-
 import contextlib
 import dataclasses
 import functools

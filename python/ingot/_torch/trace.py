@@ -1,7 +1,5 @@
 """Imports a PyTorch model: export, lower to known operators, transcribe, guard."""
 
-from __future__ import annotations
-
 import dataclasses
 import functools
 import logging

@@ -1,7 +1,5 @@
 """Transcribes a PyTorch program into a graph. What each operator means is decided in C++."""
 
-from __future__ import annotations
-
 import contextlib
 import inspect
 import operator

@@ -1,7 +1,5 @@
 """Finds the constants that are views of a weight, which must change when that weight is set."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from typing import Any
 

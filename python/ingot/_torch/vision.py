@@ -3,8 +3,6 @@
 Both are Python that loops over what the data selects. src/import gives the meaning of the operators here.
 """
 
-from __future__ import annotations
-
 import contextlib
 import sys
 from collections.abc import Sequence

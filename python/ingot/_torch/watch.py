@@ -1,7 +1,5 @@
 """Watches a module while it is traced, for what it does that leaves no node in the graph."""
 
-from __future__ import annotations
-
 import collections
 import contextlib
 import re

@@ -1,7 +1,5 @@
 """Attention, and the back-to-back products that have another function in place of its softmax."""
 
-from __future__ import annotations
-
 import enum
 from collections.abc import Callable
 from typing import Any

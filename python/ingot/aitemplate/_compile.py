@@ -1,7 +1,5 @@
 """`compile_model`: builds Ingot's graph from the steps that the outputs depend on."""
 
-from __future__ import annotations
-
 import collections
 import dataclasses
 import itertools

@@ -1,7 +1,5 @@
 """What a model knows of its constants. The file keeps it, for whoever reopens that."""
 
-from __future__ import annotations
-
 import dataclasses
 import math
 from typing import Any

@@ -1,7 +1,5 @@
 """Non-maximum suppression and RoIAlign. Results have fixed sizes, and are filled up with zeros."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 from typing import Any

@@ -1,7 +1,5 @@
 """AITemplate's names for types."""
 
-from __future__ import annotations
-
 from typing import Any
 
 from ._errors import Refused

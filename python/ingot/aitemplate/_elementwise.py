@@ -1,7 +1,5 @@
 """Pointwise operators, on dense and jagged tensors and on sizes."""
 
-from __future__ import annotations
-
 import enum
 import functools
 import inspect

@@ -4,8 +4,6 @@ In `gemm_rcr_bias_add_relu`, `rcr` is the layout (row- or column-major) of A, B 
 and `mul` each take the next operand. Ingot's passes join the steps again.
 """
 
-from __future__ import annotations
-
 import functools
 import re
 from collections.abc import Callable, Sequence

@@ -3,8 +3,6 @@
 Ingot's operators take channels first. Its passes cancel the permutations around them.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import Any
 

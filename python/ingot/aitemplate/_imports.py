@@ -1,7 +1,5 @@
 """Serves the `aitemplate` package from a table of its module paths."""
 
-from __future__ import annotations
-
 import importlib
 import importlib.abc
 import re

@@ -1,7 +1,5 @@
 """Jagged tensors: Ingot's packed ones, whose first dimension carries a tensor of offsets for each level."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import Any
 

@@ -1,7 +1,5 @@
 """`aitemplate.testing.jagged_utils`: jagged tensors in PyTorch, for users' references."""
 
-from __future__ import annotations
-
 import random
 from collections.abc import Sequence
 

@@ -1,7 +1,5 @@
 """The attention layers of `nn`. All reach Ingot's attention, and dropout does nothing, as in inference."""
 
-from __future__ import annotations
-
 from typing import Any
 
 from ._attention import attend

@@ -1,7 +1,5 @@
 """The layers of `nn`, but for attention. Their attributes' names are those of their constants."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Callable, Sequence
 from typing import Any

@@ -1,7 +1,5 @@
 """Norms, softmax and reductions."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from typing import Any
 

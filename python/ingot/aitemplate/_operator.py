@@ -1,7 +1,5 @@
 """Makes AITemplate's operator classes from functions."""
 
-from __future__ import annotations
-
 import inspect
 from collections.abc import Callable
 from typing import Any, ClassVar, TypeVar

@@ -1,7 +1,5 @@
 """Matrix products in AITemplate's layouts. `_fused` names most of them."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 from ._errors import Refused

@@ -1,7 +1,5 @@
 """`aitemplate.utils.shape_utils`."""
 
-from __future__ import annotations
-
 import itertools
 import math
 from collections.abc import Sequence

@@ -1,7 +1,5 @@
 """The helpers that users' tests and benchmarks import. Tensors are on the GPU if PyTorch has one."""
 
-from __future__ import annotations
-
 import contextlib
 import enum
 import os

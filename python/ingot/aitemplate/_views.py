@@ -1,7 +1,5 @@
 """Operators that move or select elements, and those on shapes and lists."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Sequence
 from typing import Any

@@ -1,7 +1,5 @@
 """Swaps compiled parts into a pipeline. Its modules stay what they are, but for `forward` and `_apply`."""
 
-from __future__ import annotations
-
 import logging
 from collections.abc import Iterator, Mapping
 from typing import Any

@@ -1,7 +1,5 @@
 """A module apart from the values of its weights, and from the adapters around its layers."""
 
-from __future__ import annotations
-
 import collections
 import copy
 import enum

@@ -1,7 +1,5 @@
 """Makes an IP-Adapter's scales a weight of its attention processor, so that a new scale needs no compile."""
 
-from __future__ import annotations
-
 import dataclasses
 import itertools
 from typing import Any

@@ -1,7 +1,5 @@
 """Where a pipeline's models come from: the cache, or else the compiler. They share a device and an arena."""
 
-from __future__ import annotations
-
 import contextlib
 import hashlib
 import logging

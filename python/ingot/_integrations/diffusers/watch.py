@@ -1,7 +1,5 @@
 """Tells whether anything in a module has been written or replaced."""
 
-from __future__ import annotations
-
 import collections
 import copy
 import enum

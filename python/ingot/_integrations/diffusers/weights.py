@@ -1,7 +1,5 @@
 """A part's weights with its LoRA adapters merged in, and which of them have changed."""
 
-from __future__ import annotations
-
 import copy
 from collections.abc import Iterator
 from typing import Any

@@ -4,8 +4,6 @@ AOTAutograd turns Dynamo's graph into a functional one of ATen operators, and it
 inputs, autocast and tensor subclasses. That graph is cut into regions for Ingot; PyTorch runs the rest.
 """
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any

@@ -4,8 +4,6 @@ A backend comes too late for that. PyTorch picks a kernel while Dynamo is still 
 one fits, it splits the tensors by their offsets, which breaks the graph. So its function is wrapped.
 """
 
-from __future__ import annotations
-
 from typing import Any
 
 import torch

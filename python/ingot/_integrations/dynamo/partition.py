@@ -1,7 +1,5 @@
 """Finds the operators that Ingot takes, and replaces each group of them by a region."""
 
-from __future__ import annotations
-
 import collections
 import operator
 from collections.abc import Collection, Mapping

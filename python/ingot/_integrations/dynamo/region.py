@@ -1,7 +1,5 @@
 """Runs one part of a graph in Ingot, compiling it again as its sizes grow."""
 
-from __future__ import annotations
-
 import itertools
 import operator
 import threading

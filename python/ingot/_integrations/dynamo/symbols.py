@@ -1,7 +1,5 @@
 """Dynamo's symbolic sizes: where a graph gets their values, and how far Ingot compiles for each."""
 
-from __future__ import annotations
-
 import dataclasses
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence

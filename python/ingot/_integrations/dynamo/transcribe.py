@@ -1,7 +1,5 @@
 """Transcribes a part of AOTAutograd's graph."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Mapping
 
 import torch

@@ -1,7 +1,5 @@
 """Which requests share a run, and how their tensors are joined and cut apart again."""
 
-from __future__ import annotations
-
 import dataclasses
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from typing import Any

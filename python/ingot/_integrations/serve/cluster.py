@@ -1,7 +1,5 @@
 """Starts Ray on this machine or joins a cluster, and leaves nothing behind."""
 
-from __future__ import annotations
-
 import contextlib
 import importlib.util
 import math

@@ -1,7 +1,5 @@
 """The options of `ingot serve`, and its course from start to shutdown."""
 
-from __future__ import annotations
-
 import argparse
 import contextlib
 import math

@@ -5,8 +5,6 @@ refusals do not wait behind inference. A call between them costs milliseconds of
 gathers requests, and one call carries them all.
 """
 
-from __future__ import annotations
-
 import asyncio
 import functools
 import math

@@ -1,7 +1,5 @@
 """The protocol's HTTP routes, and the limits on requests."""
 
-from __future__ import annotations
-
 import asyncio
 import dataclasses
 import json

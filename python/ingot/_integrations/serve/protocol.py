@@ -1,7 +1,5 @@
 """The bodies of the Open Inference Protocol (KServe v2), with the binary tensor extension."""
 
-from __future__ import annotations
-
 import dataclasses
 import json
 import math

@@ -1,7 +1,5 @@
 """Runs the requests that the server has collected in as few calls as give the right answers."""
 
-from __future__ import annotations
-
 import contextlib
 import dataclasses
 from collections.abc import Hashable, Sequence

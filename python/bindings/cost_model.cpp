@@ -1,9 +1,4 @@
 // The Hopper matmul's cost model with other constants, for benchmarks/fit_cost_model.py.
-#include <nanobind/stl/array.h>
-#include <nanobind/stl/map.h>
-#include <nanobind/stl/pair.h>
-#include <nanobind/stl/string.h>
-#include <nanobind/stl/vector.h>
 
 #include <algorithm>
 #include <bit>
@@ -60,9 +55,9 @@ class CostModel {
 
 }  // namespace
 
-void bind_cost_model(nanobind::module_& core) {
-  nanobind::class_<CostModel>(core, "MatmulCostModel")
-      .def(nanobind::init<const std::vector<std::pair<Fields, std::string>>&, int>())
+void bind_cost_model(nb::module_& core) {
+  nb::class_<CostModel>(core, "MatmulCostModel")
+      .def(nb::init<const std::vector<std::pair<Fields, std::string>>&, int>())
       .def("seconds", &CostModel::seconds);
 }
 

@@ -1,15 +1,11 @@
 // Notices changes to thousands of dictionaries and lists. Python would touch every value to count a
 // reference, and take longer over a U-Net than the GPU does.
 
-#include <nanobind/stl/vector.h>
-
 #include <array>
 #include <utility>
 #include <vector>
 
 #include "bindings.h"
-
-namespace nb = nanobind;
 
 namespace ingot::python {
 namespace {

@@ -5,8 +5,6 @@
 
 #include "bindings.h"
 
-namespace nb = nanobind;
-
 namespace ingot::python {
 namespace {
 

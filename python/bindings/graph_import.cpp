@@ -1,18 +1,8 @@
 // What front ends need to transcribe a foreign graph.
-#include <nanobind/stl/map.h>
-#include <nanobind/stl/optional.h>
-#include <nanobind/stl/pair.h>
-#include <nanobind/stl/string.h>
-#include <nanobind/stl/string_view.h>
-#include <nanobind/stl/vector.h>
 
 #include "bindings.h"
-#include "graph.h"
 #include "import/aten/aten.h"
 #include "import/onnx/onnx.h"
-
-namespace nb = nanobind;
-using namespace nb::literals;
 
 namespace ingot::python {
 namespace {
@@ -58,7 +48,8 @@ nb::object add_aten(Graph& graph, const std::string& name, const nb::dict& argum
 }
 
 Value add_input(Graph& graph, const std::string& name, const std::string& dtype, const Shape& shape,
-                const std::vector<int>& order) {
+                std::vector<int> order) {
+  if (std::ranges::is_sorted(order)) order.clear();
   return Value(graph.ir().inputs.emplace_back(ir::input(name, parse_dtype(dtype), shape, order)));
 }
 
@@ -124,17 +115,14 @@ void bind_onnx(nb::module_& module) {
       .def("finish", &Importer::finish);
 }
 
-nb::list add_conditional(Graph& graph, const Value& condition, const nb::callable& then,
-                         const nb::callable& otherwise, const nb::list& outer, const std::string& layer) {
+nb::object add_conditional(Graph& graph, const Value& condition, const nb::callable& then,
+                           const nb::callable& otherwise, const nb::list& outer, const std::string& layer) {
   const ir::Scope scope(graph.ir(), layer);
   const auto branch = [](const nb::callable& build) {
     return [&build] { return to_argument(build()).tensors(); };
   };
-  nb::list results;
-  for (const ir::Value& result :
-       importer::either(condition.ir(), branch(then), branch(otherwise), to_argument(outer).tensors()))
-    results.append(Value(result));
-  return results;
+  return from_result(importer::as_argument(
+      importer::either(condition.ir(), branch(then), branch(otherwise), to_argument(outer).tensors())));
 }
 
 void bind_condition(nb::module_& module) {

@@ -1,14 +1,8 @@
 // ingot._core.joining: which requests `ingot serve` can put in one run.
 #include "analysis/joining.h"
 
-#include <nanobind/stl/optional.h>
-#include <nanobind/stl/string.h>
-#include <nanobind/stl/vector.h>
-
 #include "bindings.h"
 #include "runtime/engine.h"
-
-namespace nb = nanobind;
 
 namespace ingot::python {
 

@@ -1,23 +1,11 @@
-#include <nanobind/stl/function.h>
-#include <nanobind/stl/map.h>
-#include <nanobind/stl/optional.h>
-#include <nanobind/stl/pair.h>
-#include <nanobind/stl/shared_ptr.h>
-#include <nanobind/stl/string.h>
-#include <nanobind/stl/vector.h>
-
 #include <bit>
 
 #include "base/format.h"
-#include "bindings.h"
 #include "compiler/api.h"
-#include "ingot/graph.h"
 #include "runtime/layout.h"
 #include "tensor.h"
 #include "threads.h"
 #include "torch_tensor.h"
-
-namespace nb = nanobind;
 
 namespace ingot::python {
 namespace {
@@ -153,7 +141,7 @@ std::shared_ptr<Engine> compile(const Graph& graph, const nb::kwargs& keywords) 
 void bind_model(nb::module_& core) {
   nb::class_<Call>(core, "Call")
       .def_prop_ro("output_shapes", &output_shapes)
-      .def_prop_ro("symbols", [](const Call& self) { return self.symbols; })
+      .def_ro("symbols", &Call::symbols)
       .def("run", &run)
       .def("profile", &profile, Unlocked());
 

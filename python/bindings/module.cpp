@@ -1,18 +1,11 @@
-#include <nanobind/stl/string.h>
-#include <nanobind/stl/tuple.h>
-#include <nanobind/stl/vector.h>
-
 #include <array>
 #include <cstring>
 
-#include "bindings.h"
 #include "compiler/api.h"
 #include "gpu/gpus.h"
 #include "ingot/ingot.h"
 #include "plan/checkpoint.h"
 #include "threads.h"
-
-namespace nb = nanobind;
 
 namespace ingot::python {
 namespace {
@@ -87,20 +80,21 @@ void bind_files(nb::module_& core) {
 }  // namespace ingot::python
 
 NB_MODULE(_core, core) {
+  using namespace ingot::python;
   nb::set_leak_warnings(false);  // a model in a global may rightly outlive the interpreter
-  nb::register_exception_translator(ingot::python::translate);
-  ingot::python::bind_environment(core);
-  ingot::python::bind_files(core);
-  ingot::python::bind_threads(core);
-  ingot::python::bind_cost_model(core);
-  ingot::python::bind_dictionaries(core);
-  ingot::python::bind_glance(core);
-  ingot::python::bind_graph(core);
-  ingot::python::bind_joining(core);
-  ingot::python::bind_probe(core);
-  ingot::python::bind_tensor(core);
-  ingot::python::bind_torch_tensor(core);
-  ingot::python::bind_model(core);
-  ingot::python::bind_parameters(core);
-  ingot::python::bind_repeated_call(core);
+  nb::register_exception_translator(translate);
+  bind_environment(core);
+  bind_files(core);
+  bind_threads(core);
+  bind_cost_model(core);
+  bind_dictionaries(core);
+  bind_glance(core);
+  bind_graph(core);
+  bind_joining(core);
+  bind_probe(core);
+  bind_tensor(core);
+  bind_torch_tensor(core);
+  bind_model(core);
+  bind_parameters(core);
+  bind_repeated_call(core);
 }

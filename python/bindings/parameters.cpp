@@ -1,17 +1,12 @@
 // Runs a model whose last inputs are hundreds of PyTorch's parameters. A call looks at each, but keeps their
 // descriptions from the call before, so it allocates nothing for them.
 
-#include <nanobind/stl/vector.h>
-
 #include <algorithm>
 #include <bit>
 
-#include "bindings.h"
 #include "tensor.h"
 #include "threads.h"
 #include "torch_tensor.h"
-
-namespace nb = nanobind;
 
 namespace ingot::python {
 namespace {

@@ -1,13 +1,8 @@
 // What Python can read of a compiled model, as tuples and dictionaries.
-#include <nanobind/stl/map.h>
-#include <nanobind/stl/string.h>
-#include <nanobind/stl/vector.h>
 
 #include "bindings.h"
 #include "runtime/loaded_plan.h"
 #include "runtime/signature.h"
-
-namespace nb = nanobind;
 
 namespace ingot::python {
 namespace {
@@ -122,9 +117,9 @@ std::vector<std::vector<int64_t>> input_shapes(const Plan& plan,
 
 void bind_plan(nb::module_& core) {
   nb::class_<Plan>(core, "Plan")
-      .def_prop_ro("target", [](const Plan& self) { return self.target; })
-      .def_prop_ro("metadata", [](const Plan& self) { return self.metadata; })
-      .def_prop_ro("graph_text", [](const Plan& self) { return self.graph_text; })
+      .def_ro("target", &Plan::target)
+      .def_ro("metadata", &Plan::metadata)
+      .def_ro("graph_text", &Plan::graph_text)
       .def_prop_ro("inputs", [](const Plan& self) { return describe(self.inputs); })
       .def_prop_ro("outputs", [](const Plan& self) { return describe(self.outputs); })
       .def("launches_at", &launches_at)

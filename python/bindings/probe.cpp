@@ -1,22 +1,12 @@
 // ingot._core.probe: a graph's layers, and the graphs and engines that `ingot verify` compares.
 #include "compiler/probe.h"
 
-#include <nanobind/stl/map.h>
-#include <nanobind/stl/optional.h>
-#include <nanobind/stl/shared_ptr.h>
-#include <nanobind/stl/string.h>
-#include <nanobind/stl/vector.h>
-
 #include <cstring>
 
-#include "bindings.h"
 #include "compiler/api.h"
-#include "ingot/graph.h"
 #include "passes/layer_patterns.h"
 #include "plan/file.h"
 #include "threads.h"
-
-namespace nb = nanobind;
 
 namespace ingot::python {
 namespace {

@@ -1,16 +1,10 @@
 // Recognises a call of an operator that is like an earlier one, and runs it again on other addresses.
 
-#include <nanobind/stl/shared_ptr.h>
-#include <nanobind/stl/vector.h>
-
 #include <bit>
 
-#include "bindings.h"
 #include "tensor.h"
 #include "threads.h"
 #include "torch_tensor.h"
-
-namespace nb = nanobind;
 
 namespace ingot::python {
 namespace {

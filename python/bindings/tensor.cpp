@@ -1,19 +1,13 @@
 #include "tensor.h"
 
-#include <nanobind/stl/string.h>
-#include <nanobind/stl/vector.h>
-
 #include <algorithm>
 #include <array>
 
 #include "base/format.h"
 #include "base/types.h"
-#include "bindings.h"
 #include "runtime/layout.h"
 #include "threads.h"
 #include "torch_tensor.h"
-
-namespace nb = nanobind;
 
 namespace ingot::python {
 namespace {

@@ -6,8 +6,6 @@
 #include <pthread.h>
 #include <unistd.h>
 
-namespace nb = nanobind;
-
 namespace ingot::python {
 namespace {
 

@@ -1,9 +1,8 @@
 // Work without the GIL, which Ctrl-C and the interpreter's exit can stop.
 #pragma once
 
-#include <nanobind/nanobind.h>
-
 #include "base/interrupt.h"
+#include "bindings.h"
 
 namespace ingot::python {
 
@@ -21,8 +20,6 @@ class WithoutGil {
   PyThreadState* state_;
 };
 
-using Unlocked = nanobind::call_guard<WithoutGil>;
-
-void bind_threads(nanobind::module_& core);
+using Unlocked = nb::call_guard<WithoutGil>;
 
 }  // namespace ingot::python

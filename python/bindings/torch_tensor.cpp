@@ -3,10 +3,6 @@
 #include <algorithm>
 #include <utility>
 
-#include "bindings.h"
-
-namespace nb = nanobind;
-
 namespace ingot::python {
 namespace {
 

@@ -1,9 +1,10 @@
 #include "import/operation.h"
 
+#include <iterator>
+#include <sstream>
+
 namespace ingot::importer {
 namespace {
-
-const Argument kNone;
 
 template <class T>
 const T& expect(const Argument& argument, std::string_view expected) {
@@ -68,6 +69,17 @@ Integers Argument::integers() const { return each<Integers>(*this, &Argument::in
 Axes Argument::axes() const { return each<Axes>(*this, &Argument::axis); }
 std::vector<Value> Argument::tensors() const {
   return each<std::vector<Value>>(*this, &Argument::tensor_or_null);
+}
+
+Argument as_argument(const std::vector<Value>& values) {
+  Argument::List list;
+  for (const Value& value : values) list.push_back(as_argument(value));
+  return {std::move(list)};
+}
+
+std::vector<std::string> words_of(std::string_view text) {
+  std::istringstream words{std::string(text)};
+  return {std::istream_iterator<std::string>(words), {}};
 }
 
 const Argument& Operation::operator[](int position) const {

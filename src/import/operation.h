@@ -42,6 +42,14 @@ struct Argument {
   std::vector<Value> tensors() const;  // null for none
 };
 
+inline const Argument kNone;
+
+inline Argument as_argument(const Value& value) { return value ? Argument{value} : Argument{}; }
+inline Argument as_argument(const Term& term) { return {build(term)}; }
+Argument as_argument(const std::vector<Value>& values);
+
+std::vector<std::string> words_of(std::string_view text);
+
 struct Operation {
   std::string name;                                         // "aten.add.Tensor"
   std::vector<std::pair<std::string, Argument>> arguments;  // all of them, defaults included

@@ -1,7 +1,6 @@
 #include "import/aten/aten.h"
 
 #include <map>
-#include <sstream>
 
 #include "import/aten/table.h"
 
@@ -14,8 +13,7 @@ Rows all_rows() {
   Rows rows;
   const auto add = [&](const std::string& space, const Table& table) {
     for (const Row& row : table) {
-      std::istringstream names{std::string(row.names)};
-      for (std::string name; names >> name;) {
+      for (std::string name : words_of(row.names)) {
         if (name.find('.') == std::string::npos) name += ".default";
         if (!rows.emplace(space + name, row).second)
           fail(ErrorKind::Internal, "{}{} has two rows", space, name);
@@ -49,12 +47,6 @@ const Row* find_row(std::string_view name) {
 }
 
 }  // namespace
-
-Argument as_result(const std::vector<Value>& values) {
-  Argument::List results;
-  for (const Value& value : values) results.push_back(value ? Argument{value} : Argument{});
-  return {std::move(results)};
-}
 
 bool supports_aten(std::string_view name) { return find_row(name) != nullptr; }
 

@@ -10,8 +10,7 @@ DType dtype(Op op) { return op["dtype"].dtype_or(op[0].is<Value>() ? op.x()->dty
 
 Value filled(Op op, const Term& value) {
   const Shape shape = op["size"].is_none() ? op.x()->shape : op["size"].sizes();
-  for (const Size& size : shape) require(at_least(size, 0), formatted("{} >= 0", size));
-  return ir::broadcast(build(value, dtype(op)), shape);
+  return ir::broadcast(build(value, dtype(op)), not_negative(shape));
 }
 
 // Floats that are whole count as integers, so that `arange(0.0, length)` may have a dynamic length.
@@ -59,10 +58,9 @@ Table creation_rows() {
       {"full full_like new_full", [](Op op) { return filled(op, op["fill_value"].term()); }},
       {"fill.Scalar fill.Tensor", [](Op op) { return filled(op, op["value"].term()); }},
       {"scalar_tensor", [](Op op) { return build(op[0].term(), dtype(op)); }},
-      {"arange arange.start arange.start_step", [](Op op) { return arange(op); }},
-      {"linspace linspace.Tensor_Tensor linspace.Tensor_Scalar linspace.Scalar_Tensor",
-       [](Op op) { return linspace(op); }},
-      {"eye eye.m", [](Op op) { return eye(op); }},
+      {"arange arange.start arange.start_step", arange},
+      {"linspace linspace.Tensor_Tensor linspace.Tensor_Scalar linspace.Scalar_Tensor", linspace},
+      {"eye eye.m", eye},
   };
 }
 

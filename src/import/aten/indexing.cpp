@@ -1,6 +1,5 @@
 // Reading, writing and ordering by indices.
 #include <bit>
-#include <limits>
 #include <map>
 
 #include "import/aten/table.h"
@@ -121,7 +120,7 @@ std::vector<Value> embedding_bag(Op op) {
   Term rows = ir::gather(op.x(), {indices}, false);
   const Value weights = op["per_sample_weights"].tensor_or_null();
   if (weights) rows = rows * unsqueeze(weights, 1);
-  rows = where(is_real, rows, mode == 2 ? -std::numeric_limits<double>::infinity() : 0);
+  rows = where(is_real, rows, mode == 2 ? -kInfinity : 0);
   const Term pooled = stored_as(pool_sequences(mode == 2 ? Reduction::Max : Reduction::Sum,
                                                build(rows, weights ? wide : dtype), offsets),
                                 wide);
@@ -155,15 +154,14 @@ Value count_below(Op op, Value boundaries, const Term& given) {
 Table indexing_rows() {
   return {
       {"embedding", [](Op op) { return ir::gather(op.x(), {op["indices"].tensor()}, false); }},
-      {"embedding_bag embedding_bag.padding_idx _embedding_bag _embedding_bag_forward_only",
-       [](Op op) { return embedding_bag(op); }},
+      {"embedding_bag embedding_bag.padding_idx _embedding_bag _embedding_bag_forward_only", embedding_bag},
       {"index.Tensor _unsafe_index.Tensor", [](Op op) { return index(op.x(), op["indices"].tensors()); }},
       {"index_select",
        [](Op op) {
          const Value picked = index_select(as_vector(op.x()), dim(op), op["index"].tensor());
          return op.x()->rank() == 0 ? reshape_to(picked, {}) : picked;
        }},
-      {"gather", [](Op op) { return gather(op); }},
+      {"gather", gather},
       {"one_hot", [](Op op) { return one_hot(op.x(), op["num_classes"].size()); }},
       {"unfold",
        [](Op op) {
@@ -173,7 +171,7 @@ Table indexing_rows() {
        }},
       {"diagonal",
        [](Op op) { return diagonal(op.x(), op["offset"].integer(), op[2].axis(), op[3].axis()); }},
-      {"repeat_interleave.Tensor", [](Op op) { return repeat_indices(op); }},
+      {"repeat_interleave.Tensor", repeat_indices},
 
       {"index_put _unsafe_index_put",
        [](Op op) {
@@ -186,20 +184,20 @@ Table indexing_rows() {
       {"scatter_reduce.two",
        [](Op op) { return scatter_reduce(op, op["index"].tensor(), op["src"].tensor()); }},
       {"index_reduce", [](Op op) { return scatter_reduce(op, spread_index(op), op["source"].tensor()); }},
-      {"index_add", [](Op op) { return index_add(op); }},
-      {"masked_scatter", [](Op op) { return masked_scatter(op); }},
+      {"index_add", index_add},
+      {"masked_scatter", masked_scatter},
 
-      {"sort sort.stable", [](Op op) { return sort(op); }},
+      {"sort sort.stable", sort},
       {"argsort argsort.stable", [](Op op) { return sort(op)[1]; }},
       {"topk", [](Op op) { return sorted(op.x(), dim(op), op["largest"].flag(), op["k"].size()); }},
-      {"kthvalue", [](Op op) { return kth_value(op); }},
+      {"kthvalue", kth_value},
       {"searchsorted.Tensor searchsorted.Scalar",
        [](Op op) { return count_below(op, op.x(), op[1].term()); }},
       {"bucketize.Tensor bucketize.Scalar",
        [](Op op) { return count_below(op, op[1].tensor(), op[0].term()); }},
 
       {"nonzero", [](Op op) { return nonzero(op.x()); }},
-      {"masked_select", [](Op op) { return masked_select(op); }},
+      {"masked_select", masked_select},
   };
 }
 

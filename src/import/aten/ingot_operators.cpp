@@ -62,7 +62,7 @@ Value custom_kernel(Op op) {
 
 Table ingot_rows() {
   return {
-      {"attention", [](Op op) { return attention(op); }},
+      {"attention", attention},
       {"to_padded",
        [](Op op) {
          return to_padded(op["values"].tensor(), op["offsets"].tensor(), op["length"].size(),
@@ -70,11 +70,11 @@ Table ingot_rows() {
        }},
       {"from_padded",
        [](Op op) { return from_padded(op["padded"].tensor(), op["offsets"].tensor(), op["tokens"].size()); }},
-      {"pool", [](Op op) { return pool(op); }},
-      {"batched_nms", [](Op op) { return kept_boxes(op); }},
-      {"multilevel_roi_align", [](Op op) { return align_rois_on_levels(op); }},
-      {"custom_pointwise", [](Op op) { return custom_pointwise(op); }},
-      {"custom_kernel", [](Op op) { return custom_kernel(op); }},
+      {"pool", pool},
+      {"batched_nms", kept_boxes},
+      {"multilevel_roi_align", align_rois_on_levels},
+      {"custom_pointwise", custom_pointwise},
+      {"custom_kernel", custom_kernel},
   };
 }
 

@@ -1,5 +1,4 @@
 // Products, convolution, pooling and norms.
-#include <limits>
 
 #include "import/aten/table.h"
 
@@ -113,7 +112,7 @@ Table layer_rows() {
   return {
       {"linear", [](Op op) { return linear(op.x(), weight(op), bias(op)); }},
       {"matmul mm bmm mv dot", [](Op op) { return matrix_product(op.x(), op[1].tensor()); }},
-      {"addmm baddbmm addmv", [](Op op) { return add_product(op); }},
+      {"addmm baddbmm addmv", add_product},
       {"outer", [](Op op) { return Term(unsqueeze(op.x(), 1)) * op[1].term(); }},
       {"_cdist_forward",
        [](Op op) {
@@ -121,17 +120,16 @@ Table layer_rows() {
                                          ir::computed_as(op.x()->dtype));
          return ir::cast(vector_norm(differences, op["p"].number(), {-1}, false), op.x()->dtype);
        }},
-      {"scaled_dot_product_attention", [](Op op) { return scaled_dot_product_attention(op); }},
+      {"scaled_dot_product_attention", scaled_dot_product_attention},
       // PyTorch's decomposition of this gives the attention weights in place of their logsumexp.
       {"_scaled_dot_product_flash_attention_for_cpu",
        [](Op op) { return only_first(scaled_dot_product_attention(op)); }},
 
       {"conv1d conv1d.padding conv2d conv2d.padding conv3d conv3d.padding convolution "
        "conv_transpose1d conv_transpose2d.input conv_transpose3d.input",
-       [](Op op) { return convolve(op); }},
+       convolve},
       {"max_pool1d max_pool2d max_pool3d", [](Op op) { return pool(op, Reduction::Max); }},
-      {"max_pool1d_with_indices max_pool2d_with_indices max_pool3d_with_indices",
-       [](Op op) { return peaks_and_positions(op); }},
+      {"max_pool1d_with_indices max_pool2d_with_indices max_pool3d_with_indices", peaks_and_positions},
       {"avg_pool1d avg_pool2d avg_pool3d", [](Op op) { return pool(op, Reduction::Mean); }},
       {"adaptive_avg_pool1d adaptive_avg_pool2d _adaptive_avg_pool2d adaptive_avg_pool3d "
        "_adaptive_avg_pool3d",
@@ -142,7 +140,7 @@ Table layer_rows() {
       {"layer_norm", [](Op op) { return layer_norm(op, NormKind::Standard, epsilon(op)); }},
       {"native_layer_norm",
        [](Op op) { return only_first(layer_norm(op, NormKind::Standard, epsilon(op))); }},
-      {"rms_norm", [](Op op) { return rms_norm(op); }},
+      {"rms_norm", rms_norm},
       {"group_norm",
        [](Op op) {
          return group_norm(op.x(), op["num_groups"].integer(), weight(op), bias(op), epsilon(op));
@@ -151,10 +149,10 @@ Table layer_rows() {
        [](Op op) {
          return only_first(group_norm(op.x(), op["group"].integer(), weight(op), bias(op), epsilon(op)));
        }},
-      {"batch_norm", [](Op op) { return batch_norm(op); }},
+      {"batch_norm", batch_norm},
       {"native_batch_norm _native_batch_norm_legit_no_training _native_batch_norm_legit.no_stats",
        [](Op op) { return only_first(batch_norm(op)); }},
-      {"instance_norm", [](Op op) { return instance_norm(op); }},
+      {"instance_norm", instance_norm},
   };
 }
 

@@ -1,13 +1,10 @@
 #include <cmath>
-#include <limits>
 #include <numbers>
 
 #include "import/aten/table.h"
 
 namespace ingot::importer {
 namespace {
-
-constexpr double kInfinity = std::numeric_limits<double>::infinity();
 
 Term a(Op op) { return op[0].term(); }
 Term b(Op op) { return op[1].term(); }
@@ -65,9 +62,8 @@ Term lerp(Op op) {
 }
 
 double largest_finite(DType dtype) {
-  if (dtype == DType::F16) return 0x1.FFCp15;
-  if (dtype == DType::BF16) return 0x1.FEp127;
-  return dtype == DType::F32 ? std::numeric_limits<float>::max() : std::numeric_limits<double>::max();
+  const TypeTraits& type = traits_of(dtype);
+  return std::ldexp(2 - std::ldexp(1.0, 1 - type.digits), type.max_exponent());
 }
 
 Term nan_to_num(Op op) {
@@ -151,17 +147,16 @@ Table pointwise_rows() {
       {"addcmul", [](Op op) { return add_scaled(Fn::Add, a(op), b(op) * c(op), op["value"]); }},
       {"addcdiv", [](Op op) { return add_scaled(Fn::Add, a(op), b(op) / c(op), op["value"]); }},
       {"mul.Tensor mul.Scalar", kBinary<Fn::Mul>},
-      {"div.Tensor div.Scalar div.Tensor_mode div.Scalar_mode true_divide.Tensor",
-       [](Op op) { return divide(op); }},
+      {"div.Tensor div.Scalar div.Tensor_mode div.Scalar_mode true_divide.Tensor", divide},
       {"floor_divide floor_divide.Scalar", kBinary<Fn::FloorDiv>},
       {"fmod.Tensor fmod.Scalar", kBinary<Fn::Fmod>},
       {"remainder.Tensor remainder.Scalar remainder.Scalar_Tensor", kBinary<Fn::Remainder>},
-      {"pow.Tensor_Scalar pow.Tensor_Tensor pow.Scalar", [](Op op) { return raise(op); }},
+      {"pow.Tensor_Scalar pow.Tensor_Tensor pow.Scalar", raise},
       {"minimum min.other", kBinary<Fn::Min>},
       {"maximum max.other", kBinary<Fn::Max>},
       {"clamp clamp.Tensor clamp_min clamp_min.Tensor clamp_max clamp_max.Tensor clip clip.Tensor",
        [](Op op) { return clamp(a(op), op["min"], op["max"]); }},
-      {"lerp.Scalar lerp.Tensor", [](Op op) { return lerp(op); }},
+      {"lerp.Scalar lerp.Tensor", lerp},
 
       {"eq.Tensor eq.Scalar", kBinary<Fn::Equal>},
       {"ne.Tensor ne.Scalar", kBinary<Fn::NotEqual>},
@@ -193,7 +188,7 @@ Table pointwise_rows() {
          const DType dtype = op.x()->dtype;
          return build(where(b(op), is_float(dtype) ? c(op) : as_type(c(op), dtype), a(op)), dtype);
        }},
-      {"nan_to_num", [](Op op) { return nan_to_num(op); }},
+      {"nan_to_num", nan_to_num},
 
       {"relu", [](Op op) { return maximum(a(op), 0); }},
       {"relu6", [](Op op) { return minimum(maximum(a(op), 0), 6); }},
@@ -201,7 +196,7 @@ Table pointwise_rows() {
       {"threshold",
        [](Op op) { return build(where(is_at_most(a(op), b(op)), c(op), a(op)), op.x()->dtype); }},
       {"leaky_relu", [](Op op) { return leaky_relu(a(op), b(op)); }},
-      {"prelu", [](Op op) { return prelu(op); }},
+      {"prelu", prelu},
       {"gelu",
        [](Op op) { return op["approximate"].text() == "tanh" ? gelu_tanh(a(op)) : call(Fn::Gelu, {a(op)}); }},
       {"silu", [](Op op) { return silu(a(op)); }},
@@ -212,12 +207,12 @@ Table pointwise_rows() {
       {"celu", [](Op op) { return elu(a(op), op[1].number(), 1, 1 / op[1].number()); }},
       {"selu", [](Op op) { return elu(a(op), 1.6732632423543772, 1.0507009873554805, 1); }},
       {"softplus", [](Op op) { return softplus(a(op), op["beta"].number(), op["threshold"].number()); }},
-      {"log_sigmoid", [](Op op) { return log_sigmoid(op); }},
-      {"glu", [](Op op) { return glu(op); }},
+      {"log_sigmoid", log_sigmoid},
+      {"glu", glu},
 
       {"alias clone contiguous detach lift_fresh lift_fresh_copy resolve_conj resolve_neg positive",
        [](Op op) { return op.x(); }},
-      {"dropout feature_dropout alpha_dropout feature_alpha_dropout", [](Op op) { return dropout(op); }},
+      {"dropout feature_dropout alpha_dropout feature_alpha_dropout", dropout},
       {"native_dropout",
        [](Op op) {
          return std::vector<Value>{dropout(op), nullptr};

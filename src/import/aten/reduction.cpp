@@ -1,5 +1,3 @@
-#include <limits>
-
 #include "import/aten/table.h"
 
 namespace ingot::importer {
@@ -42,8 +40,7 @@ Value variance(Op op) {
 Value log_sum_exp(Op op) {
   const Value x = build(to_float(op.x()));
   const Term peak = reduce_over(Reduction::Max, x, axes(op), true);
-  const Value shift =
-      build(where(is_less(call(Fn::Abs, {peak}), std::numeric_limits<double>::infinity()), peak, 0));
+  const Value shift = build(where(is_less(call(Fn::Abs, {peak}), kInfinity), peak, 0));
   const Value powers = build(call(Fn::Exp, {Term(x) - shift}), ir::computed_as(x->dtype));
   const Value result =
       build(call(Fn::Log, {reduce_over(Reduction::Sum, powers, axes(op), true)}) + shift, x->dtype);
@@ -100,7 +97,7 @@ Table reduction_rows() {
        [](Op op) {
          return vector_norm(typed_input(op), op[1].optional_number().value_or(2), axes(op), keep(op));
        }},
-      {"logsumexp", [](Op op) { return log_sum_exp(op); }},
+      {"logsumexp", log_sum_exp},
       {"cumsum", kScan<Reduction::Sum>},
       {"cumprod", kScan<Reduction::Product>},
       {"cummin", kRunningExtreme<Reduction::Min>},

@@ -170,19 +170,19 @@ Table sampling_rows() {
        "upsample_nearest3d upsample_nearest3d.vec _upsample_nearest_exact1d _upsample_nearest_exact1d.vec "
        "_upsample_nearest_exact2d _upsample_nearest_exact2d.vec _upsample_nearest_exact3d "
        "_upsample_nearest_exact3d.vec",
-       [](Op op) { return upsample_nearest(op); }},
+       upsample_nearest},
       {"upsample_linear1d upsample_linear1d.vec upsample_bilinear2d upsample_bilinear2d.vec "
        "upsample_trilinear3d upsample_trilinear3d.vec upsample_bicubic2d upsample_bicubic2d.vec "
        "_upsample_bilinear2d_aa _upsample_bilinear2d_aa.vec _upsample_bicubic2d_aa "
        "_upsample_bicubic2d_aa.vec",
-       [](Op op) { return upsample(op); }},
-      {"grid_sampler grid_sampler_2d grid_sampler_3d", [](Op op) { return grid_sampler(op); }},
+       upsample},
+      {"grid_sampler grid_sampler_2d grid_sampler_3d", grid_sampler},
   };
 }
 
 Table torchvision_rows() {
   return {
-      {"nms", [](Op op) { return kept_boxes(op); }},
+      {"nms", kept_boxes},
       {"roi_align", [](Op op) { return align_rois(op, {op.x()}, {op["spatial_scale"].number()}); }},
   };
 }

@@ -1,5 +1,4 @@
 // Views and copies.
-#include <algorithm>
 
 #include "import/aten/table.h"
 
@@ -7,9 +6,8 @@ namespace ingot::importer {
 namespace {
 
 Value reversed_axes(const Value& x) {
-  Axes order = all_axes(x);
-  std::ranges::reverse(order);
-  return ir::permute(x, order);
+  const Axes axes = all_axes(x);
+  return ir::permute(x, {axes.rbegin(), axes.rend()});
 }
 
 std::vector<Value> unbind(Op op) {
@@ -92,19 +90,19 @@ Table shape_rows() {
       {"split.Tensor", [](Op op) { return split_every(op.x(), dim(op), op[1].size()); }},
       {"split.sizes split_with_sizes", [](Op op) { return split(op.x(), dim(op), op[1].sizes()); }},
       {"chunk", [](Op op) { return chunk(op.x(), dim(op), op["chunks"].integer()); }},
-      {"unbind.int", [](Op op) { return unbind(op); }},
+      {"unbind.int", unbind},
 
       {"cat concat concatenate", [](Op op) { return concatenate(op[0].tensors(), dim(op)); }},
       {"stack", [](Op op) { return stack(op[0].tensors(), dim(op)); }},
-      {"roll", [](Op op) { return roll(op); }},
+      {"roll", roll},
       {"repeat", [](Op op) { return repeat(op.x(), op[1].sizes()); }},
-      {"tile", [](Op op) { return tile(op); }},
+      {"tile", tile},
       {"repeat_interleave.self_int",
        [](Op op) {
          if (op["dim"].is_none()) return repeat_each(flatten(op.x(), 0, -1), 0, op[1].size());
          return repeat_each(op.x(), dim(op), op[1].size());
        }},
-      {"pad constant_pad_nd", [](Op op) { return pad_with_mode(op); }},
+      {"pad constant_pad_nd", pad_with_mode},
       {"reflection_pad1d reflection_pad2d reflection_pad3d",
        [](Op op) { return padded(op.x(), op[1].sizes(), Border::Reflect); }},
       {"replication_pad1d replication_pad2d replication_pad3d",
@@ -114,8 +112,8 @@ Table shape_rows() {
          return replace_slice(op.x(), op["src"].tensor(), dim(op), op["start"].optional_size(),
                               op["end"].optional_size(), op["step"].integer());
        }},
-      {"select_scatter", [](Op op) { return select_scatter(op); }},
-      {"diff", [](Op op) { return diff(op); }},
+      {"select_scatter", select_scatter},
+      {"diff", diff},
 
       {"tril", [](Op op) { return triangle(op.x(), op["diagonal"].size(), false); }},
       {"triu", [](Op op) { return triangle(op.x(), op["diagonal"].size(), true); }},

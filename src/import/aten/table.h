@@ -8,18 +8,16 @@ using Op = const Operation&;
 
 inline int dim(Op op) { return op["dim"].axis(); }
 
-inline Argument as_result(const Term& term) { return {build(term)}; }
-inline Argument as_result(const Value& value) { return {value}; }
-Argument as_result(const std::vector<Value>& values);  // null for those that are not computed
-
-// Some overloads, separated by spaces and without "aten." or ".default", and a lambda that imports them.
+// Some overloads, separated by spaces and without "aten." or ".default", and a function that imports them.
 struct Row {
-  template <class Import>
-  Row(std::string_view overloads, Import /*import*/)
-      : names(overloads), run([](Op op) { return as_result(Import{}(op)); }) {}
+  template <class Result>
+  Row(std::string_view overloads, Result (*import)(Op))
+      : names(overloads), run([import](Op op) { return as_argument(import(op)); }) {}
+  template <class Lambda>
+  Row(std::string_view overloads, Lambda import) : Row(overloads, +import) {}
 
   std::string_view names;
-  Argument (*run)(Op);
+  std::function<Argument(Op)> run;
 };
 
 using Table = std::vector<Row>;

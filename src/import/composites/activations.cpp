@@ -12,7 +12,9 @@ Term gelu_tanh(const Term& x) {
   return x * 0.5 * (call(Fn::Tanh, {(x + x * x * x * 0.044715) * kScale}) + 1);
 }
 
-Term hard_sigmoid(const Term& x, double slope) { return minimum(maximum(x * slope + 0.5, 0), 1); }
+Term hard_sigmoid(const Term& x, double slope, double offset) {
+  return minimum(maximum(x * slope + offset, 0), 1);
+}
 Term leaky_relu(const Term& x, const Term& slope) { return where(is_less(0, x), x, x * slope); }
 
 Term elu(const Term& x, double alpha, double scale, double input_scale) {

@@ -1,6 +1,5 @@
 // Attention, dense and packed, and the conversions of packed tensors.
 #include <cmath>
-#include <limits>
 
 #include "import/composites/composites.h"
 
@@ -61,8 +60,7 @@ ir::Expr score_function(const AttentionOptions& options, const Shape& scores, st
     if (mask->dtype != DType::Bool)
       refuse("the mask is {}; give booleans, or pass floats as the bias", mask->dtype);
     const int visible = operand(fitted("the mask", mask, scores));
-    expr.apply(Fn::Select, dtype,
-               {visible, score, expr.scalar(-std::numeric_limits<double>::infinity(), dtype)});
+    expr.apply(Fn::Select, dtype, {visible, score, expr.scalar(-kInfinity, dtype)});
   }
   return expr.instructions.size() > 1 ? expr : ir::Expr{};
 }

@@ -3,6 +3,7 @@
 // Their names differ from those in ir/build.h, which argument-dependent lookup would otherwise mix in.
 #pragma once
 
+#include <limits>
 #include <optional>
 
 #include "ir/term.h"
@@ -16,11 +17,13 @@ using ir::common_shape, ir::joined, ir::refuse, ir::require, ir::require_equal;
 using ir::Fn, ir::Reduction, ir::Scope, ir::Term, ir::Value;
 using ir::is_at_most, ir::is_equal, ir::is_less, ir::is_unequal;
 
+constexpr double kInfinity = std::numeric_limits<double>::infinity();
+
 // activations.cpp
 Term sigmoid(const Term& x);
 Term silu(const Term& x);
 Term gelu_tanh(const Term& x);
-Term hard_sigmoid(const Term& x, double slope);
+Term hard_sigmoid(const Term& x, double slope, double offset = 0.5);
 Term leaky_relu(const Term& x, const Term& slope);
 Term elu(const Term& x, double alpha, double scale, double input_scale);
 Term softplus(const Term& x, double beta, double threshold);
@@ -32,6 +35,8 @@ Term shifted(const Term& x, const Term& bits,
 // shapes.cpp
 int axis_of(const Value& x, int64_t axis);
 const Size& size_of(const Value& x, int64_t axis);
+Axes axes_from(int first, int end);
+Shape not_negative(Shape sizes);                // requires that of each
 Value reshape_to(const Value& x, Shape shape);  // one size may be -1
 Value flatten(const Value& x, int first, int last);
 Value unflatten(const Value& x, int axis, const Shape& sizes);  // one size may be -1
@@ -68,7 +73,7 @@ Value arange(const Size& start, const Size& end, const Size& step, DType dtype);
 Value arange(double start, double end, double step, DType dtype);
 Value triangle(const Value& x, const Size& diagonal, bool upper);
 Value index(const Value& x, const std::vector<Value>& indices);  // NumPy's x[i, :, j]; null stands for ':'
-Value gather_elements(Value x, int axis, const Value& indices);
+Value gather_elements(Value x, int axis, const Value& indices, bool wrap_negative = false);
 Value one_hot(const Value& classes, const Size& count);
 // `scale` is the factor that the user gave, if any. `centred` samples at the middle of each pixel. With
 // `copies_same_size`, an axis that keeps its size is copied whatever the factor, as in PyTorch's 2-D CUDA
@@ -150,6 +155,9 @@ Value batch_norm(const Value& x, const Value& mean, const Value& variance, const
 // products.cpp
 Value linear(const Value& x, const Value& weight, const Value& bias);
 Value matrix_product(const Value& a, const Value& b);
+
+// einsum.cpp: as NumPy's, with operands contracted from left to right.
+Value einsum(std::string_view equation, const std::vector<Value>& operands);
 
 // attention.cpp
 struct AttentionOptions {

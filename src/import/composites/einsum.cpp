@@ -1,7 +1,7 @@
-#include "import/composites/einsum.h"
-
 #include <algorithm>
 #include <cctype>
+
+#include "import/composites/composites.h"
 
 namespace ingot::importer {
 namespace {

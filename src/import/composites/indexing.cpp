@@ -96,22 +96,19 @@ Value diagonal(const Value& x, int64_t offset, int first, int second) {
       ir::gather(ir::permute(x, order), {build(at + Size(row)), build(at + Size(column))}, false), 0, -1);
 }
 
-Value gather_elements(Value x, int axis, const Value& indices) {
+Value gather_elements(Value x, int axis, const Value& indices, bool wrap_negative) {
   if (x->rank() != indices->rank()) refuse("cannot gather from {} by {}", x->shape, indices->shape);
   std::vector<Value> all;
   for (int i = 0; i < x->rank(); ++i) {
     if (i != axis_of(x, axis)) x = narrow(x, i, 0, indices->shape[i]);
     all.push_back(i == axis_of(x, axis) ? indices : positions(indices, i));
   }
-  return ir::gather(x, all, false);
+  return ir::gather(x, all, wrap_negative);
 }
 
 Value one_hot(const Value& classes, const Size& count) {
   if (count == -1) refuse("the number of classes depends on the data; pass num_classes");
-  const Value checked = checked_indices(classes, count, false);
-  Shape column = classes->shape;
-  column.emplace_back(1);
-  return build(is_equal(ir::reshape(checked, column), ir::iota(count)), DType::I64);
+  return build(is_equal(unsqueeze(checked_indices(classes, count, false), -1), ir::iota(count)), DType::I64);
 }
 
 Value resize_nearest(const Value& x, int axis, const Size& size, std::optional<double> scale, bool centred,

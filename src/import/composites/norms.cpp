@@ -25,9 +25,7 @@ Value softmax(NormKind kind, const Value& x, int axis) {
 
 Value layer_norm(NormKind kind, const Value& x, int axes, const Value& weight, const Value& bias,
                  double epsilon) {
-  Axes last;
-  for (int axis = -axes; axis < 0; ++axis) last.push_back(axis);
-  return scale_and_shift(ir::normalize(kind, x, last, epsilon), weight, bias);
+  return scale_and_shift(ir::normalize(kind, x, axes_from(-axes, 0), epsilon), weight, bias);
 }
 
 Value group_norm(const Value& x, int64_t groups, const Value& weight, const Value& bias, double epsilon) {

@@ -1,5 +1,6 @@
 // Composites that are views.
 #include <algorithm>
+#include <numeric>
 
 #include "import/composites/composites.h"
 
@@ -43,6 +44,17 @@ Size clamped(const Size& index, const Size& size) {
 
 int axis_of(const Value& x, int64_t axis) { return ir::resolve_axis(axis, x->rank()); }
 const Size& size_of(const Value& x, int64_t axis) { return x->shape[axis_of(x, axis)]; }
+
+Axes axes_from(int first, int end) {
+  Axes axes(std::max(end - first, 0));
+  std::iota(axes.begin(), axes.end(), first);
+  return axes;
+}
+
+Shape not_negative(Shape sizes) {
+  for (const Size& size : sizes) require(at_least(size, 0), formatted("a size {} >= 0", size));
+  return sizes;
+}
 
 Value reshape_to(const Value& x, Shape shape) { return ir::reshape(x, fill_in(std::move(shape), x->shape)); }
 
@@ -125,8 +137,7 @@ Value flip(Value x, const Axes& axes) {
 std::vector<Value> split(const Value& x, int axis, const Shape& lengths) {
   std::vector<Value> parts;
   Size start = 0;
-  for (const Size& length : lengths) {
-    require(at_least(length, 0), formatted("{} >= 0", length));
+  for (const Size& length : not_negative(lengths)) {
     parts.push_back(ir::slice(x, axis, start, length));
     start = start + length;
   }

@@ -117,8 +117,7 @@ Table attention_rows() {
   return {
       {"Attention",
        "is_causal kv_num_heads left_window_size q_num_heads qk_matmul_output_mode right_window_size scale "
-       "softcap "
-       "softmax_precision",
+       "softcap softmax_precision",
        attention_of},
       {"RotaryEmbedding", "interleaved num_heads rotary_embedding_dim", rotary_embedding},
   };

@@ -20,8 +20,7 @@ Value constant(Op op) {
 }
 
 Value constant_of_shape(Op op) {
-  const Shape shape = op.sizes(0);
-  for (const Size& size : shape) require(at_least(size, 0), formatted("a size {} >= 0", size));
+  const Shape shape = not_negative(op.sizes(0));
   if (!op.has("value")) return ir::full(shape, 0.0, DType::F32);
   return ir::broadcast(reshape_to(op.attribute("value").tensor(), {}), shape);
 }

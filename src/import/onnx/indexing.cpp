@@ -16,16 +16,6 @@ Value gather_of(Op op) {
   return index(op.x(), indices);
 }
 
-Value gather_elements_of(Op op) {
-  Value x = with_rank(op.x(), op[1]->rank());
-  std::vector<Value> indices;
-  for (int axis = 0; axis < x->rank(); ++axis) {
-    if (axis != op.axis(0)) x = narrow(x, axis, 0, op[1]->shape[axis]);
-    indices.push_back(axis == op.axis(0) ? op[1] : positions(op[1], axis));
-  }
-  return ir::gather(x, indices, true);
-}
-
 // One tensor for each coordinate, which the last axis holds.
 std::vector<Value> coordinates(const Value& indices) {
   const Size& count = size_of(indices, -1);
@@ -125,9 +115,7 @@ Value reverse_sequence(Op op) {
 // `sorted` only permits any order.
 std::vector<Value> top_k(Op op) {
   const int axis = op.axis(-1);
-  const Size count = op.size(1), &size = size_of(op.x(), axis);
-  require(at_least(count, 0) & at_most(count, size), formatted("0 <= {} <= {}", count, size));
-  const Value order = sorted_positions(op.x(), axis, op.flag("largest", true), count);
+  const Value order = sorted_positions(op.x(), axis, op.flag("largest", true), op.size(1));
   return {gather_elements(op.x(), axis, order), order};
 }
 
@@ -147,7 +135,7 @@ Value compress(Op op) {
 Table indexing_rows() {
   return {
       {"Gather", "axis", gather_of},
-      {"GatherElements", "axis", gather_elements_of},
+      {"GatherElements", "axis", [](Op op) { return gather_elements(op.x(), op.axis(0), op[1], true); }},
       {"GatherND", "batch_dims", gather_nd},
       {"ScatterElements", "axis reduction", scatter_elements_of},
       {"ScatterND", "reduction", scatter_nd},

@@ -1,5 +1,4 @@
 // Products and norms.
-#include "import/composites/einsum.h"
 #include "import/onnx/table.h"
 
 namespace ingot::importer::onnx {

@@ -1,7 +1,5 @@
 #include "import/onnx/onnx.h"
 
-#include <iterator>
-#include <sstream>
 #include <unordered_set>
 
 #include "import/onnx/table.h"
@@ -10,11 +8,6 @@ namespace ingot::importer::onnx {
 namespace {
 
 using Rows = std::map<std::string, Row, std::less<>>;
-
-std::vector<std::string> words_of(std::string_view text) {
-  std::istringstream words{std::string(text)};
-  return {std::istream_iterator<std::string>(words), {}};
-}
 
 const Rows& all_rows() {
   static const Rows rows = [] {
@@ -65,25 +58,18 @@ Value Importer::add_constant(const std::string& name, const HostTensor& value) {
   return weight;
 }
 
-Argument Importer::folded(const Argument& result) {
-  return result.is<Value>() ? Argument{contents_.folded(result.tensor())} : result;
-}
-
 Argument::List Importer::add(const Node& node) {
   const Scope scope(graph_, node.layer);
   const auto row = all_rows().find(node.type);
   if (row == all_rows().end()) refuse("{} is not supported", node.type);
-  const std::string known = formatted(" {} ", row->second.attributes);
-  for (const auto& [name, value] : node.attributes) {
-    if (known.find(formatted(" {} ", name)) == std::string::npos)
-      refuse("the attribute '{}' is not supported", name);
-  }
   Argument::List results = row->second.run(Reader(node, contents_));
   for (size_t i = results.size(); i < node.outputs.size(); ++i) {
     if (node.outputs[i]) refuse("its output {} is not supported; export the model for inference", i);
   }
   results.resize(node.outputs.size());
-  for (Argument& result : results) result = folded(result);
+  for (Argument& result : results) {
+    if (result.is<Value>()) result.value = contents_.folded(result.tensor());
+  }
   return results;
 }
 

@@ -30,7 +30,7 @@ class Importer {
   // A weight that can be replaced, unless it is a scalar or an operator turns out to need its elements.
   Value add_initializer(const std::string& name, const HostTensor& value);
   Value add_constant(const std::string& name, const HostTensor& value);
-  Argument::List add(const Node& node);
+  Argument::List add(const Node& node);  // the caller has checked its attributes against those known
 
   // For control flow, whose subgraphs the caller walks. This gives the value of a boolean or an integer, if
   // no tensor's data reaches it. With `guarded`, one that varies with the dimensions is taken as it is at
@@ -41,8 +41,6 @@ class Importer {
   void finish();
 
  private:
-  Argument folded(const Argument& result);
-
   ir::Graph& graph_;
   Contents contents_;
   std::vector<std::string> constants_;

@@ -58,9 +58,7 @@ Term swish(Op op) { return op.x() * sigmoid(Term(op.x()) * op.number("alpha", 1)
 // From 40 on it equals its argument even in fp64.
 Term soft_plus(Op op) { return softplus(op.x(), 1, 40); }
 
-Term hard_sigmoid_of(Op op) {
-  return minimum(maximum(Term(op.x()) * op.number("alpha", 0.2) + op.number("beta", 0.5), 0), 1);
-}
+Term hard_sigmoid_of(Op op) { return hard_sigmoid(op.x(), op.number("alpha", 0.2), op.number("beta", 0.5)); }
 
 Value shrink(Op op) {
   const Term x = op.x();

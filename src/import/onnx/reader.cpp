@@ -1,13 +1,10 @@
 #include <algorithm>
-#include <numeric>
 #include <unordered_set>
 
 #include "import/onnx/table.h"
 
 namespace ingot::importer::onnx {
 namespace {
-
-const Argument kNone;
 
 // The name of an input of the graph that reaches x, or null.
 const std::string* input_behind(const Value& x) {
@@ -40,8 +37,7 @@ Elements Reader::elements(int position) const {
   if (const std::string* name = input_behind(x)) {
     refuse(
         "its input {} must be known when compiling, but depends on the data of the model's input '{}'; make "
-        "that "
-        "an initializer, or compute it from shapes",
+        "that an initializer, or compute it from shapes",
         position, *name);
   }
   refuse(
@@ -150,22 +146,10 @@ void Reader::check_precision(std::string_view name) const {
     refuse("{} is {}, but Ingot computes {} in {}; cast the input", name, wanted, x()->dtype, used);
 }
 
-Argument::List as_outputs(const std::vector<Value>& values) {
-  Argument::List outputs;
-  for (const Value& value : values) outputs.push_back(value ? Argument{value} : Argument{});
-  return outputs;
-}
-
 const Value& with_rank(const Value& x, int rank, bool or_more) {
   if (or_more ? x->rank() < rank : x->rank() != rank)
     refuse("expected a tensor of {}{} dimensions, not {}", or_more ? "at least " : "", rank, x->shape);
   return x;
-}
-
-Axes axes_from(int first, int rank) {
-  Axes axes(std::max(rank - first, 0));
-  std::iota(axes.begin(), axes.end(), first);
-  return axes;
 }
 
 }  // namespace ingot::importer::onnx

@@ -1,5 +1,4 @@
 // RNN, GRU and LSTM, unrolled: one product of all inputs, then a product and pointwise work for each step.
-#include <deque>
 
 #include "import/onnx/table.h"
 
@@ -12,18 +11,10 @@ using Activation = std::function<Term(const Term&)>;
 
 // Only the functions that have an alpha or a beta take one from these lists.
 struct Parameters {
-  std::deque<double> left;
+  Argument::List given;
+  size_t taken = 0;
 
-  explicit Parameters(const Argument& given) {
-    for (const Argument& each : given.list()) left.push_back(each.number());
-  }
-
-  double next(double fallback) {
-    if (left.empty()) return fallback;
-    const double value = left.front();
-    left.pop_front();
-    return value;
-  }
+  double next(double fallback) { return taken < given.size() ? given[taken++].number() : fallback; }
 };
 
 Activation activation_named(const std::string& name, Parameters& alphas, Parameters& betas) {
@@ -40,9 +31,7 @@ Activation activation_named(const std::string& name, Parameters& alphas, Paramet
   if (name == "ScaledTanh")
     return [a = alphas.next(1), b = betas.next(1)](const Term& x) { return call(Fn::Tanh, {x * b}) * a; };
   if (name != "HardSigmoid") refuse("the activation '{}' is unknown", name);
-  return [a = alphas.next(0.2), b = betas.next(0.5)](const Term& x) {
-    return minimum(maximum(x * a + b, 0), 1);
-  };
+  return [a = alphas.next(0.2), b = betas.next(0.5)](const Term& x) { return hard_sigmoid(x, a, b); };
 }
 
 // One direction of a layer.
@@ -102,7 +91,7 @@ struct Kind {
 };
 
 std::vector<Activation> activations_of(Op op, const Kind& kind, int direction) {
-  Parameters alphas(op.attribute("activation_alpha")), betas(op.attribute("activation_beta"));
+  Parameters alphas{op.attribute("activation_alpha").list()}, betas{op.attribute("activation_beta").list()};
   const Argument::List given = op.attribute("activations").list();
   const size_t count = kind.activations.size(), end = count * (direction + 1);
   if (!given.empty() && given.size() < end) refuse("it needs {} activations for each direction", count);

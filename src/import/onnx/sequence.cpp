@@ -35,14 +35,14 @@ Argument erased(Op op) {
 
 Argument split_to_sequence(Op op) {
   const int axis = op.axis(0);
-  if (op.has(1) && op[1]->rank() > 0) return {as_outputs(split(op.x(), axis, op.sizes(1)))};
+  if (op.has(1) && op[1]->rank() > 0) return as_argument(split(op.x(), axis, op.sizes(1)));
   const Size length = op.has(1) ? op.size(1) : 1;
   require(at_least(length, 1), formatted("parts of {} >= 1", length));
   std::vector<Value> parts = split_every(op.x(), axis, length);
   if (!op.has(1) && !op.flag("keepdims", true)) {
     for (Value& part : parts) part = squeeze(part, {axis});
   }
-  return {as_outputs(parts)};
+  return as_argument(parts);
 }
 
 Value concat_from_sequence(Op op) {
@@ -62,7 +62,7 @@ Argument optional_element(Op op) {
 Table sequence_rows() {
   return {
       {"SequenceEmpty", "dtype", [](Op /*op*/) { return Argument{Argument::List{}}; }},
-      {"SequenceConstruct", "", [](Op op) { return Argument{as_outputs(op.tensors())}; }},
+      {"SequenceConstruct", "", [](Op op) { return as_argument(op.tensors()); }},
       {"SequenceLength", "", [](Op op) { return ir::full({}, Size(std::ssize(sequence(op))), DType::I64); }},
       {"SequenceAt", "", element},
       {"SequenceInsert", "", inserted},

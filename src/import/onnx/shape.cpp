@@ -6,11 +6,6 @@
 namespace ingot::importer::onnx {
 namespace {
 
-Shape not_negative(Shape sizes) {
-  for (const Size& size : sizes) require(at_least(size, 0), formatted("a size {} >= 0", size));
-  return sizes;
-}
-
 Axes axes_or_all(Op op, int position) {
   return op.has("axes") || op.has(position) ? op.axes(position, op.x()->rank()) : all_axes(op.x());
 }

@@ -1,7 +1,6 @@
 #pragma once
 
 #include <functional>
-#include <limits>
 
 #include "import/onnx/onnx.h"
 
@@ -63,12 +62,10 @@ class Reader {
 
 using Op = const Reader&;
 
-constexpr double kInfinity = std::numeric_limits<double>::infinity();
-
 inline Argument::List as_outputs(const Argument& only) { return {only}; }
-inline Argument::List as_outputs(const Value& value) { return {Argument{value}}; }
-inline Argument::List as_outputs(const Term& term) { return as_outputs(build(term)); }
-Argument::List as_outputs(const std::vector<Value>& values);  // null for those that are not wanted
+inline Argument::List as_outputs(const Value& value) { return {as_argument(value)}; }
+inline Argument::List as_outputs(const Term& term) { return {as_argument(term)}; }
+inline Argument::List as_outputs(const std::vector<Value>& values) { return as_argument(values).list(); }
 
 // An operator, the attributes that it may have, separated by spaces, and a function that imports it.
 struct Row {
@@ -98,7 +95,6 @@ Table sequence_rows();
 
 // What several tables use.
 const Value& with_rank(const Value& x, int rank, bool or_more = false);
-Axes axes_from(int first, int rank);
 Value convolve(Op op, Value x, const Value& weight, const Value& bias);  // by the attributes of Conv
 
 }  // namespace ingot::importer::onnx

@@ -38,7 +38,6 @@ void bind_torch_tensor(nb::module_& core);
 void bind_repeated_call(nb::module_& core);
 void bind_parameters(nb::module_& core);
 void bind_model(nb::module_& core);
-void bind_joining(nb::module_& core);
 void bind_probe(nb::module_& core);
 void bind_plan(nb::module_& core);
 

@@ -90,7 +90,6 @@ NB_MODULE(_core, core) {
   bind_dictionaries(core);
   bind_glance(core);
   bind_graph(core);
-  bind_joining(core);
   bind_probe(core);
   bind_tensor(core);
   bind_torch_tensor(core);

@@ -1,5 +1,6 @@
 // What Python can read of a compiled model, as tuples and dictionaries.
 
+#include "analysis/joining.h"
 #include "bindings.h"
 #include "runtime/loaded_plan.h"
 #include "runtime/signature.h"
@@ -113,6 +114,29 @@ std::vector<std::vector<int64_t>> input_shapes(const Plan& plan,
   return shapes;
 }
 
+// Which requests `ingot serve` can put in one run.
+nb::dict joining(const Plan& plan, bool assumes_independence) {
+  const analysis::Joining found = analysis::plan_joining(ir::deserialize(plan.graph), assumes_independence);
+  const auto axes = [](const std::vector<analysis::JoinedPort>& ports) {
+    nb::list described;
+    for (const analysis::JoinedPort& port : ports)
+      described.append(nb::make_tuple(port.axis, port.is_packed, port.padded));
+    return described;
+  };
+  nb::dict fields;
+  fields["refusal"] = found.refusal;
+  fields["dim"] = found.batch;
+  fields["most_rows"] = found.most_rows;
+  fields["inputs"] = axes(found.inputs);
+  fields["outputs"] = axes(found.outputs);
+  fields["tokens"] = found.tokens;
+  fields["offsets"] = found.offsets;
+  fields["length"] = found.length;
+  fields["mask"] = found.mask;
+  fields["padding_refusal"] = found.padding_refusal;
+  return fields;
+}
+
 }  // namespace
 
 void bind_plan(nb::module_& core) {
@@ -130,6 +154,7 @@ void bind_plan(nb::module_& core) {
       .def_prop_ro("dims", &dims)
       .def_prop_ro("guards", &guards)
       .def_prop_ro("memory", &memory)
+      .def("joining", &joining)
       .def("input_shapes", &input_shapes);
 }
 

@@ -129,16 +129,16 @@ def _chained(offsets: Sequence[Any]) -> Any:
     return steps.cumsum(dtype=steps.dtype)
 
 
-def _summary(source: Source, joining: _core.joining.Joining, most_rows: int) -> str:
-    summary = f"batching up to {most_rows} rows along '{joining.batch}'"
-    if joining.tokens:
-        summary += f", packed along '{joining.tokens}'"
-    if joining.length:
-        summary += f", padded along '{joining.length}'"
-    if joining.mask is not None:
-        summary += f" where each row of '{source.inputs[joining.mask].name}' has a 1"
-    if joining.padding_refusal:
-        summary += f"\nnot padding: {joining.padding_refusal}"
+def _summary(source: Source, joining: Mapping[str, Any], padding_refusal: str) -> str:
+    summary = f"batching up to {joining['most_rows']} rows along '{joining['dim']}'"
+    if joining["tokens"]:
+        summary += f", packed along '{joining['tokens']}'"
+    if joining["length"]:
+        summary += f", padded along '{joining['length']}'"
+    if joining["mask"] is not None:
+        summary += f" where each row of '{source.inputs[joining['mask']].name}' has a 1"
+    if padding_refusal:
+        summary += f"\nnot padding: {padding_refusal}"
     return summary
 
 
@@ -147,21 +147,14 @@ def plan_batching(source: Source, most_rows: int | None = None, assume: bool = F
     for port in source.outputs:
         if any(str(size).startswith("<=") for size in port.shape):
             raise Unbatchable(f"the size of output '{port.name}' depends on the data")
-    joining = _core.joining.plan(_core.load_without_device(source.path), assume)
-    if joining.refusal:
-        raise Unbatchable(joining.refusal)
-    most_rows = min(joining.most_rows, most_rows or joining.most_rows)
-    if most_rows <= 1:
+    joining = _core.load_without_device(source.path).plan.joining(assume)
+    if refusal := joining.pop("refusal"):
+        raise Unbatchable(refusal)
+    joining["most_rows"] = min(joining["most_rows"], most_rows or joining["most_rows"])
+    if joining["most_rows"] <= 1:
         raise Unbatchable("a batch is limited to 1 row")
-    return Batching(
-        dim=joining.batch,
-        most_rows=most_rows,
-        inputs=[Axes(port.axis, port.is_packed, port.padded) for port in joining.inputs],
-        outputs=[Axes(port.axis, port.is_packed, port.padded) for port in joining.outputs],
-        tokens=joining.tokens,
-        most_tokens=source.dims[joining.tokens][1] if joining.tokens else 0,
-        offsets=joining.offsets,
-        length=joining.length,
-        mask=joining.mask,
-        summary=_summary(source, joining, most_rows),
-    )
+    for role in ("inputs", "outputs"):
+        joining[role] = [Axes(*port) for port in joining[role]]
+    summary = _summary(source, joining, joining.pop("padding_refusal"))
+    most_tokens = source.dims[joining["tokens"]][1] if joining["tokens"] else 0
+    return Batching(**joining, most_tokens=most_tokens, summary=summary)

@@ -56,14 +56,11 @@ void check_launch(const Function& function, const gpu::BoundLaunch& launch) {
 
 class Emulator final : public gpu::Device, public std::enable_shared_from_this<Emulator> {
  public:
-  // One NVIDIA GPU runs all of NVIDIA's targets.
-  explicit Emulator(const Target& target)
-      : Device({.is_emulated = true}), played_(target.vendor == Vendor::Amd ? target : all_targets()[0]) {}
-
-  std::string name() const override { return formatted("emulated {}", played_.card.name); }
-  std::string target() const override { return std::string(played_.name); }
-  int multiprocessors() const override { return played_.card.multiprocessors; }
-  int ordinal() const override { return TensorView::kHost; }
+  explicit Emulator(const Target& played)
+      : Device({"emulator", formatted("emulated {}", played.card.name), std::string(played.name), 0,
+                played.card.multiprocessors, TensorView::kHost},
+               {.is_emulated = true}),
+        played_(played) {}
 
   gpu::Memory allocate_own(int64_t bytes) override {
     constexpr std::align_val_t kAlignment{256};
@@ -160,7 +157,9 @@ class Emulator final : public gpu::Device, public std::enable_shared_from_this<E
   void synchronize(Stream /*stream*/) override {}
   bool is_capturing(Stream /*stream*/) override { return false; }
   gpu::OwnStream create_stream() override { return nullptr; }
-  gpu::Event create_event() override { return nullptr; }
+  gpu::Event create_event(bool is_timed) override {
+    return is_timed ? std::make_shared<Clock::time_point>() : nullptr;
+  }
   void record(const gpu::Event& event, Stream /*stream*/) override {
     if (event) time_of(event) = Clock::now();
   }
@@ -171,7 +170,6 @@ class Emulator final : public gpu::Device, public std::enable_shared_from_this<E
   static Clock::time_point& time_of(const gpu::Event& timer) {
     return *static_cast<Clock::time_point*>(timer.get());
   }
-  gpu::Event create_timer() override { return std::make_shared<Clock::time_point>(); }
   double seconds_between(const gpu::Event& start, const gpu::Event& end) override {
     return std::chrono::duration<double>(time_of(end) - time_of(start)).count();
   }
@@ -193,5 +191,7 @@ class Emulator final : public gpu::Device, public std::enable_shared_from_this<E
 }  // namespace ingot::emulator
 
 void ingot_make_emulator(const ingot::Target& target, std::shared_ptr<ingot::gpu::Device>* device) {
-  *device = std::make_shared<ingot::emulator::Emulator>(target);
+  // One NVIDIA GPU runs all of NVIDIA's targets.
+  *device = std::make_shared<ingot::emulator::Emulator>(
+      target.vendor == ingot::Vendor::Amd ? target : ingot::all_targets()[0]);
 }

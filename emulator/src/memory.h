@@ -5,8 +5,6 @@
 
 namespace ingot::emulator {
 
-constexpr unsigned kMostSharedBytes = 227 * 1024;
-
 char* shared_memory_of(unsigned rank);
 void check_global(uintptr_t address, size_t bytes, bool is_write, const char* what);
 

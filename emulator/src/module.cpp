@@ -6,10 +6,9 @@
 #include <random>
 #include <span>
 
-#include "base/cache.h"
 #include "base/format.h"
+#include "base/paths.h"
 #include "base/process.h"
-#include "gpu/library.h"
 #include "plan/checksum.h"
 #include "plan/disk.h"
 
@@ -28,9 +27,8 @@ void build(const std::string& name, const std::string& source, const fs::path& h
            const std::string& stem) {
   plan::replace_file(stem + ".cpp", {source});
   const std::string partial = formatted("{}.{:08x}", stem, std::random_device()());
-  const Finished built =
-      run_program({"/bin/sh", "-c", std::string(kCommand), "sh", "-iquote", headers, stem + ".cpp",
-                   gpu::companion_path("libingot_emulator.so"), "-o", partial});
+  const Finished built = run_program({"/bin/sh", "-c", std::string(kCommand), "sh", "-iquote", headers,
+                                      stem + ".cpp", companion_path("libingot_emulator.so"), "-o", partial});
   if (!built.succeeded || rename(partial.c_str(), (stem + ".so").c_str()) != 0) {
     fail(ErrorKind::Device,
          "the emulator cannot compile kernel '{}'; it needs a C++20 compiler as c++ or in CXX\n{}", name,

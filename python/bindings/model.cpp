@@ -58,8 +58,8 @@ nb::object empty(const Engine& engine, const std::string& type, const std::vecto
     return lend(view_of(tensor), tensor.data);
   }
   const gpu::Memory memory = device->allocate(bytes_for(dtype, count_elements(shape)));
-  return lend({std::bit_cast<void*>(memory.address), dtype, shape, {}, device->ordinal()}, memory.owner,
-              is_on_hip(engine));
+  return lend({std::bit_cast<void*>(memory.address), dtype, shape, {}, device->description.ordinal},
+              memory.owner, is_on_hip(engine));
 }
 
 nb::object to_device(const Engine& engine, nb::handle tensor) {
@@ -69,7 +69,7 @@ nb::object to_device(const Engine& engine, nb::handle tensor) {
   const gpu::Memory memory = device->allocate(host.bytes());
   device->upload(memory.address, host.data.get(), host.bytes(), nullptr);
   device->synchronize(nullptr);
-  return lend({std::bit_cast<void*>(memory.address), host.dtype, host.shape, {}, device->ordinal()},
+  return lend({std::bit_cast<void*>(memory.address), host.dtype, host.shape, {}, device->description.ordinal},
               memory.owner, is_on_hip(engine));
 }
 

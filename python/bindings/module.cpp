@@ -1,11 +1,13 @@
 #include <array>
 #include <cstring>
 
+#include "base/paths.h"
 #include "compiler/api.h"
 #include "gpu/gpus.h"
 #include "ingot/ingot.h"
 #include "plan/checkpoint.h"
 #include "threads.h"
+#include "tune/compilers.h"
 
 namespace ingot::python {
 namespace {
@@ -45,13 +47,13 @@ void bind_environment(nb::module_& core) {
   });
   core.def("list_gpus", [] {
     std::vector<std::tuple<std::string, std::string, std::string, int64_t>> gpus;
-    for (const auto& [device, name, target, bytes] : gpu::all_gpus())
-      gpus.emplace_back(device, name, target, bytes);
+    for (const gpu::Description& each : gpu::all_gpus())
+      gpus.emplace_back(each.device, each.name, each.target, each.memory_bytes);
     return gpus;
   });
   core.def("resolve_target", &compiler::resolve_target);
   core.def("kernel_compiler_version", &compiler::kernel_compiler_version);
-  core.def("set_nvrtc_path", &compiler::set_nvrtc_path);
+  core.def("set_nvrtc_path", &tune::set_nvrtc_path);
   core.def("gpu_targets", [] {
     nb::list rows;
     for (const Target& target : all_targets()) {
@@ -64,7 +66,7 @@ void bind_environment(nb::module_& core) {
     return rows;
   });
   core.def("targets_for", [](const std::string& architecture) { return targets_for(architecture); });
-  core.def("cache_directory", &compiler::cache_directory);
+  core.def("cache_directory", &cache_directory);
 }
 
 void bind_files(nb::module_& core) {

@@ -113,13 +113,8 @@ PlacedFactor Fact::find(const Factor& factor) const {
 
 Fact evaluate(const Expr& expr, const std::vector<Fact>& operands, const std::vector<Factor>& factors,
               const JoinedSizes& sizes, const std::optional<Size>& row_length) {
-  const auto level = [&](const auto& pick) {
-    std::vector<Level> levels;
-    for (const Fact& operand : operands) levels.push_back(pick(operand));
-    return interpret(expr, levels, level_of);
-  };
-  std::vector<Relation> relations;
-  for (const Fact& operand : operands) relations.push_back(operand.relation);
+  const auto level = [&](const auto& pick) { return interpret(expr, transformed(operands, pick), level_of); };
+  const auto relations = transformed(operands, [](const Fact& x) { return x.relation; });
   Fact result{.relation = interpret(expr, relations, RelationRule(expr, sizes, row_length)),
               .everywhere = level([](const Fact& x) { return x.everywhere; })};
   for (const Factor& factor : factors) {

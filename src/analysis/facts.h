@@ -51,6 +51,9 @@ struct Fact {
   Level everywhere;
 
   void add(const Factor& factor) { factors.push_back({factor, everywhere, everywhere}); }
+  void add(const std::vector<Factor>& more) {
+    for (const Factor& factor : more) add(factor);
+  }
   std::vector<Factor> all() const { return {factors.begin(), factors.end()}; }
   std::vector<Factor> on(int axis) const;
   // With `everywhere` for its levels if the tensor lacks it.

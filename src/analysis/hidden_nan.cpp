@@ -1,7 +1,7 @@
-#include "analysis/hidden_nan.h"
-
 #include <algorithm>
 #include <unordered_set>
+
+#include "analysis/independence.h"
 
 namespace ingot::analysis {
 
@@ -11,10 +11,10 @@ namespace {
 
 // The expression of a pointwise node or an epilogue. An epilogue's first operand, its node's result, is null.
 struct Formula {
-  explicit Formula(const Node& node) : instructions(node.epilogue.expr.instructions), operands{nullptr} {
-    operands.insert(operands.end(), node.epilogue.operands.begin(), node.epilogue.operands.end());
-    if (const auto* pointwise = node.as<op::Pointwise>())
-      instructions = pointwise->expr.instructions, operands = node.inputs;
+  explicit Formula(const Node& node)
+      : instructions(node.expr().instructions), operands(node.epilogue.operands) {
+    operands.insert(operands.begin(), nullptr);
+    if (node.is<op::Pointwise>()) operands = node.inputs;
   }
 
   std::vector<Instruction> instructions;

@@ -115,9 +115,7 @@ Fact Independence::follow(const Value& node) const {
 
 Fact Independence::fresh(const Shape& shape, Level level, Relation relation) const {
   Fact fact{.relation = relation, .everywhere = level};
-  for (int axis = 0; axis < std::ssize(shape); ++axis) {
-    for (const Factor& factor : sizes_.factors_of(shape, axis)) fact.add(factor);
-  }
+  for (int axis = 0; axis < std::ssize(shape); ++axis) fact.add(sizes_.factors_of(shape, axis));
   return fact;
 }
 
@@ -207,8 +205,7 @@ Fact Independence::of_view(const Node& node) const {
     }
   }
   for (int axis = 0; axis < node.rank(); ++axis) {
-    if (!repeats(node, axis)) continue;
-    for (const Factor& factor : sizes_.factors_of(node.shape, axis)) fact.add(factor);
+    if (repeats(node, axis)) fact.add(sizes_.factors_of(node.shape, axis));
   }
   return fact;
 }
@@ -244,8 +241,7 @@ Fact Independence::along(const Node& node, const std::vector<int>& axes) const {
   }
   Fact fact{.everywhere = level_after(node)};
   for (int axis = 0; axis < node.rank(); ++axis) {
-    if (contains(axes, axis)) continue;
-    for (const Factor& factor : common(inputs, axis)) fact.add(factor);
+    if (!contains(axes, axis)) fact.add(common(inputs, axis));
   }
   return fact;
 }
@@ -297,10 +293,8 @@ Fact Independence::of_matmul(const Node& node) const {
             (a.find(factor).at_padding.effect.exact() == 0 || b.find(factor).at_padding.effect.exact() == 0));
   }
   Fact fact;
-  for (int axis = 0; axis < last - 1; ++axis) {
-    for (const Factor& factor : common(node.inputs, axis)) fact.add(factor);
-  }
-  for (const Factor& factor : a.on(last - 1)) fact.add(factor);
+  for (int axis = 0; axis < last - 1; ++axis) fact.add(common(node.inputs, axis));
+  fact.add(a.on(last - 1));
   for (const Factor& factor : b.on(last - 1)) fact.add({factor.role, last, factor.outer});
   return fact;
 }

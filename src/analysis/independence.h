@@ -2,7 +2,7 @@
 // cannot follow counts as a difference.
 //
 // Where padding is hidden by a finite number, such as -10000, it assumes that activations are far smaller.
-// Where padding is multiplied by zero, it assumes that they are finite; but see hidden_nan.h.
+// Where padding is multiplied by zero, it assumes that they are finite; but see `find_hidden_nan`.
 #pragma once
 
 #include <unordered_map>
@@ -65,5 +65,10 @@ class Independence {
   std::optional<Size> row_length_;
   std::unordered_map<ir::Value, Fact> facts_;
 };
+
+// Padding that is multiplied by zero still counts if it is not finite. A server sees the NaN in an answer,
+// and runs that request again alone. But a comparison or an argmax on the way would hide it.
+// The first node that may hide a NaN which came from a pole at the padding, as in 0 / 0 or log(0); or null.
+ir::Value find_hidden_nan(const std::vector<ir::Value>& order, const Independence& facts);
 
 }  // namespace ingot::analysis

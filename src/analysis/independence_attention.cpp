@@ -18,12 +18,10 @@ Fact Independence::of_attention(const Node& node) const {
   for (const Value& input : dense) require(facts_.at(input).on(3).empty());
 
   Fact result;
-  for (const int axis : {0, 1}) {
-    for (const Factor& factor : common(dense, axis)) result.add(factor);
-  }
+  for (const int axis : {0, 1}) result.add(common(dense, axis));
   const std::vector<Factor> queries = facts_.at(dense[0]).on(kQueryAxis);
   const std::vector<Factor> keys = common({dense[1], dense[2]}, kQueryAxis);
-  for (const Factor& factor : queries) result.add(factor);
+  result.add(queries);
   const bool pads_queries = is_whole(queries, Role::Length, shape[kQueryAxis]);
   require(keys.empty() || is_whole(keys, Role::Length, shape[kKeyAxis]));
   require(op.block_size == 0 || (queries.empty() && keys.empty()));

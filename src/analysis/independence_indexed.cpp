@@ -65,7 +65,7 @@ Fact Independence::of_gather(const Node& node) const {
 Fact Independence::of_search(const Node& node) const {
   const Fact &sorted = facts_.at(node.inputs[0]), &values = facts_.at(node.inputs[1]);
   Fact fact;
-  for (const Factor& factor : values.factors) fact.add(factor);
+  fact.add(values.all());
   if (values.relation != Relation::TokenNumber) {
     require_same(node.inputs);
     require(sorted.factors.empty());

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 
-#include "analysis/hidden_nan.h"
 #include "analysis/independence.h"
 #include "base/format.h"
 

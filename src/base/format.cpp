@@ -3,6 +3,8 @@
 
 #include <fmt/format.h>
 
+#include "base/lists.h"
+
 namespace ingot {
 
 std::string detail::vformat(fmt::string_view pattern, fmt::format_args arguments) {
@@ -19,10 +21,7 @@ std::string join(const std::vector<std::string>& parts, std::string_view separat
 }
 
 std::string to_string(const std::vector<int64_t>& values) {
-  std::vector<std::string> parts;
-  parts.reserve(values.size());
-  for (const int64_t value : values) parts.push_back(std::to_string(value));
-  return "[" + join(parts, ", ") + "]";
+  return "[" + join(transformed(values, [](int64_t value) { return std::to_string(value); }), ", ") + "]";
 }
 
 std::string to_string(const std::vector<int>& values) {

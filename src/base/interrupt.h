@@ -19,8 +19,6 @@ class InterruptScope {
  public:
   explicit InterruptScope(bool (*should_stop)());
   ~InterruptScope();
-  InterruptScope(const InterruptScope&) = delete;
-  InterruptScope& operator=(const InterruptScope&) = delete;
 
   static InterruptScope* current();  // null outside any
   // Makes a worker thread stop with the thread that started it. The worker must end before `scope` does.

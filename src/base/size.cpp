@@ -9,7 +9,7 @@
 #include "base/condition.h"
 #include "base/format.h"
 #include "base/lists.h"
-#include "base/size_parts.h"
+#include "base/size_table.h"
 
 namespace ingot {
 namespace {
@@ -18,9 +18,11 @@ struct Range {
   int64_t min, max;
 };
 
+using Kind = SizeParts::Kind;
+
 struct Atom {
-  enum class Kind { Symbol, Quotient, Min, Max } kind;
-  std::string text;  // canonical, so it also orders and identifies atoms
+  std::optional<Kind> kind;  // Quotient, Min or Max; empty for a symbol
+  std::string text;          // canonical, so it also orders and identifies atoms
   Range range;
   Size a, b;
 };
@@ -127,7 +129,7 @@ std::string print(const Polynomial& polynomial) {
       factors.push_back(std::to_string(std::abs(coefficient)));
     const bool alone = monomial.size() == 1 && coefficient == 1;
     for (const auto& atom : monomial) {
-      factors.push_back(atom->kind == Atom::Kind::Quotient && !alone ? "(" + atom->text + ")" : atom->text);
+      factors.push_back(atom->kind == Kind::Quotient && !alone ? "(" + atom->text + ")" : atom->text);
     }
     text += join(factors, "*");
   }
@@ -185,7 +187,7 @@ Size quotient_atom(const Size& a, const Size& b) {
     range = {std::min(floor_quotient(a.min(), b.min()), floor_quotient(a.min(), b.max())),
              std::max(floor_quotient(a.max(), b.min()), floor_quotient(a.max(), b.max()))};
   }
-  return SizeAlgebra::make(Atom{Atom::Kind::Quotient, operand_text(a) + "//" + operand_text(b), range, a, b});
+  return SizeAlgebra::make(Atom{Kind::Quotient, operand_text(a) + "//" + operand_text(b), range, a, b});
 }
 
 // Takes whole multiples of the divisor out, so that equal quotients have one spelling.
@@ -207,7 +209,7 @@ Size divide_by_constant(const Size& a, int64_t divisor) {
   for (const auto& [monomial, coefficient] : rest) {
     if (coefficient != 1 || monomial.size() != 1) continue;
     const Atom& atom = *monomial.front();
-    if (atom.kind != Atom::Kind::Quotient || !atom.b.is_constant()) continue;
+    if (atom.kind != Kind::Quotient || !atom.b.is_constant()) continue;
     const Size others = inside - SizeAlgebra::make(atom);
     return outside + floor_div(atom.a + atom.b * others, atom.b * divisor);
   }
@@ -219,8 +221,8 @@ Size divide_by_constant(const Size& a, int64_t divisor) {
 Range bounds_by_remainders(const Size& size) {
   constexpr int64_t kSmall = 1 << 20;  // so that nothing below overflows
   const auto is_quotient = [](const Monomial& monomial) {
-    return monomial.size() == 1 && monomial[0]->kind == Atom::Kind::Quotient &&
-           monomial[0]->b.is_constant() && monomial[0]->b.constant() <= kSmall;
+    return monomial.size() == 1 && monomial[0]->kind == Kind::Quotient && monomial[0]->b.is_constant() &&
+           monomial[0]->b.constant() <= kSmall;
   };
   const Polynomial polynomial = SizeAlgebra::expand(size);
   int64_t scale = 1;
@@ -244,8 +246,8 @@ Range bounds_by_remainders(const Size& size) {
           std::min(size.max(), floor_quotient(scaled.max() + above, scale))};
 }
 
-Size extremum(Atom::Kind kind, Size a, Size b) {
-  const bool is_min = kind == Atom::Kind::Min;
+Size extremum(Kind kind, Size a, Size b) {
+  const bool is_min = kind == Kind::Min;
   const Range difference = bounds_by_remainders(a - b);
   if (difference.min >= 0) return is_min ? b : a;
   if (difference.max <= 0) return is_min ? a : b;
@@ -256,12 +258,7 @@ Size extremum(Atom::Kind kind, Size a, Size b) {
 }
 
 int64_t evaluate_atom(const Atom& atom, const SymbolValues& values) {
-  switch (atom.kind) {
-    case Atom::Kind::Quotient: return floor_quotient(atom.a.evaluate(values), atom.b.evaluate(values));
-    case Atom::Kind::Min: return std::min(atom.a.evaluate(values), atom.b.evaluate(values));
-    case Atom::Kind::Max: return std::max(atom.a.evaluate(values), atom.b.evaluate(values));
-    case Atom::Kind::Symbol: break;
-  }
+  if (atom.kind) return combine(*atom.kind, atom.a.evaluate(values), atom.b.evaluate(values));
   const auto found = values.find(atom.text);
   if (found == values.end()) fail(ErrorKind::Input, "dimension '{}' has no value", atom.text);
   return found->second;
@@ -279,7 +276,7 @@ Size::Size(const Symbol& symbol) {
     fail(ErrorKind::Compile, "dimension '{}' has the range {} to {}; it needs 0 <= min <= max", name,
          symbol.min, symbol.max);
   }
-  *this = SizeAlgebra::make(Atom{Atom::Kind::Symbol, name, {symbol.min, symbol.max}, 0, 0});
+  *this = SizeAlgebra::make(Atom{std::nullopt, name, {symbol.min, symbol.max}, 0, 0});
 }
 
 int64_t Size::constant() const {
@@ -308,7 +305,7 @@ std::vector<Symbol> Size::symbols() const {
   };
   for (const auto& term : SizeAlgebra::expand(*this)) {
     for (const auto& atom : term.first) {
-      if (atom->kind == Atom::Kind::Symbol) add({atom->text, atom->range.min, atom->range.max});
+      if (!atom->kind) add({atom->text, atom->range.min, atom->range.max});
       for (const Symbol& symbol : atom->a.symbols()) add(symbol);
       for (const Symbol& symbol : atom->b.symbols()) add(symbol);
     }
@@ -378,14 +375,14 @@ Size ceil_div(const Size& a, const Size& b) {
 }
 
 Size mod(const Size& a, const Size& b) { return a - b * floor_div(a, b); }
-Size min(const Size& a, const Size& b) { return extremum(Atom::Kind::Min, a, b); }
-Size max(const Size& a, const Size& b) { return extremum(Atom::Kind::Max, a, b); }
+Size min(const Size& a, const Size& b) { return extremum(Kind::Min, a, b); }
+Size max(const Size& a, const Size& b) { return extremum(Kind::Max, a, b); }
 
 Size substitute(const Size& size, const Symbol& symbol, const Size& value) {
   const auto of_atom = [&](const Atom& atom) {
-    if (atom.kind == Atom::Kind::Symbol) return atom.text == symbol.name ? value : SizeAlgebra::make(atom);
+    if (!atom.kind) return atom.text == symbol.name ? value : SizeAlgebra::make(atom);
     const Size a = substitute(atom.a, symbol, value), b = substitute(atom.b, symbol, value);
-    return atom.kind == Atom::Kind::Quotient ? floor_div(a, b) : extremum(atom.kind, a, b);
+    return atom.kind == Kind::Quotient ? floor_div(a, b) : extremum(*atom.kind, a, b);
   };
   Size sum = 0;
   for (const auto& [monomial, coefficient] : SizeAlgebra::expand(size)) {
@@ -397,7 +394,6 @@ Size substitute(const Size& size, const Symbol& symbol, const Size& value) {
 }
 
 std::optional<SizeParts> parts_of(const Size& size) {
-  using Kind = SizeParts::Kind;
   if (size.is_constant()) return std::nullopt;
   const auto [monomial, coefficient] = *SizeAlgebra::expand(size).begin();
   const Size first = SizeAlgebra::make(Polynomial{{monomial, coefficient}});
@@ -405,18 +401,16 @@ std::optional<SizeParts> parts_of(const Size& size) {
   const Atom& atom = *monomial.front();
   const Size factor = SizeAlgebra::make(atom);
   if (factor != size) return SizeParts{Kind::Product, factor, exact_div(size, factor).value()};
-  if (atom.kind == Atom::Kind::Symbol) return std::nullopt;
-  if (atom.kind == Atom::Kind::Quotient) return SizeParts{Kind::Quotient, atom.a, atom.b};
-  return SizeParts{atom.kind == Atom::Kind::Min ? Kind::Min : Kind::Max, atom.a, atom.b};
+  return atom.kind ? std::optional(SizeParts{*atom.kind, atom.a, atom.b}) : std::nullopt;
 }
 
 int64_t combine(SizeParts::Kind kind, int64_t a, int64_t b) {
   switch (kind) {
-    case SizeParts::Kind::Sum: return checked(wide(a) + b);
-    case SizeParts::Kind::Product: return checked(wide(a) * b);
-    case SizeParts::Kind::Quotient: return floor_quotient(a, b);
-    case SizeParts::Kind::Min: return std::min(a, b);
-    case SizeParts::Kind::Max: break;
+    case Kind::Sum: return checked(wide(a) + b);
+    case Kind::Product: return checked(wide(a) * b);
+    case Kind::Quotient: return floor_quotient(a, b);
+    case Kind::Min: return std::min(a, b);
+    case Kind::Max: break;
   }
   return std::max(a, b);
 }
@@ -430,9 +424,7 @@ Size product(const Shape& shape) {
 std::string to_string(const Size& size) { return SizeAlgebra::text(size); }
 
 std::string to_string(const Shape& shape) {
-  std::vector<std::string> parts;
-  for (const Size& size : shape) parts.push_back(to_string(size));
-  return "[" + join(parts, ", ") + "]";
+  return "[" + join(transformed(shape, SizeAlgebra::text), ", ") + "]";
 }
 
 }  // namespace ingot

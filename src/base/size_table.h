@@ -4,9 +4,20 @@
 
 #include <unordered_map>
 
-#include "base/size_parts.h"
+#include "ingot/size.h"
 
 namespace ingot {
+
+// A size taken apart, for those who compute it by other means than Size::evaluate.
+struct SizeParts {
+  enum class Kind { Sum, Product, Quotient, Min, Max } kind;
+  Size a, b;
+};
+
+// Empty for a constant or a symbol.
+std::optional<SizeParts> parts_of(const Size& size);
+// The value of a size whose parts have these. It fails as Size::evaluate does.
+int64_t combine(SizeParts::Kind kind, int64_t a, int64_t b);
 
 class SizeTable {
  public:

@@ -48,15 +48,13 @@ std::shared_ptr<runtime::Engine> make_engine(const ir::Graph& graph, Request req
   options.target = resolve_target(options.target, options.precision, request.device);
   runtime::Placement placement = runtime::place(options.target, request.device);
   if (placement.name != "emulator" || options.shortlist) options.timer = placement.device.get();
-  if (placement.device) options.multiprocessors = placement.device->multiprocessors();
+  if (placement.device) options.multiprocessors = placement.device->description.multiprocessors;
 
   if (request.metadata.contains("parameters"))
     options.parameters = std::stoul(request.metadata["parameters"]);
   plan::Plan plan = compile(graph, options);
   plan.metadata.merge(request.metadata);
-  std::vector<HostTensor> weights;
-  weights.reserve(graph.weights.size());
-  for (const ir::Weight& weight : graph.weights) weights.push_back(weight.value);
+  auto weights = transformed(graph.weights, [](const ir::Weight& weight) { return weight.value; });
   return std::make_shared<runtime::Engine>(std::move(plan), std::move(weights), std::move(placement),
                                            request.poison);
 }

@@ -1,15 +1,13 @@
 #include "compiler/compile.h"
 
-#include "base/cache.h"
 #include "base/format.h"
 #include "base/interrupt.h"
 #include "codegen/lower/lower.h"
 #include "codegen/pipeline.h"
 #include "ir/rules.h"
 #include "passes/passes.h"
-#include "tune/amd_compiler.h"
 #include "tune/binaries.h"
-#include "tune/nvrtc.h"
+#include "tune/compilers.h"
 #include "tune/tune.h"
 
 namespace ingot::compiler {
@@ -46,10 +44,10 @@ plan::Plan describe(const ir::Graph& graph, const std::string& target) {
 
 // [[output, [axes...]], ...]
 std::string as_json(const std::vector<passes::CountedOutput>& counted) {
-  std::vector<std::string> entries;
-  entries.reserve(counted.size());
-  for (const auto& [output, axes] : counted) entries.push_back(formatted("[{}, {}]", output, axes));
-  return formatted("[{}]", join(entries, ", "));
+  const auto entry = [](const passes::CountedOutput& each) {
+    return formatted("[{}, {}]", each.output, each.axes);
+  };
+  return formatted("[{}]", join(transformed(counted, entry), ", "));
 }
 
 void refuse_device_code(const ir::Graph& graph) {
@@ -118,8 +116,5 @@ plan::Plan compile(const ir::Graph& source, const Options& options) {
 std::string kernel_compiler_version(const std::string& target) {
   return target_named(target).vendor == Vendor::Amd ? tune::amd_compiler_version() : tune::nvrtc_version();
 }
-
-void set_nvrtc_path(const std::string& library) { tune::set_nvrtc_path(library); }
-std::string cache_directory() { return ingot::cache_directory(); }
 
 }  // namespace ingot::compiler

@@ -41,8 +41,5 @@ plan::Plan compile(const ir::Graph& graph, const Options& options);
 
 // "NVRTC 13.0 (/path/libnvrtc.so.13)". Throws an Error with the remedy if there is none.
 std::string kernel_compiler_version(const std::string& target);
-// Where to look for NVRTC before the loader's own search path. Python names NVIDIA's wheel here.
-void set_nvrtc_path(const std::string& library);
-std::string cache_directory();
 
 }  // namespace ingot::compiler

@@ -34,8 +34,7 @@ Twins wide_twins(const ir::Graph& graph) {
     node.dtype = wide_type(node.dtype);
     for (Value& input : node.inputs) input = twins.at(input);
     for (Value& operand : node.epilogue.operands) operand = twins.at(operand);
-    widen_instructions(node.epilogue.expr);
-    if (auto* pointwise = std::get_if<ir::op::Pointwise>(&node.op)) widen_instructions(pointwise->expr);
+    widen_instructions(node.expr());
     if (auto* attention = std::get_if<ir::op::Attention>(&node.op)) widen_instructions(attention->score);
     const bool is_same = node.dtype == old->dtype && node.op == old->op &&
                          node.epilogue.expr == old->epilogue.expr && node.operands() == old->operands();

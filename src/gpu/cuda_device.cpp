@@ -1,5 +1,3 @@
-#include "gpu/cuda_device.h"
-
 #include <algorithm>
 #include <bit>
 #include <optional>
@@ -8,6 +6,7 @@
 #include "base/format.h"
 #include "base/types.h"
 #include "gpu/cuda_driver.h"
+#include "gpu/gpus.h"
 #include "gpu/tensor_map.h"
 #include "gpu/trace.h"
 
@@ -56,13 +55,17 @@ struct CudaGraph {
   std::shared_ptr<void> source, ready;  // the CUgraph that owns the nodes, and the CUgraphExec
 };
 
+const CudaFunction& function_of(const BoundLaunch& launch) {
+  return *static_cast<const CudaFunction*>(launch.function.get());
+}
+
 CUgraphExec handle_of(const CudaGraph& graph) { return static_cast<CUgraphExec>(graph.ready.get()); }
 CUstream handle_of(Stream stream) { return static_cast<CUstream>(stream); }
 CUevent handle_of(const Event& event) { return static_cast<CUevent>(event.get()); }
 
 // The result points at `parameter`.
 CUDA_KERNEL_NODE_PARAMS node_of(const BoundLaunch& launch, void*& parameter) {
-  const auto& function = *static_cast<const CudaFunction*>(launch.function.get());
+  const auto& function = function_of(launch);
   parameter = const_cast<std::byte*>(launch.arguments.data());
   return {.func = function.handle,
           .gridDimX = launch.grid[0],
@@ -76,7 +79,7 @@ CUDA_KERNEL_NODE_PARAMS node_of(const BoundLaunch& launch, void*& parameter) {
 }
 
 std::string launching(const BoundLaunch& launch) {
-  const auto& function = *static_cast<const CudaFunction*>(launch.function.get());
+  const auto& function = function_of(launch);
   return formatted("launch '{}' on {} x {} x {} blocks of {} threads, in clusters of {}", function.name,
                    launch.grid[0], launch.grid[1], launch.grid[2], function.threads, function.cluster);
 }
@@ -112,21 +115,10 @@ std::string backdated(std::string ptx) {
 // It works in the primary context, which PyTorch and the CUDA runtime use too.
 class CudaDevice final : public Device, public std::enable_shared_from_this<CudaDevice> {
  public:
-  CudaDevice(int ordinal, Description description)
-      : Device({.builds_on_any_thread = true}),
-        ordinal_(ordinal),
-        description_(std::move(description)),
-        device_(cu_.device(ordinal)) {
-    cu_.check(cu_.cuDevicePrimaryCtxRetain(&context_, device_), "open " + description_.device);
+  explicit CudaDevice(const Description& gpu) : Device(gpu, {.builds_on_any_thread = true}) {
+    cu_.check(cu_.cuDevicePrimaryCtxRetain(&context_, device_), "open " + description.device);
   }
   ~CudaDevice() override { cu_.cuDevicePrimaryCtxRelease(device_); }
-
-  std::string name() const override { return description_.name; }
-  std::string target() const override { return description_.target; }
-  int multiprocessors() const override {
-    return cu_.attribute(device_, CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT);
-  }
-  int ordinal() const override { return ordinal_; }
 
   Memory allocate_own(int64_t bytes) override {
     const Current current(context_);
@@ -135,44 +127,36 @@ class CudaDevice final : public Device, public std::enable_shared_from_this<Cuda
     if (status == CUDA_ERROR_OUT_OF_MEMORY) {
       size_t free = 0, total = 0;
       cu_.cuMemGetInfo(&free, &total);
-      throw OutOfMemory(description_.device, bytes, free, total);
+      throw OutOfMemory(description.device, bytes, free, total);
     }
     cu_.check(status, "allocate device memory");
     return {address, nullptr, own(this, [address](auto* self) { self->cu_.cuMemFree(address); })};
   }
 
   Memory allocate_mapped(int64_t bytes) override {
-    const Current current(context_);
     void* host = nullptr;
-    cu_.check(cu_.cuMemHostAlloc(&host, bytes, CU_MEMHOSTALLOC_DEVICEMAP), "allocate mapped memory");
+    call("allocate mapped memory", cu_.cuMemHostAlloc, &host, bytes, CU_MEMHOSTALLOC_DEVICEMAP);
     auto owner = own(host, cu_.cuMemFreeHost);
     CUdeviceptr address = 0;
-    cu_.check(cu_.cuMemHostGetDevicePointer(&address, host, 0), "map host memory");
+    call("map host memory", cu_.cuMemHostGetDevicePointer, &address, host, 0);
     return {address, host, std::move(owner)};
   }
 
   void upload(Address to, const void* from, int64_t bytes, Stream stream) override {
-    if (bytes == 0) return;
-    const Current current(context_);
-    cu_.check(cu_.cuMemcpyHtoDAsync(to, from, bytes, handle_of(stream)), "copy to the GPU");
+    if (bytes != 0) call("copy to the GPU", cu_.cuMemcpyHtoDAsync, to, from, bytes, handle_of(stream));
   }
 
   void download(void* to, Address from, int64_t bytes, Stream stream) override {
-    const Current current(context_);
-    if (bytes != 0) cu_.check(cu_.cuMemcpyDtoHAsync(to, from, bytes, handle_of(stream)), "copy from the GPU");
+    if (bytes != 0) call("copy from the GPU", cu_.cuMemcpyDtoHAsync, to, from, bytes, handle_of(stream));
     synchronize(stream);
   }
 
   void copy(Address to, Address from, int64_t bytes, Stream stream) override {
-    if (bytes == 0) return;
-    const Current current(context_);
-    cu_.check(cu_.cuMemcpyDtoDAsync(to, from, bytes, handle_of(stream)), "copy on the GPU");
+    if (bytes != 0) call("copy on the GPU", cu_.cuMemcpyDtoDAsync, to, from, bytes, handle_of(stream));
   }
 
   void fill(Address to, uint8_t byte, int64_t bytes, Stream stream) override {
-    if (bytes == 0) return;
-    const Current current(context_);
-    cu_.check(cu_.cuMemsetD8Async(to, byte, bytes, handle_of(stream)), "fill device memory");
+    if (bytes != 0) call("fill device memory", cu_.cuMemsetD8Async, to, byte, bytes, handle_of(stream));
   }
 
   Function load(const plan::Kernel& kernel, const std::map<std::string, std::string>& /*headers*/) override {
@@ -180,7 +164,7 @@ class CudaDevice final : public Device, public std::enable_shared_from_this<Cuda
     if (kernel.shared_bytes > limit) {
       fail(ErrorKind::Device,
            "kernel '{}' needs {} bytes of shared memory, but {} has {}; compile for this GPU", kernel.name,
-           kernel.shared_bytes, name(), limit);
+           kernel.shared_bytes, description.name, limit);
     }
     const Current current(context_);
     const std::string action = formatted("load kernel '{}'", kernel.name);
@@ -238,7 +222,7 @@ class CudaDevice final : public Device, public std::enable_shared_from_this<Cuda
   }
 
   void launch(const BoundLaunch& launch, Stream stream) override {
-    const auto& function = *static_cast<const CudaFunction*>(launch.function.get());
+    const auto& function = function_of(launch);
     std::array<CUlaunchAttribute, 2> attributes{};
     unsigned count = 0;
     if (launch.is_dependent) {
@@ -298,54 +282,49 @@ class CudaDevice final : public Device, public std::enable_shared_from_this<Cuda
     const auto& graph = *static_cast<const CudaGraph*>(executable.get());
     void* parameter = nullptr;
     const CUDA_KERNEL_NODE_PARAMS node = node_of(launch, parameter);
-    const Current current(context_);
-    cu_.check(cu_.cuGraphExecKernelNodeSetParams(handle_of(graph), graph.nodes.at(position), &node),
-              "update a graph");
+    call("update a graph", cu_.cuGraphExecKernelNodeSetParams, handle_of(graph), graph.nodes.at(position),
+         &node);
   }
 
   void replay(const Executable& executable, Stream stream) override {
     if (!executable) return;
-    const Current current(context_);
-    cu_.check(
-        cu_.cuGraphLaunch(handle_of(*static_cast<const CudaGraph*>(executable.get())), handle_of(stream)),
-        "launch a graph");
+    call("launch a graph", cu_.cuGraphLaunch, handle_of(*static_cast<const CudaGraph*>(executable.get())),
+         handle_of(stream));
   }
 
   void synchronize(Stream stream) override {
-    const Current current(context_);
-    cu_.check(cu_.cuStreamSynchronize(handle_of(stream)), "finish the GPU's work");
+    call("finish the GPU's work", cu_.cuStreamSynchronize, handle_of(stream));
   }
 
   bool is_capturing(Stream stream) override {
     if (stream == nullptr) return false;  // the default stream cannot be captured
-    const Current current(context_);
     CUstreamCaptureStatus status = CU_STREAM_CAPTURE_STATUS_NONE;
-    cu_.check(cu_.cuStreamIsCapturing(handle_of(stream), &status), "use the stream");
+    call("use the stream", cu_.cuStreamIsCapturing, handle_of(stream), &status);
     return status != CU_STREAM_CAPTURE_STATUS_NONE;
   }
 
   OwnStream create_stream() override {
-    const Current current(context_);
     CUstream stream = nullptr;
-    cu_.check(cu_.cuStreamCreate(&stream, CU_STREAM_NON_BLOCKING), "create a stream");
+    call("create a stream", cu_.cuStreamCreate, &stream, CU_STREAM_NON_BLOCKING);
     return own(stream, cu_.cuStreamDestroy);
   }
 
-  Event create_event() override { return create_event(CU_EVENT_DISABLE_TIMING); }
+  Event create_event(bool is_timed) override {
+    CUevent event = nullptr;
+    call("create an event", cu_.cuEventCreate, &event, is_timed ? CU_EVENT_DEFAULT : CU_EVENT_DISABLE_TIMING);
+    return own(event, cu_.cuEventDestroy);
+  }
 
   void record(const Event& event, Stream stream) override {
-    const Current current(context_);
-    cu_.check(cu_.cuEventRecord(handle_of(event), handle_of(stream)), "record an event");
+    call("record an event", cu_.cuEventRecord, handle_of(event), handle_of(stream));
   }
 
   void wait_on_stream(const Event& event, Stream stream) override {
-    const Current current(context_);
-    cu_.check(cu_.cuStreamWaitEvent(handle_of(stream), handle_of(event), 0), "wait for another stream");
+    call("wait for another stream", cu_.cuStreamWaitEvent, handle_of(stream), handle_of(event), 0);
   }
 
   void wait_on_host(const Event& event) override {
-    const Current current(context_);
-    cu_.check(cu_.cuEventSynchronize(handle_of(event)), "finish the GPU's work");
+    call("finish the GPU's work", cu_.cuEventSynchronize, handle_of(event));
   }
 
  private:
@@ -367,17 +346,14 @@ class CudaDevice final : public Device, public std::enable_shared_from_this<Cuda
       cu_.check(cu_.cuGraphRetainUserObject(graph, object, 1, 0), kAction);
   }
 
-  Event create_timer() override { return create_event(CU_EVENT_DEFAULT); }
-
   double seconds_between(const Event& start, const Event& end) override {
-    const Current current(context_);
     float milliseconds = 0;
-    cu_.check(cu_.cuEventElapsedTime(&milliseconds, handle_of(start), handle_of(end)), "read a timer");
+    call("read a timer", cu_.cuEventElapsedTime, &milliseconds, handle_of(start), handle_of(end));
     return milliseconds * 1e-3;
   }
 
   CUgraphNode add_node(CUgraph graph, const BoundLaunch& launch) const {
-    const auto& function = *static_cast<const CudaFunction*>(launch.function.get());
+    const auto& function = function_of(launch);
     std::optional<TraceRange> range;
     if (launch.label != nullptr) range.emplace(launch.label);
     void* parameter = nullptr;
@@ -393,11 +369,10 @@ class CudaDevice final : public Device, public std::enable_shared_from_this<Cuda
     return node;
   }
 
-  Event create_event(unsigned flags) {
+  template <class Entry, class... Arguments>
+  void call(std::string_view action, Entry entry, Arguments... arguments) const {
     const Current current(context_);
-    CUevent event = nullptr;
-    cu_.check(cu_.cuEventCreate(&event, flags), "create an event");
-    return own(event, cu_.cuEventDestroy);
+    cu_.check(entry(arguments...), action);
   }
 
   // Releases a driver object with its last reference, and keeps the context alive until then.
@@ -410,16 +385,14 @@ class CudaDevice final : public Device, public std::enable_shared_from_this<Cuda
   }
 
   const CudaDriver& cu_ = cuda_driver();
-  int ordinal_;
-  Description description_;
-  CUdevice device_;
+  CUdevice device_ = cu_.device(description.ordinal);
   CUcontext context_ = nullptr;
 };
 
 }  // namespace
 
-std::shared_ptr<Device> open_cuda(int ordinal, const Description& description) {
-  return std::make_shared<CudaDevice>(ordinal, description);
+std::shared_ptr<Device> open_cuda(const Description& description) {
+  return std::make_shared<CudaDevice>(description);
 }
 
 }  // namespace ingot::gpu

@@ -3,7 +3,7 @@
 #include <dlfcn.h>
 
 #include "base/format.h"
-#include "gpu/cuda_device.h"
+#include "gpu/gpus.h"
 
 namespace ingot::gpu {
 namespace {
@@ -104,7 +104,8 @@ std::vector<Description> list_cuda_gpus() {
     const int major = cu.attribute(device, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR);
     const int minor = cu.attribute(device, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR);
     gpus.push_back({formatted("cuda:{}", ordinal), name.data(), formatted("sm_{}{}", major, minor),
-                    static_cast<int64_t>(bytes)});
+                    static_cast<int64_t>(bytes),
+                    cu.attribute(device, CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT), ordinal});
   }
   return gpus;
 }

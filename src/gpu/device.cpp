@@ -1,11 +1,51 @@
 #include "gpu/device.h"
 
 #include <algorithm>
+#include <atomic>
 #include <bit>
+#include <list>
+#include <mutex>
 
 #include "base/format.h"
 
 namespace ingot::gpu {
+namespace {
+
+struct Ticket {
+  Resources resources;
+  std::atomic<bool> is_unused = false;
+};
+
+struct Tickets {
+  std::mutex mutex;
+  std::list<Ticket> held;
+};
+
+// Never destroyed: the driver may call back while the process exits.
+Tickets& tickets() {
+  static auto* const kTickets = new Tickets;
+  return *kTickets;
+}
+
+void* hold(Resources resources) {
+  const std::lock_guard lock(tickets().mutex);
+  Ticket& ticket = tickets().held.emplace_back();
+  ticket.resources = std::move(resources);
+  return &ticket;
+}
+
+}  // namespace
+
+void mark_unused(void* ticket) { static_cast<Ticket*>(ticket)->is_unused = true; }
+
+void release_unused() {
+  std::list<Ticket> unused;  // destroyed after the lock, since freeing device memory waits for the device
+  const std::lock_guard lock(tickets().mutex);
+  std::list<Ticket>& held = tickets().held;
+  for (auto next = held.begin(); next != held.end();) {
+    if (const auto ticket = next++; ticket->is_unused) unused.splice(unused.end(), held, ticket);
+  }
+}
 
 OutOfMemory::OutOfMemory(const std::string& device, int64_t bytes, size_t free, size_t total)
     : OutOfMemory(formatted("cannot allocate {} MiB on {}, which has {} of {} MiB free",
@@ -13,7 +53,7 @@ OutOfMemory::OutOfMemory(const std::string& device, int64_t bytes, size_t free, 
 
 std::vector<double> Device::time(const std::vector<Executable>& executables, Stream stream) {
   std::vector<Event> marks(executables.size() + 1);
-  for (Event& mark : marks) mark = create_timer();
+  for (Event& mark : marks) mark = create_event(true);
   record(marks[0], stream);
   for (size_t i = 0; i < executables.size(); ++i) {
     replay(executables[i], stream);

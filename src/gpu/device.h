@@ -9,7 +9,6 @@
 #include <string>
 #include <vector>
 
-#include "gpu/captured.h"
 #include "gpu/tensor_map.h"
 #include "ingot/allocator.h"
 #include "ingot/error.h"
@@ -30,6 +29,7 @@ using Function = std::shared_ptr<void>;
 using Executable = std::shared_ptr<void>;
 using Event = std::shared_ptr<void>;
 using OwnStream = std::shared_ptr<void>;
+using Resources = std::vector<std::shared_ptr<void>>;
 
 // Rounded up to the alignment of an allocation.
 inline int64_t aligned_bytes(int64_t bytes) { return (bytes + 255) / 256 * 256; }
@@ -57,6 +57,15 @@ struct BoundLaunch {
   const char* label = nullptr;  // for profilers
 };
 
+struct Description {
+  std::string device;  // "cuda:0"
+  std::string name;    // "NVIDIA H100 80GB HBM3"
+  std::string target;  // "sm_90"
+  int64_t memory_bytes = 0;
+  int multiprocessors = 0;
+  int ordinal = 0;  // the TensorView::device of tensors that kernels can address: for the emulator, the host
+};
+
 class Device {
  public:
   struct Traits {
@@ -64,17 +73,11 @@ class Device {
     bool is_emulated = false;  // it enforces BoundLaunch::extents, and compiles a graph's kernels at once
   };
 
-  Device() = default;
-  explicit Device(Traits own) : traits(own) {}
+  Device(Description of, Traits own) : description(std::move(of)), traits(own) {}
   virtual ~Device() = default;
 
-  const Traits traits{};
-
-  virtual std::string name() const = 0;    // "NVIDIA H100 80GB HBM3"
-  virtual std::string target() const = 0;  // "sm_90"
-  virtual int multiprocessors() const = 0;
-  // The TensorView::device of tensors that kernels can address. For the emulator that is the host.
-  virtual int ordinal() const = 0;
+  const Description description;
+  const Traits traits;
 
   // Release it only once the device has finished with it: the caller's allocator may hand it out at once.
   Memory allocate(int64_t bytes);
@@ -102,7 +105,7 @@ class Device {
   void keep_for_capture(Stream stream, Resources resources);
 
   virtual OwnStream create_stream() = 0;  // it does not wait for the default stream
-  virtual Event create_event() = 0;
+  virtual Event create_event(bool is_timed = false) = 0;
   virtual void record(const Event& event, Stream stream) = 0;
   virtual void wait_on_stream(const Event& event, Stream stream) = 0;
   virtual void wait_on_host(const Event& event) = 0;
@@ -114,11 +117,16 @@ class Device {
   virtual Memory allocate_own(int64_t bytes) = 0;
   // Has `mark_unused` called with the ticket when that graph is gone, if the driver can tell.
   virtual void watch_capture(Stream /*stream*/, void* /*ticket*/) {}
-  virtual Event create_timer() = 0;
   virtual double seconds_between(const Event& start, const Event& end) = 0;
 
   Allocator allocator_;
 };
+
+// For a driver's callback, which may neither call the driver nor block: it only sets a flag.
+void mark_unused(void* ticket);
+// Releases what `keep_for_capture` has kept for the tickets that are marked. The rest stays until the process
+// ends.
+void release_unused();
 
 // Waits for a stream when an exception leaves the scope, so that memory declared before it outlives its use.
 class Drain {
@@ -131,12 +139,6 @@ class Drain {
  private:
   Device& device_;
   Stream stream_;
-};
-
-struct Description {
-  std::string device;  // "cuda:0"
-  std::string name, target;
-  int64_t memory_bytes = 0;
 };
 
 // AMD counts a grid in threads, in 32 bits.

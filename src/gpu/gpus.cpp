@@ -3,9 +3,7 @@
 #include <charconv>
 
 #include "base/format.h"
-#include "gpu/cuda_device.h"
-#include "gpu/hip_device.h"
-#include "gpu/library.h"
+#include "base/paths.h"
 
 namespace ingot::gpu {
 namespace {
@@ -53,7 +51,7 @@ std::shared_ptr<Device> open_device(const std::string& name, const Target& targe
   const std::vector<Description> gpus = list_gpus(is_amd ? Vendor::Amd : Vendor::Nvidia);
   if (ordinal >= std::ssize(gpus))
     fail(ErrorKind::Device, "there is no {}; the last GPU here is {}", name, gpus.back().device);
-  return (is_amd ? open_hip : open_cuda)(ordinal, gpus[ordinal]);
+  return (is_amd ? open_hip : open_cuda)(gpus[ordinal]);
 }
 
 }  // namespace ingot::gpu

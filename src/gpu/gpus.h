@@ -15,6 +15,14 @@ std::string driver_version(Vendor vendor);  // "CUDA 13.0"
 // do.
 std::shared_ptr<Device> open_device(const std::string& name, const Target& target = all_targets()[0]);
 
+// Each vendor's part of the above.
+std::vector<Description> list_cuda_gpus();
+std::string cuda_version();
+std::shared_ptr<Device> open_cuda(const Description& description);
+std::vector<Description> list_hip_gpus();
+std::string hip_version();
+std::shared_ptr<Device> open_hip(const Description& description);
+
 }  // namespace ingot::gpu
 
 // The one entry of the emulator's library.

@@ -1,9 +1,8 @@
-#include "gpu/hip_device.h"
-
 #include <algorithm>
 #include <bit>
 
 #include "base/format.h"
+#include "gpu/gpus.h"
 #include "gpu/hip_runtime.h"
 
 namespace ingot::gpu {
@@ -46,22 +45,17 @@ struct HipGraph {
 
 class HipDevice final : public Device {
  public:
-  HipDevice(int ordinal, Description description) : ordinal_(ordinal), description_(std::move(description)) {}
-
-  std::string name() const override { return description_.name; }
-  std::string target() const override { return description_.target; }
-  int multiprocessors() const override { return hip_.properties(ordinal_).compute_units; }
-  int ordinal() const override { return ordinal_; }
+  explicit HipDevice(const Description& gpu) : Device(gpu, {}) {}
 
   Memory allocate_own(int64_t bytes) override {
-    const Selected selected(ordinal_);
+    const Selected selected(description.ordinal);
     void* data = nullptr;
     const int status = hip_.hipMalloc(&data, std::max<int64_t>(bytes, 1));
     if (status == HipRuntime::kOutOfMemory) {
       size_t free = 0, total = 0;
       hip_.hipGetLastError();
       hip_.hipMemGetInfo(&free, &total);
-      throw OutOfMemory(description_.device, bytes, free, total);
+      throw OutOfMemory(description.device, bytes, free, total);
     }
     hip_.check(status, "allocate device memory");
     return {std::bit_cast<Address>(data), nullptr, own(data, hip_.hipFree)};
@@ -109,7 +103,8 @@ class HipDevice final : public Device {
   }
 
   EncodedMap encode(const TensorMapShape& /*shape*/) override {
-    fail(ErrorKind::File, "the model is for {} but has a tensor map, which only Hopper reads", target());
+    fail(ErrorKind::File, "the model is for {} but has a tensor map, which only Hopper reads",
+         description.target);
   }
 
   void launch(const BoundLaunch& launch, Stream stream) override {
@@ -117,7 +112,7 @@ class HipDevice final : public Device {
     const auto [x, y, z] = launch.grid;
     check_amd_grid(function.name, x, function.threads);
     void* parameter = const_cast<std::byte*>(launch.arguments.data());
-    const Selected selected(ordinal_);
+    const Selected selected(description.ordinal);
     const int status = hip_.hipModuleLaunchKernel(function.handle, x, y, z, function.threads, 1, 1,
                                                   function.shared_bytes, stream, &parameter, nullptr);
     if (status != 0) hip_.check(status, formatted("launch '{}' on {} x {} blocks", function.name, x, y));
@@ -177,7 +172,10 @@ class HipDevice final : public Device {
                   HipRuntime::kNonBlocking);
   }
 
-  Event create_event() override { return event_with(HipRuntime::kNoTiming); }
+  Event create_event(bool is_timed) override {
+    return create("create an event", hip_.hipEventDestroy, hip_.hipEventCreateWithFlags,
+                  is_timed ? 0 : HipRuntime::kNoTiming);
+  }
   void record(const Event& event, Stream stream) override {
     call("record an event", hip_.hipEventRecord, event.get(), stream);
   }
@@ -192,8 +190,6 @@ class HipDevice final : public Device {
   }
 
  private:
-  Event create_timer() override { return event_with(0); }
-
   double seconds_between(const Event& start, const Event& end) override {
     float milliseconds = 0;
     call("read a timer", hip_.hipEventElapsedTime, &milliseconds, start.get(), end.get());
@@ -204,13 +200,13 @@ class HipDevice final : public Device {
 
   template <class Entry, class... Arguments>
   void call(std::string_view action, Entry entry, Arguments... arguments) const {
-    const Selected selected(ordinal_);
+    const Selected selected(description.ordinal);
     hip_.check(entry(arguments...), action);
   }
 
   template <class Release>
   std::shared_ptr<void> own(void* handle, Release release) const {
-    return {handle, [ordinal = ordinal_, release](void* released) {
+    return {handle, [ordinal = description.ordinal, release](void* released) {
               const Selected selected(ordinal);
               release(released);
             }};
@@ -225,13 +221,7 @@ class HipDevice final : public Device {
     return own(handle, release);
   }
 
-  Event event_with(unsigned flags) const {
-    return create("create an event", hip_.hipEventDestroy, hip_.hipEventCreateWithFlags, flags);
-  }
-
   const HipRuntime& hip_ = hip_runtime();
-  int ordinal_;
-  Description description_;
   // The host waits for events through it. hipEventSynchronize reads the stream that an event was recorded on,
   // which its owner may have destroyed.
   OwnStream waiter_ = create_stream();
@@ -239,8 +229,8 @@ class HipDevice final : public Device {
 
 }  // namespace
 
-std::shared_ptr<Device> open_hip(int ordinal, const Description& description) {
-  return std::make_shared<HipDevice>(ordinal, description);
+std::shared_ptr<Device> open_hip(const Description& description) {
+  return std::make_shared<HipDevice>(description);
 }
 
 }  // namespace ingot::gpu

@@ -6,7 +6,7 @@
 #include <cstdlib>
 
 #include "base/format.h"
-#include "gpu/hip_device.h"
+#include "gpu/gpus.h"
 
 namespace ingot::gpu {
 namespace {
@@ -57,12 +57,6 @@ void HipRuntime::check(int status, std::string_view action) const {
        remedy);
 }
 
-HipProperties HipRuntime::properties(int ordinal) const {
-  HipProperties found{};
-  check(hipGetDevicePropertiesR0600(&found, ordinal), "query the GPU");
-  return found;
-}
-
 const HipRuntime& hip_runtime() {
   static const HipRuntime kRuntime = open_hip_runtime();
   return kRuntime;
@@ -81,10 +75,12 @@ std::vector<Description> list_hip_gpus() {
   hip.check(status == 0 && count == 0 ? HipRuntime::kNoDevice : status, "find an AMD GPU");
   std::vector<Description> gpus;
   for (int ordinal = 0; ordinal < count; ++ordinal) {
-    const HipProperties gpu = hip.properties(ordinal);
+    HipProperties gpu{};
+    hip.check(hip.hipGetDevicePropertiesR0600(&gpu, ordinal), "query the GPU");
     const std::string architecture = gpu.architecture.data();
     gpus.push_back({formatted("hip:{}", ordinal), gpu.name.data(),
-                    architecture.substr(0, architecture.find(':')), static_cast<int64_t>(gpu.bytes)});
+                    architecture.substr(0, architecture.find(':')), static_cast<int64_t>(gpu.bytes),
+                    gpu.compute_units, ordinal});
   }
   return gpus;
 }

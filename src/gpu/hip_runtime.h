@@ -87,7 +87,6 @@ struct HipRuntime {
 
   // Throws "cannot <action>: <HIP's words>", with a remedy where there is one.
   void check(int status, std::string_view action) const;
-  HipProperties properties(int ordinal) const;
 };
 
 const HipRuntime& hip_runtime();

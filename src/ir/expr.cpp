@@ -30,9 +30,7 @@ std::string print(const Instruction& instruction, const std::vector<std::string>
   if (instruction.fn == Fn::Operand) return operands.at(instruction.operand);
   if (instruction.fn == Fn::Scalar)
     return std::visit([](const auto& x) { return formatted("{}", x); }, instruction.scalar);
-  std::vector<std::string> arguments;
-  arguments.reserve(instruction.arguments.size());
-  for (const int argument : instruction.arguments) arguments.push_back(earlier.at(argument));
+  const auto arguments = transformed(instruction.arguments, [&](int place) { return earlier.at(place); });
   return formatted("{}({})",
                    instruction.fn == Fn::Cast ? to_string(instruction.dtype) : to_string(instruction.fn),
                    join(arguments, ", "));

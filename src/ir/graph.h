@@ -4,6 +4,7 @@
 #include <memory>
 #include <optional>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "base/condition.h"
@@ -53,6 +54,7 @@ struct Node {
   bool is_leaf() const { return is<op::Input>() || is<op::Weight>() || is<op::Iota>(); }
   // The expression of a pointwise node, and of any other its epilogue's.
   const Expr& expr() const { return is<op::Pointwise>() ? as<op::Pointwise>()->expr : epilogue.expr; }
+  Expr& expr() { return const_cast<Expr&>(std::as_const(*this).expr()); }
   std::vector<Value> operands() const;  // the inputs, then the epilogue's
 };
 

@@ -28,18 +28,15 @@ std::string name_of(const Op& op) { return traits_of(op).name; }
 bool takes_epilogue(const Op& op) { return traits_of(op).takes_epilogue; }
 
 std::string to_string(Reduction kind) {
-  constexpr std::array kNames{"sum", "mean", "product", "min", "max", "argmin", "argmax"};
-  return kNames.at(static_cast<size_t>(kind));
+  return std::array{"sum", "mean", "product", "min", "max", "argmin", "argmax"}.at(static_cast<size_t>(kind));
 }
 
 std::string to_string(Merge kind) {
-  constexpr std::array kNames{"assign", "sum", "product", "min", "max"};
-  return kNames.at(static_cast<size_t>(kind));
+  return std::array{"assign", "sum", "product", "min", "max"}.at(static_cast<size_t>(kind));
 }
 
 std::string to_string(op::Normalize::Kind kind) {
-  constexpr std::array kNames{"standard", "rms", "softmax", "log_softmax"};
-  return kNames.at(static_cast<size_t>(kind));
+  return std::array{"standard", "rms", "softmax", "log_softmax"}.at(static_cast<size_t>(kind));
 }
 
 std::string to_string(op::Attention::Zeroed zeroed) {

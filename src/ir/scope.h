@@ -11,8 +11,6 @@ class Scope {
  public:
   Scope(Graph& graph, const std::string& layer);
   ~Scope();
-  Scope(const Scope&) = delete;
-  Scope& operator=(const Scope&) = delete;
 
   static Graph& graph();
 

@@ -1,116 +1,106 @@
 // Enumerations are stored by name, so a stored graph outlives changes to their order.
 #include <cmath>
-#include <nlohmann/json.hpp>
 #include <unordered_map>
 
-#include "base/format.h"
+#include "base/json.h"
 #include "ir/attributes.h"
 #include "ir/graph.h"
 
 namespace ingot::ir {
 namespace {
 
-using Json = nlohmann::json;
 constexpr int kVersion = 1;
 
+void fields(auto& field, Graph& object) {
+  INGOT_FIELDS(symbols, guards, weights, inputs, checks, counted, outputs);
+}
+void fields(auto& field, Weight& object) { INGOT_FIELDS(names, dtype, shape, swappable); }
+void fields(auto& field, Node& object) { INGOT_FIELDS(inputs, dtype, shape, layers); }
+void fields(auto& field, Epilogue& object) { INGOT_FIELDS(expr, operands); }
+
+void fields(auto& field, Output& output) {
+  field("name", output.name);
+  field("node", output.value);
+}
+
+void fields(auto& field, Counted& counted) {
+  fields(field, counted.symbol);
+  field("bound", counted.bound);
+  field("node", counted.count);
+}
+
+// All but a scalar, whose key depends on its type.
+void fields(auto& field, Instruction& object) {
+  INGOT_FIELDS(fn, dtype);
+  if (object.fn == Fn::Operand) field("operand", object.operand);
+  if (arity(object.fn) != 0) field("arguments", object.arguments);
+  if (object.fn == Fn::Custom) field("code", object.code);
+}
+
 template <class T>
-Json write(const T& value) {
-  if constexpr (std::is_enum_v<T> || std::is_same_v<T, Size>) {
-    return to_string(value);
-  } else {
-    return value;
-  }
-}
-
-// JSON has no infinities and no NaN.
-Json write(double value) { return std::isfinite(value) ? Json(value) : Json(formatted("{}", value)); }
-
-Json write(const Shape& shape) {
-  Json sizes = Json::array();
-  for (const Size& size : shape) sizes.push_back(write(size));
-  return sizes;
-}
-
-Json write(const Expr& expr) {
-  Json instructions = Json::array();
-  for (const Instruction& instruction : expr.instructions) {
-    Json& json =
-        instructions.emplace_back(Json{{"fn", write(instruction.fn)}, {"dtype", write(instruction.dtype)}});
-    if (instruction.fn == Fn::Operand) {
-      json["operand"] = instruction.operand;
-    } else if (instruction.fn != Fn::Scalar) {
-      json["arguments"] = instruction.arguments;
-      if (instruction.fn == Fn::Custom) json["code"] = instruction.code;
-    } else if (const auto* size = std::get_if<Size>(&instruction.scalar)) {
-      json["size"] = write(*size);
-    } else {
-      json["float"] = write(std::get<double>(instruction.scalar));
-    }
-  }
-  return instructions;
-}
+concept HasFields = requires(int field, T& object) {
+  fields(field, object);
+};
 
 class Writer {
  public:
   Json graph(const Graph& graph) {
-    Json json{{"version", kVersion}};
-    for (const char* list : {"symbols", "counted", "guards", "weights", "nodes", "outputs"})
-      json[list] = Json::array();
-    for (const Symbol& symbol : graph.symbols) {
-      json["symbols"].push_back({{"name", symbol.name}, {"min", symbol.min}, {"max", symbol.max}});
-    }
-    for (const Guard& guard : graph.guards) {
-      json["guards"].push_back({{"margin", write(guard.condition.margin)}, {"text", guard.text}});
-    }
-    for (const Weight& weight : graph.weights) {
-      json["weights"].push_back({{"names", weight.names},
-                                 {"dtype", write(weight.dtype)},
-                                 {"shape", weight.shape},
-                                 {"swappable", weight.swappable}});
-    }
+    Json json{{"version", kVersion}, {"nodes", Json::array()}};
     for (const auto& nodes : {graph.inputs, topological_order(graph)}) {
       for (const Value& value : nodes) {
-        if (ids_.emplace(value.get(), ids_.size()).second) json["nodes"].push_back(node(*value));
+        if (ids_.emplace(value, ids_.size()).second) json["nodes"].push_back(node(*value));
       }
     }
-    json["inputs"] = ids(graph.inputs);
-    json["checks"] = ids(graph.checks);
-    for (const auto& [symbol, bound, count] : graph.counted) {
-      json["counted"].push_back({{"name", symbol.name},
-                                 {"min", symbol.min},
-                                 {"max", symbol.max},
-                                 {"bound", write(bound)},
-                                 {"node", ids_.at(count.get())}});
-    }
-    for (const Output& output : graph.outputs) {
-      json["outputs"].push_back({{"name", output.name}, {"node", ids_.at(output.value.get())}});
-    }
+    json.update(write(graph));
     return json;
   }
 
  private:
-  Json ids(const std::vector<Value>& values) const {
-    Json json = Json::array();
-    for (const Value& value : values) json.push_back(ids_.at(value.get()));
+  template <class T>
+  Json write(const T& value) const {
+    if constexpr (HasFields<T>) {
+      Json json;
+      const auto field = [&](const char* key, const auto& member) { json[key] = write(member); };
+      fields(field, const_cast<T&>(value));  // the lists take mutable structs, for the reader's sake
+      return json;
+    } else if constexpr (std::is_enum_v<T> || std::is_same_v<T, Size>) {
+      return to_string(value);
+    } else {
+      return value;
+    }
+  }
+
+  template <class T>
+  Json write(const std::vector<T>& values) const {
+    return transformed(values, [&](const T& value) { return write(value); });
+  }
+
+  // JSON has no infinities and no NaN.
+  static Json write(double value) {
+    return std::isfinite(value) ? Json(value) : Json(formatted("{}", value));
+  }
+  Json write(const Value& value) const { return ids_.at(value); }
+  Json write(const Expr& expr) const { return write(expr.instructions); }
+
+  Json write(const Instruction& instruction) const {
+    Json json = write<Instruction>(instruction);
+    if (const auto* size = std::get_if<Size>(&instruction.scalar); instruction.fn == Fn::Scalar)
+      json[size != nullptr ? "size" : "float"] =
+          size != nullptr ? write(*size) : write(std::get<double>(instruction.scalar));
     return json;
   }
 
   Json node(const Node& node) const {
-    Json json{{"op", name_of(node.op)},
-              {"inputs", ids(node.inputs)},
-              {"dtype", write(node.dtype)},
-              {"shape", write(node.shape)},
-              {"layers", node.layers}};
+    Json json = write(node);
+    json["op"] = name_of(node.op);
     const auto add = [&](const char* name, const auto& value) { json[name] = write(value); };
     std::visit([&](const auto& op) { for_each_attribute(op, add); }, node.op);
-    if (!node.overflow.empty()) json["overflow"] = node.overflow;
-    if (!node.epilogue.expr.empty()) {
-      json["epilogue"] = {{"expr", write(node.epilogue.expr)}, {"operands", ids(node.epilogue.operands)}};
-    }
+    if (!node.overflow.empty()) add("overflow", node.overflow);
+    if (!node.epilogue.expr.empty()) add("epilogue", node.epilogue);
     return json;
   }
 
-  std::unordered_map<const Node*, size_t> ids_;
+  std::unordered_map<Value, size_t> ids_;
 };
 
 [[noreturn]] void unknown(const Json& name) {
@@ -119,8 +109,10 @@ class Writer {
 }
 
 template <class Enum>
-Enum named(const Json& name, Enum last) {
-  for (int i = 0; i <= static_cast<int>(last); ++i) {
+Enum named(const Json& name) {
+  constexpr std::tuple kLastValues{Fn::Select, Reduction::ArgMax, Merge::Max, op::Normalize::Kind::LogSoftmax,
+                                   op::Attention::Zeroed::All};
+  for (int i = 0; i <= static_cast<int>(std::get<Enum>(kLastValues)); ++i) {
     if (name == to_string(static_cast<Enum>(i))) return static_cast<Enum>(i);
   }
   unknown(name);
@@ -143,26 +135,11 @@ class Reader {
       fail(ErrorKind::File, "the stored graph has version {}, and this Ingot reads version {}; upgrade it",
            json.at("version").dump(), kVersion);
     }
-    for (const Json& x : json.at("symbols"))
-      graph_.symbols.push_back({x.at("name"), x.at("min"), x.at("max")});
-    symbols_ = graph_.symbols;
-    for (const Json& x : json.at("counted")) symbols_.push_back({x.at("name"), x.at("min"), x.at("max")});
-    for (const Json& x : json.at("guards"))
-      graph_.guards.push_back({{get<Size>(x.at("margin"))}, x.at("text")});
-    for (const Json& x : json.at("weights")) {
-      graph_.weights.push_back({x.at("names"), get<DType>(x.at("dtype")), x.at("shape"), x.at("swappable")});
-    }
+    for (const char* list : {"symbols", "counted"}) read(json.at(list), symbols_);
     for (const Json& x : json.at("nodes")) nodes_.push_back(node(x));
-    graph_.inputs = get<std::vector<Value>>(json.at("inputs"));
-    graph_.checks = get<std::vector<Value>>(json.at("checks"));
-    for (const Json& x : json.at("counted")) {
-      const Symbol& symbol = symbols_[graph_.symbols.size() + graph_.counted.size()];
-      graph_.counted.push_back({symbol, get<Size>(x.at("bound")), get<Value>(x.at("node"))});
-    }
-    for (const Json& x : json.at("outputs"))
-      graph_.outputs.push_back({x.at("name"), get<Value>(x.at("node"))});
-    verify(graph_);
-    return std::move(graph_);
+    auto graph = get<Graph>(json);
+    verify(graph);
+    return graph;
   }
 
  private:
@@ -175,7 +152,14 @@ class Reader {
 
   template <class T>
   void read(const Json& json, T& value) const {
-    json.get_to(value);
+    if constexpr (HasFields<T>) {
+      const auto field = [&](const char* key, auto& member) { read(json.at(key), member); };
+      fields(field, value);
+    } else if constexpr (std::is_enum_v<T>) {
+      value = named<T>(json);
+    } else {
+      json.get_to(value);
+    }
   }
 
   template <class T>
@@ -187,53 +171,30 @@ class Reader {
   void read(const Json& json, Value& value) const { value = nodes_.at(json.get<size_t>()); }
   void read(const Json& json, Expr& expr) const { read(json, expr.instructions); }
   static void read(const Json& json, DType& dtype) { dtype = parse_dtype(json.get<std::string>()); }
-  static void read(const Json& json, Reduction& kind) { kind = named(json, Reduction::ArgMax); }
-  static void read(const Json& json, Merge& kind) { kind = named(json, Merge::Max); }
-  static void read(const Json& json, op::Normalize::Kind& kind) {
-    kind = named(json, op::Normalize::Kind::LogSoftmax);
-  }
-  static void read(const Json& json, op::Attention::Zeroed& zeroed) {
-    zeroed = named(json, op::Attention::Zeroed::All);
-  }
   static void read(const Json& json, double& value) {
     value = json.is_string() ? std::stod(json.get<std::string>()) : json.get<double>();
   }
 
   void read(const Json& json, Instruction& instruction) const {
-    instruction.fn = named(json.at("fn"), Fn::Select);
-    read(json.at("dtype"), instruction.dtype);
-    if (instruction.fn == Fn::Operand) {
-      read(json.at("operand"), instruction.operand);
-    } else if (instruction.fn != Fn::Scalar) {
-      read(json.at("arguments"), instruction.arguments);
-      if (instruction.fn == Fn::Custom) read(json.at("code"), instruction.code);
-    } else {
-      instruction.scalar =
-          json.contains("size") ? Scalar(get<Size>(json.at("size"))) : get<double>(json.at("float"));
-    }
+    read<Instruction>(json, instruction);
+    if (instruction.fn != Fn::Scalar) return;
+    instruction.scalar =
+        json.contains("size") ? Scalar(get<Size>(json.at("size"))) : get<double>(json.at("float"));
   }
 
   Value node(const Json& json) const {
     Node node{.op = named_op(json.at("op"))};
-    const auto field = [&](const char* name, auto& value) { read(json.at(name), value); };
-    field("inputs", node.inputs);
-    field("dtype", node.dtype);
-    field("shape", node.shape);
-    field("layers", node.layers);
+    read(json, node);
     // An attribute that is newer than the file keeps its default.
     const auto optional = [&](const char* name, auto& value) {
-      if (json.contains(name)) field(name, value);
+      if (json.contains(name)) read(json.at(name), value);
     };
     std::visit([&](auto& op) { for_each_attribute(op, optional); }, node.op);
     optional("overflow", node.overflow);
-    if (const auto epilogue = json.find("epilogue"); epilogue != json.end()) {
-      read(epilogue->at("expr"), node.epilogue.expr);
-      read(epilogue->at("operands"), node.epilogue.operands);
-    }
+    optional("epilogue", node.epilogue);
     return make_node(std::move(node));
   }
 
-  Graph graph_;
   std::vector<Symbol> symbols_;  // the counted ones too
   std::vector<Value> nodes_;
 };

@@ -87,9 +87,7 @@ struct TermAlgebra {
       operands.push_back(data.operand);
       return instructions[key] = expr.operand(static_cast<int>(operands.size()) - 1, data.dtype);
     }
-    std::vector<int> arguments;
-    arguments.reserve(data.arguments.size());
-    for (const Term& argument : data.arguments) arguments.push_back(emit(argument));
+    auto arguments = transformed(data.arguments, [&](const Term& argument) { return emit(argument); });
     return instructions[key] = expr.apply(data.fn, data.dtype, std::move(arguments));
   }
 

@@ -4,7 +4,7 @@
 #include <limits>
 #include <unordered_map>
 
-#include "base/size_parts.h"
+#include "base/size_table.h"
 #include "ir/attributes.h"
 #include "ir/term.h"
 #include "passes/passes.h"
@@ -122,7 +122,7 @@ class Bounder {
   }
 
   Value pointwise(Node node) const {
-    for (Instruction& instruction : std::get<op::Pointwise>(node.op).expr.instructions) {
+    for (Instruction& instruction : node.expr().instructions) {
       const auto* size = std::get_if<Size>(&instruction.scalar);
       if (size == nullptr || !is_counted(*size)) continue;
       node.inputs.push_back(broadcast(build(actual(*size), computed_as(instruction.dtype)), node.shape));

@@ -3,7 +3,6 @@
 
 #include "base/format.h"
 #include "passes/layer_patterns.h"
-#include "passes/passes.h"
 #include "passes/rewrite.h"
 #include "passes/wide_values.h"
 
@@ -58,8 +57,7 @@ void check_overflow(Graph& graph, const std::set<std::string>& narrowed) {
     if (!can_overflow(*node) || !is_in_layers(*node, narrowed)) return node;
     Node checked = *node;
     checked.overflow = message_for(old, users, families);
-    auto* pointwise = std::get_if<op::Pointwise>(&checked.op);
-    drop_rounding(pointwise != nullptr ? pointwise->expr : checked.epilogue.expr);
+    drop_rounding(checked.expr());
     return make_node(std::move(checked));
   });
 }

@@ -4,9 +4,7 @@
 #include "base/format.h"
 #include "ir/rules.h"
 #include "passes/layer_patterns.h"
-#include "passes/passes.h"
 #include "passes/rewrite.h"
-#include "passes/views.h"
 #include "passes/wide_values.h"
 
 namespace ingot::passes {

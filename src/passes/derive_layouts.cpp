@@ -5,10 +5,8 @@
 #include <algorithm>
 
 #include "ir/rules.h"
-#include "passes/passes.h"
 #include "passes/rewrite.h"
 #include "passes/score.h"
-#include "passes/views.h"
 
 namespace ingot::passes {
 

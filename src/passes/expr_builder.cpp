@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 
+#include "passes/fold.h"
 #include "passes/views.h"
 
 namespace ingot::passes {
@@ -60,9 +61,8 @@ int ExprBuilder::append(const Expr& expr, const std::vector<int>& operands) {
 }
 
 int ExprBuilder::inline_node(const Node& pointwise, const std::function<Value(const Value&)>& map) {
-  std::vector<int> operands;
-  for (const Value& input : pointwise.inputs) operands.push_back(operand(map ? map(input) : input));
-  return append(pointwise.as<op::Pointwise>()->expr, operands);
+  const auto read = [&](const Value& input) { return operand(map ? map(input) : input); };
+  return append(pointwise.expr(), transformed(pointwise.inputs, read));
 }
 
 Value ExprBuilder::operand_at(int index) const {
@@ -72,10 +72,7 @@ Value ExprBuilder::operand_at(int index) const {
 
 bool ExprBuilder::is_scalar(int index, double value) const {
   const Instruction& instruction = expr_.instructions[index];
-  if (instruction.fn != Fn::Scalar) return false;
-  const auto* size = std::get_if<Size>(&instruction.scalar);
-  if (size == nullptr) return std::get<double>(instruction.scalar) == value;
-  return size->is_constant() && static_cast<double>(size->constant()) == value;
+  return instruction.fn == Fn::Scalar && scalar_of(instruction) == value;
 }
 
 int ExprBuilder::simplified_power(DType dtype, int base, int exponent) {

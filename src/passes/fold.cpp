@@ -9,12 +9,6 @@ using ir::Fn;
 
 namespace {
 
-Known scalar_of(const ir::Instruction& instruction) {
-  const auto* size = std::get_if<Size>(&instruction.scalar);
-  if (size == nullptr) return std::get<double>(instruction.scalar);
-  return size->is_constant() ? Known(static_cast<double>(size->constant())) : std::nullopt;
-}
-
 Known compute(const ir::Instruction& instruction, double a, double b) {
   const bool is_bool = instruction.dtype == DType::Bool;
   switch (instruction.fn) {
@@ -40,6 +34,12 @@ Known compute(const ir::Instruction& instruction, double a, double b) {
 }
 
 }  // namespace
+
+Known scalar_of(const ir::Instruction& instruction) {
+  const auto* size = std::get_if<Size>(&instruction.scalar);
+  if (size == nullptr) return std::get<double>(instruction.scalar);
+  return size->is_constant() ? Known(static_cast<double>(size->constant())) : std::nullopt;
+}
 
 Known fold(const ir::Instruction& instruction, const std::vector<Known>& arguments) {
   Known result;

@@ -9,6 +9,9 @@ namespace ingot::passes {
 
 using Known = std::optional<double>;
 
+// The value of an Fn::Scalar, unless it is a dynamic size.
+Known scalar_of(const ir::Instruction& instruction);
+
 // The instruction's value, if what is known of its arguments settles it exactly.
 Known fold(const ir::Instruction& instruction, const std::vector<Known>& arguments);
 

@@ -4,9 +4,7 @@
 // In fp16, w * scale may underflow or overflow. So there the scale stays in the epilogue and only the bias is
 // folded. A scale without a shift always stays: those are layer scales, which are often tiny.
 // It assumes a finite scale, and that nothing else reads the values in between.
-#include "passes/passes.h"
 #include "passes/rewrite.h"
-#include "passes/views.h"
 
 namespace ingot::passes {
 

@@ -5,9 +5,7 @@
 
 #include "ir/rules.h"
 #include "passes/norm_folding.h"
-#include "passes/passes.h"
 #include "passes/rewrite.h"
-#include "passes/views.h"
 
 namespace ingot::passes {
 

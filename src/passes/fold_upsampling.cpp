@@ -4,9 +4,7 @@
 //
 // It assumes that such sums fit the filter's type. An infinite pixel spoils the same results as before, but
 // under taps of both signs it gives an infinity where the written form gives NaN.
-#include "passes/passes.h"
 #include "passes/rewrite.h"
-#include "passes/views.h"
 
 namespace ingot::passes {
 

@@ -3,9 +3,7 @@
 // its user.
 // The half that is not selected is dropped, so a NaN in it does not spread.
 #include "passes/expr_builder.h"
-#include "passes/passes.h"
 #include "passes/rewrite.h"
-#include "passes/views.h"
 
 namespace ingot::passes {
 
@@ -40,9 +38,7 @@ Value selected(const Node& node) {
   const auto twice = [&](const Value& x) { return doubled(x, axis); };
   ExprBuilder builder;
   Node like = node;
-  Shape along(node.rank(), 1);
-  along[axis] = node.shape[axis];
-  const int place = builder.operand(broadcast(reshape(iota(along[axis]), along), node.shape));
+  const int place = builder.operand(broadcast(along(iota(node.shape[axis]), axis, node.rank()), node.shape));
   std::vector<int> arguments{
       builder.apply(Fn::Less, DType::Bool, {place, builder.scalar(node.inputs[0]->shape[axis], DType::I64)})};
   for (const Value& part : node.inputs) {

@@ -3,7 +3,6 @@
 #include <algorithm>
 
 #include "passes/expr_builder.h"
-#include "passes/passes.h"
 #include "passes/rewrite.h"
 
 namespace ingot::passes {

@@ -4,7 +4,6 @@
 #include <algorithm>
 
 #include "passes/expr_builder.h"
-#include "passes/passes.h"
 #include "passes/rewrite.h"
 
 namespace ingot::passes {
@@ -53,7 +52,7 @@ void fuse_pointwise(Graph& graph) {
       if (joins) add_layers(like.layers, input->layers);
     }
     add_layers(like.layers, node->layers);
-    auto [expr, inputs] = builder.finish(builder.append(node->as<op::Pointwise>()->expr, operands));
+    auto [expr, inputs] = builder.finish(builder.append(node->expr(), operands));
     like.op = op::Pointwise{std::move(expr)};
     like.inputs = std::move(inputs);
     return make_node(std::move(like));

@@ -3,9 +3,7 @@
 // The same elements are read, so it is exact.
 #include <algorithm>
 
-#include "passes/passes.h"
 #include "passes/rewrite.h"
-#include "passes/views.h"
 
 namespace ingot::passes {
 
@@ -37,11 +35,8 @@ void gather_within_rows(Graph& graph) {
     std::vector<Value> indices(data->rank());
     const std::vector<int>& sources = data->as<op::Permute>()->order;
     for (int axis = 0; axis < count; ++axis) indices[sources[axis]] = node->inputs[1 + axis];
-    for (int i = 0; i < others; ++i) {
-      Shape shape(node->rank(), 1);
-      shape[i] = data->shape[count + i];
-      indices[sources[count + i]] = reshaped(iota(shape[i]), shape);
-    }
+    for (int i = 0; i < others; ++i)
+      indices[sources[count + i]] = along(iota(data->shape[count + i]), i, node->rank());
     const Value rows = gather(data->inputs[0], indices, node->as<op::Gather>()->wrap_negative);
     std::vector<int> order = all_axes(node);
     std::rotate(order.begin(), order.begin() + others, order.end());

@@ -3,17 +3,13 @@
 // Each operand takes the same views, so it is exact.
 #include <unordered_set>
 
-#include "passes/passes.h"
 #include "passes/rewrite.h"
-#include "passes/views.h"
 
 namespace ingot::passes {
 
 using namespace ir;
 
 namespace {
-
-bool only_reorders(const Value& x) { return x->is<op::Reshape>() || x->is<op::Permute>(); }
 
 // Whether reshapes and permutations are all that lies between `x` and its one user, a pointwise node, or a
 // concatenation, which may become one.

@@ -30,8 +30,7 @@ Effect after_low(const Instruction& instruction, const std::vector<Effect>& argu
 
 Effect effect_of(const Instruction& instruction, const std::vector<Effect>& arguments) {
   if (instruction.fn == Fn::Select && arguments[0].value) return arguments[*arguments[0].value != 0 ? 1 : 2];
-  std::vector<Known> exact;
-  for (const Effect& argument : arguments) exact.push_back(argument.exact());
+  const auto exact = transformed(arguments, [](const Effect& argument) { return argument.exact(); });
   if (const Known value = fold(instruction, exact)) return {value};
   if (instruction.fn == Fn::Mul && contains(exact, 0)) return {0};
   return arguments.empty() || instruction.fn == Fn::Select ? Effect{} : after_low(instruction, arguments);

@@ -2,7 +2,6 @@
 // It assumes that every node, a custom one too, depends on nothing but its operands.
 #include <cmath>
 
-#include "passes/passes.h"
 #include "passes/rewrite.h"
 
 namespace ingot::passes {
@@ -30,11 +29,9 @@ size_t fingerprint(const Node& node) {
   if (const auto* input = node.as<op::Input>()) add(input->name);
   if (const auto* weight = node.as<op::Weight>()) add(weight->name);
   if (const auto* cut = node.as<op::Slice>()) add(cut->start.max());
-  if (const auto* pointwise = node.as<op::Pointwise>()) {
-    for (const Instruction& instruction : pointwise->expr.instructions) {
-      const auto* size = std::get_if<Size>(&instruction.scalar);
-      size != nullptr ? add(size->max()) : add(std::get<double>(instruction.scalar));
-    }
+  for (const Instruction& instruction : node.expr().instructions) {
+    const auto* size = std::get_if<Size>(&instruction.scalar);
+    size != nullptr ? add(size->max()) : add(std::get<double>(instruction.scalar));
   }
   return hash;
 }

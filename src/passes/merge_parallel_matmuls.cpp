@@ -4,9 +4,8 @@
 #include <algorithm>
 
 #include "ir/rules.h"
-#include "passes/passes.h"
+#include "passes/norm_folding.h"
 #include "passes/rewrite.h"
-#include "passes/views.h"
 
 namespace ingot::passes {
 
@@ -20,10 +19,7 @@ struct Linear {
 
 // A layer with more pointwise work after its bias stays alone: merged, it would lose that epilogue.
 std::optional<Linear> mergeable(const Value& node, const Users& users) {
-  if (!node || !node->is<op::MatMul>() || node->rank() != 2 || node->is_constant ||
-      !node->inputs[1]->is_constant) {
-    return std::nullopt;
-  }
+  if (!node || !is_linear(*node)) return std::nullopt;
   Linear linear{node, channel_constant(users.only(node), Fn::Add, node), node};
   if (linear.bias) linear.result = users.only(node);
   const std::vector<Value>& next = users.of(linear.result);

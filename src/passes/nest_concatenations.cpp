@@ -3,7 +3,6 @@
 // The axis and the order of those parts must match, so it is exact.
 #include <algorithm>
 
-#include "passes/passes.h"
 #include "passes/rewrite.h"
 
 namespace ingot::passes {

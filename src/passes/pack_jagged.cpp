@@ -5,9 +5,7 @@
 
 #include "ir/rules.h"
 #include "passes/packer.h"
-#include "passes/passes.h"
 #include "passes/rewrite.h"
-#include "passes/views.h"
 
 namespace ingot::passes {
 
@@ -18,7 +16,6 @@ namespace {
 bool depends_on(const Size& size, const Symbol& symbol) { return contains(size.symbols(), symbol); }
 
 Tokens tokens_of(const Jagged& jagged) {
-  const auto integer = [](const Size& value) { return full({}, value, DType::I64); };
   const Value offsets = check_offsets(jagged.offsets, jagged.tokens, jagged.length.max),
               row = iota(jagged.tokens);
   // Rows outside all sequences must not fault, and may hold anything.

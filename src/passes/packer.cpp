@@ -1,7 +1,6 @@
 #include "passes/packer.h"
 
 #include "passes/rewrite.h"
-#include "passes/views.h"
 
 namespace ingot::passes {
 
@@ -31,9 +30,7 @@ Value Packer::whole(const Value& x) {
 }
 
 Value Packer::over_whole_inputs(const Value& x) {
-  std::vector<Value> inputs = x->inputs;
-  for (Value& input : inputs) input = whole(input);
-  return with_operands(x, std::move(inputs));
+  return with_operands(x, transformed(x->inputs, [&](const Value& input) { return whole(input); }));
 }
 
 Value Packer::pack(const Value& x, TokenAxes axes) {
@@ -58,8 +55,7 @@ Value Packer::gather_tokens(const Value& x, TokenAxes axes) const {
   const Value data = permuted(x, order);
   std::vector<Value> indices{tokens_.sequence, tokens_.place};
   if (axes.batch == axes.length) {
-    indices = {
-        apply(Fn::Add, {apply(Fn::Mul, {indices[0], full({}, padded_.length, DType::I64)}), indices[1]})};
+    indices = {apply(Fn::Add, {apply(Fn::Mul, {indices[0], integer(padded_.length)}), indices[1]})};
   } else if (axes.batch < 0) {
     indices = {tokens_.place};
   } else if (x->shape[axes.length] == 1) {
@@ -79,13 +75,6 @@ Value Packer::pack_attention(const Value& attention, const Size& longest) {
   node.shape[0] = 1;
   node.shape[2] = tokens_.count;
   return make_node(std::move(node));
-}
-
-InputAxes Packer::partial_inputs(const Node& node) const {
-  InputAxes axes;
-  for (const Value& input : node.inputs)
-    axes.push_back(partial_.contains(input) ? std::optional(partial_.at(input)) : std::nullopt);
-  return axes;
 }
 
 }  // namespace ingot::passes

@@ -36,12 +36,9 @@ class Packer {
   ir::Value gather_tokens(const ir::Value& x, TokenAxes axes) const;
   // `attention` is of the old graph, and has no operand but q, k and v.
   ir::Value pack_attention(const ir::Value& attention, const Size& longest);
-  // Where the node's inputs that are right only at real tokens have those.
-  InputAxes partial_inputs(const ir::Node& node) const;
 
   const PaddedBatch padded_;
   const Tokens tokens_;
-  std::unordered_map<ir::Value, TokenAxes> partial_;  // the values that are right only at real tokens
 
  private:
   ir::Value pack(const ir::Value& x, TokenAxes axes);

@@ -6,17 +6,13 @@
 #include <set>
 #include <unordered_set>
 
-#include "passes/passes.h"
 #include "passes/rewrite.h"
-#include "passes/views.h"
 
 namespace ingot::passes {
 
 using namespace ir;
 
 namespace {
-
-Value scalar_integer(const Size& value) { return full({}, value, DType::I64); }
 
 Value all_true(const Value& condition, const Graph& graph) {
   // Past a count, memory holds anything, so only a primitive that takes offsets may sum along its axis.
@@ -35,7 +31,7 @@ Value all_true(const Value& condition, const Graph& graph) {
   const Value flat = reshaped(condition, {product(condition->shape)});
   if (flat->shape[0] == 1) return reshaped(flat, {});
   const Value failures = reduce(Reduction::Sum, cast(apply(Fn::Not, {flat}), DType::I64), {0});
-  return reshaped(apply(Fn::Equal, {failures, scalar_integer(0)}), {});
+  return reshaped(apply(Fn::Equal, {failures, integer(0)}), {});
 }
 
 Value indices_are_valid(const Node& gather, const Graph& graph) {
@@ -43,9 +39,9 @@ Value indices_are_valid(const Node& gather, const Graph& graph) {
   for (size_t axis = 0; axis + 1 < gather.inputs.size(); ++axis) {
     const Value index = cast(gather.inputs[1 + axis], DType::I64);
     const Size& size = gather.inputs[0]->shape[axis];
-    const Value least = scalar_integer(gather.as<op::Gather>()->wrap_negative ? -size : 0);
-    const Value within = apply(
-        Fn::And, {apply(Fn::LessEqual, {least, index}), apply(Fn::Less, {index, scalar_integer(size)})});
+    const Value least = integer(gather.as<op::Gather>()->wrap_negative ? -size : 0);
+    const Value within =
+        apply(Fn::And, {apply(Fn::LessEqual, {least, index}), apply(Fn::Less, {index, integer(size)})});
     valid = valid ? apply(Fn::And, {valid, within}) : within;
   }
   return all_true(valid, graph);
@@ -74,7 +70,7 @@ Value soundness_of(const Value& node, const std::unordered_set<Value>& data, con
 
 // Under the views, where it can join the kernel that computes `x`.
 Value nan_unless(const Value& sound, const Value& x) {
-  if (x->is<op::Reshape>() || x->is<op::Permute>()) return apply_view(*x, nan_unless(sound, x->inputs[0]));
+  if (only_reorders(x)) return apply_view(*x, nan_unless(sound, x->inputs[0]));
   return apply(Fn::Select, {sound, x, full({}, double{NAN}, x->dtype)});
 }
 

@@ -9,9 +9,7 @@
 #include "passes/expr_builder.h"
 #include "passes/fold.h"
 #include "passes/formula.h"
-#include "passes/passes.h"
 #include "passes/rewrite.h"
-#include "passes/views.h"
 
 namespace ingot::passes {
 
@@ -155,7 +153,7 @@ class Recognizer {
       std::vector<int> operands;
       for (const Value& x : path[i]->inputs)
         operands.push_back(x == path[i - 1] ? score : read_operand(builder, current_.at(x), arranged));
-      score = builder.append(path[i]->as<op::Pointwise>()->expr, operands);
+      score = builder.append(path[i]->expr(), operands);
     }
     add_layers(layers, path[0]->layers);
     const LayerScope scope(layers);

@@ -4,7 +4,6 @@
 #include <numbers>
 
 #include "passes/formula.h"
-#include "passes/passes.h"
 #include "passes/rewrite.h"
 
 namespace ingot::passes {

@@ -7,7 +7,6 @@
 // would overflow a half no longer do.
 #include "ir/rules.h"
 #include "passes/formula.h"
-#include "passes/passes.h"
 #include "passes/rewrite.h"
 
 namespace ingot::passes {

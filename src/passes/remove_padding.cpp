@@ -11,17 +11,13 @@
 #include "ir/rules.h"
 #include "passes/mask_effects.h"
 #include "passes/packer.h"
-#include "passes/passes.h"
 #include "passes/rewrite.h"
-#include "passes/views.h"
 
 namespace ingot::passes {
 
 using namespace ir;
 
 namespace {
-
-Value integer(const Size& value) { return full({}, value, DType::I64); }
 
 // Self-attention is told from cross-attention by the inputs that its queries and keys come from.
 std::set<Value> self_attentions(const std::vector<Value>& order) {
@@ -150,6 +146,13 @@ class PaddingRemover final : public Packer {
     return permuted(reshaped(flags, arranged), inverse(order));
   }
 
+  // Where the node's inputs that are right only at real tokens have those.
+  InputAxes partial_inputs(const Node& node) const {
+    return transformed(node.inputs, [&](const Value& x) {
+      return partial_.contains(x) ? std::optional(partial_.at(x)) : std::nullopt;
+    });
+  }
+
   std::optional<TokenAxes> follow_attention(const Value& node) {
     const InputAxes inputs = partial_inputs(*node);
     const TokenAxes rows = PaddedBatch::axes_in(node->shape, 0, 2);
@@ -249,6 +252,7 @@ class PaddingRemover final : public Packer {
   Numbering numbering_;
   std::set<Value> attentions_;
   MaskEffects effects_;
+  std::unordered_map<Value, TokenAxes> partial_;  // the values that are right only at real tokens
   std::unordered_map<Value, TokenAxes> masked_;
   Shape places_;  // of the tokens that slices pick
 };

@@ -2,8 +2,6 @@
 
 #include <algorithm>
 
-#include "passes/views.h"
-
 namespace ingot::passes {
 
 using namespace ir;

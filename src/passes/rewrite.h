@@ -1,9 +1,11 @@
+// What a pass is written with.
 #pragma once
 
 #include <functional>
 #include <unordered_map>
 
-#include "ir/build.h"
+#include "passes/passes.h"
+#include "passes/views.h"
 
 namespace ingot::passes {
 

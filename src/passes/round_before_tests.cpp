@@ -6,7 +6,6 @@
 #include "ir/rules.h"
 #include "passes/fold.h"
 #include "passes/layer_patterns.h"
-#include "passes/passes.h"
 #include "passes/rewrite.h"
 
 namespace ingot::passes {
@@ -82,11 +81,9 @@ void round_before_tests(Graph& graph, const std::set<std::string>& narrowed) {
   rewrite(graph, [&](const Value& /*old*/, const Value& node) {
     if (is_in_layers(*node, narrowed)) return node;  // the model itself does not round there
     Node rounded = *node;
-    if (auto* pointwise = std::get_if<op::Pointwise>(&rounded.op))
-      pointwise->expr = with_rounded_tests(pointwise->expr, true);
+    rounded.expr() = with_rounded_tests(node->expr(), node->is<op::Pointwise>());
     if (auto* attention = std::get_if<op::Attention>(&rounded.op))
       attention->score = with_rounded_tests(attention->score, true);
-    rounded.epilogue.expr = with_rounded_tests(node->epilogue.expr, false);
     const bool is_same = rounded.op == node->op && rounded.epilogue.expr == node->epilogue.expr;
     return is_same ? node : make_node(std::move(rounded));
   });

@@ -55,11 +55,6 @@ Score::Score(const Value& attention, const Reader& read)
   std::ranges::reverse(stages);
 }
 
-bool Score::depends_on_score(int instruction) const {
-  const std::vector<Value> operands = builder.finish(instruction).operands;
-  return contains(operands, raw_);
-}
-
 // Keys show where the mask's instruction is `shows`.
 void Score::add_mask(Stage mask, bool shows) {
   const std::optional<Choice> choice = choice_of(builder, mask.instruction);
@@ -81,7 +76,7 @@ void Score::add_mask(Stage mask, bool shows) {
 // Turns the outermost instruction of the core into stages, if it is one that passes the score on.
 bool Score::peel() {
   const Instruction instruction = builder.instruction(core_);
-  const auto follows = [&](int argument) { return depends_on_score(argument); };
+  const auto follows = [&](int argument) { return contains(builder.finish(argument).operands, raw_); };
   if (std::ranges::count_if(instruction.arguments, follows) != 1) return false;
   const int inner = *std::ranges::find_if(instruction.arguments, follows);
   if (computed_as(builder.instruction(inner).dtype) != raw_->dtype) return false;

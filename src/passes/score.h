@@ -46,7 +46,6 @@ class Score {
  private:
   bool peel();
   void add_mask(Stage mask, bool shows);
-  bool depends_on_score(int instruction) const;
 
   ir::Value node_, raw_;
   int core_;  // what the first stage starts from

@@ -5,9 +5,7 @@
 
 #include "passes/expr_builder.h"
 #include "passes/formula.h"
-#include "passes/passes.h"
 #include "passes/rewrite.h"
-#include "passes/views.h"
 
 namespace ingot::passes {
 

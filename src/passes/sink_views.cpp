@@ -4,9 +4,7 @@
 // Only the order of a sum can change. An argmax over several axes stays, since it counts in their order.
 #include <algorithm>
 
-#include "passes/passes.h"
 #include "passes/rewrite.h"
-#include "passes/views.h"
 
 namespace ingot::passes {
 
@@ -25,7 +23,7 @@ constexpr size_t kMostViews = 8;
 
 Chain chain_of(const Value& x) {
   Chain chain{{}, x};
-  for (; chain.root->is<op::Reshape>() || chain.root->is<op::Permute>(); chain.root = chain.root->inputs[0]) {
+  for (; only_reorders(chain.root); chain.root = chain.root->inputs[0]) {
     if (chain.views.size() == kMostViews) return {{}, x};
     chain.views.push_back(chain.root);
   }

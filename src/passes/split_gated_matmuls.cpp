@@ -3,9 +3,8 @@
 // Each column keeps its own sum and bias, so it assumes nothing of the values.
 #include <algorithm>
 
-#include "passes/passes.h"
+#include "passes/norm_folding.h"
 #include "passes/rewrite.h"
-#include "passes/views.h"
 
 namespace ingot::passes {
 
@@ -29,14 +28,11 @@ Value linear_under(Value whole, const Users& users) {
     return nullptr;
   const Size columns = whole->shape.back();
   if (whole->is<op::Reshape>() && users.only(whole->inputs[0])) whole = whole->inputs[0];
-  const auto is_linear = [&](const Value& x) {
-    return x->is<op::MatMul>() && x->rank() == 2 && x->shape[1] == columns && !x->is_constant &&
-           x->inputs[1]->is_constant;
-  };
+  const auto fits = [&](const Value& x) { return is_linear(*x) && x->shape[1] == columns; };
   const auto is_biased = [&](const Value& x) {
-    return is_linear(x) && users.only(x) && channel_constant(whole, Fn::Add, x);
+    return fits(x) && users.only(x) && channel_constant(whole, Fn::Add, x);
   };
-  return is_linear(whole) || std::ranges::any_of(whole->inputs, is_biased) ? whole : nullptr;
+  return fits(whole) || std::ranges::any_of(whole->inputs, is_biased) ? whole : nullptr;
 }
 
 // Those columns of a matmul, of its bias, or of their sum.

@@ -13,6 +13,10 @@ ir::Value apply_view(const ir::Node& view, const ir::Value& x);
 ir::Value permuted(const ir::Value& x, const std::vector<int>& order);
 ir::Value reshaped(const ir::Value& x, const Shape& shape);
 
+inline bool only_reorders(const ir::Value& x) { return x->is<ir::op::Reshape>() || x->is<ir::op::Permute>(); }
+
+inline ir::Value integer(const Size& value) { return ir::full({}, value, DType::I64); }
+
 const ir::Value& without_broadcast(const ir::Value& x);
 // The scalar that fills `x`, if one does.
 const ir::Instruction* filling_of(const ir::Value& x);

@@ -33,6 +33,10 @@ bool any_instruction(const Node& node, const auto& predicate) {
   return node.is<op::Pointwise>() && node.expr().any_of(predicate);
 }
 
+bool applies(const Node& node, std::initializer_list<Fn> any) {
+  return any_instruction(node, [&](const Instruction& instruction) { return contains(any, instruction.fn); });
+}
+
 // Such as a mask's -10000, or the 1e-9 that keeps a divisor from zero.
 bool has_extreme_constant(const Node& node) {
   // Well under fp16's limit, as older models mask with -10000 and then add more.
@@ -61,7 +65,7 @@ bool spreads_range(const Node& node) {
   return is_softmax(node) || any_instruction(node, [&](const Instruction& instruction) {
            if (instruction.fn == Fn::Mul) return instruction.arguments[0] == instruction.arguments[1];
            if (instruction.fn == Fn::Div)
-             return node.as<op::Pointwise>()->expr.instructions[instruction.arguments[1]].fn != Fn::Scalar;
+             return node.expr().instructions[instruction.arguments[1]].fn != Fn::Scalar;
            constexpr std::array kSteep{Fn::Pow,   Fn::Exp, Fn::Expm1, Fn::Log,  Fn::Log1p,
                                        Fn::Rsqrt, Fn::Tan, Fn::Sinh,  Fn::Cosh, Fn::Lgamma};
            return contains(kSteep, instruction.fn);
@@ -84,9 +88,7 @@ bool needs_exact_input(const Node& node, size_t input) {
   // These tell masked elements from others, and may see nothing but masked ones.
   if (const auto* reduce = node.as<op::Reduce>()) return reduce->kind >= Reduction::Min;
   if (node.is<op::Sort>() || node.is<op::Suppress>() || node.is<op::RoiAlign>()) return input == 0;
-  return is_softmax(node) || any_instruction(node, [](const Instruction& instruction) {
-           return jumps(instruction) || instruction.fn == Fn::Sin || instruction.fn == Fn::Cos;
-         });
+  return is_softmax(node) || any_instruction(node, jumps) || applies(node, {Fn::Sin, Fn::Cos});
 }
 
 // Rotary embeddings multiply positions by frequencies in a matmul of depth 1.
@@ -162,21 +164,14 @@ class WidthAnalysis {
   void find_magnified() {
     for (auto at = order_.rbegin(); at != order_.rend(); ++at) {
       const Node& node = **at;
-      const auto takes_log = [](const Instruction& instruction) {
-        return instruction.fn == Fn::Log || instruction.fn == Fn::Log1p;
-      };
-      const auto takes_exp = [](const Instruction& instruction) {
-        return instruction.fn == Fn::Exp;
-      };  // as in softplus
-      if (any_instruction(node, takes_log) ||
-          (magnified_.contains(*at) && !any_instruction(node, takes_exp))) {
+      // An exponential undoes it, as in softplus.
+      if (applies(node, {Fn::Log, Fn::Log1p}) || (magnified_.contains(*at) && !applies(node, {Fn::Exp}))) {
         for (const Value& input : passed_inputs(node)) magnified_.insert(input);
-      } else if (const auto* pointwise = node.as<op::Pointwise>()) {
-        for (const Instruction& instruction : pointwise->expr.instructions) {
-          const Instruction* divisor =
-              instruction.fn == Fn::Div ? &pointwise->expr.instructions[instruction.arguments[1]] : nullptr;
-          if (divisor != nullptr && divisor->fn == Fn::Operand)
-            magnified_.insert(node.inputs[divisor->operand]);
+      } else if (node.is<op::Pointwise>()) {
+        for (const Instruction& instruction : node.expr().instructions) {
+          if (instruction.fn != Fn::Div) continue;
+          const Instruction& divisor = node.expr().instructions[instruction.arguments[1]];
+          if (divisor.fn == Fn::Operand) magnified_.insert(node.inputs[divisor.operand]);
         }
       }
     }
@@ -189,8 +184,7 @@ class WidthAnalysis {
       if (resets_scale(*node)) normalized.insert(origin_of(node->inputs[0]));
     }
     for (const Value& node : order_) {
-      if (!any_instruction(*node, [](const Instruction& instruction) { return instruction.fn == Fn::Add; }))
-        continue;
+      if (!applies(*node, {Fn::Add})) continue;
       for (const Value& input : node->inputs) {
         if (normalized.contains(origin_of(input))) streams.insert(origin_of(input));
       }
@@ -232,8 +226,7 @@ class WidthAnalysis {
   void spread_backwards() {
     for (auto at = order_.rbegin(); at != order_.rend(); ++at) {
       const Value& node = *at;
-      const bool is_product = any_instruction(
-          *origin_of(node), [](const Instruction& instruction) { return instruction.fn == Fn::Mul; });
+      const bool is_product = applies(*origin_of(node), {Fn::Mul});
       const auto reads_wide = [&](const Value& user) {
         if (!user || !is_float(user->dtype)) return true;
         if (sums(*user)) return is_product || !multiplied_.contains(user);

@@ -11,7 +11,6 @@
 #include <numeric>
 
 #include "ir/rules.h"
-#include "passes/passes.h"
 #include "passes/rewrite.h"
 
 namespace ingot::passes {

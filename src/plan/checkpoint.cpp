@@ -6,7 +6,7 @@
 #include <filesystem>
 
 #include "base/format.h"
-#include "plan/json.h"
+#include "base/json.h"
 #include "plan/safetensors.h"
 
 namespace ingot::plan {

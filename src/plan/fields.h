@@ -1,7 +1,8 @@
-// The JSON form of a plan. One list of fields for each struct serves both reading and writing.
+// The JSON form of a plan.
 // These keys and spellings are the file format: they can be added to, and never changed.
 #pragma once
 
+#include "base/json.h"
 #include "plan/plan.h"
 
 namespace ingot::plan {
@@ -21,123 +22,51 @@ struct Optional {
   T& member;
 };
 
-void fields(auto& field, Symbol& symbol) {
-  field("name", symbol.name);
-  field("min", symbol.min);
-  field("max", symbol.max);
-}
+void fields(auto& field, Buffer& object) { INGOT_FIELDS(storage, offset, bytes); }
 
-void fields(auto& field, Guard& guard) {
-  field("margin", guard.condition.margin);
-  field("text", guard.text);
-}
+void fields(auto& field, Port& object) { INGOT_FIELDS(name, dtype, shape, order, buffer); }
 
-void fields(auto& field, Buffer& buffer) {
-  field("storage", buffer.storage);
-  field("offset", buffer.offset);
-  field("bytes", buffer.bytes);
-}
+void fields(auto& field, Weight& object) { INGOT_FIELDS(names, dtype, shape, swappable, buffer); }
 
-void fields(auto& field, Port& port) {
-  field("name", port.name);
-  field("dtype", port.dtype);
-  field("shape", port.shape);
-  field("order", port.order);
-  field("buffer", port.buffer);
-}
+void fields(auto& field, Pointer& object) { INGOT_FIELDS(buffer, offset); }
 
-void fields(auto& field, Weight& weight) {
-  field("names", weight.names);
-  field("dtype", weight.dtype);
-  field("shape", weight.shape);
-  field("swappable", weight.swappable);
-  field("buffer", weight.buffer);
-}
-
-void fields(auto& field, Pointer& pointer) {
-  field("buffer", pointer.buffer);
-  field("offset", pointer.offset);
-}
-
-void fields(auto& field, Integer& integer) {
-  field("value", integer.value);
-  field("bytes", integer.bytes);
-}
+void fields(auto& field, Integer& object) { INGOT_FIELDS(value, bytes); }
 
 void fields(auto& /*field*/, ErrorWord& /*word*/) {}
 
-void fields(auto& field, TensorMap& map) {
-  field("base", map.base);
-  field("dtype", map.dtype);
-  field("sizes", map.sizes);
-  field("strides", map.strides);
-  field("box", map.box);
-  field("swizzle", map.swizzle);
-  field("lower", map.lower);
-  field("upper", map.upper);
-  field("traversal", map.traversal);
+void fields(auto& field, TensorMap& object) {
+  INGOT_FIELDS(base, dtype, sizes, strides, box, swizzle, lower, upper, traversal);
 }
 
-void fields(auto& field, Setting& setting) {
-  field("name", setting.name);
-  field("value", setting.value);
+void fields(auto& field, Setting& object) { INGOT_FIELDS(name, value); }
+
+void fields(auto& field, Kernel& object) {
+  INGOT_FIELDS(name, spilled_bytes, threads, shared_bytes, cluster);
+  field("source", Blob{object.source});
+  field("binary", Blob{object.binary});
+  field("ptx", Blob{object.ptx});
+  field("config", Optional<std::vector<Setting>>{object.config});
 }
 
-void fields(auto& field, Kernel& kernel) {
-  field("name", kernel.name);
-  field("source", Blob{kernel.source});
-  field("binary", Blob{kernel.binary});
-  field("ptx", Blob{kernel.ptx});
-  field("spilled_bytes", kernel.spilled_bytes);
-  field("threads", kernel.threads);
-  field("shared_bytes", kernel.shared_bytes);
-  field("cluster", kernel.cluster);
-  field("config", Optional<std::vector<Setting>>{kernel.config});
+void fields(auto& field, Edge& object) { INGOT_FIELDS(launch, dependent); }
+
+void fields(auto& field, Launch& object) {
+  INGOT_FIELDS(kernel, arguments, after, reads, writes, layers, summary);
+  field("when", object.when.margin);
+  field("grid_x", object.grid[0]);
+  field("grid_y", object.grid[1]);
+  field("grid_z", object.grid[2]);
+  field("operations", Optional<Size>{object.operations});
+  field("traffic", Optional<Size>{object.traffic});
+  field("arithmetic", Optional<std::string>{object.arithmetic});
 }
 
-void fields(auto& field, Edge& edge) {
-  field("launch", edge.launch);
-  field("dependent", edge.dependent);
-}
-
-void fields(auto& field, Launch& launch) {
-  field("kernel", launch.kernel);
-  field("when", launch.when.margin);
-  field("grid_x", launch.grid[0]);
-  field("grid_y", launch.grid[1]);
-  field("grid_z", launch.grid[2]);
-  field("arguments", launch.arguments);
-  field("after", launch.after);
-  field("reads", launch.reads);
-  field("writes", launch.writes);
-  field("layers", launch.layers);
-  field("summary", launch.summary);
-  field("operations", Optional<Size>{launch.operations});
-  field("traffic", Optional<Size>{launch.traffic});
-  field("arithmetic", Optional<std::string>{launch.arithmetic});
-}
-
-void fields(auto& field, Plan& plan) {
-  field("target", plan.target);
-  field("symbols", plan.symbols);  // before any size, which is parsed over them
-  field("guards", plan.guards);
-  field("inputs", plan.inputs);
-  field("outputs", plan.outputs);
-  field("weights", plan.weights);
-  field("graph", Blob{plan.graph});
-  field("graph_text", Blob{plan.graph_text});
-  field("metadata", plan.metadata);
-  field("buffers", plan.buffers);
-  field("arena_bytes", plan.arena_bytes);
-  field("persistent_bytes", plan.persistent_bytes);
-  field("scratch_bytes", plan.scratch_bytes);
-  field("peak_live_bytes", plan.peak_live_bytes);
-  field("kernels", plan.kernels);
-  field("headers", plan.headers);
-  field("strided_copy", plan.strided_copy);
-  field("prepare", plan.prepare);
-  field("run", plan.run);
-  field("faults", plan.faults);
+void fields(auto& field, Plan& object) {
+  field("symbols", object.symbols);  // before any size, which is parsed over them
+  INGOT_FIELDS(target, guards, inputs, outputs, weights, metadata, buffers, arena_bytes, persistent_bytes,
+               scratch_bytes, peak_live_bytes, kernels, headers, strided_copy, prepare, run, faults);
+  field("graph", Blob{object.graph});
+  field("graph_text", Blob{object.graph_text});
 }
 
 }  // namespace ingot::plan

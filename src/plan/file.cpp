@@ -5,12 +5,11 @@
 #include <unordered_map>
 
 #include "base/format.h"
+#include "base/json.h"
 #include "base/parallel.h"
 #include "plan/checksum.h"
 #include "plan/fields.h"
-#include "plan/json.h"
 #include "plan/safetensors.h"
-#include "plan/validate.h"
 
 namespace ingot::plan {
 namespace {
@@ -23,8 +22,6 @@ constexpr std::string_view kBlobPrefix = "ingot/";
 
 template <class T>
 concept Plain = std::is_arithmetic_v<T> || std::is_same_v<T, std::string>;
-
-std::string dump(const Json& json) { return json.dump(-1, ' ', false, Json::error_handler_t::replace); }
 
 // `path` leads to the value from the root, and names its byte tensor if it has one.
 class Writer {

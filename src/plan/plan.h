@@ -155,4 +155,11 @@ struct Plan {
   std::vector<std::string> faults;
 };
 
+// Checks every index and every buffer's place, so that the runtime can rely on them.
+void validate(const Plan& plan);
+
+// By buffer: whether a caller's tensor can stand in for it. It must be one port's alone, and an input's must
+// stay as the caller left it.
+std::vector<bool> lendable_buffers(const Plan& plan);
+
 }  // namespace ingot::plan

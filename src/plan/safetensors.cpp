@@ -4,8 +4,8 @@
 #include <cstring>
 
 #include "base/format.h"
+#include "base/json.h"
 #include "base/types.h"
-#include "plan/json.h"
 
 namespace ingot::plan {
 namespace {
@@ -94,7 +94,7 @@ void write_safetensors(const std::string& path, const Safetensors& contents) {
       parts.push_back(bytes_of(tensor));
     }
   }
-  std::string text = header.dump(-1, ' ', false, Json::error_handler_t::replace);
+  std::string text = dump(header);
   text.resize((sizeof(uint64_t) + text.size() + 63) / 64 * 64 - sizeof(uint64_t), ' ');
   const uint64_t header_bytes = text.size();
   if (header_bytes > kMaxHeaderBytes) {

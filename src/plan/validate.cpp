@@ -1,5 +1,3 @@
-#include "plan/validate.h"
-
 #include <algorithm>
 #include <numeric>
 #include <set>
@@ -7,6 +5,7 @@
 #include "base/format.h"
 #include "base/overloaded.h"
 #include "base/types.h"
+#include "plan/plan.h"
 
 namespace ingot::plan {
 namespace {
@@ -53,20 +52,11 @@ void validate_port(const Plan& plan, const Port& port) {
           "is outside the arena");
 }
 
-// By buffer: whether it belongs to one input alone, and no launch writes it.
-std::vector<bool> read_only_inputs(const Plan& plan) {
-  std::vector<bool> found(plan.buffers.size()), seen(plan.buffers.size());
-  for (const Port& port : plan.inputs) found[port.buffer] = !seen[port.buffer], seen[port.buffer] = true;
-  for (const Port& port : plan.outputs) found[port.buffer] = false;
-  for (const Launch& launch : plan.run) {
-    for (const int buffer : launch.writes) found[buffer] = false;
-  }
-  return found;
-}
-
 // A buffer in the caller's memory has an address only through its input.
 void validate_callers_buffers(const Plan& plan) {
-  const std::vector<bool> is_read_only_input = read_only_inputs(plan);
+  const std::vector<bool> lendable = lendable_buffers(plan);
+  std::vector<bool> is_read_only_input(plan.buffers.size());
+  for (const Port& port : plan.inputs) is_read_only_input[port.buffer] = lendable[port.buffer];
   for (size_t i = 0; i < plan.buffers.size(); ++i) {
     require(plan.buffers[i].storage != Storage::Caller || is_read_only_input[i], formatted("buffer {}", i),
             "is the caller's, but not an input that is only read");
@@ -145,6 +135,20 @@ void validate(const Plan& plan) {
   validate_launches(plan, plan.prepare, Storage::Arena);
   validate_launches(plan, plan.run, Storage::Scratch);
   if (plan.target != "cpu") validate_callers_buffers(plan);
+}
+
+std::vector<bool> lendable_buffers(const Plan& plan) {
+  std::vector<bool> lendable(plan.buffers.size()), seen(plan.buffers.size()), written(plan.buffers.size());
+  for (const Launch& launch : plan.run) {
+    for (const int buffer : launch.writes) written[buffer] = true;
+  }
+  for (const auto* ports : {&plan.inputs, &plan.outputs}) {
+    for (const Port& port : *ports) {
+      lendable[port.buffer] = !seen[port.buffer] && (ports == &plan.outputs || !written[port.buffer]);
+      seen[port.buffer] = true;
+    }
+  }
+  return lendable;
 }
 
 }  // namespace ingot::plan

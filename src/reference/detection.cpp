@@ -1,7 +1,6 @@
 // Non-maximum suppression and RoIAlign.
 #include <cmath>
 
-#include "reference/blocks.h"
 #include "reference/primitives.h"
 
 namespace ingot::reference {

@@ -4,7 +4,6 @@
 #include <numeric>
 
 #include "base/format.h"
-#include "reference/blocks.h"
 #include "reference/expression.h"
 #include "reference/primitives.h"
 
@@ -42,7 +41,7 @@ Tensor evaluate(const ir::op::Pointwise& op, const Call& call) { return evaluate
 // The graph's rules let through what they cannot disprove, so reshapes, slices and padding are checked here.
 Tensor evaluate(const ir::op::Reshape& /*op*/, const Call& call) {
   const Tensor& x = call.inputs[0];
-  if (x.elements() != Tensor{.shape = call.shape}.elements()) {
+  if (x.elements() != count_elements(call.shape)) {
     call.refuse(formatted("cannot reshape {} to {}", x.shape, call.shape));
   }
   return x.reshaped(call.shape);

@@ -10,6 +10,7 @@
 #include "base/overloaded.h"
 #include "ir/rules.h"
 #include "reference/primitives.h"
+#include "runtime/signature.h"
 
 namespace ingot::reference {
 namespace {
@@ -20,14 +21,8 @@ std::vector<Tensor> look_up(const std::vector<ir::Value>& nodes, const Values& v
   return transformed(nodes, [&](const ir::Value& node) { return values.at(node.get()); });
 }
 
-Sizes evaluate_shape(const ir::Node& node, const SymbolValues& symbols) {
-  Sizes shape;
-  for (const Size& size : node.shape) shape.push_back(size.evaluate(symbols));
-  return shape;
-}
-
 Tensor evaluate_node(const ir::Node& node, const Values& values, const SymbolValues& symbols) {
-  Call call{node, look_up(node.inputs, values), evaluate_shape(node, symbols), symbols};
+  Call call{node, look_up(node.inputs, values), runtime::evaluate(node.shape, symbols), symbols};
   if (std::ranges::any_of(call.shape, [](int64_t size) { return size < 0; })) {
     call.refuse(formatted("the inputs are too small: its result {} would be {}", node.shape, call.shape));
   }
@@ -116,7 +111,7 @@ class GraphEvaluator final : public runtime::Evaluator {
     Values values = constants();
     for (size_t i = 0; i < inputs.size(); ++i) {
       const ir::Node& input = *graph_.inputs[i];
-      if (inputs[i].dtype != input.dtype || inputs[i].shape != evaluate_shape(input, symbols)) {
+      if (inputs[i].dtype != input.dtype || inputs[i].shape != runtime::evaluate(input.shape, symbols)) {
         fail(ErrorKind::Input, "input '{}' is {}{}, but must be {}{}", input.as<ir::op::Input>()->name,
              inputs[i].dtype, inputs[i].shape, input.dtype, input.shape);
       }
@@ -136,7 +131,7 @@ class GraphEvaluator final : public runtime::Evaluator {
     const std::string& name = node.as<ir::op::Weight>()->name;
     const auto found = weights_.find(name);
     if (found == weights_.end() || !found->second.data || found->second.dtype != node.dtype ||
-        found->second.shape != evaluate_shape(node, {})) {
+        found->second.shape != runtime::evaluate(node.shape, {})) {
       fail(ErrorKind::Weight, "weight '{}' is not set to a {}{}; pass it to set_weights", name, node.dtype,
            node.shape);
     }

@@ -115,9 +115,9 @@ struct InstructionRunner {
       case Fn::Round:
       case Fn::Trunc: return unary([](T x) { return x; });
       case Fn::Not: return unary([&](T x) { return instruction.dtype == DType::Bool ? T{x == 0} : ~x; });
-      case Fn::And: return binary([](T a, T b) { return a & b; });
-      case Fn::Or: return binary([](T a, T b) { return a | b; });
-      case Fn::Xor: return binary([](T a, T b) { return a ^ b; });
+      case Fn::And: return binary(std::bit_and<T>());
+      case Fn::Or: return binary(std::bit_or<T>());
+      case Fn::Xor: return binary(std::bit_xor<T>());
       default: fail(ErrorKind::Internal, "{} has no meaning for integers", instruction.fn);
     }
   }
@@ -138,10 +138,10 @@ struct InstructionRunner {
       case Fn::Fmod: return binary([](T a, T b) { return scalar::fmod(a, b); });
       case Fn::FloorDiv: return binary([](T a, T b) { return scalar::floor_div(a, b); });
       case Fn::Remainder: return binary([](T a, T b) { return scalar::remainder(a, b); });
-      case Fn::Equal: return binary<int64_t>([](T a, T b) { return a == b; });
-      case Fn::NotEqual: return binary<int64_t>([](T a, T b) { return a != b; });
-      case Fn::Less: return binary<int64_t>([](T a, T b) { return a < b; });
-      case Fn::LessEqual: return binary<int64_t>([](T a, T b) { return a <= b; });
+      case Fn::Equal: return binary<int64_t>(std::equal_to<T>());
+      case Fn::NotEqual: return binary<int64_t>(std::not_equal_to<T>());
+      case Fn::Less: return binary<int64_t>(std::less<T>());
+      case Fn::LessEqual: return binary<int64_t>(std::less_equal<T>());
       default: return run_own_lane();
     }
   }

@@ -2,7 +2,6 @@
 
 #include <cstdint>
 
-#include "reference/blocks.h"
 #include "reference/tensor.h"
 
 namespace ingot::reference {

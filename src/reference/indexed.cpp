@@ -1,5 +1,4 @@
 // The primitives that combine the elements that indices pick.
-#include "reference/blocks.h"
 #include "reference/primitives.h"
 #include "reference/scalar.h"
 

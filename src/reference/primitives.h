@@ -49,7 +49,7 @@ Tensor evaluate(const ir::op::Reduce& op, const Call& call);
 Tensor evaluate(const ir::op::Scan& op, const Call& call);
 Tensor evaluate(const ir::op::Normalize& op, const Call& call);
 
-// products.cpp
+// gemm.cpp
 Tensor evaluate(const ir::op::MatMul& op, const Call& call);
 
 // attention.cpp

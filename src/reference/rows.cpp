@@ -1,6 +1,5 @@
 // The primitives that work on rows: the elements along some axes. Sums of floats are kept in double.
 #include "base/format.h"
-#include "reference/blocks.h"
 #include "reference/primitives.h"
 #include "reference/softmax.h"
 

@@ -75,19 +75,12 @@ T abs(T x) {
   return std::fabs(x);
 }
 
-template <std::floating_point T>
-T fmod(T a, T b) {
-  return std::fmod(a, b);
-}
+using std::fmod;
+using std::pow;
 
 template <std::floating_point T>
 T div(T a, T b) {
   return a / b;
-}
-
-template <std::floating_point T>
-T pow(T base, T exponent) {
-  return std::pow(base, exponent);
 }
 
 // Whether a quotient that was rounded towards zero, and left this rest, was rounded up.

@@ -2,7 +2,6 @@
 #include <algorithm>
 
 #include "base/format.h"
-#include "reference/blocks.h"
 #include "reference/primitives.h"
 #include "reference/scalar.h"
 

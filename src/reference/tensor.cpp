@@ -1,7 +1,6 @@
 #include "reference/tensor.h"
 
 #include "ir/rules.h"
-#include "reference/blocks.h"
 #include "reference/half.h"
 
 namespace ingot::reference {
@@ -76,8 +75,6 @@ Tensor Tensor::allocate(DType dtype, const Sizes& shape) { return of(HostTensor:
 Tensor Tensor::of(const HostTensor& host) {
   return {host.dtype, host.shape, dense_strides(host.shape), 0, host.data};
 }
-
-int64_t Tensor::elements() const { return count_elements(shape); }
 
 bool Tensor::is_dense() const { return merge_axes(*this).strides == Sizes{1}; }
 

@@ -1,11 +1,13 @@
 // Strided tensors, and the one way that the evaluator reads and writes their elements.
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <optional>
 #include <vector>
 
-#include "ingot/tensor.h"
+#include "base/parallel.h"
+#include "base/types.h"
 
 namespace ingot::reference {
 
@@ -22,7 +24,7 @@ struct Tensor {
   static Tensor of(const HostTensor& host);
 
   int rank() const { return static_cast<int>(shape.size()); }
-  int64_t elements() const;
+  int64_t elements() const { return count_elements(shape); }
   bool is_dense() const;
   template <class T>
   T* data() const {
@@ -73,6 +75,20 @@ inline std::vector<int64_t> integers_of(const Tensor& x) {
   std::vector<int64_t> values(x.elements());
   Elements(x).read(0, std::ssize(values), values.data());
   return values;
+}
+
+// So many elements are worth a task of their own.
+constexpr int64_t kTaskElements = 1 << 15;
+
+inline int64_t blocks_in(int64_t total, int64_t block) { return (total + block - 1) / block; }
+
+// Calls body(first, count) in parallel over `total` items of `item_elements` each. The blocks do not depend
+// on the number of cores, so neither do results.
+template <class Body>
+void for_each_block(int64_t total, int64_t item_elements, const Body& body) {
+  const int64_t block = blocks_in(kTaskElements, std::max<int64_t>(item_elements, 1));
+  parallel_for(blocks_in(total, block),
+               [&](int64_t i) { body(i * block, std::min(block, total - i * block)); });
 }
 
 }  // namespace ingot::reference

@@ -64,7 +64,7 @@ std::vector<TensorView> views_of(const Engine& engine, const ingot_tensor* tenso
     views[i] = {tensor.data, static_cast<DType>(tensor.dtype)};
     if (tensor.rank > 0) views[i].shape.assign(required(tensor.shape, "shape"), tensor.shape + tensor.rank);
     if (tensor.strides != nullptr) views[i].strides.assign(tensor.strides, tensor.strides + tensor.rank);
-    if (tensor.memory != INGOT_HOST) views[i].device = device ? device->ordinal() : 0;
+    if (tensor.memory != INGOT_HOST) views[i].device = device ? device->description.ordinal : 0;
   }
   return views;
 }

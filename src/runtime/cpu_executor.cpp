@@ -1,7 +1,8 @@
 #include <mutex>
 
 #include "base/format.h"
-#include "gpu/library.h"
+#include "base/lists.h"
+#include "base/paths.h"
 #include "runtime/evaluator.h"
 #include "runtime/executor.h"
 #include "runtime/layout.h"
@@ -41,7 +42,7 @@ class CpuExecutor final : public Executor {
 
  private:
   std::shared_ptr<Evaluator> make_evaluator() const {
-    void* make = gpu::load_companion("libingot_cpu.so", "ingot_make_evaluator");
+    void* make = load_companion("libingot_cpu.so", "ingot_make_evaluator");
     return std::shared_ptr<Evaluator>(reinterpret_cast<decltype(&ingot_make_evaluator)>(make)(plan_.graph));
   }
 
@@ -51,9 +52,8 @@ class CpuExecutor final : public Executor {
   }
 
   void run(const Call& call) {
-    std::vector<HostTensor> inputs;
-    for (const TensorView& input : call.inputs) inputs.push_back(borrow_or_copy(input));
-    const std::vector<HostTensor> results = current()->run(inputs, call.symbols);
+    const std::vector<HostTensor> results =
+        current()->run(transformed(call.inputs, borrow_or_copy), call.symbols);
     for (size_t i = 0; i < call.outputs.size(); ++i) {
       const TensorView& output = call.outputs[i];
       if (i >= results.size() || results[i].shape != output.shape || results[i].dtype != output.dtype) {

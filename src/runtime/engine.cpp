@@ -7,8 +7,6 @@
 #include "base/format.h"
 #include "base/lists.h"
 #include "plan/checkpoint.h"
-#include "plan/validate.h"
-#include "runtime/downloader.h"
 #include "runtime/layout.h"
 #include "runtime/weights.h"
 
@@ -154,7 +152,7 @@ std::vector<std::vector<int64_t>> Engine::output_shapes(std::span<const TensorVi
 void Engine::check_devices(std::string_view role, const std::vector<plan::Port>& ports,
                            std::span<const TensorView> tensors) const {
   if (!context_) fail(ErrorKind::Device, "cannot run: {}", placement_.refusal);
-  const int own = placement_.device ? placement_.device->ordinal() : TensorView::kHost;
+  const int own = placement_.device ? placement_.device->description.ordinal : TensorView::kHost;
   for (size_t i = 0; i < tensors.size(); ++i) {
     const TensorView& tensor = tensors[i];
     if (tensor.device != TensorView::kHost && tensor.device != own) {
@@ -202,11 +200,9 @@ std::vector<Timing> Engine::profile(std::span<const TensorView> inputs, gpu::Str
 }
 
 bool Engine::can_read_in_place(const TensorView& weight) const {
-  return placement_.device && weight.device == placement_.device->ordinal() && weight.data != nullptr &&
-         count_elements(weight.shape) != 0 && is_dense(weight);
+  return placement_.device && weight.device == placement_.device->description.ordinal &&
+         weight.data != nullptr && count_elements(weight.shape) != 0 && is_dense(weight);
 }
-
-void Engine::set_weights(const Weights& update) { set_weights(update, {}, nullptr); }
 
 void Engine::set_weights(const Weights& update, const std::map<std::string, TensorView>& on_device,
                          gpu::Stream stream) {

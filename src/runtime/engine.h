@@ -39,12 +39,10 @@ class Engine {
   std::vector<Timing> profile(std::span<const TensorView> inputs, gpu::Stream stream);
 
   // For every context. It keeps the tensors, which must not change afterwards. If it fails, the model is as
-  // it was.
-  void set_weights(const Weights& update);
-  // With further tensors, for which `can_read_in_place` holds. It reads those after the work that is on
+  // it was. It reads the tensors `on_device`, for which `can_read_in_place` holds, after the work that is on
   // `stream`, and has finished with them when it returns.
-  void set_weights(const Weights& update, const std::map<std::string, TensorView>& on_device,
-                   gpu::Stream stream);
+  void set_weights(const Weights& update, const std::map<std::string, TensorView>& on_device = {},
+                   gpu::Stream stream = nullptr);
   bool can_read_in_place(const TensorView& weight) const;
   void set_weights_from_files(const std::vector<std::string>& paths);  // as in plan::read_checkpoints
   void save(const std::string& path, bool with_weights) const;

@@ -2,9 +2,38 @@
 
 #include <future>
 
-#include "runtime/launch_graph.h"
+#include "runtime/loaded_plan.h"
 
 namespace ingot::runtime {
+
+// The launches of one shape as a graph. A graph bakes in addresses, so each call updates those of its
+// launches whose tensors have moved.
+class LaunchGraph {
+ public:
+  // `bindings` has every port in the arena.
+  LaunchGraph(const LoadedPlan& loaded, const SymbolValues& symbols, const gpu::Bindings& bindings);
+
+  // By buffer: whether a caller's tensor may stand in for it.
+  const std::vector<bool>& lendable() const { return lendable_; }
+  void launch(gpu::Binder& binder, const gpu::Bindings& bindings, gpu::Stream stream);
+
+ private:
+  struct Movable {
+    size_t position;  // in the graph
+    const plan::Launch* launch;
+    gpu::BoundLaunch bound;
+    std::vector<gpu::Reference> references;  // to lendable buffers
+    bool has_moved = false;                  // and the graph has not heard of it yet
+  };
+
+  const LoadedPlan& loaded_;
+  gpu::Executable graph_;
+  std::vector<Movable> movable_;
+  std::vector<bool> lendable_;
+};
+
+// Whether a run of so many launches is better off as a graph.
+bool gains_from_graph(const plan::Plan& plan, size_t launches);
 
 // The graphs of the shapes that keep coming. A graph saves the host a launch for each kernel, but takes
 // several runs' time to build. So a call never waits for one, and a shape that is rare never gets one.
@@ -14,8 +43,6 @@ class GraphCache {
 
   explicit GraphCache(const LoadedPlan& loaded) : loaded_(loaded) {}
   ~GraphCache() { clear(); }
-  GraphCache(const GraphCache&) = delete;
-  GraphCache& operator=(const GraphCache&) = delete;
 
   // Null if the call must launch its kernels one by one.
   LaunchGraph* find(const SymbolValues& symbols);

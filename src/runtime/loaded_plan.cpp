@@ -4,6 +4,7 @@
 #include <atomic>
 
 #include "base/format.h"
+#include "base/lists.h"
 #include "target/target.h"
 
 namespace ingot::runtime {
@@ -11,21 +12,6 @@ namespace {
 
 std::atomic_ref<uint32_t> word_in(const gpu::Memory& memory) {
   return std::atomic_ref(*static_cast<uint32_t*>(memory.host));
-}
-
-// A buffer must be its port's alone, and an input's must stay as the caller left it.
-std::vector<bool> lendable_buffers(const plan::Plan& plan) {
-  std::vector<bool> lendable(plan.buffers.size()), seen(plan.buffers.size()), written(plan.buffers.size());
-  for (const plan::Launch& launch : plan.run) {
-    for (const int buffer : launch.writes) written[buffer] = true;
-  }
-  for (const auto* ports : {&plan.inputs, &plan.outputs}) {
-    for (const plan::Port& port : *ports) {
-      lendable[port.buffer] = !seen[port.buffer] && (ports == &plan.outputs || !written[port.buffer]);
-      seen[port.buffer] = true;
-    }
-  }
-  return lendable;
 }
 
 // A launch may start early if all its edges allow it, and those that it would inherit from a skipped launch.
@@ -53,7 +39,6 @@ LoadedPlan::LoadedPlan(const plan::Plan& source, std::shared_ptr<gpu::Device> on
       lendable(lendable_buffers(plan)),
       has_parameters(has_callers_buffers(plan)),
       is_dependent_(dependent_launches(plan)) {
-  functions.reserve(plan.kernels.size());
   for (const plan::Kernel& kernel : plan.kernels) functions.push_back(device->load(kernel, plan.headers));
   for (const plan::Launch& launch : plan.run) {
     conditions_.push_back(sizes.add(launch.when.margin));
@@ -64,12 +49,9 @@ LoadedPlan::LoadedPlan(const plan::Plan& source, std::shared_ptr<gpu::Device> on
 
 std::vector<gpu::Address> LoadedPlan::place_buffers(gpu::Address arena, gpu::Address persistent) const {
   const std::array blocks{arena, persistent, gpu::Address{0}, gpu::Address{0}};
-  std::vector<gpu::Address> addresses;
-  addresses.reserve(plan.buffers.size());
-  for (const plan::Buffer& buffer : plan.buffers) {
-    addresses.push_back(blocks.at(static_cast<size_t>(buffer.storage)) + buffer.offset);
-  }
-  return addresses;
+  return transformed(plan.buffers, [&](const plan::Buffer& buffer) {
+    return blocks.at(static_cast<size_t>(buffer.storage)) + buffer.offset;
+  });
 }
 
 void LoadedPlan::list_extents(const plan::Launch& launch, const gpu::Bindings& bindings,

@@ -10,14 +10,7 @@ namespace ingot {
 namespace {
 
 std::vector<Port> public_ports(const std::vector<plan::Port>& ports) {
-  std::vector<Port> described;
-  described.reserve(ports.size());
-  for (const plan::Port& port : ports) described.push_back({port.name, port.dtype, port.shape});
-  return described;
-}
-
-std::vector<TensorView> views_of(const std::vector<HostTensor>& tensors) {
-  return transformed(tensors, [&](const HostTensor& tensor) { return view_of(tensor); });
+  return transformed(ports, [](const plan::Port& port) { return Port{port.name, port.dtype, port.shape}; });
 }
 
 }  // namespace
@@ -48,12 +41,12 @@ std::vector<std::vector<int64_t>> Model::output_shapes(const std::vector<TensorV
 }
 
 std::vector<HostTensor> Model::run(const std::vector<HostTensor>& inputs) {
-  const std::vector<TensorView> views = views_of(inputs);
+  const std::vector<TensorView> views = transformed(inputs, view_of);
   std::vector<HostTensor> outputs;
   for (std::vector<int64_t>& shape : output_shapes(views)) {
     outputs.push_back(HostTensor::allocate(engine_->plan().outputs[outputs.size()].dtype, std::move(shape)));
   }
-  run(views, views_of(outputs));
+  run(views, transformed(outputs, view_of));
   return outputs;
 }
 

@@ -7,18 +7,12 @@
 namespace ingot::runtime {
 namespace {
 
-bool fits(const std::string& target, const std::string& architecture) {
-  const std::vector<std::string> targets = targets_for(architecture);
-  return contains(targets, target);
-}
-
-std::string mismatch(const std::string& target, const std::string& device, const std::string& name,
-                     const std::string& architecture) {
-  const std::vector<std::string> targets = targets_for(architecture);
+std::string mismatch(const std::string& target, const gpu::Description& gpu) {
+  const std::vector<std::string> targets = targets_for(gpu.target);
   return formatted(
       "the model is for {} and needs {}, but {} is {} ({}); run it on such a GPU, or compile it for the "
       "target '{}'",
-      target, target_named(target).hardware, device, name, architecture,
+      target, target_named(target).hardware, gpu.device, gpu.name, gpu.target,
       targets.empty() ? "cpu" : targets[0]);
 }
 
@@ -31,9 +25,9 @@ Placement first_that_fits(const std::string& target) {
     if (gpus.empty()) return {.refusal = formatted("the model is for {}, but {}", target, error.what())};
   }
   for (const gpu::Description& gpu : gpus) {
-    if (fits(target, gpu.target)) return {gpu.device, gpu::open_device(gpu.device)};
+    if (contains(targets_for(gpu.target), target)) return {gpu.device, gpu::open_device(gpu.device)};
   }
-  return {.refusal = mismatch(target, gpus[0].device, gpus[0].name, gpus[0].target), .other_gpu = true};
+  return {.refusal = mismatch(target, gpus[0]), .other_gpu = true};
 }
 
 }  // namespace
@@ -58,8 +52,8 @@ Placement place(const std::string& target, const std::string& device) {
          is_for_amd ? "hip" : "cuda");
   }
   std::shared_ptr<gpu::Device> opened = gpu::open_device(name, target_named(target));
-  if (!fits(target, opened->target()))
-    throw Error(ErrorKind::Device, mismatch(target, name, opened->name(), opened->target()));
+  if (!contains(targets_for(opened->description.target), target))
+    throw Error(ErrorKind::Device, mismatch(target, opened->description));
   return {name, std::move(opened)};
 }
 

@@ -9,17 +9,9 @@
 namespace ingot::runtime {
 namespace {
 
-Size substitute(const Size& size, const Symbol& symbol, int64_t value) {
-  std::vector<Symbol> symbols = size.symbols();
-  std::replace(symbols.begin(), symbols.end(), symbol, Symbol{symbol.name, value, value});
-  return parse_size(to_string(size), symbols);
-}
-
 void check_count(std::string_view role, const std::vector<plan::Port>& ports, size_t given) {
   if (given == ports.size()) return;
-  std::vector<std::string> names;
-  names.reserve(ports.size());
-  for (const plan::Port& port : ports) names.push_back(port.name);
+  const auto names = transformed(ports, [](const plan::Port& port) { return port.name; });
   fail(ErrorKind::Input, "the model has {} {}{} ({}), but got {}", ports.size(), role,
        ports.size() == 1 ? "" : "s", join(names, ", "), given);
 }

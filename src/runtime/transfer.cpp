@@ -54,8 +54,8 @@ void copy_on_device(const LoadedPlan& loaded, const TensorView& from, const Tens
                      copy.destination_strides.end());
 
   const int64_t threads = loaded.plan.kernels[kernel].threads;
-  const int64_t blocks =
-      std::min<int64_t>((copy.elements + threads - 1) / threads, loaded.device->multiprocessors() * 32L);
+  const int64_t blocks = std::min<int64_t>((copy.elements + threads - 1) / threads,
+                                           loaded.device->description.multiprocessors * 32L);
   gpu::BoundLaunch launch{loaded.functions[kernel], {static_cast<uint32_t>(blocks), 1, 1}};
   launch.arguments.resize(sizeof(copy));
   std::memcpy(launch.arguments.data(), &copy, sizeof(copy));
@@ -63,59 +63,36 @@ void copy_on_device(const LoadedPlan& loaded, const TensorView& from, const Tens
   loaded.device->launch(launch, stream);
 }
 
-void copy_in(const LoadedPlan& loaded, const TensorView& tensor, const plan::Port& port, gpu::Address address,
-             gpu::Stream stream) {
-  gpu::Device& device = *loaded.device;
-  const int64_t bytes = checked_bytes(loaded, tensor, port);
+enum class Way { In, Out };
+
+void copy_port(Way way, const LoadedPlan& loaded, const TensorView& tensor, const plan::Port& port,
+               const gpu::Bindings& bindings, gpu::Stream stream) {
+  const int64_t bytes = bindings.is_lent(port.buffer) ? 0 : checked_bytes(loaded, tensor, port);
   if (bytes == 0) return;
-  const bool dense = is_dense(tensor, port.order), addressable = tensor.device == device.ordinal();
-  if (addressable && dense) {
-    device.copy(address, address_of(tensor), bytes, stream);
+  gpu::Device& device = *loaded.device;
+  const gpu::Address address = bindings.buffers[port.buffer], callers = address_of(tensor);
+  const bool in = way == Way::In, addressable = tensor.device == device.description.ordinal;
+  if (is_dense(tensor, port.order)) {
+    if (addressable) return device.copy(in ? address : callers, in ? callers : address, bytes, stream);
+    in ? device.upload(address, tensor.data, bytes, stream)
+       : device.download(tensor.data, address, bytes, stream);
   } else if (addressable) {
-    copy_on_device(loaded, tensor, as_port(tensor, port, std::bit_cast<void*>(address)), port, stream);
-  } else if (dense) {
-    device.upload(address, tensor.data, bytes, stream);
+    const TensorView own = as_port(tensor, port, std::bit_cast<void*>(address));
+    copy_on_device(loaded, in ? tensor : own, in ? own : tensor, port, stream);
   } else {
     // An upload from pageable memory has read it by the time it returns.
-    const HostTensor packed = HostTensor::allocate(tensor.dtype, tensor.shape);
-    copy_on_host(tensor, as_port(tensor, port, packed.data.get()));
-    device.upload(address, packed.data.get(), bytes, stream);
-  }
-}
-
-void copy_out(const LoadedPlan& loaded, const TensorView& tensor, const plan::Port& port,
-              gpu::Address address, gpu::Stream stream) {
-  gpu::Device& device = *loaded.device;
-  const int64_t bytes = checked_bytes(loaded, tensor, port);
-  if (bytes == 0) return;
-  const bool dense = is_dense(tensor, port.order), addressable = tensor.device == device.ordinal();
-  if (addressable && dense) {
-    device.copy(address_of(tensor), address, bytes, stream);
-  } else if (addressable) {
-    copy_on_device(loaded, as_port(tensor, port, std::bit_cast<void*>(address)), tensor, port, stream);
-  } else if (dense) {
-    device.download(tensor.data, address, bytes, stream);
-  } else {
-    const HostTensor packed = HostTensor::allocate(tensor.dtype, tensor.shape);
-    device.download(packed.data.get(), address, bytes, stream);
-    copy_on_host(as_port(tensor, port, packed.data.get()), tensor);
-  }
-}
-
-template <class CopyOne>
-void copy_ports(const LoadedPlan& loaded, std::span<const TensorView> tensors,
-                const std::vector<plan::Port>& ports, const gpu::Bindings& bindings, gpu::Stream stream,
-                CopyOne copy_one) {
-  for (size_t i = 0; i < tensors.size(); ++i) {
-    const int buffer = ports[i].buffer;
-    if (!bindings.is_lent(buffer)) copy_one(loaded, tensors[i], ports[i], bindings.buffers[buffer], stream);
+    const HostTensor room = HostTensor::allocate(tensor.dtype, tensor.shape);
+    const TensorView packed = as_port(tensor, port, room.data.get());
+    if (in) copy_on_host(tensor, packed);
+    copy_port(way, loaded, packed, port, bindings, stream);
+    if (!in) copy_on_host(packed, tensor);
   }
 }
 
 }  // namespace
 
 int64_t usable_bytes(const LoadedPlan& loaded, const TensorView& tensor, const plan::Port& port) {
-  const bool usable = tensor.device == loaded.device->ordinal() && address_of(tensor) % 16 == 0 &&
+  const bool usable = tensor.device == loaded.device->description.ordinal && address_of(tensor) % 16 == 0 &&
                       is_dense(tensor, port.order);
   return usable ? checked_bytes(loaded, tensor, port) : 0;
 }
@@ -132,11 +109,13 @@ bool shares_memory(const Call& call, const TensorView& tensor) {
 }
 
 void copy_inputs(const LoadedPlan& loaded, const Call& call, const gpu::Bindings& bindings) {
-  copy_ports(loaded, call.inputs, loaded.plan.inputs, bindings, call.stream, copy_in);
+  for (size_t i = 0; i < call.inputs.size(); ++i)
+    copy_port(Way::In, loaded, call.inputs[i], loaded.plan.inputs[i], bindings, call.stream);
 }
 
 void copy_outputs(const LoadedPlan& loaded, const Call& call, const gpu::Bindings& bindings) {
-  copy_ports(loaded, call.outputs, loaded.plan.outputs, bindings, call.stream, copy_out);
+  for (size_t i = 0; i < call.outputs.size(); ++i)
+    copy_port(Way::Out, loaded, call.outputs[i], loaded.plan.outputs[i], bindings, call.stream);
 }
 
 }  // namespace ingot::runtime

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <atomic>
+#include <future>
 #include <span>
 
 #include "gpu/device.h"
@@ -42,6 +44,21 @@ class WeightValue {
 
   HostTensor host_;
   std::shared_ptr<Source> source_;
+};
+
+// Moves the weights that were given on the device to the host, in the background. That takes far longer than
+// the update itself, and only frees the device's memory.
+class Downloader {
+ public:
+  ~Downloader() { stop(); }
+
+  // Nothing else may read the contents of the values until `stop`.
+  void start(std::vector<WeightValue> values, const gpu::Device& device);
+  void stop();
+
+ private:
+  std::atomic<bool> is_stopping_ = false;
+  std::future<void> done_;
 };
 
 }  // namespace ingot::runtime

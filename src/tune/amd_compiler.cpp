@@ -1,5 +1,3 @@
-#include "tune/amd_compiler.h"
-
 #include <dlfcn.h>
 
 #include <cstdlib>
@@ -12,6 +10,7 @@
 #include "gpu/hip_runtime.h"
 #include "plan/disk.h"
 #include "tune/cache.h"
+#include "tune/compilers.h"
 #include "tune/rtc.h"
 
 namespace ingot::tune {

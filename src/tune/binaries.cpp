@@ -5,8 +5,7 @@
 
 #include "base/interrupt.h"
 #include "base/parallel.h"
-#include "tune/amd_compiler.h"
-#include "tune/nvrtc.h"
+#include "tune/compilers.h"
 
 namespace ingot::tune {
 namespace {

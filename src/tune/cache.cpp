@@ -2,7 +2,7 @@
 
 #include <filesystem>
 
-#include "base/cache.h"
+#include "base/paths.h"
 #include "ingot/error.h"
 #include "plan/checksum.h"
 #include "plan/disk.h"

@@ -1,5 +1,3 @@
-#include "tune/kernel_timer.h"
-
 #include <algorithm>
 #include <cmath>
 #include <cstring>
@@ -10,6 +8,7 @@
 #include "base/parallel.h"
 #include "base/types.h"
 #include "codegen/render/headers.h"
+#include "tune/timers.h"
 
 namespace ingot::tune {
 namespace {
@@ -108,12 +107,9 @@ std::vector<double> KernelTimer::run(const codegen::Step& step, const codegen::V
     check_interrupt();
     functions_[candidate.kernel.source] = functions[chains.size()];
     std::vector<gpu::BoundLaunch> launches;
-    SizeTable sizes;
-    const gpu::LaunchForm form(candidate.launch, functions[chains.size()], sizes);
-    gpu::Binder binder(device_, sizes, 1);
-    binder.sizes.set_symbols(variant.sample);
-    for (int i = 0; i < repeats; ++i) {
-      binder.bind(form, bindings[i], launches.emplace_back());
+    for (const gpu::Bindings& each : bindings) {
+      launches.push_back(
+          gpu::bind(device_, candidate.launch, functions[chains.size()], variant.sample, each));
       launches.back().is_dependent = program_.machine.target->has_dependent_launch;
     }
     chains.push_back(device_.build(launches));
@@ -138,12 +134,10 @@ std::vector<double> KernelTimer::run(const codegen::Step& step, const codegen::V
       trials[i][trial] = device_.time({chains[i]}, nullptr)[0];
     }
   }
-  std::vector<double> seconds;
-  for (auto& times : trials) {
-    std::sort(times.begin(), times.end());
-    seconds.push_back(times[kTrials / 2] / static_cast<double>(repeats));
-  }
-  return seconds;
+  return transformed(trials, [&](auto times) {
+    std::ranges::sort(times);
+    return times[kTrials / 2] / static_cast<double>(repeats);
+  });
 }
 
 }  // namespace ingot::tune

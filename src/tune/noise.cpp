@@ -1,8 +1,8 @@
-#include "tune/noise.h"
-
 #include <algorithm>
 #include <cstring>
 #include <random>
+
+#include "tune/timers.h"
 
 namespace ingot::tune {
 namespace {

@@ -1,5 +1,3 @@
-#include "tune/nvrtc.h"
-
 #include <dlfcn.h>
 #include <sys/mman.h>
 #include <unistd.h>
@@ -11,11 +9,12 @@
 #include <semaphore>
 
 #include "base/format.h"
+#include "base/paths.h"
 #include "base/process.h"
 #include "codegen/render/headers.h"
-#include "gpu/library.h"
 #include "plan/disk.h"
 #include "tune/cache.h"
+#include "tune/compilers.h"
 #include "tune/rtc.h"
 
 namespace ingot::tune {
@@ -59,17 +58,12 @@ struct Loader {
   std::mutex mutex;
   std::vector<std::string> libraries{"libnvrtc.so.13", "libnvrtc.so.12", "/usr/local/cuda/lib64/libnvrtc.so"};
   std::optional<Nvrtc> loaded;
-};
-
-Loader& loader() {
-  static Loader instance;
-  return instance;
-}
+} loader;
 
 Nvrtc load() {
-  const std::lock_guard lock(loader().mutex);
-  if (!loader().loaded) loader().loaded = open(loader().libraries);
-  return *loader().loaded;
+  const std::lock_guard lock(loader.mutex);
+  if (!loader.loaded) loader.loaded = open(loader.libraries);
+  return *loader.loaded;
 }
 
 // From ptxas's report: "0 bytes stack frame, 8 bytes spill stores, 8 bytes spill loads".
@@ -100,7 +94,7 @@ std::optional<std::string> run_helper(const Nvrtc& nvrtc, const plan::Kernel& ke
   const std::string file = formatted("/proc/self/fd/{}", descriptor);
   Dl_info library{};
   dladdr(nvrtc.rtc.find("Version"), &library);
-  std::vector<std::string> words{gpu::companion_path("ingot-nvrtc"), library.dli_fname,
+  std::vector<std::string> words{companion_path("ingot-nvrtc"), library.dli_fname,
                                  codegen::kernel_headers_checksum(), std::string(target.name),
                                  "/proc/self/fd/0"};
   words.insert(words.end(), kernel.includes.begin(), kernel.includes.end());
@@ -140,9 +134,9 @@ int run_nvrtc_helper(const std::vector<std::string>& arguments) {
 }
 
 void set_nvrtc_path(const std::string& library) {
-  const std::lock_guard lock(loader().mutex);
-  loader().libraries = {library};
-  loader().loaded.reset();
+  const std::lock_guard lock(loader.mutex);
+  loader.libraries = {library};
+  loader.loaded.reset();
 }
 
 std::string nvrtc_version() {

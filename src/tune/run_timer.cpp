@@ -1,13 +1,10 @@
-#include "tune/run_timer.h"
-
 #include <algorithm>
 #include <utility>
 
 #include "base/interrupt.h"
 #include "codegen/render/headers.h"
 #include "codegen/schedule/schedule.h"
-#include "gpu/binder.h"
-#include "tune/noise.h"
+#include "tune/timers.h"
 
 namespace ingot::tune {
 namespace {
@@ -86,12 +83,10 @@ class RunTimer {
       const std::vector<double> seconds = device_.time(runs, nullptr);
       for (size_t i = 0; i < runs.size(); ++i) trials[i][trial] = seconds[i];
     }
-    std::vector<double> seconds;
-    for (auto& times : trials) {
-      std::sort(times.begin(), times.end());
-      seconds.push_back(times[1]);  // other work on the GPU can only add time
-    }
-    return seconds;
+    return transformed(trials, [&](auto times) {
+      std::ranges::sort(times);
+      return times[1];  // other work on the GPU can only add time
+    });
   }
 
  private:

@@ -2,16 +2,19 @@
 
 #include <algorithm>
 #include <set>
+#include <sstream>
 
 #include "base/interrupt.h"
 #include "codegen/steps/ranges.h"
-#include "tune/table.h"
 
 namespace ingot::tune {
 
 using codegen::Candidate;
 using codegen::holds_at;
 using codegen::Variant;
+
+// The files of src/tune/tables, by name. A line is a key up to its semicolon, and then the choice.
+const std::map<std::string, std::string>& embedded_tables();
 
 namespace {
 
@@ -20,6 +23,21 @@ constexpr double kMostLoss = 0.5;  // the cost models err, but not by half
 // run's.
 constexpr double kOwnLoss = 0.04, kRunLoss = 0.006;
 constexpr double kTableLead = 0.03;  // a measured winner's, over the cost model's
+
+// The choice that the tuner made on an H100, if this is a common layer. It serves where nothing can be timed.
+std::string tabled_choice(const std::string& key) {
+  static const auto kChoices = [] {
+    std::map<std::string, std::string> choices;
+    std::istringstream lines(embedded_tables().at("sm_90.txt"));
+    for (std::string line; std::getline(lines, line);) {
+      if (const size_t end = line.find("; "); end != std::string::npos)
+        choices[line.substr(0, end)] = line.substr(end + 2);
+    }
+    return choices;
+  }();
+  const auto found = kChoices.find(key.substr(0, key.find(';')));
+  return found == kChoices.end() ? "" : found->second;
+}
 
 // One range's view of the candidates.
 struct Wish {

@@ -10,9 +10,8 @@
 #include "codegen/steps/ranges.h"
 #include "tune/binaries.h"
 #include "tune/cache.h"
-#include "tune/kernel_timer.h"
-#include "tune/run_timer.h"
 #include "tune/shortlist.h"
+#include "tune/timers.h"
 
 namespace ingot::tune {
 
@@ -66,7 +65,7 @@ std::vector<std::string> finalists_in(const std::string& record) {
 }
 
 std::string machine_key(const codegen::Program& program, const Options& options) {
-  return formatted("{} {}\n{}\n", options.timer->name(), program.machine.target->name,
+  return formatted("{} {}\n{}\n", options.timer->description.name, program.machine.target->name,
                    codegen::kernel_headers_checksum());
 }
 
@@ -188,8 +187,7 @@ void time_in_run(const codegen::Program& program, const std::vector<Guard>& guar
 const Candidate& choose(const Variant& variant, const Shortlists& shortlists, const Rankings& rankings,
                         const Options& options) {
   if (options.choose && variant.candidates.size() > 1) {
-    std::vector<std::string> names;
-    for (const Candidate& candidate : variant.candidates) names.push_back(candidate.name);
+    const auto names = transformed(variant.candidates, [](const Candidate& each) { return each.name; });
     return variant.candidates.at(options.choose(names));
   }
   const auto found = rankings.find(variant.key);

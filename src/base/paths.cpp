@@ -1,13 +1,19 @@
-#include "gpu/library.h"
+#include "base/paths.h"
 
 #include <dlfcn.h>
 
+#include <cstdlib>
 #include <filesystem>
 
 #include "base/format.h"
 
-namespace ingot::gpu {
+namespace ingot {
 namespace {
+
+std::string environment(const char* name) {
+  const char* value = std::getenv(name);
+  return value != nullptr ? value : "";
+}
 
 std::filesystem::path own_folder() {
   Dl_info info{};
@@ -32,4 +38,10 @@ void* load_companion(const std::string& library, const char* function) {
   return address;
 }
 
-}  // namespace ingot::gpu
+std::string cache_directory() {
+  if (std::string chosen = environment("INGOT_CACHE_DIR"); !chosen.empty()) return chosen;
+  const std::string base = environment("XDG_CACHE_HOME");
+  return (base.empty() ? environment("HOME") + "/.cache" : base) + "/ingot";
+}
+
+}  // namespace ingot

@@ -30,6 +30,7 @@ void wait_for_cluster();
 void sync_warp();
 void converge(const char* instruction);  // for those with no other effect here
 void shuffle(void* value, Bytes bytes, unsigned from_lane);
+unsigned ballot(bool vote);
 void load_matrices(unsigned* values, unsigned row);
 void load_matrices_transposed(unsigned* values, unsigned row);
 void store_matrices(unsigned row, const unsigned* values);
@@ -53,10 +54,11 @@ void send(unsigned remote, unsigned remote_barrier, const float* four);
 
 struct TensorCopy {
   const void* map;
-  int at[4];
+  int at[5];
   unsigned shared;
   bool im2col = false;
-  unsigned offset_w = 0, offset_h = 0;
+  unsigned offsets[3] = {};  // along w, h and d
+  int rank = 4;
 };
 void tma_prefetch(const TensorCopy& copy);
 void tma_load(const TensorCopy& copy, unsigned barrier);

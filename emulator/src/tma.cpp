@@ -10,7 +10,7 @@ namespace ingot::emulator {
 namespace {
 
 using Map = gpu::TensorMapShape;
-using Point = std::array<int64_t, 4>;
+using Point = std::array<int64_t, 5>;
 
 // The part of one row of the box that lies inside the tensor.
 struct Row {
@@ -27,7 +27,8 @@ struct Box {
 Map read_map(const TensorCopy& copy, const char* what) {
   Map map;
   std::memcpy(&map, copy.map, sizeof(map));
-  if (map.rank != 4) fault("{} has four coordinates, but its tensor map has {} axes", what, int{map.rank});
+  if (map.rank != copy.rank)
+    fault("{} has {} coordinates, but its tensor map has {} axes", what, copy.rank, int{map.rank});
   if (map.im2col != copy.im2col) fault("{} and its tensor map disagree on im2col", what);
   if (int64_t{copy.at[0]} * map.element_bytes % 16 != 0) {
     fault("{} is misaligned: it starts at element {} of a row, which is not on 16 bytes", what, copy.at[0]);
@@ -37,7 +38,7 @@ Map read_map(const TensorCopy& copy, const char* what) {
 
 Row row_at(const Map& map, const Point& at) {
   uint64_t address = map.base + at[0] * map.element_bytes;
-  for (int axis = 1; axis < 4; ++axis) {
+  for (int axis = 1; axis < map.rank; ++axis) {
     if (at[axis] < 0 || at[axis] >= static_cast<int64_t>(map.sizes[axis])) return {};
     address += at[axis] * map.strides[axis - 1];
   }
@@ -59,32 +60,35 @@ std::vector<Row> tiled_rows(const Map& map, const Point& at) {
   return rows;
 }
 
-// Windows step through the bounding box along a row, then down the image, then on to the next image.
+// Windows step through the bounding box along a row, then down the image, then through any planes, then on to
+// the next.
 std::vector<Row> im2col_rows(const Map& map, Point at, const TensorCopy& copy) {
   const auto last = [&](int i) { return static_cast<int64_t>(map.sizes[i + 1]) - 1 + map.upper[i]; };
-  for (int i = 0; i < 2; ++i) {
+  const int sides = map.rank - 2;
+  const unsigned farthest = sides == 2 ? 255 : 31;
+  for (int i = 0; i < sides; ++i) {
     if (at[i + 1] < map.lower[i] || at[i + 1] > last(i)) {
       fault(
-          "an im2col load starts at {} = {}, outside its bounding box, {} to {}", "wh" [i], at[i + 1],
+          "an im2col load starts at {} = {}, outside its bounding box, {} to {}", "whd" [i], at[i + 1],
           int { map.lower[i] }, last(i));
     }
   }
-  if (std::max(copy.offset_w, copy.offset_h) > 255) fault("an im2col load has an offset above 255");
+  if (std::ranges::max(copy.offsets) > farthest) fault("an im2col load has an offset above {}", farthest);
   std::vector<Row> rows;
   for (int pixel = 0; pixel < map.box[1]; ++pixel) {
-    rows.push_back(row_at(map, {at[0], at[1] + copy.offset_w, at[2] + copy.offset_h, at[3]}));
-    if ((at[1] += map.traversal[0]) <= last(0)) continue;
-    at[1] = int64_t{map.lower[0]};
-    if ((at[2] += map.traversal[1]) <= last(1)) continue;
-    at[2] = int64_t{map.lower[1]};
-    ++at[3];
+    rows.push_back(row_at(
+        map, {at[0], at[1] + copy.offsets[0], at[2] + copy.offsets[1], at[3] + copy.offsets[2], at[4]}));
+    int side = 0;
+    for (; side < sides && (at[side + 1] += map.traversal[side]) > last(side); ++side)
+      at[side + 1] = int64_t{map.lower[side]};
+    if (side == sides) ++at[sides + 1];
   }
   return rows;
 }
 
 Box resolve_box(const TensorCopy& copy, bool is_store, const char* what) {
   const Map map = read_map(copy, what);
-  const Point at{copy.at[0], copy.at[1], copy.at[2], copy.at[3]};
+  const Point at{copy.at[0], copy.at[1], copy.at[2], copy.at[3], copy.at[4]};
   Box box{map.im2col ? im2col_rows(map, at, copy) : tiled_rows(map, at),
           unsigned{map.box[0]} * map.element_bytes, map.swizzle};
   if (box.swizzle != 0 && box.row_bytes != box.swizzle) {

@@ -20,6 +20,12 @@ void exchange(Warp& warp) {
   }
 }
 
+void collect_votes(Warp& warp) {
+  unsigned votes = 0;
+  for (size_t lane = 0; lane < 32; ++lane) votes |= *static_cast<unsigned*>(warp.operands[lane]) << lane;
+  for (size_t lane = 0; lane < 32; ++lane) *static_cast<unsigned*>(warp.operands[lane]) = votes;
+}
+
 struct MatrixRow {
   char* row;
   unsigned* values;
@@ -65,6 +71,12 @@ void shuffle(void* value, Bytes bytes, unsigned from_lane) {
   std::memcpy(&operand.value, value, bytes);
   collective("a shuffle", &operand, exchange);
   std::memcpy(value, &operand.result, bytes);
+}
+
+unsigned ballot(bool vote) {
+  unsigned votes = vote ? 1 : 0;
+  aligned_collective("a ballot", &votes, collect_votes);
+  return votes;
 }
 
 void load_matrices(unsigned* values, unsigned row) { matrix_instruction<false>("ldmatrix", row, values); }

@@ -70,6 +70,9 @@ INGOT_DEVICE T shuffle_xor(T value, int lane_mask) {
   return value_in_lane(value, (thread_index() ^ lane_mask) % 64);
 }
 
+INGOT_DEVICE u32 ballot(bool vote) { return __builtin_amdgcn_ballot_w64(vote) >> (thread_index() & 32); }
+INGOT_DEVICE u32 count_bits(u32 word) { return __builtin_popcount(word); }
+
 // Not readfirstlane: the wave's other warp may have another value.
 INGOT_DEVICE u32 warp_uniform(u32 value) { return value_in_lane(value, thread_index() & 32); }
 

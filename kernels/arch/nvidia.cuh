@@ -25,6 +25,10 @@ INGOT_DEVICE T shuffle_xor(T value, int lane_mask) {
   return __shfl_xor_sync(0xffffffffU, value, lane_mask);
 }
 
+// A bit for each lane of the warp, all of which take part.
+INGOT_DEVICE u32 ballot(bool vote) { return __ballot_sync(0xffffffffU, vote); }
+INGOT_DEVICE u32 count_bits(u32 word) { return __popc(word); }
+
 // Lane 0's value. It also tells the compiler that the value is the same across the warp.
 INGOT_DEVICE u32 warp_uniform(u32 value) { return __shfl_sync(0xffffffffU, value, 0); }
 

@@ -149,6 +149,25 @@ INGOT_DEVICE void tma_load_im2col_multicast(u32 to, const TensorMap& map, Coordi
       : "memory");
 }
 
+// The same for volumes, where at.w is the plane. `ranks` counts only with kMulticast.
+template <bool kMulticast>
+INGOT_DEVICE void tma_load_volume(u32 to, const TensorMap& map, Coordinates at, int volume, u16 offset_w,
+                                  u16 offset_h, u16 offset_d, u32 barrier, u16 ranks) {
+#define INGOT_LOAD_VOLUME(suffix, last)                                                                     \
+  asm volatile("cp.async.bulk.tensor.5d.shared::cluster.global.im2col.mbarrier::complete_tx::bytes" suffix  \
+               " [%0], [%1, {%2, %3, %4, %5, %6}], [%7], {%8, %9, %10}" last ";"                            \
+               :                                                                                            \
+               : "r"(to), "l"(&map), "r"(at.x), "r"(at.y), "r"(at.z), "r"(at.w), "r"(volume), "r"(barrier), \
+                 "h"(offset_w), "h"(offset_h), "h"(offset_d), "h"(ranks)                                    \
+               : "memory")
+  if constexpr (kMulticast) {
+    INGOT_LOAD_VOLUME(".multicast::cluster", ", %11");
+  } else {
+    INGOT_LOAD_VOLUME("", "");
+  }
+#undef INGOT_LOAD_VOLUME
+}
+
 // Each thread that wrote shared memory needs this before TMA or wgmma reads it.
 INGOT_DEVICE void fence_async_shared() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 

@@ -102,6 +102,7 @@ class PatchLoader : public WeightLoader<Config, Problem> {
   using Base::problem_, Base::scheduler_, Base::kLayout, Base::k_, Base::b_;
   using Window = typename Problem::Window;
   static constexpr int kPanels = blocks_of(Window::group_channels, kPanelWidth);
+  static constexpr bool kIsVolume = requires { Window::taps_d; };
 
  public:
   static constexpr int least_registers = 40;
@@ -114,6 +115,11 @@ class PatchLoader : public WeightLoader<Config, Problem> {
                 static_cast<int>(pixel % width) * Window::stride_w - Window::pad_w,
                 static_cast<int>(pixel / width % height) * Window::stride_h - Window::pad_h,
                 static_cast<int>(pixel / width / height)};
+    if constexpr (kIsVolume) {
+      const u32 plane = this->a_.w;
+      this->a_.w = static_cast<int>(plane % problem.out_planes()) * Window::stride_d - Window::pad_d;
+      volume_ = static_cast<int>(plane / problem.out_planes());
+    }
     b_ = {0, tile.batch * static_cast<int>(problem.n()) + tile.n,
           static_cast<int>(scheduler.first_k_tile / kPanels), 0};
     k_ = static_cast<int>(scheduler.first_k_tile % kPanels) * kPanelWidth;
@@ -124,7 +130,12 @@ class PatchLoader : public WeightLoader<Config, Problem> {
     const u32 to = this->share_of_a(stage);
     const u32 tap = b_.z, right = tap % Window::taps_w * Window::dilation_w,
               down = tap / Window::taps_w * Window::dilation_h;
-    if constexpr (kLayout.multicast_n > 1) {
+    if constexpr (kIsVolume) {
+      const u32 row = tap / Window::taps_w;
+      tma_load_volume<(kLayout.multicast_n > 1)>(
+          to, problem_.a, at, volume_, right, row % Window::taps_h * Window::dilation_h,
+          row / Window::taps_h * Window::dilation_d, barrier, scheduler_.sharers_of_a());
+    } else if constexpr (kLayout.multicast_n > 1) {
       tma_load_im2col_multicast(to, problem_.a, at, right, down, barrier, scheduler_.sharers_of_a());
     } else {
       tma_load_im2col(to, problem_.a, at, right, down, barrier);
@@ -159,6 +170,9 @@ class PatchLoader : public WeightLoader<Config, Problem> {
     fence_async_shared();
     sync_group<kLayout.groups>(warp);
   }
+
+ private:
+  int volume_ = 0;
 };
 
 }  // namespace ingot

@@ -24,6 +24,7 @@ class TileLoader {
   static constexpr int kChunks = Config::row_bytes / 16, kRowsAtOnce = Config::threads / kChunks;
   static constexpr int kRowsA = Config::tile_m / kRowsAtOnce, kRowsB = Config::tile_n / kRowsAtOnce;
   static constexpr int kChunk = 16 / sizeof(Element), kDepth = kChunks * kChunk;
+  static constexpr bool kIsVolume = requires { Problem::Window::taps_d; };
 
  public:
   typename Cores::template Copies<kRowsA + kRowsB> copies;
@@ -39,7 +40,14 @@ class TileLoader {
       const Index row = smaller<Index>(m0 + thread_index() / kChunks + i * kRowsAtOnce, problem.m() - 1);
       if constexpr (Config::convolution) {
         const Tap<typename Problem::Window, Problem> corner(problem, row, 0, 0);
-        a_[i] = problem.a_offset(corner.image, corner.row, corner.column, batch * problem.depth());
+        if constexpr (kIsVolume) {
+          front_[i] =
+              corner.image % problem.out_planes() * Problem::Window::stride_d - Problem::Window::pad_d;
+          a_[i] =
+              problem.a_offset(corner.image / problem.out_planes(), front_[i], corner.row, corner.column, 0);
+        } else {
+          a_[i] = problem.a_offset(corner.image, corner.row, corner.column, batch * problem.depth());
+        }
         top_[i] = corner.row, left_[i] = corner.column;
       } else {
         a_[i] = problem.a_offset(batch, row, 0);
@@ -57,17 +65,25 @@ class TileLoader {
 
   INGOT_DEVICE void load_next(u32 stage) {
     const u32 bytes = tap_ < problem_.taps() ? bytes_before<Element>(k_, problem_.depth()) : 0;
-    Index y = 0, x = 0, a_shift = k_, b_shift = k_;
+    Index z = 0, y = 0, x = 0, a_shift = k_, b_shift = k_;
     if constexpr (Config::convolution) {
       using Window = typename Problem::Window;
       y = tap_ / Window::taps_w * Window::dilation_h, x = tap_ % Window::taps_w * Window::dilation_w;
-      a_shift = problem_.a_offset(0, y, x, 0) + k_, b_shift = problem_.b_offset(tap_, 0, 0) + k_;
+      if constexpr (kIsVolume) {
+        z = tap_ / (Window::taps_w * Window::taps_h) * Window::dilation_d,
+        y %= Window::taps_h * Window::dilation_h;
+        a_shift = problem_.a_offset(0, z, y, x, 0) + k_;
+      } else {
+        a_shift = problem_.a_offset(0, y, x, 0) + k_;
+      }
+      b_shift = problem_.b_offset(tap_, 0, 0) + k_;
     }
     INGOT_UNROLL
     for (int i = 0; i < kRowsA; ++i) {
       bool inside = true;
       if constexpr (Config::convolution)
         inside = top_[i] + y < problem_.height() && left_[i] + x < problem_.width();
+      if constexpr (kIsVolume) inside = inside && front_[i] + z < problem_.planes();
       copy(stage, i, problem_.a(), a_[i] + a_shift, inside ? bytes : 0);
     }
     INGOT_UNROLL
@@ -90,7 +106,7 @@ class TileLoader {
 
   const Problem& problem_;
   u32 place_;
-  Index a_[kRowsA], b_[kRowsB], top_[kRowsA] = {}, left_[kRowsA] = {};
+  Index a_[kRowsA], b_[kRowsB], front_[kRowsA] = {}, top_[kRowsA] = {}, left_[kRowsA] = {};
   Index k_, tap_ = 0;
 };
 

@@ -6,8 +6,26 @@
 
 namespace ingot {
 
+// A block's share of its rows: all of their length, or with `split`, one chunk.
+template <class Config, class Problem>
+struct Chunk {
+  using Index = typename Problem::Index;
+  Index group, index = 0, begin = 0, span = 0;  // `group` counts the blocks' sets of rows
+
+  INGOT_DEVICE Chunk(const Problem& problem, Index block) : group(block) {
+    if constexpr (Config::split)
+      group = block / problem.chunks(), index = block % problem.chunks(), span = problem.span(),
+      begin = index * span;
+  }
+  INGOT_DEVICE Index end_of(Index length) const {
+    return Config::split ? smaller(length, begin + span) : length;
+  }
+};
+
 // A team of threads shares a row. Neighbouring threads and lanes follow whichever axis is contiguous: the row
 // itself, or with `across`, several rows side by side.
+//
+// Where the inputs are the results of chunks, the problem has `position(row, at)` or `whole_length()`.
 template <class Config, class Problem>
 INGOT_DEVICE void reduce(const Problem& problem) {
   using Index = typename Problem::Index;
@@ -18,19 +36,22 @@ INGOT_DEVICE void reduce(const Problem& problem) {
   const u32 thread = thread_index();
   const u32 member = thread / kMemberStride % Config::team;
   const u32 team = Config::across ? thread % kTeams : thread / Config::team;
-  const Index row = (static_cast<Index>(block_index()) * kTeams + team) * kRows;
+  const Chunk<Config, Problem> chunk(problem, block_index());
+  const Index row = (chunk.group * kTeams + team) * kRows;
   let_later_kernels_start();
   wait_for_earlier_kernels();
 
   auto states = splat<kRows>(Reducer::identity());
   if (row < problem.rows()) {
-    const Index length = problem.length(row);
-    for (Index at = member * kSpan; at < length; at += Config::team * kSpan) {
+    const Index end = chunk.end_of(problem.length(row));
+    for (Index at = chunk.begin + member * kSpan; at < end; at += Config::team * kSpan) {
       const auto values = problem.input(row, at);
+      Index position = at;
+      if constexpr (requires { problem.position(row, at); }) position = problem.position(row, at);
       INGOT_UNROLL
       for (int i = 0; i < Problem::lanes; ++i) {
         auto& state = states.lane[i % kRows];
-        state = Reducer::combine(state, Reducer::lift(widen(values.lane[i]), at + i % kSpan));
+        state = Reducer::combine(state, Reducer::lift(widen(values.lane[i]), position + i % kSpan));
       }
     }
   }
@@ -45,42 +66,13 @@ INGOT_DEVICE void reduce(const Problem& problem) {
     for (int i = 0; i < kRows; ++i) states.lane[i] = Reducer::combine(states.lane[i], other.lane[i]);
   }
   if (member != 0 || row >= problem.rows()) return;
-  const auto results =
-      each_lane<kRows>([&](int i) { return Reducer::result(states.lane[i], problem.length(row)); });
-  finish(problem, results, problem.fetch(row), row);
-}
-
-// A running reduction along each row, by a team that is one warp or the whole block. In each turn a thread
-// takes `held` neighbouring elements.
-template <class Config, class Problem>
-INGOT_DEVICE void scan(const Problem& problem) {
-  using Index = typename Problem::Index;
-  using Reducer = typename Config::Reducer;
-  using State = typename Reducer::State;
-  const Index row =
-      static_cast<Index>(block_index()) * (Config::threads / Config::team) + thread_index() / Config::team;
-  const u32 member = thread_index() % Config::team;
-  let_later_kernels_start();
-  wait_for_earlier_kernels();
-  if (row >= problem.rows()) return;
-
-  State carry = Reducer::identity();
-  for (Index turn = 0; turn < problem.length(); turn += Config::team * Config::held) {
-    const Index first = turn + member * Config::held;
-    State own = Reducer::identity();
-    const auto prefixes = each_lane<Config::held>([&](Index i) {
-      if (first + i < problem.length())
-        own = Reducer::combine(own, static_cast<State>(widen(problem.input(row, first + i).lane[0])));
-      return own;
-    });
-    const auto [before, total] = scan_threads<Reducer, Config::team>(own);
-    INGOT_UNROLL
-    for (int i = 0; i < Config::held; ++i) {
-      const Index at = first + i;
-      const State value = Reducer::combine(Reducer::combine(carry, before), prefixes.lane[i]);
-      if (at < problem.length()) finish(problem, splat<1>(value), problem.fetch(row, at), row, at);
-    }
-    carry = Reducer::combine(carry, total);
+  Index length = problem.length(row);
+  if constexpr (requires { problem.whole_length(); }) length = problem.whole_length();
+  const auto results = each_lane<kRows>([&](int i) { return Reducer::result(states.lane[i], length); });
+  if constexpr (Config::split) {
+    finish(problem, results, problem.fetch(chunk.index, row), chunk.index, row);
+  } else {
+    finish(problem, results, problem.fetch(row), row);
   }
 }
 

@@ -106,7 +106,7 @@ Fact Independence::follow(const Value& node) const {
   if (node->is<op::Convolution>()) require(facts_.at(node->inputs[1]).factors.empty());
   if (node->is<op::Convolution>() || node->is<op::Pool>() || node->is<op::Scatter>() ||
       node->is<op::Suppress>())
-    return along(*node, {1, 2, 3});
+    return along(*node, {1, 2, 3, 4});
   // Any other primitive must not see the joined sizes at all.
   for (const Value& input : node->inputs) require(facts_.at(input).factors.empty());
   if (const auto* custom = node->as<op::Custom>()) require(sizes_.is_fixed(custom->blocks));

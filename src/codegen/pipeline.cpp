@@ -17,6 +17,8 @@ constexpr auto kStepPasses = std::to_array<StepPass>({
     {"fuse_gates", fuse_gates},
     {"fold_norms", fold_norms},
     {"store_cell_moments", store_cell_moments},
+    {"share_key_heads", share_key_heads},
+    {"stream_weights", stream_weights},
     {"split_keys", split_keys},
     // The passes above change problems. Those below also see ranges and candidates.
     {"split_ranges", split_ranges, false},

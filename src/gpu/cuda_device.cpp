@@ -201,7 +201,8 @@ class CudaDevice final : public Device, public std::enable_shared_from_this<Cuda
     std::copy(shape.box.begin(), shape.box.end(), box.begin());
     if (shape.im2col) {
       std::copy(shape.traversal.begin(), shape.traversal.end(), steps.begin() + 1);
-      const std::array<int, 2> lower{shape.lower[0], shape.lower[1]}, upper{shape.upper[0], shape.upper[1]};
+      const std::array<int, 3> lower{shape.lower[0], shape.lower[1], shape.lower[2]},
+          upper{shape.upper[0], shape.upper[1], shape.upper[2]};
       cu_.check(cu_.cuTensorMapEncodeIm2col(
                     &encoded, data_type(shape.dtype), shape.rank, address, shape.sizes.data(),
                     shape.strides.data(), lower.data(), upper.data(), box[0], box[1], steps.data(),

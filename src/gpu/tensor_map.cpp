@@ -19,15 +19,15 @@ int64_t aligned(const char* what, int64_t bytes) {
 }
 
 void resolve_im2col(const plan::TensorMap& map, TensorMapShape& shape) {
-  within("rank for im2col", shape.rank, 4, 4);
-  for (const auto* pair : {&map.box, &map.lower, &map.upper, &map.traversal}) {
-    within("number of im2col parameters", std::ssize(*pair), 2, 2);
-  }
+  const int64_t sides = within("rank for im2col", shape.rank, 4, 5) - 2, farthest = sides == 2 ? 127 : 15;
+  within("number of im2col box sizes", std::ssize(map.box), 2, 2);
+  for (const auto* each : {&map.lower, &map.upper, &map.traversal})
+    within("number of im2col parameters", std::ssize(*each), sides, sides);
   shape.box[0] = within("number of channels", map.box[0], 1, 256);
   shape.box[1] = within("number of pixels", map.box[1], 1, 1024);
-  for (int i = 0; i < 2; ++i) {
-    shape.lower[i] = static_cast<int8_t>(within("lower corner", map.lower[i], -128, 127));
-    shape.upper[i] = static_cast<int8_t>(within("upper corner", map.upper[i], -128, 127));
+  for (int i = 0; i < sides; ++i) {
+    shape.lower[i] = static_cast<int8_t>(within("lower corner", map.lower[i], -farthest - 1, farthest));
+    shape.upper[i] = static_cast<int8_t>(within("upper corner", map.upper[i], -farthest - 1, farthest));
     shape.traversal[i] = static_cast<int8_t>(within("traversal stride", map.traversal[i], 1, 8));
   }
 }
@@ -71,7 +71,7 @@ void check_limits(const TensorMapShape& shape) {
       within("stride", aligned("stride", static_cast<int64_t>(shape.strides[i - 1])), 0,
              (int64_t{1} << 40) - 1);
   }
-  for (int i = 0; shape.im2col && i < 2; ++i)
+  for (int i = 0; shape.im2col && i < shape.rank - 2; ++i)
     within("bounding box", static_cast<int64_t>(shape.sizes[i + 1]) + shape.upper[i] - shape.lower[i], 1,
            INT64_MAX);
 }

@@ -13,7 +13,7 @@ struct TensorMapShape {
   std::array<uint64_t, kMaxRank> sizes{1, 1, 1, 1, 1};
   std::array<uint64_t, kMaxRank - 1> strides{};
   std::array<uint16_t, kMaxRank> box{1, 1, 1, 1, 1};
-  std::array<int8_t, 2> lower{}, upper{}, traversal{1, 1};
+  std::array<int8_t, kMaxRank - 2> lower{}, upper{}, traversal{1, 1, 1};
   uint8_t rank = 0, element_bytes = 0, swizzle = 0;
   bool im2col = false;
   DType dtype = DType::F16;

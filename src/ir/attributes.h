@@ -51,6 +51,7 @@ void for_each_attribute(Primitive& op, const Visit& visit) {
     visit("groups", op.groups);
     visit("half_last_row", op.half_last_row);
     visit("spare_last_column", op.spare_last_column);
+    visit("depth", op.depth);
   } else if constexpr (std::is_same_v<T, op::Pool>) {
     visit("size", op.size);
   } else if constexpr (std::is_same_v<T, op::Attention>) {

@@ -173,8 +173,9 @@ Value normalize(op::Normalize::Kind kind, const Value& x, std::vector<int> axes,
 
 Value matmul(const Value& a, const Value& b) { return make(op::MatMul{}, {a, b}); }
 
-Value convolution(const Value& x, const Value& filter, const Window& window, int64_t groups) {
-  return make(op::Convolution{window, groups}, {x, filter});
+Value convolution(const Value& x, const Value& filter, const Window& window, int64_t groups,
+                  std::vector<int> depth) {
+  return make(op::Convolution{.window = window, .groups = groups, .depth = std::move(depth)}, {x, filter});
 }
 
 Value pool(Reduction kind, const Value& x, std::array<int64_t, 2> size, const Window& window) {

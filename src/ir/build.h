@@ -32,7 +32,8 @@ Value reduce(Reduction kind, const Value& x, std::vector<int> axes);
 Value scan(Reduction kind, const Value& x, int axis);
 Value normalize(op::Normalize::Kind kind, const Value& x, std::vector<int> axes, double epsilon = 0);
 Value matmul(const Value& a, const Value& b);  // b is [batch..., n, k]
-Value convolution(const Value& x, const Value& filter, const Window& window, int64_t groups);
+Value convolution(const Value& x, const Value& filter, const Window& window, int64_t groups,
+                  std::vector<int> depth = {});
 Value pool(Reduction kind, const Value& x, std::array<int64_t, 2> size, const Window& window);
 Value search(const Value& sorted, const Value& values);
 Value check_offsets(const Value& offsets, const Size& rows, const Size& longest);

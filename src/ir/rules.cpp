@@ -262,11 +262,20 @@ struct Rules {
     return {a.dtype, shape};
   }
 
+  Type convolve_volume(const op::Convolution& op, const Node& x, const Shape& filter) const {
+    if (!suits_volume(op, x, filter)) illegal("no kernel takes this volume");
+    expect_equal("the channels of input and filter", x.shape[4], filter[4]);
+    Shape shape = slide({x.shape[0], x.shape[2], x.shape[3]}, {filter[2], filter[3]}, op.window, filter[0]);
+    shape.insert(shape.begin() + 1, slide({1, x.shape[1], 1}, {filter[1], 1}, op.depth_window(), 1)[1]);
+    return {x.dtype, shape};
+  }
+
   Type operator()(const op::Convolution& op) const {
     expect_inputs(2);
-    expect_alike(2, 4);
+    expect_alike(2, op.depth.empty() ? 4 : 5);
     const Node& x = *node.inputs[0];
     const Shape& filter = node.inputs[1]->shape;
+    if (!op.depth.empty()) return convolve_volume(op, x, filter);
     if (x.dtype == DType::Bool) illegal("expected numbers");
     if (op.groups < 1 || !divisible(filter[0], op.groups)) {
       illegal("{} output channels do not make {} groups", filter[0], op.groups);
@@ -449,6 +458,27 @@ void refuse_in_layer(const std::string& message) {
   const std::vector<std::string>& layers = LayerScope::current();
   if (layers.empty() || layers.front().empty()) throw Error(ErrorKind::Compile, message);
   fail(ErrorKind::Compile, "layer '{}': {}", layers.front(), message);
+}
+
+bool suits_volume(const op::Convolution& op, const Node& x, const Shape& filter) {
+  constexpr int64_t kFarthest = 15, kLongestStride = 8;  // the limits of TMA's im2col in five dimensions
+  constexpr int64_t kLongestSum = 1 << 16, kMostPixels = 1 << 30;
+  if (op.groups != 1 || op.half_last_row || op.depth.size() != 4 ||
+      !(is_half(x.dtype) || x.dtype == DType::F32) || !product(filter).is_constant() ||
+      !divisible(filter[4], 8) || filter[4] == 0 ||
+      product({filter.begin() + 1, filter.end()}).max() > kLongestSum)
+    return false;
+  Size pixels = x.shape[0];
+  for (int side = 0; side < 3; ++side) {
+    const Window window = side == 0 ? op.depth_window() : op.window;
+    const int i = std::max(side - 1, 0);
+    const int64_t reach = (filter[1 + side].constant() - 1) * window.dilation[i];
+    if (x.shape[1 + side].min() < 1 || window.stride[i] > kLongestStride ||
+        std::max({reach, window.pad_before[i], window.pad_after[i]}) > kFarthest)
+      return false;
+    pixels = pixels * (x.shape[1 + side] + window.pad_before[i] + window.pad_after[i]);
+  }
+  return pixels.max() < kMostPixels;
 }
 
 }  // namespace ingot::ir

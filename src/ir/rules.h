@@ -43,4 +43,7 @@ template <class... Args>
   refuse_in_layer(formatted<Args...>(pattern, arguments...));
 }
 
+// Whether every target's tiled kernel can convolve this volume. Importers turn any other into images.
+bool suits_volume(const op::Convolution& op, const Node& x, const Shape& filter);
+
 }  // namespace ingot::ir

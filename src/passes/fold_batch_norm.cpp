@@ -38,7 +38,7 @@ std::optional<Match> match(const Value& shifted, const Users& users) {
 
 Value with_scaled_filter(Node convolution, const Value& scale) {
   Value& filter = convolution.inputs[1];
-  filter = stored_as(apply(Fn::Mul, {filter, reshaped(scale, {filter->shape[0], 1, 1, 1})}), filter->dtype);
+  filter = stored_as(apply(Fn::Mul, {filter, along(scale, 0, filter->rank())}), filter->dtype);
   return make_node(std::move(convolution));
 }
 

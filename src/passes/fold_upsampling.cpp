@@ -69,8 +69,8 @@ Value convolve_place(const Node& node, const Value& image, const std::array<int6
 void fold_upsampling(Graph& graph) {
   rewrite(graph, [](const Value& /*old*/, const Value& node) {
     const auto* convolution = node->as<op::Convolution>();
-    if (convolution == nullptr || convolution->groups != 1 || !is_float(node->inputs[0]->dtype) ||
-        !node->inputs[1]->is_constant) {
+    if (convolution == nullptr || node->rank() != 4 || convolution->groups != 1 ||
+        !is_float(node->inputs[0]->dtype) || !node->inputs[1]->is_constant) {
       return node;
     }
     const Window& window = convolution->window;

@@ -80,7 +80,9 @@ Value widen(const Value& node, bool is_paired) {
 void widen_narrow_convolutions(Graph& graph, bool has_wgmma) {
   rewrite(graph, [&](const Value& /*old*/, const Value& node) {
     const auto* convolution = node->as<op::Convolution>();
-    if (convolution == nullptr || convolution->groups != 1 || !mixes(node->dtype, DType::F32)) return node;
+    if (convolution == nullptr || node->rank() != 4 || convolution->groups != 1 ||
+        !mixes(node->dtype, DType::F32))
+      return node;
     const Shape& filter = node->inputs[1]->shape;
     const bool is_narrow =
         product(filter).is_constant() && filter[3].max() <= 16 && (filter[1] * filter[2]).max() > 1;

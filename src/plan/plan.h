@@ -75,7 +75,7 @@ struct TensorMap {
   Shape strides;         // bytes, of every axis but the first
   std::vector<int> box;  // for im2col: {channels, pixels}
   int swizzle = 128;     // bytes: 0, 32, 64 or 128
-  // For im2col alone, {w, h} each: the corners of the bounding box, and the step between pixels.
+  // For im2col alone, {w, h} or {w, h, d} each: the corners of the bounding box, and the step between pixels.
   std::vector<int> lower, upper, traversal;
   bool operator==(const TensorMap&) const = default;
 };

@@ -55,6 +55,9 @@ T shuffle_xor(T value, int lane_mask) {
   return value;
 }
 
+using emulator::ballot;
+inline u32 count_bits(u32 word) { return __builtin_popcount(word); }
+
 inline u32 warp_uniform(u32 value) {
   emulator::shuffle(&value, sizeof(value), 0);
   return value;

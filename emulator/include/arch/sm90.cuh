@@ -68,12 +68,20 @@ inline void tma_load_multicast(u32 to, const TensorMap& map, Coordinates at, u32
 
 inline void tma_load_im2col(u32 to, const TensorMap& map, Coordinates at, u16 offset_w, u16 offset_h,
                             u32 barrier) {
-  emulator::tma_load({&map, {at.x, at.y, at.z, at.w}, to, true, offset_w, offset_h}, barrier);
+  emulator::tma_load({&map, {at.x, at.y, at.z, at.w}, to, true, {offset_w, offset_h}}, barrier);
+}
+
+template <bool kMulticast>
+void tma_load_volume(u32 to, const TensorMap& map, Coordinates at, int volume, u16 offset_w, u16 offset_h,
+                     u16 offset_d, u32 barrier, u16 ranks) {
+  const emulator::TensorCopy copy{&map, {at.x, at.y, at.z, at.w, volume}, to,
+                                  true, {offset_w, offset_h, offset_d},   5};
+  kMulticast ? emulator::tma_load_multicast(copy, barrier, ranks) : emulator::tma_load(copy, barrier);
 }
 
 inline void tma_load_im2col_multicast(u32 to, const TensorMap& map, Coordinates at, u16 offset_w,
                                       u16 offset_h, u32 barrier, u16 ranks) {
-  emulator::tma_load_multicast({&map, {at.x, at.y, at.z, at.w}, to, true, offset_w, offset_h}, barrier,
+  emulator::tma_load_multicast({&map, {at.x, at.y, at.z, at.w}, to, true, {offset_w, offset_h}}, barrier,
                                ranks);
 }
 

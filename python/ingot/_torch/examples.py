@@ -74,10 +74,11 @@ def stand_in(tensor: torch.Tensor, shape: Sequence[int], keeps_strides: bool) ->
 
 def stored_order(tensor: torch.Tensor) -> list[int]:
     """The axes from outermost to innermost. Only channels-last counts: other orders are likely accidents."""
-    if tensor.dim() != 4:
-        return list(range(tensor.dim()))
-    strides = [example_of(stride) or 0 for stride in tensor.stride()]
-    return [0, 2, 3, 1] if strides[1] == 1 < strides[3] <= strides[2] else [0, 1, 2, 3]
+    axes = list(range(tensor.dim()))
+    if tensor.dim() not in (4, 5):
+        return axes
+    _, channel, *sides = (example_of(stride) or 0 for stride in tensor.stride())
+    return [0, *axes[2:], 1] if channel == 1 < sides[-1] and sides == sorted(sides, reverse=True) else axes
 
 
 def as_dynamic_shapes(leaves: Sequence[Any], dims: Sequence[Mapping[int, Any]]) -> Any:

@@ -9,6 +9,7 @@ namespace ingot::codegen {
 void fuse_gates(Program& program);
 void fold_norms(Program& program);
 void store_cell_moments(Program& program);
+void share_key_heads(Program& program);
 void project_attention(Program& program);
 
 }  // namespace ingot::codegen

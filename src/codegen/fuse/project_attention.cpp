@@ -43,7 +43,7 @@ void project_attention(Program& program) {
                attending.result, attending.layers};
     if (fused.variants.empty()) continue;
 
-    const Product& projection = projecting.variants[0].as<Sm90Matmul>()->product;
+    const Product& projection = projecting.variants.back().as<Sm90Matmul>()->product;
     fused.summary = formatted("projection + attention, {} x {}", queries.layout.shape(),
                               Shape{projection.n(), projection.depth()});
     ir::add_layers(fused.layers, projecting.layers);

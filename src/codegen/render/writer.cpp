@@ -108,14 +108,15 @@ void Writer::overflow_function(int fault) {
   function("void report_overflow()", {formatted("report_fault({}, {});", word, integer(fault))});
 }
 
-void Writer::write_function(const View& view, const Names& coordinates, int lanes, int overflow_fault) {
+void Writer::write_function(const View& view, const Names& coordinates, int lanes, int overflow_fault,
+                            const std::string& name) {
   Names statements{formatted("store({}, values);", address(view, coordinates, true))};
   if (overflow_fault != 0) {
     overflow_function(overflow_fault);
     statements.emplace_back("if (overflows_f16(values)) report_overflow();");
   }
   member("template <class Values>");
-  function(formatted("void write({}, const Values& values)", parameters(coordinates)), statements);
+  function(formatted("void {}({}, const Values& values)", name, parameters(coordinates)), statements);
   if (!is_vector(view.layout, view.layout.rank() - 1, lanes))
     fail(ErrorKind::Internal, "a store of {} lanes is misaligned", lanes);
 }

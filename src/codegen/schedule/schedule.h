@@ -6,6 +6,7 @@
 
 namespace ingot::codegen {
 
+void stream_weights(Program& program);
 void split_keys(Program& program);
 void split_ranges(Program& program);
 void group_steps(Program& program);

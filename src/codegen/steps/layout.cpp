@@ -179,4 +179,10 @@ bool varies_along(const Layout& layout, int axis) {
   return std::ranges::any_of(layout.axes[axis], [](const Mode& mode) { return mode.stride != 0; });
 }
 
+Condition has_elements(const View& view) {
+  Condition all;
+  for (const Size& size : view.layout.shape()) all = all & at_least(size, 1);
+  return all;
+}
+
 }  // namespace ingot::codegen

@@ -69,4 +69,7 @@ struct View {
   bool operator==(const View&) const = default;
 };
 
+// Axis by axis, so that views which differ only in static sizes get equal conditions.
+Condition has_elements(const View& view);
+
 }  // namespace ingot::codegen

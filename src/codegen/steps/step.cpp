@@ -36,12 +36,6 @@ Uses::Uses(const Program& program)
   for (const int buffer : program.outputs) is_output[buffer] = true;
 }
 
-Condition has_elements(const View& view) {
-  Condition all;
-  for (const Size& size : view.layout.shape()) all = all & at_least(size, 1);
-  return all;
-}
-
 void in_layers(const std::vector<std::string>& layers, const std::function<void()>& work) {
   try {
     work();

@@ -52,8 +52,6 @@ struct Uses {
   std::vector<bool> is_output;
 };
 
-// Axis by axis, so that views which differ only in static sizes get equal conditions.
-Condition has_elements(const View& view);
 // Puts the first layer's name before the errors of `work`.
 void in_layers(const std::vector<std::string>& layers, const std::function<void()>& work);
 // Drops the variants that can never run, and the steps that have none left.

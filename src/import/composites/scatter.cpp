@@ -6,9 +6,16 @@
 namespace ingot::importer {
 namespace {
 
+// A long sort takes a pass for each byte of its keys. Rows out of range only have to stay outside the others.
+Value sort_keys(const Value& rows, const Size& count) {
+  if (rows->shape[1].max() <= 512 || count.max() >= INT32_MAX) return rows;
+  return build(minimum(maximum(rows, -1), Size(count.max())),
+               count.max() < INT16_MAX ? DType::I16 : DType::I32);
+}
+
 // Data is [batch, rows, width], updates are [batch, n, width], and `rows` says where each goes.
 Value scatter_rows(const Value& data, const Value& updates, const Value& rows, Merge merge) {
-  const Value order = sorted_positions(rows, 1, false, rows->shape[1]);
+  const Value order = sorted_positions(sort_keys(rows, data->shape[1]), 1, false, rows->shape[1]);
   return ir::scatter(merge, data, ir::cast(updates, data->dtype), gather_elements(rows, 1, order), order);
 }
 

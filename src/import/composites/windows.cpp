@@ -28,11 +28,13 @@ Value to_nhwc(const Value& x, int sides) {
   return ir::permute(sides == 1 ? unsqueeze(batched, 2) : batched, {0, 2, 3, 1});
 }
 
+void require_fit(const Size& side) {
+  require(at_least(side, 1), formatted("{} >= 1 for the window to fit", side));
+}
+
 // y in the layout that x has.
 Value from_nhwc(const Value& y, const Value& x, int sides) {
-  for (const Size& side : {y->shape[1], y->shape[2]}) {
-    require(at_least(side, 1), formatted("{} >= 1 for the window to fit", side));
-  }
+  for (const Size& side : {y->shape[1], y->shape[2]}) require_fit(side);
   Axes added;
   if (x->rank() == sides + 1) added.push_back(0);
   if (sides == 1) added.push_back(2);
@@ -107,12 +109,31 @@ std::pair<Integers, Sliding> part_of(const Integers& size, const Sliding& slidin
            {sliding.pad_after[0], 0}}};
 }
 
-// The taps along the depth join the channels of their group, which leaves a convolution of each plane.
+// Channels last, or null. With few channels, a tile's panels would be half empty.
+Value convolve_whole(const Value& x, const Value& weight, const Sliding& sliding, int64_t groups) {
+  constexpr int64_t kFewChannels = 32;
+  if (groups != 1 || weight->shape[1].max() <= kFewChannels || weight->shape[2] == 1) return nullptr;
+  ir::op::Convolution op{as_window(without_depth(sliding))};
+  for (const Integers* values : {&sliding.stride, &sliding.dilation, &sliding.pad_before, &sliding.pad_after})
+    op.depth.push_back(static_cast<int>(std::clamp<int64_t>(values->front(), -1, INT32_MAX)));
+  const Value volume = conform(move_axis(x, 1, -1), 4, weight->shape[1]), filter = move_axis(weight, 1, -1);
+  return ir::suits_volume(op, *volume, filter->shape)
+             ? ir::convolution(volume, filter, op.window, 1, op.depth)
+             : nullptr;
+}
+
+// Otherwise the taps along the depth join the channels of their group, which leaves a convolution of each
+// plane.
 Value convolve_volume(const Value& x, const Value& weight, const Value& bias, const Sliding& sliding,
                       int64_t groups) {
   if (x->rank() == 4) return squeeze(convolve_volume(unsqueeze(x, 0), weight, bias, sliding, groups), {0});
   if (x->rank() != 5 || weight->rank() != 5 || equal(x->shape[1], weight->shape[1] * groups).never())
     refuse("a weight of {} in {} groups does not fit an input of {}", weight->shape, groups, x->shape);
+  if (const Value whole = convolve_whole(x, weight, sliding, groups)) {
+    for (int side = 1; side <= 3; ++side) require_fit(whole->shape[side]);
+    return move_axis(bias ? build(Term(whole) + conform(bias, {weight->shape[0]}), whole->dtype) : whole, -1,
+                     1);
+  }
   const Value deep =
       ir::pad(move_axis(x, 1, -1), {0, sliding.pad_before[0], 0, 0, 0}, {0, sliding.pad_after[0], 0, 0, 0});
   const Value taps = unfold(deep, 1, weight->shape[2].constant(), sliding.stride[0], sliding.dilation[0]);

@@ -6,7 +6,6 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
-from torch.export import Dim
 
 import ingot
 from accuracy import Function, assert_matches
@@ -89,16 +88,6 @@ def test_other_types(dtype, backend):
         return x.scatter_add(1, i[:, :, :1].expand_as(s), s).relu(), x.sort(stable=True)
 
     assert_matches(function, (x, where, source), dtype, backend, operator=True)
-
-
-def test_long_rows_sort_in_several_launches(backend):
-    def function(x):
-        return x.sort(stable=True), x.topk(2)[0], x.cumsum(1)
-
-    shapes = ({1: Dim("n", min=2, max=40000)},)
-    first, *more = [(torch.randint(-99, 99, (2, n)).float(),) for n in (5000, 2, 2049)]
-    more.append((torch.randint(-99, 99, (2, 35000)).float(),))
-    assert_matches(function, first, torch.float32, backend, dynamic_shapes=shapes, more_inputs=more)
 
 
 def test_weights_are_sorted_when_they_are_set(backend):

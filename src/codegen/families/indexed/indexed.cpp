@@ -1,4 +1,5 @@
 // Gathers, weighted gathers and scatters: kernels/indexed/indexed.cuh.
+#include <algorithm>
 #include <cmath>
 
 #include "codegen/families/map/map.h"
@@ -16,41 +17,80 @@ View with_inner_axis(const View& data, int indexed_axes) {
   return data.regrouped(groups);
 }
 
+// An iota that stays within the axis needs no check.
+bool is_in_range(const View& index, const Size& size) {
+  const Layout& layout = index.layout;
+  const auto ascends = [](const Axis& axis) {
+    return std::ranges::all_of(axis, [](const Mode& mode) { return mode.stride.min() >= 0; });
+  };
+  return index.buffer == View::kNoBuffer && layout.offset.min() >= 0 &&
+         std::ranges::all_of(layout.axes, ascends) && at_most(layout.offset + layout.span(), size).always();
+}
+
+struct Gather {
+  View data;
+  std::vector<View> indices;
+  std::vector<int> faults;  // for each index; 0 if it needs no check
+  bool wrap_negative;
+  int lanes;
+  bool by_lane;  // each lane has indices of its own; otherwise the lanes run along the data's inner axis
+
+  Names render(Writer& writer) const {
+    const int count = static_cast<int>(indices.size());
+    const std::string error_word = writer.error_word(), lane = by_lane ? "j" : "0";
+    Names statements{formatted("const Index outer = i / {0}, inner = i % {0};",
+                               writer.size(divisor(data.layout.size(count))))};
+    Names checks{"bool is_valid = true;"}, coordinates;
+    for (int axis = 0; axis < count; ++axis) {
+      coordinates.push_back(formatted("c{}", axis));
+      statements.push_back(formatted("const auto index{} = {};", axis,
+                                     writer.load(indices[axis].flattened(), {"outer"}, by_lane ? lanes : 1)));
+      const std::string index = formatted("index{}.lane[{}]", axis, lane);
+      checks.push_back(
+          faults[axis] == 0
+              ? formatted("const Index c{} = Index({});", axis, index)
+              : formatted("const Index c{} = checked_index<Index>({}, {}, {}, is_valid, {}, {});", axis,
+                          index, writer.size(data.layout.size(axis)), wrap_negative, error_word,
+                          writer.integer(faults[axis])));
+    }
+    coordinates.emplace_back("inner");
+    checks.push_back(
+        formatted("const auto values = {};", writer.load(data, coordinates, by_lane ? 1 : lanes)));
+    if (!by_lane) statements.insert(statements.end(), checks.begin(), checks.end());
+    statements.emplace_back("return each_lane<lanes>([&](int j) {");
+    for (size_t i = 0; by_lane && i < checks.size(); ++i) statements.push_back("  " + checks[i]);
+    statements.push_back(formatted("  return is_valid ? widen(values.lane[{}]) : {};", by_lane ? "0" : "j",
+                                   literal(is_float(data.dtype) ? NAN : 0, data.dtype)));
+    statements.emplace_back("});");
+    return statements;
+  }
+};
+
 }  // namespace
 
 Variants lower_op(const ir::op::Gather& op, const NodeContext& context) {
-  const std::vector<View> indices(context.inputs.begin() + 1, context.inputs.end());
-  const int count = static_cast<int>(indices.size());
-  const View data = with_inner_axis(context.inputs[0], count);
-  const Size inner = data.layout.size(count);
-  const int lanes = map_lanes(context.epilogue, inner);
-  std::vector<int> faults;
+  const int count = static_cast<int>(context.inputs.size()) - 1;
+  const Shape& shape = context.node->inputs[0]->shape;
+  const Size elements = product(context.node->shape);
+  Gather gather{with_inner_axis(context.inputs[0], count),
+                {context.inputs.begin() + 1, context.inputs.end()},
+                {},
+                op.wrap_negative};
   for (int axis = 0; axis < count; ++axis) {
-    const Shape& shape = context.node->inputs[0]->shape;
     if (shape[axis] == 0) fail(ErrorKind::Compile, "it indexes axis {} of {}, which is empty", axis, shape);
-    faults.push_back(context.fault(formatted("an index is out of range for axis {} of {}", axis, shape)));
+    gather.faults.push_back(
+        is_in_range(gather.indices[axis], shape[axis])
+            ? 0
+            : context.fault(formatted("an index is out of range for axis {} of {}", axis, shape)));
   }
-  const Footprint inputs =
-      Footprint{.integers = count + 1}.read(data, product(context.node->shape)).read(indices);
-  return lower_map(kMap, "gather", inputs, context.epilogue, lanes, [=](Writer& writer) {
-    const std::string error_word = writer.error_word();
-    Names statements{formatted("const Index outer = i / {0}, inner = i % {0};", writer.size(divisor(inner))),
-                     "bool is_valid = true;"},
-        coordinates;
-    for (int axis = 0; axis < count; ++axis) {
-      coordinates.push_back(formatted("c{}", axis));
-      statements.push_back(
-          formatted("const Index c{} = checked_index<Index>({}.lane[0], {}, {}, is_valid, {}, {});", axis,
-                    writer.load(indices[axis].flattened(), {"outer"}, 1), writer.size(data.layout.size(axis)),
-                    op.wrap_negative, error_word, writer.integer(faults[axis])));
-    }
-    coordinates.emplace_back("inner");
-    statements.push_back(formatted("const auto values = {};", writer.load(data, coordinates, lanes)));
-    statements.push_back(
-        formatted("return each_lane<lanes>([&](int j) {{ return is_valid ? widen(values.lane[j]) : {}; }});",
-                  literal(is_float(data.dtype) ? NAN : 0, data.dtype)));
-    return statements;
-  });
+  // Few elements are better spread over more threads. Past a count, indices hold anything.
+  const Size inner = gather.data.layout.size(count);
+  gather.by_lane = inner == 1 && !context.epilogue.live &&
+                   elements.max() > int64_t{context.machine.multiprocessors()} * 2048;
+  gather.lanes = map_lanes(context.epilogue, gather.by_lane ? elements : inner);
+  return lower_map(
+      kMap, "gather", Footprint{.integers = count + 1}.read(gather.data, elements).read(gather.indices),
+      context.epilogue, gather.lanes, [gather](Writer& writer) { return gather.render(writer); });
 }
 
 Variants lower_op(const ir::op::Blend& op, const NodeContext& context) {
@@ -59,9 +99,15 @@ Variants lower_op(const ir::op::Blend& op, const NodeContext& context) {
   for (int i = 0; i <= count; ++i)
     by_tap.push_back(context.inputs[1 + i].regrouped(
         {axis_range(0, rank - op.tap_axes), axis_range(rank - op.tap_axes, rank)}));
-  const View data = with_inner_axis(context.inputs[0], count);
+  View data = with_inner_axis(context.inputs[0], count);
   const Size inner = data.layout.size(count);
   const int lanes = map_lanes(context.epilogue, inner);
+  // Lanes share their indices. Where the taps read the data several times over, it pays to put them side by
+  // side.
+  const int64_t reads = (product(context.node->shape) * by_tap[0].layout.size(1)).max();
+  if (lanes > 1 && !is_vector(data.layout, count, lanes) &&
+      reads >= std::max<int64_t>(2 * product(data.layout.shape()).max(), 1 << 22))
+    data = with_inner_axis(context.copy(context.inputs[0], dense(context.inputs[0].layout.shape())), count);
   const Footprint inputs = Footprint().read(data, product(context.node->shape)).read(by_tap);
   return lower_map(kIndexed, "blend", inputs, context.epilogue, lanes, [=](Writer& writer) {
     Names coordinates, arguments, inside;

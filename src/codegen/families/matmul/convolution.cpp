@@ -28,9 +28,12 @@ bool im2col_can_describe(const Patches& patches) {
 // Unlike a tiled map, an im2col map has an axis for each of the input's, so none may be split or repeated.
 bool is_plain_strided(const View& view) {
   const auto& axes = view.layout.axes;
-  return tma_can_describe(view) && std::all_of(axes.begin(), axes.end(), [](const Axis& axis) {
-           return axis.empty() || (axis.size() == 1 && axis[0].stride != 0);
-         });
+  const auto is_plain = [&](const Axis& axis) {
+    return axis.empty() || (axis.size() == 1 && axis[0].stride != 0 && axis[0].stride.min() >= 0 &&
+                            (&axis == &axes.back() || divisible(axis[0].stride, row_alignment(view.dtype))));
+  };
+  return std::ranges::all_of(axes, is_plain) &&
+         tma_can_describe(view.regrouped({{view.layout.rank() - 2}, {view.layout.rank() - 1}}));
 }
 
 View plain_strided(const View& view, const NodeContext& context) {
@@ -136,9 +139,35 @@ Variants lower_plain(const NodeContext& context, const Epilogue& epilogue, const
   });
 }
 
+Variants lower_volume(const ir::op::Convolution& op, const NodeContext& context) {
+  const Shape filter = context.inputs[1].layout.shape(), &shape = context.node->shape;
+  Patches patches{op.window,
+                  {filter[2].constant(), filter[3].constant()},
+                  {shape[0] * shape[1], shape[2], shape[3], shape[4]}};
+  patches.depth = {op.depth_window(), filter[1].constant(), shape[1]};
+  return lower_product({.machine = context.machine,
+                        .a = plain_strided(context.inputs[0], context),
+                        .b = plain_strided(context.inputs[1].regrouped({{1, 2, 3}, {0}, {4}}), context),
+                        .epilogue = context.epilogue.regrouped({{}, {0, 1, 2, 3}, {4}}),
+                        .patches = patches});
+}
+
 }  // namespace
 
+void Patches::render(Writer& writer, const View& input, std::string constants) const {
+  const Shape shape = input.layout.shape();
+  if (depth) {
+    constants += formatted(", taps_d = {}, stride_d = {}, dilation_d = {}, pad_d = {}", depth->taps,
+                           depth->window.stride[0], depth->window.dilation[0], depth->window.pad_before[0]);
+  }
+  render_window(writer, window, taps, {shape.end() - 4, shape.end()}, output, constants);
+  if (!depth) return;
+  writer.size_function("planes", shape[1]);
+  writer.size_function("out_planes", depth->planes);
+}
+
 Variants lower_op(const ir::op::Convolution& op, const NodeContext& context) {
+  if (!op.depth.empty()) return lower_volume(op, context);
   const Shape input = context.inputs[0].layout.shape(), filter = context.inputs[1].layout.shape();
   const Patches patches{op.window,
                         {filter[1].constant(), filter[2].constant()},
@@ -147,6 +176,7 @@ Variants lower_op(const ir::op::Convolution& op, const NodeContext& context) {
                         op.spare_last_column};
   const Epilogue epilogue = context.epilogue.regrouped({{}, {0, 1, 2}, {3}});
   if (Variants depthwise = lower_depthwise(op, context); !depthwise.empty()) return depthwise;
+  if (Variants narrow = lower_narrow_groups(op, context); !narrow.empty()) return narrow;
   const auto plain = [&] { return lower_plain(context, epilogue, patches, op.groups); };
   const Size pixels = input[1] * input[2], k = filter[1] * filter[2] * filter[3].constant();
   const auto grouped = op.groups == 1 ? epilogue : by_group(epilogue, op.groups);

@@ -8,7 +8,7 @@ namespace ingot::codegen {
 Footprint Product::footprint() const {
   Footprint touched;
   // A stride may skip pixels.
-  touched.read(a, patches ? std::optional(m() * taps() * a.layout.size(3)) : std::nullopt).read(b);
+  touched.read(a, patches ? std::optional(m() * taps() * a.layout.shape().back()) : std::nullopt).read(b);
   if (gate) touched.read(gate->b);
   if (norm) touched.read(norm->parts);
   if (moments) touched.write(moments->view);

@@ -11,6 +11,17 @@ struct Patches {
   std::array<int64_t, 2> taps;
   Shape output;  // [n, h, w, c]
   bool half_last_row = false, spare_last_column = false;
+
+  // The input is then [n, d, h, w, c], and each plane of the result counts as an image.
+  struct Depth {
+    ir::Window window;  // its first side
+    int64_t taps;
+    Size planes;  // of the result
+  };
+  std::optional<Depth> depth;
+
+  // The members that the kernels' loaders need. `constants` go into the Window struct too.
+  void render(Writer& writer, const View& input, std::string constants) const;
 };
 
 // A second matmul on the same left operand, which the kernel computes too, for this operand of its epilogue.
@@ -62,6 +73,19 @@ struct Product {
   Footprint footprint() const;
   Variants split_by_rows(const Cuts& cuts) const;
 };
+
+// A product on the Hopper kernel or the tiled one.
+class Matmul : public Problem {
+ public:
+  Matmul(const Family& of, Product what, Footprint touched)
+      : Problem(of, what.name(), std::move(touched)), product(std::move(what)) {}
+
+  const Product product;
+};
+
+constexpr int kFewRows = 16;
+// For ranges of at most that many.
+std::shared_ptr<const Problem> few_rows_of(const Product& product);
 
 // On the tiled kernels. TMA must be able to describe the operands.
 Variants lower_product(const Product& product);

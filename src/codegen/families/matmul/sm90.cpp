@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <bit>
 
-#include "codegen/families/window/window.h"
+#include "codegen/render/epilogue.h"
 #include "codegen/render/tma.h"
 
 namespace ingot::codegen {
@@ -40,20 +40,20 @@ Footprint sm90_footprint(const Product& product, const Staging& staging) {
 void render_patches(Writer& writer, const Product& product, const Patches& patches, int pixels) {
   const View& input = product.a;
   const Layout& layout = input.layout;
-  const ir::Window& window = patches.window;
-  render_window(writer, window, patches.taps, layout.shape(), patches.output,
-                formatted("group_channels = {}", product.depth()));
+  patches.render(writer, input, formatted("group_channels = {}", product.depth()));
   plan::TensorMap map{
       .base = base_of(input), .dtype = input.dtype, .box = {panel_width(input.dtype), pixels}};
-  for (int axis = 3; axis >= 0; --axis) {
+  for (int axis = layout.rank() - 1; axis >= 0; --axis) {
     map.sizes.push_back(layout.size(axis));
-    if (axis < 3) map.strides.push_back(stride_bytes(input.dtype, layout.axes[axis]));
+    if (axis < layout.rank() - 1) map.strides.push_back(stride_bytes(input.dtype, layout.axes[axis]));
   }
-  for (const int i : {1, 0}) {
+  const auto add_side = [&](const ir::Window& window, int i, int64_t taps) {
     map.lower.push_back(static_cast<int>(-window.pad_before[i]));
-    map.upper.push_back(static_cast<int>(window.pad_after[i] - (patches.taps[i] - 1) * window.dilation[i]));
+    map.upper.push_back(static_cast<int>(window.pad_after[i] - (taps - 1) * window.dilation[i]));
     map.traversal.push_back(static_cast<int>(window.stride[i]));
-  }
+  };
+  for (const int i : {1, 0}) add_side(patches.window, i, patches.taps[i]);
+  if (patches.depth) add_side(patches.depth->window, 0, patches.depth->taps);
   writer.tensor_map("a", std::move(map), false);
 }
 
@@ -226,10 +226,8 @@ void render_sm90_product(Writer& writer, const Product& product, const Staging& 
   render_expression(writer, epilogue, coordinates, lanes, &staging.members);
 }
 
-Sm90Matmul::Sm90Matmul(Product of, Staging staged)
-    : Problem(kSm90Matmul, of.name(), sm90_footprint(of, staged)),
-      product(std::move(of)),
-      staging(std::move(staged)) {}
+Sm90Matmul::Sm90Matmul(const Product& of, Staging staged)
+    : Matmul(kSm90Matmul, of, sm90_footprint(of, staged)), staging(std::move(staged)) {}
 
 void Sm90Matmul::add_candidates(Variant& variant) const {
   const MatmulShape shape = shape_at(product, staging, variant.sample);

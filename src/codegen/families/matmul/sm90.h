@@ -24,7 +24,7 @@ void render_sm90_product(Writer& writer, const Product& product, const Staging& 
                          const MatmulTiles& tiles, bool keeps_result = false);
 bool can_reverse_product(const Product& product);
 
-class Sm90Matmul : public Problem {
+class Sm90Matmul : public Matmul {
  public:
   explicit Sm90Matmul(const Product& of) : Sm90Matmul(of, plan_staging(of)) {}
 
@@ -37,11 +37,10 @@ class Sm90Matmul : public Problem {
   // Gives a variant the key and candidates for its sample.
   void add_candidates(Variant& variant) const;
 
-  const Product product;
   const Staging staging;
 
  private:
-  Sm90Matmul(Product of, Staging staged);
+  Sm90Matmul(const Product& of, Staging staged);
 };
 
 }  // namespace ingot::codegen

@@ -3,7 +3,7 @@
 #include <span>
 
 #include "codegen/families/matmul/product.h"
-#include "codegen/families/window/window.h"
+#include "codegen/render/epilogue.h"
 
 namespace ingot::codegen {
 namespace {
@@ -91,34 +91,32 @@ double clocks_on_mma(const Machine& machine, DType dtype, const TileCounts& coun
          rounds * alone * (static_cast<double>(counts.k_tiles) * k_tile + clocks_around_loop(tiles));
 }
 
-class TiledMatmul : public Problem {
+class TiledMatmul : public Matmul {
  public:
-  explicit TiledMatmul(const Product& product)
-      : Problem({product.machine.has_mfma() ? "matmul/cdna.cuh" : "matmul/sm80.cuh", "matmul", true,
-                 Grouping::TiledMatmul, 80},
-                product.name(), product.footprint()),
-        product_(product) {}
+  explicit TiledMatmul(const Product& of)
+      : Matmul({of.machine.has_mfma() ? "matmul/cdna.cuh" : "matmul/sm80.cuh", "matmul", true,
+                Grouping::TiledMatmul, 80},
+               of, of.footprint()) {}
 
   Variants split(const Cuts& cuts) const override {
-    Variants variants = product_.split_by_rows(cuts);
+    Variants variants = product.split_by_rows(cuts);
     for (Variant& variant : variants) add_candidates(variant);
     return variants;
   }
 
   Resources resources(const Candidate& candidate) const override {
     const auto& tiles = candidate.as<Tiles>();
-    const Target& target = *product_.machine.target;
+    const Target& target = *product.machine.target;
     const int threads = tiles.warps_m * tiles.warps_n * target.wave_threads;
     // Left alone, AMD's compiler would take the registers of a second block.
     const bool pairs =
-        product_.machine.has_mfma() && threads == 256 && 2 * tiles.shared_bytes() <= target.shared_bytes;
-    return {product_.batches() * ceil_div(product_.m(), tiles.m) * ceil_div(product_.n(), tiles.n), threads,
+        product.machine.has_mfma() && threads == 256 && 2 * tiles.shared_bytes() <= target.shared_bytes;
+    return {product.batches() * ceil_div(product.m(), tiles.m) * ceil_div(product.n(), tiles.n), threads,
             tiles.shared_bytes(), 1, pairs ? 2 : 1};
   }
 
   Rendered render(const Candidate& candidate, const Hints& hints) const override {
     const auto& tiles = candidate.as<Tiles>();
-    const Product& product = product_;
     Writer writer(*this, candidate, hints);
     render_element(writer, product.machine, product.a.dtype, {product.depth()});
     writer.constant("tile_m", tiles.m), writer.constant("tile_n", tiles.n);
@@ -126,9 +124,11 @@ class TiledMatmul : public Problem {
     writer.constant("row_bytes", tiles.row_bytes), writer.constant("stages", tiles.stages);
     writer.flag("convolution", product.patches.has_value());
     const Names coordinates{"batch", "row", "column"};
-    if (const auto& patches = product.patches)
-      render_window(writer, patches->window, patches->taps, product.a.layout.shape(), patches->output);
-    writer.address_functions("a", product.a, product.patches ? Names{"image", "h", "w", "c"} : coordinates);
+    Names pixel{"image", "plane", "h", "w", "c"};
+    if (product.a.layout.rank() < 5) pixel.erase(pixel.begin() + 1);
+    if (product.patches)
+      product.patches->render(writer, product.a, formatted("group_channels = {}", product.depth()));
+    writer.address_functions("a", product.a, product.patches ? pixel : coordinates);
     writer.address_functions("b", product.b, coordinates);
     writer.size_function("m", product.m());
     writer.live_function(product.m());
@@ -143,15 +143,15 @@ class TiledMatmul : public Problem {
 
  private:
   void add_candidates(Variant& variant) const {
-    const Machine& machine = product_.machine;
-    const DType dtype = product_.a.dtype;
+    const Machine& machine = product.machine;
+    const DType dtype = product.a.dtype;
     const Arithmetic arithmetic = machine.arithmetic_for(dtype);
     const auto at = [&](const Size& size) { return size.evaluate(variant.sample); };
-    const int64_t batches = at(product_.batches()), m = at(product_.m()), n = at(product_.n()),
-                  taps = at(product_.taps()), depth = at(product_.depth());
+    const int64_t batches = at(product.batches()), m = at(product.m()), n = at(product.n()),
+                  taps = at(product.taps()), depth = at(product.depth());
     variant.problem = shared_from_this();
     variant.key = formatted("{} {} {}x{}x{}x{}x{} operands={}", dtype, arithmetic, batches, m, n, taps, depth,
-                            product_.epilogue.operands.size());
+                            product.epilogue.operands.size());
     for (const Tiles& tiles : machine.has_mfma() ? std::span<const Tiles>(kMfmaTiles) : kMmaTiles) {
       const bool spills = arithmetic != Arithmetic::Tensor && tiles.sums(machine.target->wave_threads) > 64;
       const bool is_for_narrow_groups = tiles.warps_n == 1 && tiles.n <= 32;
@@ -164,8 +164,6 @@ class TiledMatmul : public Problem {
     }
     variant.sort_candidates();
   }
-
-  Product product_;
 };
 
 }  // namespace

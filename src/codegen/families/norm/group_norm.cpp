@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <numeric>
+#include <utility>
 
 #include "codegen/render/epilogue.h"
 
@@ -9,6 +10,7 @@ namespace ingot::codegen {
 namespace {
 
 constexpr int kSlabThreads = 256, kMostHeldGroups = 16, kResidentSlabs = 4;
+constexpr int64_t kFewestTurned = 1 << 17;  // elements that are worth a further launch
 constexpr int kLineBytes = 128;
 
 const Names kPixelAt{"image", "pixel", "channel"}, kChunkAt{"image", "group", "chunk", "field"};
@@ -195,10 +197,18 @@ Variants lower_group_norm(const ir::op::Normalize& op, const NodeContext& contex
       context.epilogue.live)
     return {};
   const std::vector<std::vector<int>> by_channel{{0}, {1}, {2, 3}};
-  const GroupNorm norm{context.machine, context.inputs[0].regrouped(by_channel),
-                       context.epilogue.regrouped(by_channel), shape[3].constant(), op.epsilon};
+  GroupNorm norm{context.machine, context.inputs[0].regrouped(by_channel),
+                 context.epilogue.regrouped(by_channel), shape[3].constant(), op.epsilon};
+  // The result is channels-last, and a transposing copy costs far less than reading the input across its
+  // rows.
   const Axis& channels = norm.input.layout.axes[2];
-  if (channels.size() != 1 || channels[0].stride != 1 || slabs_of(norm, kLineBytes).rows() == 0) return {};
+  const bool is_turned = channels.size() != 1 || channels[0].stride != 1;
+  const View given =
+      std::exchange(norm.input, is_turned ? norm.input.with(dense(norm.input.layout.shape())) : norm.input);
+  if (slabs_of(norm, kLineBytes).rows() == 0 ||
+      (is_turned && (shape[2] * shape[3] == 1 || product(shape).max() < kFewestTurned)))
+    return {};
+  if (is_turned) norm.input = context.copy(given, norm.input.layout);
 
   const Size& pixels = shape[1];
   const Slabs narrow = slabs_of(norm, kSectorBytes);

@@ -35,7 +35,7 @@ class GroupMoments : public Problem {
   const View moments;
 };
 
-// Empty unless the node is a group norm, and its input is channels-last.
+// Empty unless the node is a group norm, and its input is channels-last or worth making so.
 Variants lower_group_norm(const ir::op::Normalize& op, const NodeContext& context);
 
 }  // namespace ingot::codegen

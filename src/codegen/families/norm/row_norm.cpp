@@ -28,12 +28,12 @@ RowNorm::RowNorm(ir::op::Normalize norm, View rows, Epilogue end, bool has_few_r
       team_(power_of_two(blocks_of(vectors_, has_few_rows && vectors_ > 96 ? 2 : 4), 512)) {}
 
 Variants RowNorm::split(const Cuts& cuts) const {
-  constexpr int64_t kFewRows = 1024;
+  constexpr int64_t kFewNormRows = 1024;
   const Size rows = input.layout.size(0);
-  Variants variants = split_range(rows, {{kFewRows}, {}, cuts.least, cuts.most}, {rows});
+  Variants variants = split_range(rows, {{kFewNormRows}, {}, cuts.least, cuts.most}, {rows});
   for (Variant& variant : variants) {
     variant.problem =
-        std::make_shared<RowNorm>(op, input, epilogue, rows.evaluate(variant.sample) <= kFewRows);
+        std::make_shared<RowNorm>(op, input, epilogue, rows.evaluate(variant.sample) <= kFewNormRows);
     variant.candidates = {{}};
   }
   return variants;

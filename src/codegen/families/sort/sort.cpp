@@ -1,55 +1,182 @@
-// Sorting and top-k: kernels/sort/sort.cuh.
-#include <utility>
+// Sorting and top-k: kernels/sort/. Top-k first shortens a long row to the best of each tile. What then fits
+// a tile is sorted there, and anything longer by radix.
+#include <algorithm>
 
-#include "codegen/families/families.h"
+#include "codegen/families/reduce/reduce.h"
 #include "codegen/render/epilogue.h"
 
 namespace ingot::codegen {
+namespace {
+
+constexpr int kSortThreads = 256, kDigitBits = 8, kDigits = 1 << kDigitBits;
+constexpr int kHeldEntries = 8, kUsualTile = kSortThreads * kHeldEntries;
+
+// What one step hands to the next, as [rows, length].
+struct Elements {
+  View values;
+  std::optional<View> positions;  // without them, each is still in its first place
+
+  Size rows() const { return values.layout.size(0); }
+  Size length() const { return values.layout.size(1); }
+  int key_bits() const { return bits_of(values.dtype); }
+};
+
+// Where a step puts the first `count` elements of its order.
+struct Destination {
+  Epilogue positions;
+  std::optional<View> values;
+  Size count;
+};
+
+void render_keys(Writer& writer, const Elements& from, bool descending) {
+  writer.alias("Key", from.key_bits() > 32 ? "u64" : "u32");
+  writer.flag("descending", descending);
+  writer.size_function("length", from.length());
+  writer.load_function("input", from.values, {"row", "at"}, 1);
+}
+
+class SortLowering {
+ public:
+  SortLowering(const ir::op::Sort& op, const NodeContext& context)
+      : op_(op),
+        context_(context),
+        groups_(rows_and_length(context.node->rank(), {op.axis})),
+        elements_{context.inputs[0].regrouped(groups_)} {}
+
+  Variants run() {
+    if (elements_.length().max() > INT32_MAX)
+      fail(ErrorKind::Compile, "it may sort {} elements, and the limit is {}; narrow the dynamic ranges",
+           elements_.length().max(), INT32_MAX);
+    while (elements_.length().max() > kUsualTile &&
+           op_.count.max() <= std::min<int64_t>(kUsualTile, elements_.length().max() / 2))
+      select();
+    const Destination result{context_.epilogue.regrouped(groups_), std::nullopt, op_.count};
+    if (elements_.length().max() <= (elements_.key_bits() > 32 ? 1 : 2) * kUsualTile)
+      return sort_tiles(result);
+    const int last = elements_.key_bits() - kDigitBits;
+    for (int shift = 0; shift < last; shift += kDigitBits) {
+      const Destination next = allocate(elements_.length(), elements_.length());
+      hand_on(move_by_digit(shift, next), next);
+    }
+    return move_by_digit(last, result);
+  }
+
+ private:
+  Destination allocate(const Size& length, const Size& count) const {
+    const Layout layout = dense({elements_.rows(), length});
+    return {{.value = DType::I64, .result = context_.allocate(DType::I32, layout)},
+            context_.allocate(elements_.values.dtype, layout),
+            count};
+  }
+
+  void emit(Variants variants, const View& result) const {
+    for (Variant& variant : variants) variant.when = variant.when & at_least(op_.count, 1);
+    context_.emit(std::move(variants), result);
+  }
+
+  void hand_on(Variants variants, const Destination& next) {
+    emit(std::move(variants), next.positions.result);
+    elements_ = {*next.values, next.positions.result};
+  }
+
+  // A kernel that moves elements. `footprint` and `members` have what is its own.
+  Variants moving(const Family& family, const std::string& name, const Destination& to, Footprint footprint,
+                  Resources resources, std::function<void(Writer&)> members) const {
+    const Elements& from = elements_;
+    footprint.read(from.values).finish(to.positions);
+    if (from.positions) footprint.read(*from.positions);
+    if (to.values) footprint.write(*to.values);
+    return untuned(family, name, footprint, std::move(resources),
+                   [=, descending = op_.descending, members = std::move(members)](Writer& writer) {
+                     const Names at{"row", "at"};
+                     render_keys(writer, from, descending);
+                     writer.flag("keeps_values", to.values.has_value());
+                     writer.size_function("count", to.count);
+                     writer.function("i32 position(Index row, Index at)",
+                                     {from.positions ? formatted("return {}.lane[0];",
+                                                                 writer.load(*from.positions, at, 1))
+                                                     : "return i32(at);"});
+                     if (to.values) writer.write_function(*to.values, at, 1, 0, "keep");
+                     render_epilogue(writer, to.positions, at, 1);
+                     members(writer);
+                   });
+  }
+
+  void select() {
+    const View values = elements_.values;
+    const Size length = elements_.length();
+    const int held = power_of_two(blocks_of(length.max(), kSortThreads), 32), tile = held * kSortThreads;
+    const auto kept_of = [&](const Size& all, const Size& count) {
+      const Size full = floor_div(all, tile);
+      return full * count + min(count, all - full * tile);
+    };
+    const Destination next =
+        allocate(max(min(kept_of(length, op_.count), kept_of(length.max(), op_.count.max())), 0), op_.count);
+    const int lanes = widest_lanes({values}, length);
+    hand_on(moving({"sort/select.cuh", "select_from_tiles"}, "select", next, {},
+                   {elements_.rows() * ceil_div(length, tile), kSortThreads, kSortThreads / 32 * 4},
+                   [=](Writer& writer) {
+                     writer.constant("held", held);
+                     writer.constant("key_bits", bits_of(values.dtype));
+                     writer.lanes(lanes);
+                     writer.load_function("vector", values, {"row", "at"}, lanes);
+                   }),
+            next);
+  }
+
+  Variants sort_tiles(const Destination& to) const {
+    const Size rows = elements_.rows();
+    const int bits = elements_.key_bits(), entry_bytes = bits > 32 ? 16 : bits > 16 ? 8 : 4;
+    const int tile = std::max(power_of_two(elements_.length().max(), 2 * kUsualTile), kHeldEntries);
+    const int entries = std::max(tile, kUsualTile / 2);
+    return moving(
+        {"sort/tile.cuh", "sort_tiles"}, "sort", to, {},
+        {ceil_div(rows, entries / tile), entries / kHeldEntries, entries * entry_bytes}, [=](Writer& writer) {
+          writer.alias("Entry", bits > 32 ? "WideEntry" : formatted("PackedEntry<u{}>", 8 * entry_bytes));
+          writer.constant("tile", tile);
+          writer.size_function("rows", rows);
+        });
+  }
+
+  Variants move_by_digit(int shift, const Destination& to) const {
+    const int held = elements_.length().max() > 1 << 18 ? 16 : 8, tile = held * kDigits;
+    const Size tiles = ceil_div(elements_.length(), tile);
+    const Resources resources{elements_.rows() * tiles, kDigits,
+                              4 * (kDigits / 32 + (kDigits / 32 + 1) * kDigits) + 2 * tile};
+    const auto render_pass = [=](Writer& writer) {
+      writer.constant("held", held);
+      writer.function("u32 shift()", {formatted("return u32({});",
+                                                writer.integer(shift))});  // so that passes share a kernel
+    };
+    const Layout by_digit = dense({elements_.rows(), kDigits * tiles});
+    const View counts = context_.allocate(DType::I32, by_digit),
+               ends = context_.allocate(DType::I32, by_digit);
+    emit(untuned({"sort/radix.cuh", "count_digits"}, "count_digits",
+                 Footprint().read(elements_.values).write(counts), resources,
+                 [=, from = elements_, descending = op_.descending](Writer& writer) {
+                   render_keys(writer, from, descending);
+                   render_pass(writer);
+                   writer.write_function(counts, {"row", "at"}, 1);
+                 }),
+         counts);
+    emit(lower_scan(context_, ir::Reduction::Sum, counts, {.value = DType::I64, .result = ends}), ends);
+    return moving({"sort/radix.cuh", "move_by_digit"}, "move_by_digit", to, Footprint().read(ends), resources,
+                  [=](Writer& writer) {
+                    render_pass(writer);
+                    writer.load_function("ends", ends, {"row", "at"}, 1);
+                  });
+  }
+
+  const ir::op::Sort& op_;
+  const NodeContext& context_;
+  std::vector<std::vector<int>> groups_;
+  Elements elements_;
+};
+
+}  // namespace
 
 Variants lower_op(const ir::op::Sort& op, const NodeContext& context) {
-  constexpr int kLargestTile = 2048, kWays = 16, kThreads = 256;
-  const auto groups = rows_and_length(context.node->rank(), {op.axis});
-  const View input = context.inputs[0].regrouped(groups);
-  const Size rows = input.layout.size(0), length = input.layout.size(1);
-
-  // One launch. It sorts tiles of `run`, or merges the runs of that length in `sorted`.
-  const auto step = [&](int64_t run, const std::optional<View>& sorted, const Epilogue& epilogue) {
-    const auto members = [=](Writer& writer) {
-      writer.alias("Number", computed_type(input.dtype));
-      writer.flag("descending", op.descending);
-      writer.constant("run", run);
-      writer.size_function("rows", rows);
-      writer.size_function("length", length);
-      writer.size_function("count", op.count);
-      writer.load_function("input", input, {"row", "at"}, 1);
-      render_epilogue(writer, epilogue, {"row", "at"}, 1);
-      if (!sorted) return;
-      writer.constant("ways", kWays);
-      writer.load_function("sorted", *sorted, {"row", "at"}, 1);
-    };
-    Footprint footprint = Footprint().read(input).finish(epilogue);
-    const Size runs = rows * ceil_div(length, run);
-    if (sorted) {
-      return untuned({"sort/sort.cuh", "merge_runs"}, "merge_runs", footprint.read(*sorted),
-                     {ceil_div(runs * min(op.count, run), kThreads), kThreads}, members);
-    }
-    const int entries = std::max(static_cast<int>(run), 2 * kThreads);
-    return untuned(
-        {"sort/sort.cuh", "sort_tiles"}, "sort", footprint,
-        {ceil_div(runs, entries / run), entries / 2, entries * (size_of(input.dtype) > 4 ? 16 : 8)}, members);
-  };
-
-  int64_t run = power_of_two(length.max(), kLargestTile), merged = run;
-  std::optional<View> sorted;
-  while (merged < length.max()) {
-    const View runs = context.allocate(DType::I32, dense({rows, length}));
-    Variants variants = step(run, sorted, {{}, DType::I32, {}, runs});
-    variants[0].when = at_least(op.count, 1);
-    context.emit(std::move(variants), runs);
-    sorted = runs;
-    run = std::exchange(merged, merged * kWays);
-  }
-  return step(run, sorted, context.epilogue.regrouped(groups));
+  return SortLowering(op, context).run();
 }
 
 }  // namespace ingot::codegen

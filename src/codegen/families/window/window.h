@@ -15,5 +15,7 @@ void render_window(Writer& writer, const ir::Window& window, std::array<int64_t,
 Footprint convolution_footprint(const ir::Node& node, const View& input, const View& filter, Rate rate);
 // Empty if the convolution is not depthwise, or its window is too wide.
 Variants lower_depthwise(const ir::op::Convolution& op, const NodeContext& context);
+// Empty unless the groups are too narrow for the matmul's tiles, and suit mma.
+Variants lower_narrow_groups(const ir::op::Convolution& op, const NodeContext& context);
 
 }  // namespace ingot::codegen

@@ -71,7 +71,7 @@ struct Multiplication {
   int n;
   const unsigned* a_registers;  // null where `a` is a descriptor
   unsigned long long a, b;
-  bool is_bf16, transpose_b, accumulate;
+  bool is_bf16, transpose_b, accumulate, is_tf32;
 };
 void wgmma(const Multiplication& multiplication);
 void wgmma_fence();

@@ -21,6 +21,7 @@ struct Row {
 struct Box {
   std::vector<Row> rows;
   unsigned row_bytes = 0, swizzle = 0;
+  bool rounds_to_tf32 = false;
   unsigned bytes() const { return rows.size() * row_bytes; }
 };
 
@@ -90,7 +91,7 @@ Box resolve_box(const TensorCopy& copy, bool is_store, const char* what) {
   const Map map = read_map(copy, what);
   const Point at{copy.at[0], copy.at[1], copy.at[2], copy.at[3], copy.at[4]};
   Box box{map.im2col ? im2col_rows(map, at, copy) : tiled_rows(map, at),
-          unsigned{map.box[0]} * map.element_bytes, map.swizzle};
+          unsigned{map.box[0]} * map.element_bytes, map.swizzle, map.rounds_to_tf32};
   if (box.swizzle != 0 && box.row_bytes != box.swizzle) {
     fault("{} has rows of {} bytes in a swizzle of {}, whose layout is not documented", what, box.row_bytes,
           box.swizzle);
@@ -107,6 +108,15 @@ SharedRange locate_box(const Box& box, unsigned address, const char* what, bool 
   return locate(address, box.bytes(), 128, what, may_be_remote);
 }
 
+// Ties go to even, and infinities and NaN stay.
+void round_to_tf32(char* chunk) {
+  std::array<uint32_t, 4> words{};
+  std::memcpy(words.data(), chunk, sizeof(words));
+  for (uint32_t& word : words)
+    word = (~word & 0x7f800000U) == 0 ? word : (word + 0xfffU + (word >> 13 & 1)) & ~0x1fffU;
+  std::memcpy(chunk, words.data(), sizeof(words));
+}
+
 void move_box(const Box& box, const SharedRange& range, bool is_store) {
   unsigned offset = range.offset;  // it agrees with the address in all the bits that swizzling reads
   for (const Row& row : box.rows) {
@@ -117,6 +127,7 @@ void move_box(const Box& box, const SharedRange& range, bool is_store) {
       if (begin >= end) continue;
       char *shared = chunk + (begin - at), *global = row.global + begin;
       std::memcpy(is_store ? global : shared, is_store ? shared : global, end - begin);
+      if (box.rounds_to_tf32 && !is_store) round_to_tf32(chunk);
     }
   }
 }

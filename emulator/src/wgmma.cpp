@@ -1,4 +1,4 @@
-// wgmma.mma_async m64nNk16 on halves, from the matrix descriptors as the PTX manual defines them. Each warp
+// wgmma.mma_async on halves or tf32, from the matrix descriptors as the PTX manual defines them. Each warp
 // does its own 16 rows, and only once it waits for them.
 #include <cstring>
 
@@ -78,12 +78,18 @@ struct InFlight {
 std::array<std::array<float, kMostColumns>, kDepth> b_values;
 
 void multiply(InFlight& work) {
-  const auto widen = [&](uint16_t bits) { return work.shape.is_bf16 ? from_bf16(bits) : from_f16(bits); };
+  // A float comes as two halves, the low one first. It counts at the second, and the first is a zero.
+  uint32_t low = 0;
+  const auto widen = [&](size_t k, uint16_t bits) {
+    if (!work.shape.is_tf32) return work.shape.is_bf16 ? from_bf16(bits) : from_f16(bits);
+    if (k % 2 == 0) low = bits & 0xe000U;
+    return k % 2 == 0 ? 0 : std::bit_cast<float>(uint32_t{bits} << 16 | low);
+  };
   work.a.read([&](size_t row, size_t k, uint16_t bits) { work.a_halves[row][k] = bits; });
-  work.b.read([&](size_t column, size_t k, uint16_t bits) { b_values[k][column] = widen(bits); });
+  work.b.read([&](size_t column, size_t k, uint16_t bits) { b_values[k][column] = widen(k, bits); });
   for (size_t row = 0; row < kRows; ++row) {
     std::array<float, kDepth> a{};
-    for (size_t k = 0; k < kDepth; ++k) a[k] = widen(work.a_halves[row][k]);
+    for (size_t k = 0; k < kDepth; ++k) a[k] = widen(k, work.a_halves[row][k]);
     for (int column = 0; column < work.shape.n; column += 8) {
       std::array<float, 8> dots{};
       for (size_t k = 0; k < kDepth; ++k) {
@@ -103,6 +109,7 @@ void issue(Warp& warp) {
   InFlight work{*static_cast<const Multiplication*>(warp.operands[0])};
   const Multiplication& first = work.shape;
   if (!warp.fenced) fault("issues its first wgmma with no wgmma_fence before it");
+  if (first.is_tf32 && first.transpose_b) fault("wgmma cannot transpose tf32");
   if (first.n % 8 != 0 || first.n > kMostColumns) fault("wgmma cannot have n = {}", first.n);
   for (size_t lane = 0; lane < 32; ++lane) {
     const auto& mine = *static_cast<const Multiplication*>(warp.operands[lane]);

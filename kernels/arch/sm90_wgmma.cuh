@@ -22,7 +22,8 @@ INGOT_DEVICE void pin_registers(float (&values)[kCount]) {
 }
 
 // d[64, n] = a[64, 16] b[n, 16]' + (accumulate ? d : 0), where n is twice the length of d. `a` and `b` are
-// shared-memory descriptors, k-major unless kTransposeB.
+// shared-memory descriptors, k-major unless kTransposeB. Floats count as tf32, with 8 along k, and
+// cannot be transposed.
 
 // clang-format off
 #define INGOT_BIND(i) "+f"(d[i]), "+f"(d[(i) + 1]), "+f"(d[(i) + 2]), "+f"(d[(i) + 3]), \
@@ -62,23 +63,27 @@ INGOT_DEVICE void pin_registers(float (&values)[kCount]) {
 
 #define INGOT_ISSUE(n, types, flag, operands, ...)                                    \
   asm volatile("{.reg .pred p; setp.ne.b32 p, %" #flag ", 0;"                         \
-               "wgmma.mma_async.sync.aligned.m64n" #n "k16.f32" types                 \
+               "wgmma.mma_async.sync.aligned.m64n" #n types                           \
                " {" INGOT_REGISTERS_##n "}, " operands ";}"                           \
                : INGOT_BIND_##n                                                       \
                : "r"(int{accumulate}), "l"(b), "n"(int{kTransposeB}), __VA_ARGS__)
 
 #define INGOT_ISSUE_TYPED(n, ...)                                                     \
   if constexpr (is_same<Half, f16>) {                                                 \
-    INGOT_ISSUE(n, ".f16.f16", __VA_ARGS__);                                          \
+    INGOT_ISSUE(n, "k16.f32.f16.f16", __VA_ARGS__);                                   \
   } else {                                                                            \
-    INGOT_ISSUE(n, ".bf16.bf16", __VA_ARGS__);                                        \
+    INGOT_ISSUE(n, "k16.f32.bf16.bf16", __VA_ARGS__);                                 \
   }
 
 // After n come the numbers of the operands that follow the accumulators.
 #define INGOT_WGMMA(n, flag, ib, transpose, ia)                                       \
   template <class Half, bool kTransposeB>                                             \
   INGOT_DEVICE void wgmma(float (&d)[(n) / 2], u64 a, u64 b, bool accumulate) {       \
-    INGOT_ISSUE_TYPED(n, flag, "%" #ia ", %" #ib ", p, 1, 1, 0, %" #transpose, "l"(a)) \
+    if constexpr (is_same<Half, float>) {                                             \
+      INGOT_ISSUE(n, "k8.f32.tf32.tf32", flag, "%" #ia ", %" #ib ", p, 1, 1", "l"(a)); \
+    } else {                                                                          \
+      INGOT_ISSUE_TYPED(n, flag, "%" #ia ", %" #ib ", p, 1, 1, 0, %" #transpose, "l"(a)) \
+    }                                                                                 \
   }
 
 INGOT_WGMMA(32, 16, 17, 18, 19)

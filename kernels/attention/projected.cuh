@@ -13,7 +13,7 @@ template <class Config, class Problem>
 class AttendingEpilogue : public WarpEpilogue<Config, Problem> {
   using Base = WarpEpilogue<Config, Problem>;
   static constexpr MatmulLayout kLayout = Config::layout;
-  using Half = typename Config::Half;
+  using Half = typename Config::Element;
   using Base::problem_, Base::tile_, Base::warp_, Base::lane_;
   static constexpr int kKeys = Config::tile_keys, kHead = Config::head_size, kHeads = kPanelWidth / kHead;
   static constexpr int kPanelBytes = kLayout.tile_m * kRowBytes;

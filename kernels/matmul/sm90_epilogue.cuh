@@ -21,7 +21,7 @@ class WarpEpilogue {
   static constexpr MatmulLayout kLayout = Config::layout;
   using Options = typename Config::Epilogue;
   using Index = typename Problem::Index;
-  using Half = typename Config::Half;
+  using Half = typename Config::Element;
 
  public:
   using Sums = float[kLayout.row_blocks][kLayout.tile_n / 2];
@@ -221,7 +221,8 @@ class WarpEpilogue {
           INGOT_UNROLL
           for (int c = 0; c < kLayout.column_operands; ++c)
             staged.columns[c] = columns[c].lane[pair / 2 * 2 + i];
-          staged.tile = to_float(Half{static_cast<u16>(pairs[pair] >> 16 * i)});
+          if constexpr (Options::tile_operand)
+            staged.tile = to_float(Half{static_cast<u16>(pairs[pair] >> 16 * i)});
           const int sum = in_tile / 2 + pair * 2 + i;
           if constexpr (kLayout.gated) staged.gate = sums[kLayout.out_n / 2 + sum];
           if constexpr (Options::has_norm) {

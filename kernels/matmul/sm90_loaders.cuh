@@ -6,6 +6,10 @@
 
 namespace ingot {
 
+// The elements in a row of a stage.
+template <class Config>
+constexpr int kPanel = kRowBytes / sizeof(typename Config::Element);
+
 // The right operand, and its gate.
 template <class Config, class Problem>
 class WeightLoader {
@@ -14,7 +18,7 @@ class WeightLoader {
     const u32 to = stage + kLayout.a_bytes;
     if constexpr (Config::MainLoop::transposed_b) {
       INGOT_UNROLL
-      for (int n = 0; n < kLayout.tile_n; n += kPanelWidth) {
+      for (int n = 0; n < kLayout.tile_n; n += kPanel<Config>) {
         tma_load(to + n * kRowBytes, problem_.b, {b_.y + n, k_, b_.z, b_.w}, barrier);
       }
     } else if constexpr (kLayout.gated) {
@@ -41,7 +45,9 @@ class WeightLoader {
 
   // Moves the tile to this block's shares.
   INGOT_DEVICE WeightLoader(const Problem& problem, const TileScheduler<Config>& scheduler, Tile& tile)
-      : problem_(problem), scheduler_(scheduler), k_(static_cast<int>(scheduler.first_k_tile) * kPanelWidth) {
+      : problem_(problem),
+        scheduler_(scheduler),
+        k_(static_cast<int>(scheduler.first_k_tile) * kPanel<Config>) {
     tile.m += static_cast<int>(scheduler.column_in_set()) * kShareOfA;
     if constexpr (!kLayout.gated) tile.n += static_cast<int>(scheduler.row_in_set()) * kShareOfB;
   }
@@ -92,7 +98,7 @@ class MatrixLoader : public WeightLoader<Config, Problem> {
     }
   }
 
-  INGOT_DEVICE void advance() { this->k_ += kPanelWidth; }
+  INGOT_DEVICE void advance() { this->k_ += kPanel<Config>; }
 };
 
 // A convolution's k is its taps, and within each tap its panels of channels. Its batch is the group.
@@ -101,7 +107,7 @@ class PatchLoader : public WeightLoader<Config, Problem> {
   using Base = WeightLoader<Config, Problem>;
   using Base::problem_, Base::scheduler_, Base::kLayout, Base::k_, Base::b_;
   using Window = typename Problem::Window;
-  static constexpr int kPanels = blocks_of(Window::group_channels, kPanelWidth);
+  static constexpr int kPanels = blocks_of(Window::group_channels, kPanel<Config>);
   static constexpr bool kIsVolume = requires { Window::taps_d; };
 
  public:
@@ -122,7 +128,7 @@ class PatchLoader : public WeightLoader<Config, Problem> {
     }
     b_ = {0, tile.batch * static_cast<int>(problem.n()) + tile.n,
           static_cast<int>(scheduler.first_k_tile / kPanels), 0};
-    k_ = static_cast<int>(scheduler.first_k_tile % kPanels) * kPanelWidth;
+    k_ = static_cast<int>(scheduler.first_k_tile % kPanels) * kPanel<Config>;
   }
 
   INGOT_DEVICE void load_a(u32 stage, u32 barrier) const {
@@ -143,8 +149,8 @@ class PatchLoader : public WeightLoader<Config, Problem> {
   }
 
   INGOT_DEVICE void advance() {
-    k_ += kPanelWidth;
-    if (k_ == kPanels * kPanelWidth) k_ = 0, ++b_.z;
+    k_ += kPanel<Config>;
+    if (k_ == kPanels * kPanel<Config>) k_ = 0, ++b_.z;
   }
 
   // In a stem's last row of taps, the second half of each pixel of 16 bytes lies below the window, and a

@@ -149,10 +149,10 @@ class WgmmaLoop {
     const u64 b = describe(stage + kLayout.a_bytes, Options::transposed_b ? 64 * kRowBytes : 16);
     wgmma_fence();
     INGOT_UNROLL
-    for (int k = 0; k < Options::panel_depth / 16; ++k) {
+    for (int k = 0; k < Options::panel_bytes / 32; ++k) {
       INGOT_UNROLL
       for (int block = 0; block < kLayout.row_blocks; ++block) {
-        wgmma<typename Config::Half, Options::transposed_b>(
+        wgmma<typename Config::Element, Options::transposed_b>(
             sums[block], a + block * 4 * kNextRows + k * kNextColumns,
             b + k * (Options::transposed_b ? kNextRows : kNextColumns), accumulate || k > 0);
       }

@@ -47,7 +47,7 @@ INGOT_DEVICE void store_cell_moments(const Problem& problem, const char* strip, 
   constexpr float kShare = 1.0F / (16 * Options::cell_width);
   const auto values = each_lane<16>([&](int i) {
     const u32 offset = swizzled<kWidth>(i * kWidth * 2 + lane % (kWidth / 2) * 4);
-    return unpack_halves<typename Config::Half>(*reinterpret_cast<const u32*>(strip + offset));
+    return unpack_halves<typename Config::Element>(*reinterpret_cast<const u32*>(strip + offset));
   });
   float sums[2] = {}, squares[2] = {};
   INGOT_UNROLL
@@ -71,7 +71,7 @@ template <class Config, class Problem>
 class RowNorms {
   static constexpr MatmulLayout kLayout = Config::layout;
   using Options = typename Config::Epilogue;
-  using Half = typename Config::Half;
+  using Half = typename Config::Element;
   static constexpr int kRows = 2 * kLayout.row_blocks;
 
  public:

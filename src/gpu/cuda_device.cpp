@@ -84,7 +84,9 @@ std::string launching(const BoundLaunch& launch) {
                    launch.grid[0], launch.grid[1], launch.grid[2], function.threads, function.cluster);
 }
 
-CUtensorMapDataType data_type(DType dtype) {
+CUtensorMapDataType data_type(const TensorMapShape& shape) {
+  const DType dtype = shape.dtype;
+  if (shape.rounds_to_tf32) return CU_TENSOR_MAP_DATA_TYPE_TFLOAT32;
   if (is_half(dtype))
     return dtype == DType::F16 ? CU_TENSOR_MAP_DATA_TYPE_FLOAT16 : CU_TENSOR_MAP_DATA_TYPE_BFLOAT16;
   switch (size_of(dtype)) {
@@ -204,18 +206,17 @@ class CudaDevice final : public Device, public std::enable_shared_from_this<Cuda
       const std::array<int, 3> lower{shape.lower[0], shape.lower[1], shape.lower[2]},
           upper{shape.upper[0], shape.upper[1], shape.upper[2]};
       cu_.check(cu_.cuTensorMapEncodeIm2col(
-                    &encoded, data_type(shape.dtype), shape.rank, address, shape.sizes.data(),
-                    shape.strides.data(), lower.data(), upper.data(), box[0], box[1], steps.data(),
-                    CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle_mode(shape.swizzle),
-                    CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE),
+                    &encoded, data_type(shape), shape.rank, address, shape.sizes.data(), shape.strides.data(),
+                    lower.data(), upper.data(), box[0], box[1], steps.data(), CU_TENSOR_MAP_INTERLEAVE_NONE,
+                    swizzle_mode(shape.swizzle), CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
+                    CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE),
                 "encode an im2col tensor map");
     } else {
-      cu_.check(
-          cu_.cuTensorMapEncodeTiled(&encoded, data_type(shape.dtype), shape.rank, address,
-                                     shape.sizes.data(), shape.strides.data(), box.data(), steps.data(),
-                                     CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle_mode(shape.swizzle),
-                                     CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE),
-          "encode a tensor map");
+      cu_.check(cu_.cuTensorMapEncodeTiled(
+                    &encoded, data_type(shape), shape.rank, address, shape.sizes.data(), shape.strides.data(),
+                    box.data(), steps.data(), CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle_mode(shape.swizzle),
+                    CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE),
+                "encode a tensor map");
     }
     // Drivers up to 13.1 set a bit that is wrong for tensors under 128 KiB.
     if (cu_.version <= 13010 && shape.span_bytes() < 131072) encoded.opaque[1] &= ~(uint64_t{1} << 21);

@@ -45,6 +45,7 @@ TensorMapShape fixed_part_of(const plan::TensorMap& map) {
   shape.rank = within("rank", std::ssize(map.sizes), 1, TensorMapShape::kMaxRank);
   shape.dtype = map.dtype;
   shape.element_bytes = size_of(map.dtype);
+  shape.rounds_to_tf32 = map.rounds_to_tf32 && map.dtype == DType::F32;
   shape.im2col = !map.lower.empty();
   within("number of strides", std::ssize(map.strides), shape.rank - 1, shape.rank - 1);
   if (shape.im2col) {

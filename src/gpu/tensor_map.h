@@ -15,7 +15,7 @@ struct TensorMapShape {
   std::array<uint16_t, kMaxRank> box{1, 1, 1, 1, 1};
   std::array<int8_t, kMaxRank - 2> lower{}, upper{}, traversal{1, 1, 1};
   uint8_t rank = 0, element_bytes = 0, swizzle = 0;
-  bool im2col = false;
+  bool im2col = false, rounds_to_tf32 = false;
   DType dtype = DType::F16;
 
   // From the base to the end of the last element.

@@ -36,6 +36,7 @@ void fields(auto& /*field*/, ErrorWord& /*word*/) {}
 
 void fields(auto& field, TensorMap& object) {
   INGOT_FIELDS(base, dtype, sizes, strides, box, swizzle, lower, upper, traversal);
+  field("rounds_to_tf32", Optional<bool>{object.rounds_to_tf32});
 }
 
 void fields(auto& field, Setting& object) { INGOT_FIELDS(name, value); }

@@ -77,6 +77,7 @@ struct TensorMap {
   int swizzle = 128;     // bytes: 0, 32, 64 or 128
   // For im2col alone, {w, h} or {w, h, d} each: the corners of the bounding box, and the step between pixels.
   std::vector<int> lower, upper, traversal;
+  bool rounds_to_tf32 = false;  // each float, as it is loaded
   bool operator==(const TensorMap&) const = default;
 };
 

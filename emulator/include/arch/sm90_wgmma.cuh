@@ -18,7 +18,8 @@ void pin_registers(float (&/*values*/)[kCount]) {}
 
 template <class Half, bool kTransposeB, int kCount>
 void wgmma(float (&d)[kCount], u64 a, u64 b, bool accumulate) {
-  emulator::wgmma({d, 2 * kCount, nullptr, a, b, is_same<Half, bf16>, kTransposeB, accumulate});
+  emulator::wgmma(
+      {d, 2 * kCount, nullptr, a, b, is_same<Half, bf16>, kTransposeB, accumulate, is_same<Half, float>});
 }
 
 template <class Half, bool kTransposeB, int kCount>

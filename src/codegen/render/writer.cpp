@@ -140,6 +140,8 @@ void Writer::direction_function() {
 
 void Writer::tensor_map(const std::string& name, plan::TensorMap map, bool is_written) {
   check_declared(map.base.buffer, is_written);
+  map.rounds_to_tf32 =
+      map.dtype == DType::F32 && !is_written;  // floats go through TMA only to wgmma, which would truncate
   fields_.push_back({"TensorMap", name, std::move(map)});
 }
 

@@ -25,8 +25,11 @@ Variants lower_product(const Product& product) {
   // A panel would reach into the next group, whose infinities no zero weight can cancel.
   const bool mixes_groups =
       product.patches && product.batches() != 1 && !divisible(product.depth(), panel_width(product.a.dtype));
-  return product.machine.has_wgmma_for(product.a.dtype) && !mixes_groups ? only<Sm90Matmul>(product)
-                                                                         : lower_tiled_product(product);
+  const Machine& machine = product.machine;
+  return machine.target->has_wgmma && machine.arithmetic_for(product.a.dtype) == Arithmetic::Tensor &&
+                 !mixes_groups
+             ? only<Sm90Matmul>(product)
+             : lower_tiled_product(product);
 }
 
 bool suits_tiles(const Epilogue& epilogue, const Size& k) {

@@ -26,7 +26,7 @@ Size k_tiles_of(const Product& product) {
 }
 
 bool moves_by_tma(const Product& product, const View& view) {
-  return view.dtype == product.a.dtype && tma_can_describe(view) &&
+  return is_half(view.dtype) && view.dtype == product.a.dtype && tma_can_describe(view) &&
          divisible(product.n(), row_alignment(view.dtype));
 }
 
@@ -86,8 +86,8 @@ void configure_main_loop(Writer& writer, const Product& product, bool batches_sh
   writer.flag("b_is_weight", is_ready_early(product, product.b));
   writer.flag("batches_share_b", batches_share_b);
   // How much of a panel holds anything but zeros. A short row of taps may fill half of one.
-  writer.constant("panel_depth",
-                  std::min<int64_t>(blocks_of(product.depth().max(), 16) * 16, panel_width(product.a.dtype)));
+  const int64_t bytes = bytes_for(product.a.dtype, product.depth().max());
+  writer.constant("panel_bytes", std::min<int64_t>(blocks_of(bytes, 32) * 32, MatmulLayout::row_bytes));
 }
 
 void configure_epilogue(Writer& writer, const Product& product, const Staging& staging) {
@@ -187,7 +187,7 @@ void render_sm90_product(Writer& writer, const Product& product, const Staging& 
                          const MatmulTiles& tiles, bool keeps_result) {
   const Epilogue& epilogue = product.epilogue;
   const MatmulLayout layout{tiles};
-  writer.alias("Half", stored_type(product.a.dtype));
+  writer.alias("Element", stored_type(product.a.dtype));
   render_layout(writer, tiles);
   writer.section("MainLoop", [&] { configure_main_loop(writer, product, keeps_result); });
   writer.section("Epilogue", [&] { configure_epilogue(writer, product, staging); });

@@ -7,6 +7,7 @@ import functools
 import glob
 import importlib.util
 import json
+import logging
 import os
 import sys
 import time
@@ -17,11 +18,13 @@ from . import _core
 from ._runtime.build import build, choose_target, option_text, progress
 from ._runtime.errors import CompileError
 from ._runtime.files import check_source, path_text
-from ._runtime.model import Model
+from ._runtime.model import Model, plan_of
 from ._runtime.tensors import gpu_of
 
 if TYPE_CHECKING:
     from ._torch.trace import Example
+
+log = logging.getLogger("ingot")
 
 # transformers and diffusers list layers to keep in fp32 in these attributes. Most only need bf16's range.
 _DECLARED = {
@@ -65,6 +68,16 @@ def _running_pytorch(target: str) -> contextlib.AbstractContextManager[None]:
     from ._torch.driver import driver_left_alone
 
     return driver_left_alone()
+
+
+def _suggest_precision(model: Model) -> None:
+    """Below a gigaflop a run is mostly launches, and tensor cores would gain little."""
+    operations = sum(x["operations"] for x in plan_of(model).launches_at({}) if x["arithmetic"] == "fp32")
+    if operations >= 1e9:
+        log.warning(
+            "Ingot multiplies in fp32, as this model does. precision='fp16', 'bf16' or, on NVIDIA, 'tf32' is "
+            "several times faster; pass precision='fp32' to say that this is intended"
+        )
 
 
 def transcribe(
@@ -143,17 +156,19 @@ def compile_with(
 
     if not check or example is None or not with_weights:
         with progress() as report:
-            return build_with(graph, progress=report, shortlist=shortlist)
+            model = build_with(graph, progress=report, shortlist=shortlist)
+    else:
+        from ._torch.check import Check
 
-    from ._torch.check import Check
-
-    with _running_pytorch(chosen), Check(example, precision, started) as comparison:
-        with progress() as report:
-            model = comparison.alongside(
-                lambda waiting: build_with(graph, progress=waiting, shortlist=shortlist), report
-            )
-        # Without its padding, the model is meant to differ from the module there.
-        comparison.finish(model, None if remove_padding else lambda part: build_with(part, shortlist=0))
+        with _running_pytorch(chosen), Check(example, precision, started) as comparison:
+            with progress() as report:
+                model = comparison.alongside(
+                    lambda waiting: build_with(graph, progress=waiting, shortlist=shortlist), report
+                )
+            # Without its padding, the model is meant to differ from the module there.
+            comparison.finish(model, None if remove_padding else lambda part: build_with(part, shortlist=0))
+    if not precision:
+        _suggest_precision(model)
     return model
 
 

@@ -87,7 +87,7 @@ def test_each_kind_of_mfma_matmul(cdna, candidate):
 
 @pytest.mark.parametrize(
     ("channels", "filters", "candidate"),
-    [(24, 24, "128x32_warps4_depth128"), (8, 10, "64x16_warps4_depth128"), (64, 40, "64x64_split4")],
+    [(56, 24, "128x32_warps4_depth128"), (8, 10, "64x16_warps4_depth128"), (64, 40, "64x64_split4")],
 )
 def test_each_kind_of_grouped_convolution(hopper, channels, filters, candidate):
     convolution(2, 2 * channels, 9, 8, 2 * filters, 3, padding=1, groups=2).check(hopper, candidate)

@@ -22,6 +22,8 @@ import ingot
 ROOT = Path(__file__).resolve().parents[1]
 TOOLS = ("memcheck", "racecheck", "synccheck")
 LAST_TEST_SECONDS = 75  # rotating tests stop starting this long before the end
+# Tests of every candidate and of whole models launch so much that racecheck runs out of time or of memory.
+SANITIZED = "not every_ and not test_cases and not rcnn"
 REPORT_PREFIX = "========= "  # of compute-sanitizer's lines
 
 
@@ -79,6 +81,8 @@ def finish(tool: str, process: subprocess.Popen[bytes], log: Path, end: float) -
     print(f"\n{tool}: {'clean' if is_clean else 'FAILED'}, {passed} tests passed. The log is {log}")
     if status is None and lines:
         print(f"Time ran out during {lines[-1]}")
+    elif status is not None and status < 0:
+        print(f"The sanitizer itself died of {signal.Signals(-status).name}")
     if is_clean:
         print(*[line for line in lines if line.startswith("Ran ") or "s call " in line], sep="\n")
     else:
@@ -110,14 +114,14 @@ def main() -> int:
         try:
             for i, tool in enumerate(TOOLS):
                 command = [sanitizer, "--tool", tool, "--error-exitcode", "1", "--launch-timeout", "0"]
+                command += ["--target-processes", "application-only"]  # NVRTC's helpers launch nothing
                 command += ["--port", str(49152 + 100 * i), *pytest, "-v", "--durations=3", "--rotate-all"]
                 command += [
                     f"--seed={options.seed}-{tool}",
                     f"--basetemp={scratch}/{tool}",
                     "tests/python/codegen",
                 ]
-                # Under racecheck, a test of every candidate would take the whole time.
-                command += ["-m", "gpu and not full and not rotates", "-k", "not every_"]
+                command += ["-m", "gpu and not full and not rotates", "-k", SANITIZED]
                 with (options.out / f"{tool}.log").open("w") as log:
                     sanitized[tool] = subprocess.Popen(
                         command, cwd=ROOT, env=environment, stdout=log, stderr=log, start_new_session=True

@@ -71,9 +71,9 @@ def _running_pytorch(target: str) -> contextlib.AbstractContextManager[None]:
 
 
 def _suggest_precision(model: Model) -> None:
-    """Below a gigaflop a run is mostly launches, and tensor cores would gain little."""
-    operations = sum(x["operations"] for x in plan_of(model).launches_at({}) if x["arithmetic"] == "fp32")
-    if operations >= 1e9:
+    """Below a gigaflop a run is mostly launches. A model that mixes types has chosen them."""
+    products = [launch for launch in plan_of(model).launches_at({}) if launch["operations"]]
+    if all(x["arithmetic"] == "fp32" for x in products) and sum(x["operations"] for x in products) >= 1e9:
         log.warning(
             "Ingot multiplies in fp32, as this model does. precision='fp16', 'bf16' or, on NVIDIA, 'tf32' is "
             "several times faster; pass precision='fp32' to say that this is intended"

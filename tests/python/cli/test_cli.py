@@ -193,9 +193,9 @@ def test_dump_passes_writes_the_steps_after_each_of_their_passes(cli, tmp_path):
     files = sorted((tmp_path / "d").iterdir())
     steps = {x.name[3:].removesuffix(".steps.txt"): x.read_text() for x in files if ".steps." in x.name}
     assert list(steps) == [
-        *("lower", "fuse_gates", "fold_norms", "store_cell_moments", "split_keys", "split_ranges"),
-        *("project_attention", "group_steps", "refine_ranges", "prefetch_weights", "alternate_directions"),
-        "tune",
+        *("lower", "fuse_gates", "fold_norms", "store_cell_moments", "share_key_heads", "stream_weights"),
+        *("split_keys", "split_ranges", "project_attention", "group_steps", "refine_ranges"),
+        *("prefetch_weights", "alternate_directions", "tune"),
     ]
     assert all(".graph." in file.name for file in files[: -len(steps)])
     assert next(name for name, text in steps.items() if "\n  norm (" not in text) == "fold_norms"

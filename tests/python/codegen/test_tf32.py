@@ -125,3 +125,11 @@ def test_a_large_fp32_model_is_told_of_precision(rows, target, precision, is_sai
         {"target": target}, precision=precision, shortlist=0
     )
     assert sum("precision='fp16'" in message for message in caplog.messages) == is_said
+
+
+def test_a_model_that_mixes_types_is_not_told_of_precision(caplog):
+    def mixed(x, w):
+        return F.linear(F.linear(x, w).half(), w.half())
+
+    case(mixed, [randn(2048, 512)], [randn(512, 512)]).compile({"target": "sm_90"}, shortlist=0)
+    assert "precision=" not in caplog.text

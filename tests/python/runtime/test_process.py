@@ -32,7 +32,7 @@ def endless_run():
     model(x)
 
 def endless_emulation():
-    model, x = chain(128, 3000, target="sm_80", device="emulator")
+    model, x = chain(128, 3000, target="sm_80", device="emulator", precision="fp32")
     while True:
         model(x)
 

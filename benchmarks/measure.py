@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import contextlib
 import itertools
-import statistics
 import time
 import traceback
 from collections.abc import Callable, Iterator
@@ -17,8 +16,8 @@ from typing import Any
 
 import host_cost
 import torch
-import torch._inductor.compile_fx  # here, so that neither compiler's time has imports that they share
 from kernel_times import kernel_times
+from timing import Run, captured, interleaved, peer_of
 from torch.utils._pytree import tree_leaves
 from turns import Turns
 from workloads import Inputs, Workload
@@ -28,8 +27,6 @@ import ingot._torch.trace
 from ingot._compile import compile_with
 from ingot._runtime.tensors import device_name
 from ingot._torch.examples import stored_order
-
-Run = Callable[[], Any]
 
 ROTATING_INPUTS = 4
 BURST = 10  # calls in a row, for the time of a call when the GPU never waits for the host
@@ -118,20 +115,8 @@ class Measurement:
         if self.on_gpu:
             torch.cuda.synchronize()
 
-    def milliseconds(self, run: Run, calls: int) -> float:
-        if not self.on_gpu:
-            return statistics.mean(self.wall_seconds(run) for _ in range(calls)) * 1e3
-        start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
-        start.record()
-        for _ in range(calls):
-            run()
-        end.record()
-        end.synchronize()
-        return float(start.elapsed_time(end)) / calls
-
     def compile_peer(self) -> None:
-        torch._inductor.config.freezing = True
-        peer = torch.compile(self.module, dynamic=False)
+        peer = peer_of(self.module)
         with self.turns.compiling() as seconds:
             peer(*self.inputs[-1])
         self.result["peer"]["compile_s"] = seconds()
@@ -142,14 +127,12 @@ class Measurement:
         outputs = self.peer(*self.inputs[-1])
         if not self.on_gpu:
             return lambda: self.peer(*self.inputs[-1]), outputs
-        graph = torch.cuda.CUDAGraph()
         torch.cuda.reset_peak_memory_stats()
         before = torch.cuda.memory_allocated()
-        with torch.cuda.graph(graph):
-            outputs = self.peer(*self.inputs[-1])
+        replay, outputs = captured(lambda: self.peer(*self.inputs[-1]))
         weights = sum(tensor.nbytes for tensor in self.module.state_dict().values())
         self.result["peer"]["memory_bytes"] = weights + torch.cuda.max_memory_allocated() - before
-        return graph.replay, outputs
+        return replay, outputs
 
     def compile_from_onnx(self) -> None:
         exported = torch.onnx.export(self.module, self.inputs[0], verbose=False)
@@ -175,15 +158,9 @@ class Measurement:
         ours["spilled_bytes"] = sum(kernel.spilled_bytes for kernel in model.kernels)
 
     def time_interleaved(self, runs: dict[str, Run], rounds: int) -> None:
-        """The sides take turns, and swap places each round, so that both see the same clocks and heat."""
         for key, calls, count in [("ms", 1, rounds), ("burst_ms", BURST, rounds // BURST)]:
-            times: dict[str, list[float]] = {side: [] for side in runs}
-            warm_up = count // 5
-            for i in range(warm_up + count):
-                for side in list(runs)[:: 1 if i % 2 == 0 else -1]:
-                    times[side].append(self.milliseconds(runs[side], calls))
-            for side in runs if count else ():
-                self.result[side][key] = statistics.median(times[side][warm_up:])
+            for side, ms in interleaved(runs, count, calls, self.on_gpu).items():
+                self.result[side][key] = ms
 
     def rotating(self, side: str) -> Run:
         """ONNX has no channels-last inputs."""

@@ -1,13 +1,13 @@
-"""Compiles, checks and times one architecture of the sweep."""
+"""Compiles, checks and times one architecture of the sweep, at one batch."""
 
 from __future__ import annotations
 
 import argparse
+import contextlib
 import copy
 import functools
-import math
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -15,8 +15,9 @@ import torch
 from architectures import Inputs, build
 from kernel_times import kernel_times
 from measure import relative_errors
+from timing import Run, captured, interleaved, peer_of
 from torch import nn
-from torch.utils._pytree import tree_leaves
+from torch.utils._pytree import tree_leaves, tree_map_only
 from turns import Turns
 
 import ingot
@@ -25,7 +26,10 @@ from ingot._compile import compile_with
 sys.path.append(str(Path(__file__).parents[1] / "tests/python/support"))
 from accuracy import assert_accurate, converted, randomize
 
-ROUNDS, BURST = 12, 3
+Facts = dict[str, Any]
+
+ROUNDS, BURST = 15, 3
+CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
 
 
 def calibrate(module: nn.Module, inputs: Inputs) -> None:
@@ -37,40 +41,15 @@ def calibrate(module: nn.Module, inputs: Inputs) -> None:
         module.eval()
 
 
-def reference(module: nn.Module, inputs: Inputs) -> Any:
+def reference(module: nn.Module, inputs: Inputs, calibration: Inputs) -> Any:
     """Calibrates the module, and gives its result. A copy runs, since some models cache tensors in fp32."""
     twin = copy.deepcopy(module)
-    calibrate(twin, inputs)
+    calibrate(twin, calibration)
     module.load_state_dict(twin.state_dict())
     return twin(**inputs)
 
 
-def graphed(run: Callable[[], Any]) -> Callable[[], Any]:
-    with torch.cuda.stream(torch.cuda.Stream()):
-        for _ in range(3):
-            run()
-    torch.cuda.synchronize()
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        run()
-    return graph.replay
-
-
-def milliseconds(run: Callable[[], Any]) -> float:
-    """The least, since other jobs may be loading their models."""
-    least = math.inf
-    start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
-    for _ in range(ROUNDS):
-        start.record()
-        for _ in range(BURST):
-            run()
-        end.record()
-        end.synchronize()
-        least = min(least, start.elapsed_time(end) / BURST)
-    return least
-
-
-def accuracy(actual: Any, own: Any, exact: Any) -> dict[str, Any]:
+def accuracy(actual: Any, own: Any, exact: Any) -> Facts:
     ours, theirs, truth = (tree_leaves(each) for each in (actual, own, exact))
     result = {"error": max(relative_errors(ours, truth)), "eager_error": max(relative_errors(theirs, truth))}
     if not all(x.isfinite().all() for x in (*theirs, *truth)):
@@ -84,7 +63,20 @@ def accuracy(actual: Any, own: Any, exact: Any) -> dict[str, Any]:
     return result | {"accurate": True}
 
 
-def measure(name: str, options: argparse.Namespace, lock: Path) -> Iterator[dict[str, Any]]:
+def channels_last(x: torch.Tensor) -> torch.Tensor:
+    return x.contiguous(memory_format=CHANNELS_LAST.get(x.dim(), torch.contiguous_format))
+
+
+def compile_ingot(module: nn.Module, inputs: Inputs, options: argparse.Namespace) -> tuple[Any, Facts]:
+    shortlist = 0 if options.untuned else None
+    try:
+        model = compile_with(module, (), inputs, device=options.device, check=True, shortlist=shortlist)
+    except ingot.CompileError as error:
+        return torch.compile(module, backend="ingot"), {"whole": False, "refusal": str(error)}
+    return model, {"whole": True, **({"launches": len(model.kernels)} if options.device != "cpu" else {})}
+
+
+def measure(name: str, is_large: bool, options: argparse.Namespace, lock: Path) -> Iterator[Facts]:
     """Yields each fact when it is known, so that a later failure or timeout does not cost it."""
     on_gpu, turns = options.device != "cpu", Turns(lock)
     torch.manual_seed(0)
@@ -92,30 +84,27 @@ def measure(name: str, options: argparse.Namespace, lock: Path) -> Iterator[dict
     torch.backends.cudnn.allow_tf32 = False
     if on_gpu:
         torch.cuda.set_device(options.device)
-    module, inputs = build(name, small=not on_gpu)
+    with torch.device(options.device):
+        architecture = build(name, small=not on_gpu)
+    batch = (architecture.large_batch if on_gpu else 2) if is_large else 1
+    yield {"batch": batch}
     dtype = torch.float16 if on_gpu else torch.float32
-    module = randomize(module).to(options.device)
-    inputs = converted(inputs, dtype, options.device)
-    exact = reference(module, converted(inputs, torch.float32))
+    module = randomize(architecture.module).to(options.device)
+    inputs = converted(architecture.inputs(batch), dtype, options.device)
+    if not name.endswith("videomae"):  # whose frames come before its channels
+        inputs = tree_map_only(torch.Tensor, channels_last, inputs)
+    calibration = converted(architecture.inputs(max(batch, 2)), torch.float32, options.device)
+    exact = reference(module, converted(inputs, torch.float32), calibration)
     for each in module.modules():
-        if isinstance(each, nn.Conv2d):
-            each.to(memory_format=torch.channels_last)
-    own = module.to(dtype)(**inputs)  # it also fills the module's caches before tracing
+        if isinstance(each, nn.Conv2d | nn.Conv3d | nn.ConvTranspose3d):
+            each.weight.data = channels_last(each.weight.data)
+    torch.backends.cudnn.benchmark = not options.no_peer  # the peer reuses its choices
+    module.to(dtype)
+    with turns.take() if not options.no_peer else contextlib.nullcontext():
+        own = module(**inputs)  # it also fills the module's caches before tracing
 
     with turns.compiling() as seconds:
-        try:
-            model = compile_with(
-                module,
-                (),
-                inputs,
-                device=options.device,
-                check=True,
-                shortlist=0 if options.untuned else None,
-            )
-            facts = {"whole": True, **({"launches": len(model.kernels)} if on_gpu else {})}
-        except ingot.CompileError as error:
-            facts = {"whole": False, "refusal": str(error)}
-            model = torch.compile(module, backend="ingot")
+        model, facts = compile_ingot(module, inputs, options)
     yield facts | {"compile_s": seconds()}
     yield accuracy(model(**inputs), own if on_gpu else exact, exact)
 
@@ -124,16 +113,20 @@ def measure(name: str, options: argparse.Namespace, lock: Path) -> Iterator[dict
         yield {"launches": len(ingot.compile(*halves, target=options.target).kernels)}
     if not on_gpu:
         return
-    ours, eager = functools.partial(model, **inputs), functools.partial(module, **inputs)
+    del own, exact
+    torch.cuda.empty_cache()  # all the jobs share the GPU's memory
+    runs: dict[str, Run] = {"ms": functools.partial(model, **inputs)}
+    if not options.no_peer:
+        peer = functools.partial(peer_of(module), **inputs)
+        with turns.compiling() as seconds:
+            peer()
+        yield {"peer_compile_s": seconds()}
+        peer()
+        runs["peer_ms"], _ = captured(peer)
     with turns.take():
-        yield {"ms": milliseconds(ours)}
-    try:
-        theirs = graphed(eager)
-    except RuntimeError:  # the model waits for the device, or copies from the host
-        theirs = eager
-    with turns.take():
-        yield {"eager_ms": milliseconds(theirs), "eager_graphed": theirs is not eager}
+        yield interleaved(runs, ROUNDS, BURST)
     if options.profile and isinstance(model, ingot.Model):
-        kernel_times(ours)  # the first trace is slow to start
+        kernel_times(runs["ms"])  # the first trace is slow to start
         with turns.take():
-            yield {"kernels_us": kernel_times(ours), "summaries": [each.summary for each in model.kernels]}
+            profiles = {key.replace("ms", "kernels_us"): kernel_times(run) for key, run in runs.items()}
+        yield profiles | {"summaries": [each.summary for each in model.kernels]}

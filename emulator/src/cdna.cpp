@@ -48,27 +48,16 @@ void multiply_quarters(Warp& wave) {
   }
 }
 
-struct Permutation {
-  float value, result;
-  unsigned from_lane;
-};
-
-void permute(Warp& wave) {
-  for (void* operand : wave.operands) {
-    auto& lane = *static_cast<Permutation*>(operand);
-    lane.result = static_cast<const Permutation*>(wave.operands[lane.from_lane])->value;
-  }
-}
-
 }  // namespace
 
 unsigned die_count() { return cluster.grid.amd != nullptr ? cluster.grid.amd->dies : 1; }
 void sync_wave() { wave_collective("sync_wave", nullptr, nullptr); }
 
 float wave_shuffle_xor(float value, unsigned lane_mask) {
-  Permutation operand{value, 0, static_cast<unsigned>((this_thread().index ^ lane_mask) % kWaveLanes)};
-  wave_collective("ds_bpermute", &operand, permute);
-  return operand.result;
+  Shuffle operand{std::bit_cast<uint32_t>(value), 0,
+                  static_cast<unsigned>((this_thread().index ^ lane_mask) % kWaveLanes)};
+  wave_collective("ds_bpermute", &operand, exchange);
+  return std::bit_cast<float>(static_cast<uint32_t>(operand.result));
 }
 
 void mfma(float* sums, const void* a, const void* b, Operands operands) {

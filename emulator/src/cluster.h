@@ -137,4 +137,11 @@ template <class... Args>
   fail<Args...>(ErrorKind::Device, pattern, arguments...);
 }
 
+// A lane's operand for `exchange`.
+struct Shuffle {
+  uint64_t value, result;
+  unsigned from_lane;
+};
+void exchange(Warp& warp);
+
 }  // namespace ingot::emulator

@@ -7,6 +7,7 @@
 #include <set>
 
 #include "base/interrupt.h"
+#include "base/lists.h"
 #include "base/parallel.h"
 #include "gpu/gpus.h"
 #include "gpu/tensor_map.h"
@@ -176,9 +177,9 @@ class Emulator final : public gpu::Device, public std::enable_shared_from_this<E
 
   std::vector<gpu::Extent> all_memory() {
     const std::lock_guard lock(mutex_);
-    std::vector<gpu::Extent> extents;
-    for (const auto& [address, bytes] : allocations_) extents.push_back({address, bytes, true, true});
-    return extents;
+    return transformed(allocations_, [](const auto& each) {
+      return gpu::Extent{each.first, each.second, true, true};
+    });
   }
 
   const Target& played_;

@@ -1,24 +1,11 @@
-// Instructions that move data between the lanes of a warp.
+// Instructions that move data between the lanes of a warp, or convert it.
 #include <cstring>
 
+#include "base/half.h"
 #include "memory.h"
 
 namespace ingot::emulator {
 namespace {
-
-struct Shuffle {
-  uint64_t value, result;
-  unsigned from_lane;
-};
-
-void exchange(Warp& warp) {
-  for (void* operand : warp.operands) {
-    if (operand == nullptr) continue;
-    auto& lane = *static_cast<Shuffle*>(operand);
-    const auto* source = static_cast<const Shuffle*>(warp.operands[lane.from_lane]);
-    lane.result = source != nullptr ? source->value : UINT64_MAX;  // undefined, so poison
-  }
-}
 
 void collect_votes(Warp& warp) {
   unsigned votes = 0;
@@ -66,6 +53,15 @@ void matrix_instruction(const char* name, unsigned address, unsigned* values,
 
 }  // namespace
 
+void exchange(Warp& warp) {
+  for (void* operand : warp.operands) {
+    if (operand == nullptr) continue;
+    auto& lane = *static_cast<Shuffle*>(operand);
+    const auto* source = static_cast<const Shuffle*>(warp.operands[lane.from_lane]);
+    lane.result = source != nullptr ? source->value : UINT64_MAX;  // undefined, so poison
+  }
+}
+
 void shuffle(void* value, Bytes bytes, unsigned from_lane) {
   Shuffle operand{0, 0, from_lane};
   std::memcpy(&operand.value, value, bytes);
@@ -87,6 +83,14 @@ void load_matrices_transposed(unsigned* values, unsigned row) {
 
 void store_matrices(unsigned row, const unsigned* values) {
   matrix_instruction<true>("stmatrix", row, const_cast<unsigned*>(values));
+}
+
+// A GPU gives one NaN for all.
+unsigned short to_f16(float value) {
+  return std::isnan(value) ? 0x7FFF : std::bit_cast<uint16_t>(Float16(value));
+}
+unsigned short to_bf16(float value) {
+  return std::isnan(value) ? 0x7FFF : std::bit_cast<uint16_t>(BFloat16(value));
 }
 
 }  // namespace ingot::emulator

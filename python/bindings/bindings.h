@@ -15,6 +15,7 @@
 #include <nanobind/stl/variant.h>
 #include <nanobind/stl/vector.h>
 
+#include "base/lists.h"
 #include "ingot/graph.h"
 #include "ingot/tensor.h"
 

@@ -42,11 +42,9 @@ class CostModel {
   }
 
   std::vector<double> seconds(const std::array<double, sizeof(MatmulCosts) / sizeof(double)>& costs) const {
-    std::vector<double> estimates;
-    estimates.reserve(rows_.size());
-    for (const auto& [shape, tiles] : rows_)
-      estimates.push_back(estimate_seconds(shape, tiles, std::bit_cast<MatmulCosts>(costs)));
-    return estimates;
+    return transformed(rows_, [&](const auto& row) {
+      return estimate_seconds(row.first, row.second, std::bit_cast<MatmulCosts>(costs));
+    });
   }
 
  private:

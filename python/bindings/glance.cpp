@@ -61,9 +61,7 @@ class Glance {
 };
 
 nb::bytes identities(const nb::tuple& objects) {
-  std::vector<const void*> addresses;
-  addresses.reserve(objects.size());
-  for (const nb::handle object : objects) addresses.push_back(object.ptr());
+  const auto addresses = transformed(objects, [](nb::handle object) { return object.ptr(); });
   return nb::bytes(static_cast<const void*>(addresses.data()), addresses.size() * sizeof(void*));
 }
 

@@ -38,11 +38,7 @@ void bind_value(nb::module_& module) {
   nb::class_<Value>(module, "Value", "A tensor in a Graph.")
       .def_prop_ro("dtype", [](const Value& x) { return to_string(x.dtype()); })
       .def_prop_ro("shape",
-                   [](const Value& x) {
-                     nb::list sizes;
-                     for (const Size& size : x.shape()) sizes.append(to_python(size));
-                     return nb::tuple(sizes);
-                   })
+                   [](const Value& x) { return nb::tuple(nb::cast(transformed(x.shape(), to_python))); })
       .def("__repr__", [](const Value& x) { return formatted("<Value {}{}>", x.dtype(), x.shape()); });
 }
 

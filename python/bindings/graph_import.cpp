@@ -21,11 +21,7 @@ Argument to_argument(nb::handle object) {
   if (nb::isinstance<nb::str>(object)) return {nb::cast<std::string>(object)};
   if (nb::isinstance<Value>(object)) return {nb::cast<const Value&>(object).ir()};
   if (nb::isinstance<TypeArgument>(object)) return {nb::cast<TypeArgument>(object).dtype};
-  if (nb::isinstance<nb::list>(object)) {
-    Argument::List list;
-    for (const nb::handle element : object) list.push_back(to_argument(element));
-    return {std::move(list)};
-  }
+  if (nb::isinstance<nb::list>(object)) return {transformed(nb::borrow<nb::list>(object), to_argument)};
   Size size;
   if (!nb::try_cast(object, size)) fail(ErrorKind::Compile, "{} is not supported", nb::repr(object).c_str());
   return {size};
@@ -34,9 +30,7 @@ Argument to_argument(nb::handle object) {
 nb::object from_result(const Argument& result) {
   if (result.is_none()) return nb::none();
   if (result.is<ir::Value>()) return nb::cast(Value(result.tensor()));
-  nb::list list;
-  for (const Argument& element : result.list()) list.append(from_result(element));
-  return list;
+  return nb::cast(transformed(result.list(), from_result));
 }
 
 nb::object add_aten(Graph& graph, const std::string& name, const nb::dict& arguments,

@@ -19,19 +19,15 @@ struct Call {
   SymbolValues symbols;
 };
 
-bool is_on_hip(const Engine& engine) { return gpu_kind(engine) == "hip"; }
-
 Call begin_call(Engine& engine, const nb::list& tensors) {
   Call call{engine, borrow(engine, tensors, false)};
   call.symbols = engine.check_inputs(call.inputs.views);
   return call;
 }
 
-nb::list output_shapes(const Call& call) {
-  nb::list shapes;
-  for (const plan::Port& port : call.engine.plan().outputs)
-    shapes.append(runtime::evaluate(port.shape, call.symbols));
-  return shapes;
+auto output_shapes(const Call& call) {
+  return transformed(call.engine.plan().outputs,
+                     [&](const plan::Port& port) { return runtime::evaluate(port.shape, call.symbols); });
 }
 
 void run(const Call& call, const nb::list& tensors, uintptr_t stream) {
@@ -41,36 +37,33 @@ void run(const Call& call, const nb::list& tensors, uintptr_t stream) {
 }
 
 std::vector<std::pair<int, double>> profile(const Call& call, uintptr_t stream) {
-  std::vector<std::pair<int, double>> timings;
-  for (const auto& [launch, seconds] :
-       call.engine.profile(call.inputs.views, std::bit_cast<gpu::Stream>(stream))) {
-    timings.emplace_back(launch, seconds * 1e6);
+  return transformed(call.engine.profile(call.inputs.views, std::bit_cast<gpu::Stream>(stream)),
+                     [](const runtime::Timing& each) { return std::pair(each.launch, each.seconds * 1e6); });
+}
+
+// On the engine's device, with the contents of `tensor` if it has any.
+nb::object on_device(const Engine& engine, const HostTensor& tensor) {
+  gpu::Device& device = *engine.placement().device;
+  const gpu::Memory memory = device.allocate(tensor.bytes());
+  if (tensor.data) {
+    device.upload(memory.address, tensor.data.get(), tensor.bytes(), nullptr);
+    device.synchronize(nullptr);
   }
-  return timings;
+  return lend(
+      {std::bit_cast<void*>(memory.address), tensor.dtype, tensor.shape, {}, device.description.ordinal},
+      memory.owner, gpu_kind(engine) == "hip");
 }
 
 nb::object empty(const Engine& engine, const std::string& type, const std::vector<int64_t>& shape,
-                 bool on_device) {
-  const DType dtype = parse_dtype(type);
-  const auto& device = engine.placement().device;
-  if (!on_device || !device) {
-    const HostTensor tensor = HostTensor::allocate(dtype, shape);
-    return lend(view_of(tensor), tensor.data);
-  }
-  const gpu::Memory memory = device->allocate(bytes_for(dtype, count_elements(shape)));
-  return lend({std::bit_cast<void*>(memory.address), dtype, shape, {}, device->description.ordinal},
-              memory.owner, is_on_hip(engine));
+                 bool is_on_device) {
+  if (is_on_device && engine.placement().device) return on_device(engine, {parse_dtype(type), shape});
+  const HostTensor tensor = HostTensor::allocate(parse_dtype(type), shape);
+  return lend(view_of(tensor), tensor.data);
 }
 
 nb::object to_device(const Engine& engine, nb::handle tensor) {
   const HostTensor host = to_host_tensor(tensor);
-  const auto& device = engine.placement().device;
-  if (!device) return lend(view_of(host), host.data);
-  const gpu::Memory memory = device->allocate(host.bytes());
-  device->upload(memory.address, host.data.get(), host.bytes(), nullptr);
-  device->synchronize(nullptr);
-  return lend({std::bit_cast<void*>(memory.address), host.dtype, host.shape, {}, device->description.ordinal},
-              memory.owner, is_on_hip(engine));
+  return engine.placement().device ? on_device(engine, host) : lend(view_of(host), host.data);
 }
 
 // PyTorch's tensors on the model's device are read there, after the work on `stream`.

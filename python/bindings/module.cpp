@@ -46,10 +46,9 @@ void bind_environment(nb::module_& core) {
     return gpu::driver_version(target_named(target).vendor);
   });
   core.def("list_gpus", [] {
-    std::vector<std::tuple<std::string, std::string, std::string, int64_t>> gpus;
-    for (const gpu::Description& each : gpu::all_gpus())
-      gpus.emplace_back(each.device, each.name, each.target, each.memory_bytes);
-    return gpus;
+    return transformed(gpu::all_gpus(), [](const gpu::Description& each) {
+      return std::tuple(each.device, each.name, each.target, each.memory_bytes);
+    });
   });
   core.def("resolve_target", &compiler::resolve_target);
   core.def("kernel_compiler_version", &compiler::kernel_compiler_version);

@@ -10,16 +10,14 @@ namespace {
 
 using plan::Plan;
 
-nb::list describe(const std::vector<plan::Port>& ports) {
-  nb::list described;
-  for (const plan::Port& port : ports) {
-    nb::list shape;
-    for (const Size& size : port.shape) {
-      shape.append(size.is_constant() ? nb::cast(size.constant()) : nb::cast(to_string(size)));
-    }
-    described.append(nb::make_tuple(port.name, to_string(port.dtype), nb::tuple(shape)));
-  }
-  return described;
+auto describe(const std::vector<plan::Port>& ports) {
+  const auto shown = [](const Size& x) {
+    return x.is_constant() ? nb::cast(x.constant()) : nb::cast(to_string(x));
+  };
+  return transformed(ports, [&](const plan::Port& port) {
+    return nb::make_tuple(port.name, to_string(port.dtype),
+                          nb::tuple(nb::cast(transformed(port.shape, shown))));
+  });
 }
 
 // The launches at these sizes, each as a dictionary.
@@ -74,10 +72,8 @@ nb::dict arena_buffers(const Plan& plan) {
 }
 
 nb::tuple port_buffers(const Plan& plan) {
-  nb::list inputs, outputs;
-  for (const plan::Port& port : plan.inputs) inputs.append(port.buffer);
-  for (const plan::Port& port : plan.outputs) outputs.append(port.buffer);
-  return nb::make_tuple(inputs, outputs);
+  const auto buffer = std::mem_fn(&plan::Port::buffer);
+  return nb::make_tuple(transformed(plan.inputs, buffer), transformed(plan.outputs, buffer));
 }
 
 nb::list weights(const Plan& plan) {
@@ -96,12 +92,6 @@ nb::dict dims(const Plan& plan) {
   return ranges;
 }
 
-nb::list guards(const Plan& plan) {
-  nb::list texts;
-  for (const Guard& guard : plan.guards) texts.append(guard.text);
-  return texts;
-}
-
 nb::tuple memory(const Plan& plan) {
   return nb::make_tuple(plan.persistent_bytes, plan.arena_bytes, plan.peak_live_bytes, plan.scratch_bytes);
 }
@@ -109,19 +99,16 @@ nb::tuple memory(const Plan& plan) {
 std::vector<std::vector<int64_t>> input_shapes(const Plan& plan,
                                                const std::map<std::string, int64_t>& values) {
   const SymbolValues symbols(values.begin(), values.end());
-  std::vector<std::vector<int64_t>> shapes;
-  for (const plan::Port& port : plan.inputs) shapes.push_back(runtime::evaluate(port.shape, symbols));
-  return shapes;
+  return transformed(plan.inputs,
+                     [&](const plan::Port& port) { return runtime::evaluate(port.shape, symbols); });
 }
 
 // Which requests `ingot serve` can put in one run.
 nb::dict joining(const Plan& plan, bool assumes_independence) {
   const analysis::Joining found = analysis::plan_joining(ir::deserialize(plan.graph), assumes_independence);
   const auto axes = [](const std::vector<analysis::JoinedPort>& ports) {
-    nb::list described;
-    for (const analysis::JoinedPort& port : ports)
-      described.append(nb::make_tuple(port.axis, port.is_packed, port.padded));
-    return described;
+    return transformed(
+        ports, [](const auto& port) { return nb::make_tuple(port.axis, port.is_packed, port.padded); });
   };
   nb::dict fields;
   fields["refusal"] = found.refusal;
@@ -152,7 +139,8 @@ void bind_plan(nb::module_& core) {
       .def_prop_ro("port_buffers", &port_buffers)
       .def_prop_ro("weights", &weights)
       .def_prop_ro("dims", &dims)
-      .def_prop_ro("guards", &guards)
+      .def_prop_ro("guards",
+                   [](const Plan& self) { return transformed(self.guards, std::mem_fn(&Guard::text)); })
       .def_prop_ro("memory", &memory)
       .def("joining", &joining)
       .def("input_shapes", &input_shapes);

@@ -65,13 +65,11 @@ std::vector<std::string> differing_weights(Graph& graph, const Graph& source) {
   return names;
 }
 
-nb::list describe_probed(const Graph& graph) {
-  nb::list described;
-  for (const auto& [node, sources, is_output] : compiler::probed_values(graph.ir())) {
-    described.append(
-        nb::make_tuple(node->layers, ir::name_of(node->op), to_string(node->dtype), sources, is_output));
-  }
-  return described;
+auto describe_probed(const Graph& graph) {
+  return transformed(compiler::probed_values(graph.ir()), [](const compiler::Probed& x) {
+    return nb::make_tuple(x.node->layers, ir::name_of(x.node->op), to_string(x.node->dtype), x.sources,
+                          x.is_output);
+  });
 }
 
 std::vector<std::string> families_of(const Graph& graph, const std::vector<std::string>& layers) {

@@ -1,7 +1,6 @@
 #include "tensor.h"
 
 #include <algorithm>
-#include <array>
 
 #include "base/format.h"
 #include "base/types.h"

@@ -37,10 +37,7 @@ nb::object call_method(nb::handle object, nb::handle name) { return object.attr(
 
 bool are_plain(const nb::list& tensors) {
   nb::dlpack::dltensor found;
-  for (const nb::handle tensor : tensors) {
-    if (!peek_checked(tensor, found)) return false;
-  }
-  return true;
+  return std::all_of(tensors.begin(), tensors.end(), [&](nb::handle x) { return peek_checked(x, found); });
 }
 
 }  // namespace

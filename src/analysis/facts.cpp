@@ -12,15 +12,11 @@ namespace {
 Level level_of(const Instruction& instruction, const std::vector<Level>& arguments) {
   if (instruction.fn == Fn::Select && arguments[0].effect.value)
     return arguments[*arguments[0].effect.value != 0 ? 1 : 2];
-  std::vector<passes::Effect> effects;
-  bool may_be_large = false;
-  for (const Level& argument : arguments) {
-    effects.push_back(argument.effect);
-    may_be_large |= argument.may_be_large;
-  }
+  bool may_be_large = std::ranges::any_of(arguments, &Level::may_be_large);
   if (const auto* size = std::get_if<Size>(&instruction.scalar); size != nullptr && size->is_constant())
     may_be_large |= is_large(static_cast<double>(size->constant()));
-  const passes::Effect effect = passes::effect_of(instruction, effects);
+  const passes::Effect effect =
+      passes::effect_of(instruction, transformed(arguments, std::mem_fn(&Level::effect)));
   return {effect, effect.value ? is_large(*effect.value) : may_be_large && instruction.dtype != DType::Bool};
 }
 

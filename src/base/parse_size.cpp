@@ -83,11 +83,8 @@ class Parser {
       const Size a = sum_before(","), b = sum_before(")");
       return is_min ? min(a, b) : max(a, b);
     }
-    size_t length = 0;
-    while (length < rest_.size() &&
-           (std::isalnum(static_cast<unsigned char>(rest_[length])) != 0 || rest_[length] == '_')) {
-      ++length;
-    }
+    const auto is_in_word = [](unsigned char c) { return std::isalnum(c) != 0 || c == '_'; };
+    const size_t length = std::ranges::find_if_not(rest_, is_in_word) - rest_.begin();
     const std::string_view word = rest_.substr(0, length);
     for (const Symbol& symbol : symbols_) {
       if (symbol.name == word && take(word)) return Size(symbol);

@@ -7,6 +7,7 @@
 #include <numeric>
 
 #include "base/format.h"
+#include "base/half.h"
 
 namespace ingot {
 namespace {
@@ -21,36 +22,22 @@ bool holds_values_of(const TypeTraits& wide, const TypeTraits& narrow) {
   return has_range && wide.digits >= narrow.digits;
 }
 
-// A float of 16 bits.
-struct SmallFloat {
-  int fraction_bits;
-  explicit SmallFloat(DType type) : fraction_bits(traits_of(type).digits - 1) {}
-  int bias() const { return (1 << (14 - fraction_bits)) - 1; }
-  int infinity() const { return 0x7FFF >> fraction_bits << fraction_bits; }
-
-  double decode(uint16_t bits) const {
-    const int magnitude = bits & 0x7FFF, exponent = std::max(magnitude >> fraction_bits, 1);
-    double value =
-        std::ldexp(magnitude - ((exponent - 1) << fraction_bits), exponent - bias() - fraction_bits);
-    if (magnitude >= infinity()) value = magnitude == infinity() ? INFINITY : NAN;
-    return (bits & 0x8000) != 0 ? -value : value;
-  }
-
-  uint16_t encode(double value) const {
-    if (std::isnan(value)) return 0x7FFF;
-    const int sign = std::signbit(value) ? 0x8000 : 0;
-    if (std::isinf(value)) return sign | infinity();
-    const int exponent = std::max(value == 0 ? -bias() : std::ilogb(value), 1 - bias());
-    // A fraction that rounds up to the next power of two carries into the exponent by itself.
-    const auto units =
-        static_cast<int>(std::nearbyint(std::ldexp(std::abs(value), fraction_bits - exponent)));
-    return sign | std::min(((exponent + bias() - 1) << fraction_bits) + units, infinity());
-  }
-};
+// A double that went through Float16 or BFloat16 would be rounded twice.
+uint16_t encode_half(DType type, double value) {
+  const int fraction_bits = traits_of(type).digits - 1, bias = traits_of(type).max_exponent();
+  const int infinity = 0x7FFF >> fraction_bits << fraction_bits;
+  if (std::isnan(value)) return 0x7FFF;
+  const int sign = std::signbit(value) ? 0x8000 : 0;
+  if (std::isinf(value)) return sign | infinity;
+  const int exponent = std::max(value == 0 ? -bias : std::ilogb(value), 1 - bias);
+  // A fraction that rounds up to the next power of two carries into the exponent by itself.
+  const auto units = static_cast<int>(std::nearbyint(std::ldexp(std::abs(value), fraction_bits - exponent)));
+  return sign | std::min(((exponent + bias - 1) << fraction_bits) + units, infinity);
+}
 
 template <class T>
 T load_element(const HostTensor& tensor, int64_t index) {
-  T value{};  // a file's tensors need not be aligned
+  T value{0.0F};  // a file's tensors need not be aligned
   std::memcpy(&value, static_cast<const std::byte*>(tensor.data.get()) + index * sizeof(T), sizeof(T));
   return value;
 }
@@ -131,14 +118,15 @@ HostTensor HostTensor::allocate(DType dtype, std::vector<int64_t> shape) {
 }
 
 double load_float(const HostTensor& tensor, int64_t index) {
-  if (is_half(tensor.dtype)) return SmallFloat(tensor.dtype).decode(load_element<uint16_t>(tensor, index));
+  if (tensor.dtype == DType::F16) return float{load_element<Float16>(tensor, index)};
+  if (tensor.dtype == DType::BF16) return float{load_element<BFloat16>(tensor, index)};
   return tensor.dtype == DType::F32 ? load_element<float>(tensor, index)
                                     : load_element<double>(tensor, index);
 }
 
 void store_float(const HostTensor& tensor, int64_t index, double value) {
   if (is_half(tensor.dtype)) {
-    static_cast<uint16_t*>(tensor.data.get())[index] = SmallFloat(tensor.dtype).encode(value);
+    static_cast<uint16_t*>(tensor.data.get())[index] = encode_half(tensor.dtype, value);
   } else if (tensor.dtype == DType::F32) {
     static_cast<float*>(tensor.data.get())[index] = static_cast<float>(value);
   } else {

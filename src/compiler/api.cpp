@@ -55,8 +55,8 @@ std::shared_ptr<runtime::Engine> make_engine(const ir::Graph& graph, Request req
   plan::Plan plan = compile(graph, options);
   plan.metadata.merge(request.metadata);
   auto weights = transformed(graph.weights, [](const ir::Weight& weight) { return weight.value; });
-  return std::make_shared<runtime::Engine>(std::move(plan), std::move(weights), std::move(placement),
-                                           request.poison);
+  return std::make_shared<runtime::Engine>(plan::File{std::move(plan), std::move(weights)},
+                                           std::move(placement), request.poison);
 }
 
 }  // namespace compiler

@@ -12,9 +12,6 @@ namespace ingot::compiler {
 // Called on the compiling thread. An exception from it stops the compile.
 using Progress = std::function<void(const std::string& stage, int done, int total)>;
 
-// Picks one of a kernel's candidates by index, in the tuner's place. They come best estimate first.
-using Chooser = std::function<int(const std::vector<std::string>& names)>;
-
 // Gets the text of the graph or the steps after each pass. A stage is named as "simplify.graph" or
 // "lower.steps".
 using Dump = std::function<void(const std::string& stage, const std::string& text)>;
@@ -25,7 +22,8 @@ struct Options {
   gpu::Device* timer = nullptr;  // a GPU of the target to time candidates on; else the cost model decides
   std::optional<int> multiprocessors;  // of the GPU that will run it, if that is known
   bool optimize = true;                // tests compare against the graph as imported, on `cpu`
-  Chooser choose;                      // for tests
+  // For tests: picks a candidate by index, in the tuner's place. They come best estimate first.
+  std::function<int(const std::vector<std::string>& names)> choose;
   Progress progress;
   std::optional<int>
       shortlist;  // the most candidates that are timed for a problem; if set, on the emulator too

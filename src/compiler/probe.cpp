@@ -95,11 +95,9 @@ ir::Graph without_overflow_checks(ir::Graph graph) {
   return graph;
 }
 
-ir::Graph widened(const ir::Graph& graph) {
-  const Twins twins = wide_twins(graph);
-  ir::Graph wide = graph;
-  ir::map_roots(wide, [&](const Value& root) { return twins.at(root); });
-  return wide;
+ir::Graph widened(ir::Graph graph) {
+  ir::map_roots(graph, [twins = wide_twins(graph)](const Value& root) { return twins.at(root); });
+  return graph;
 }
 
 ir::Graph compared_with_widened(const ir::Graph& graph) {

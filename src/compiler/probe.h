@@ -16,7 +16,7 @@ struct Probed {
 std::vector<Probed> probed_values(const ir::Graph& graph);
 
 // With fp32 in the place of every 16-bit type, but for those of inputs and weights.
-ir::Graph widened(const ir::Graph& graph);
+ir::Graph widened(ir::Graph graph);
 
 // Computes the graph and its widened twin side by side, so that neither's values pile up. It has a float64
 // [4] output for each probed value: the sum of squared differences, the twin's sum of squares, its greatest

@@ -27,13 +27,6 @@ Tickets& tickets() {
   return *kTickets;
 }
 
-void* hold(Resources resources) {
-  const std::lock_guard lock(tickets().mutex);
-  Ticket& ticket = tickets().held.emplace_back();
-  ticket.resources = std::move(resources);
-  return &ticket;
-}
-
 }  // namespace
 
 void mark_unused(void* ticket) { static_cast<Ticket*>(ticket)->is_unused = true; }
@@ -67,7 +60,12 @@ std::vector<double> Device::time(const std::vector<Executable>& executables, Str
 
 void Device::keep_for_capture(Stream stream, Resources resources) {
   // A caller's allocator gets all its memory back when the model is freed, and may be gone soon after.
-  if (!allocator_.allocate) watch_capture(stream, hold(std::move(resources)));
+  if (allocator_.allocate) return;
+  std::unique_lock lock(tickets().mutex);
+  Ticket& ticket = tickets().held.emplace_back();
+  lock.unlock();
+  ticket.resources = std::move(resources);
+  watch_capture(stream, &ticket);
 }
 
 Memory Device::allocate(int64_t bytes) {

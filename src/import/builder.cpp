@@ -140,10 +140,7 @@ Value Graph::slice(const Value& x, int axis, const std::optional<Size>& start, c
 }
 
 Value Graph::concat(const std::vector<Value>& parts, int axis) {
-  std::vector<ir::Value> nodes;
-  nodes.reserve(parts.size());
-  for (const Value& part : parts) nodes.push_back(part.ir());
-  return (*state_)(importer::concatenate, nodes, axis);
+  return (*state_)(importer::concatenate, transformed(parts, std::mem_fn(&Value::ir)), axis);
 }
 
 Value Graph::embedding(const Value& indices, const Value& table) {

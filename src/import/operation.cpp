@@ -15,13 +15,6 @@ const T& expect(const Argument& argument, std::string_view expected) {
   return std::get<T>(argument.value);
 }
 
-template <class Result, class Get>
-Result each(const Argument& argument, const Get& get) {
-  Result result;
-  for (const Argument& element : argument.list()) result.push_back((element.*get)());
-  return result;
-}
-
 }  // namespace
 
 bool Argument::flag() const { return !is_none() && expect<bool>(*this, "a boolean"); }
@@ -64,17 +57,15 @@ Argument::List Argument::list() const {
   return is_none() ? List() : List(1, *this);
 }
 
-Shape Argument::sizes() const { return each<Shape>(*this, &Argument::size); }
-Integers Argument::integers() const { return each<Integers>(*this, &Argument::integer); }
-Axes Argument::axes() const { return each<Axes>(*this, &Argument::axis); }
+Shape Argument::sizes() const { return transformed(list(), std::mem_fn(&Argument::size)); }
+Integers Argument::integers() const { return transformed(list(), std::mem_fn(&Argument::integer)); }
+Axes Argument::axes() const { return transformed(list(), std::mem_fn(&Argument::axis)); }
 std::vector<Value> Argument::tensors() const {
-  return each<std::vector<Value>>(*this, &Argument::tensor_or_null);
+  return transformed(list(), std::mem_fn(&Argument::tensor_or_null));
 }
 
 Argument as_argument(const std::vector<Value>& values) {
-  Argument::List list;
-  for (const Value& value : values) list.push_back(as_argument(value));
-  return {std::move(list)};
+  return {transformed(values, [](const Value& value) { return as_argument(value); })};
 }
 
 std::vector<std::string> words_of(std::string_view text) {

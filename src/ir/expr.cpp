@@ -39,20 +39,14 @@ std::string print(const Instruction& instruction, const std::vector<std::string>
 }  // namespace
 
 std::string to_string(Fn fn) { return std::string(kFns.at(static_cast<size_t>(fn)).name); }
+Fn fn_named(std::string_view name) {
+  return static_cast<Fn>(std::ranges::find(kFns, name, &FnInfo::name) - kFns.begin());
+}
+
 int arity(Fn fn) { return kFns.at(static_cast<size_t>(fn)).arity; }
 
-int Expr::operand(int index, DType dtype) {
-  instructions.push_back({.fn = Fn::Operand, .dtype = dtype, .operand = index});
-  return static_cast<int>(instructions.size()) - 1;
-}
-
-int Expr::scalar(Scalar value, DType dtype) {
-  instructions.push_back({.fn = Fn::Scalar, .dtype = dtype, .scalar = std::move(value)});
-  return static_cast<int>(instructions.size()) - 1;
-}
-
-int Expr::apply(Fn fn, DType dtype, std::vector<int> arguments) {
-  instructions.push_back({.fn = fn, .dtype = dtype, .arguments = std::move(arguments)});
+int Expr::append(Instruction instruction) {
+  instructions.push_back(std::move(instruction));
   return static_cast<int>(instructions.size()) - 1;
 }
 

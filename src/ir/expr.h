@@ -29,7 +29,8 @@ enum class Fn {
 // clang-format on
 
 std::string to_string(Fn fn);  // snake_case
-int arity(Fn fn);              // -1 for any
+Fn fn_named(std::string_view name);
+int arity(Fn fn);  // -1 for any
 
 // Floating-point scalars keep their full value whatever the instruction's type. Integers and booleans are
 // Sizes.
@@ -56,9 +57,14 @@ struct Expr {
   bool any_of(const auto& predicate) const { return std::ranges::any_of(instructions, predicate); }
   bool all_of(const auto& predicate) const { return std::ranges::all_of(instructions, predicate); }
   // Each appends an instruction and returns its index.
-  int operand(int index, DType dtype);
-  int scalar(Scalar value, DType dtype);
-  int apply(Fn fn, DType dtype, std::vector<int> arguments);
+  int append(Instruction instruction);
+  int operand(int index, DType dtype) {
+    return append({.fn = Fn::Operand, .dtype = dtype, .operand = index});
+  }
+  int scalar(Scalar value, DType dtype) { return append({.dtype = dtype, .scalar = std::move(value)}); }
+  int apply(Fn fn, DType dtype, std::vector<int> arguments) {
+    return append({fn, dtype, std::move(arguments)});
+  }
 
   bool operator==(const Expr&) const = default;
 };

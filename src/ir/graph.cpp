@@ -101,8 +101,7 @@ LayerScope::~LayerScope() { current_layers = std::move(outer_); }
 const std::vector<std::string>& LayerScope::current() { return current_layers; }
 
 std::vector<Value> roots_of(const Graph& graph) {
-  std::vector<Value> roots;
-  for (const Counted& counted : graph.counted) roots.push_back(counted.count);
+  std::vector<Value> roots = transformed(graph.counted, std::mem_fn(&Counted::count));
   roots.insert(roots.end(), graph.checks.begin(), graph.checks.end());
   for (const Output& output : graph.outputs) roots.push_back(output.value);
   return roots;
@@ -115,23 +114,19 @@ void map_roots(Graph& graph, const std::function<Value(const Value&)>& map) {
 }
 
 std::vector<Value> topological_order(const Graph& graph) {
-  struct Visit {
-    Value node;
-    bool operands_done;
-  };
-  std::vector<Visit> stack;
+  std::vector<std::pair<Value, bool>> stack;
   std::unordered_set<const Node*> seen;
   std::vector<Value> order;
   for (const Value& root : roots_of(graph)) {
     stack.push_back({root, false});
     while (!stack.empty()) {
-      const Visit visit = std::move(stack.back());
+      const auto [node, operands_done] = std::move(stack.back());
       stack.pop_back();
-      if (visit.operands_done) {
-        order.push_back(visit.node);
-      } else if (seen.insert(visit.node.get()).second) {
-        stack.push_back({visit.node, true});
-        const std::vector<Value> operands = visit.node->operands();
+      if (operands_done) {
+        order.push_back(node);
+      } else if (seen.insert(node.get()).second) {
+        stack.push_back({node, true});
+        const std::vector<Value> operands = node->operands();
         for (size_t i = operands.size(); i-- > 0;) stack.push_back({operands[i], false});
       }
     }

@@ -3,12 +3,20 @@
 
 #include <array>
 #include <string>
+#include <tuple>
 #include <variant>
 #include <vector>
 
 #include "ir/expr.h"
 
 namespace ingot::ir {
+
+// Lists the members to print and to store. Stored files use their names, so those cannot change.
+#define INGOT_ATTRIBUTES(Struct, ...)                       \
+  static constexpr std::string_view kNames = #__VA_ARGS__;  \
+  auto attributes() { return std::tie(__VA_ARGS__); }       \
+  auto attributes() const { return std::tie(__VA_ARGS__); } \
+  bool operator==(const Struct&) const = default;
 
 enum class Reduction { Sum, Mean, Product, Min, Max, ArgMin, ArgMax };  // Arg* give I64, the first on a tie
 
@@ -17,7 +25,7 @@ enum class Merge { Assign, Sum, Product, Min, Max };
 // A sliding window over height and width.
 struct Window {
   std::array<int64_t, 2> stride{1, 1}, dilation{1, 1}, pad_before{0, 0}, pad_after{0, 0};
-  bool operator==(const Window&) const = default;
+  INGOT_ATTRIBUTES(Window, stride, dilation, pad_before, pad_after)
 };
 
 // The keys that a query sees: so many before and after its own place. Query i has the place i, or with
@@ -28,7 +36,7 @@ struct Band {
   bool from_end = false;
 
   bool is_open() const { return before == kAll && after == kAll; }
-  bool operator==(const Band&) const = default;
+  INGOT_ATTRIBUTES(Band, before, after, from_end)
 };
 
 namespace op {
@@ -38,13 +46,13 @@ namespace op {
 struct Input {
   std::string name;
   std::vector<int> order;
-  bool operator==(const Input&) const = default;
+  INGOT_ATTRIBUTES(Input, name, order)
 };
 
 // The entry of Graph::weights with this first name.
 struct Weight {
   std::string name;
-  bool operator==(const Weight&) const = default;
+  INGOT_ATTRIBUTES(Weight, name)
 };
 
 // 0, 1, 2, ... as I64, of rank 1. It takes no memory: kernels compute it where they would load it.
@@ -55,7 +63,7 @@ struct Iota {
 // All inputs have the result's shape. With none, it fills the result.
 struct Pointwise {
   Expr expr;
-  bool operator==(const Pointwise&) const = default;
+  INGOT_ATTRIBUTES(Pointwise, expr)
 };
 
 // The four views take their sizes from the node's shape.
@@ -66,7 +74,7 @@ struct Reshape {
 // Axis i of the result is axis order[i] of the input.
 struct Permute {
   std::vector<int> order;
-  bool operator==(const Permute&) const = default;
+  INGOT_ATTRIBUTES(Permute, order)
 };
 
 // result[i] = input[start + i*step] along one axis. The step may be negative.
@@ -74,7 +82,7 @@ struct Slice {
   int axis = 0;
   Size start;
   int64_t step = 1;
-  bool operator==(const Slice&) const = default;
+  INGOT_ATTRIBUTES(Slice, axis, start, step)
 };
 
 // Repeats axes of size 1. The rank stays.
@@ -86,19 +94,19 @@ struct Broadcast {
 struct Pad {
   Shape before, after;
   double value = 0;
-  bool operator==(const Pad&) const = default;
+  INGOT_ATTRIBUTES(Pad, before, after, value)
 };
 
 struct Concat {
   int axis = 0;
-  bool operator==(const Concat&) const = default;
+  INGOT_ATTRIBUTES(Concat, axis)
 };
 
 // Inputs: data [d0, ..., dn-1, rest...], then n integer indices of one shape I. Result: [I..., rest...].
 // An index out of range is an error of the run that names the layer, and gives NaN if the data is float.
 struct Gather {
   bool wrap_negative = false;
-  bool operator==(const Gather&) const = default;
+  INGOT_ATTRIBUTES(Gather, wrap_negative)
 };
 
 // A weighted sum of gathered floats. Inputs: data [d0, ..., dn-1, rest...], then weights and n integer
@@ -106,14 +114,14 @@ struct Gather {
 // tap with an index out of range is left out.
 struct Blend {
   int tap_axes = 1;
-  bool operator==(const Blend&) const = default;
+  INGOT_ATTRIBUTES(Blend, tap_axes)
 };
 
 // Inputs: data [batch, rows, width], updates [batch, n, width], and two I64 [batch, n]: the rows in ascending
 // order, and which update goes to each of those. Updates to one row are merged into it in that order.
 struct Scatter {
   Merge kind = Merge::Assign;
-  bool operator==(const Scatter&) const = default;
+  INGOT_ATTRIBUTES(Scatter, kind)
 };
 
 // The I64 positions of the first `count` elements in a stable sort along the axis. NaN is the greatest.
@@ -121,7 +129,7 @@ struct Sort {
   int axis = 0;
   bool descending = false;
   Size count;
-  bool operator==(const Sort&) const = default;
+  INGOT_ATTRIBUTES(Sort, axis, descending, count)
 };
 
 // `axes` ascend and stay in the result with size 1. Mean needs floats. Over several axes, Arg* count in
@@ -129,14 +137,14 @@ struct Sort {
 struct Reduce {
   Reduction kind = Reduction::Sum;
   std::vector<int> axes;
-  bool operator==(const Reduce&) const = default;
+  INGOT_ATTRIBUTES(Reduce, kind, axes)
 };
 
 // Inclusive running Sum, Product, Min or Max.
 struct Scan {
   Reduction kind = Reduction::Sum;
   int axis = 0;
-  bool operator==(const Scan&) const = default;
+  INGOT_ATTRIBUTES(Scan, kind, axis)
 };
 
 // Rescales floats by statistics over `axes`, which ascend. Scale and shift are pointwise nodes after it.
@@ -145,7 +153,7 @@ struct Normalize {
   Kind kind = Kind::Standard;
   std::vector<int> axes;
   double epsilon = 0;
-  bool operator==(const Normalize&) const = default;
+  INGOT_ATTRIBUTES(Normalize, kind, axes, epsilon)
 };
 
 // [batch..., m, k] x [batch..., n, k] -> [batch..., m, n]. The operands agree in type and batch axes.
@@ -165,7 +173,7 @@ struct Convolution {
 
   // As the first side of a window.
   Window depth_window() const { return {{depth[0], 1}, {depth[1], 1}, {depth[2], 0}, {depth[3], 0}}; }
-  bool operator==(const Convolution&) const = default;
+  INGOT_ATTRIBUTES(Convolution, groups, half_last_row, spare_last_column, depth, window)
 };
 
 // [n, h, w, c] -> [n, out_h, out_w, c]. Max or Sum of the elements inside the input; padding is left out.
@@ -173,7 +181,7 @@ struct Pool {
   Reduction kind = Reduction::Max;
   std::array<int64_t, 2> size{1, 1};
   Window window;
-  bool operator==(const Pool&) const = default;
+  INGOT_ATTRIBUTES(Pool, kind, size, window)
 };
 
 // For each element of input 1, how many of input 0, which is a sorted vector, are not above it. Both hold
@@ -188,13 +196,13 @@ struct Search {
 // The primitives below trust their offsets.
 struct CheckOffsets {
   Size rows, longest;
-  bool operator==(const CheckOffsets&) const = default;
+  INGOT_ATTRIBUTES(CheckOffsets, rows, longest)
 };
 
 // Floats [rows, rest...] and offsets -> [sequences, rest...]. Sum, Mean, Min or Max.
 struct ReduceSequences {
   Reduction kind = Reduction::Sum;
-  bool operator==(const ReduceSequences&) const = default;
+  INGOT_ATTRIBUTES(ReduceSequences, kind)
 };
 
 // softmax(score(scale * q k')) v. The inputs are, in this order:
@@ -228,7 +236,7 @@ struct Attention {
   bool is_packed() const { return !longest.empty(); }
   int layout_input() const { return is_packed() ? 5 : 3; }
   int first_score_input() const { return layout_input() + (block_size > 0 ? 1 : 0); }
-  bool operator==(const Attention&) const = default;
+  INGOT_ATTRIBUTES(Attention, scale, band, longest, block_size, score, zeroed)
 };
 
 // Inputs: float boxes [batch, n, 4] as (x1, y1, x2, y2), and I64 classes [batch, n]. Result: Bool [batch, n].
@@ -236,7 +244,7 @@ struct Attention {
 // than `threshold` of their union.
 struct Suppress {
   double threshold = 0.5;
-  bool operator==(const Suppress&) const = default;
+  INGOT_ATTRIBUTES(Suppress, threshold)
 };
 
 // Inputs: float boxes [n, 4], I64 images [n], I64 levels [n], then features [batch, h, w, c] for each scale.
@@ -247,13 +255,13 @@ struct RoiAlign {
   std::vector<double> scales;
   int64_t samples = 0;
   bool aligned = false;
-  bool operator==(const RoiAlign&) const = default;
+  INGOT_ATTRIBUTES(RoiAlign, size, scales, samples, aligned)
 };
 
 // Passes on a Bool. A false element is an error of the run with this message.
 struct Check {
   std::string message;
-  bool operator==(const Check&) const = default;
+  INGOT_ATTRIBUTES(Check, message)
 };
 
 // The user's kernel. It reads dense inputs, and writes a dense result of the node's type and shape.
@@ -261,7 +269,7 @@ struct Custom {
   std::string name, code;
   Size blocks;
   int threads = 256, shared_bytes = 0;
-  bool operator==(const Custom&) const = default;
+  INGOT_ATTRIBUTES(Custom, name, code, blocks, threads, shared_bytes)
 };
 
 }  // namespace op

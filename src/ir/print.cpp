@@ -44,15 +44,14 @@ std::string print_primitive(const Node& node, const Names& names) {
       [](const std::vector<int>& axes) { return axes.empty() ? "" : ingot::to_string(axes); },
       [](const std::array<int64_t, 2>& pair) { return formatted("[{}, {}]", pair[0], pair[1]); },
       [](const std::vector<double>& values) {
-        std::vector<std::string> texts(values.size());
-        std::ranges::transform(values, texts.begin(), [](double x) { return formatted("{}", x); });
-        return formatted("[{}]", join(texts, ", "));
+        return formatted("[{}]",
+                         join(transformed(values, [](double x) { return formatted("{}", x); }), ", "));
       },
       [](op::Normalize::Kind kind) { return to_string(kind); },
       [](op::Attention::Zeroed rows) { return rows == op::Attention::Zeroed::Hidden ? "" : to_string(rows); },
       [](bool flag) { return flag ? "true" : ""; },
       [](const auto& value) { return formatted("{}", value); }};
-  const auto add = [&](const char* name, const auto& value) {
+  const auto add = [&](std::string_view name, const auto& value) {
     if (const std::string text = print(value); !text.empty()) parts.push_back(formatted("{}={}", name, text));
   };
   std::visit([&](const auto& op) { for_each_attribute(op, add); }, node.op);

@@ -16,8 +16,8 @@ struct Rules {
 
   template <class... Args>
   [[noreturn]] void illegal(detail::Pattern<Args...> pattern, const Args&... arguments) const {
-    std::vector<std::string> types;
-    for (const Value& input : node.inputs) types.push_back(formatted("{}{}", input->dtype, input->shape));
+    const auto types =
+        transformed(node.inputs, [](const Value& x) { return formatted("{}{}", x->dtype, x->shape); });
     refuse("{}{}{}: {}", name_of(node.op), types.empty() ? "" : " of ", join(types, ", "),
            formatted<Args...>(pattern, arguments...));
   }
@@ -108,9 +108,7 @@ struct Rules {
   Type operator()(const op::Permute& op) const {
     const Node& x = only_input();
     expect_permutation(op.order, x.rank());
-    Shape shape;
-    for (const int axis : op.order) shape.push_back(x.shape[axis]);
-    return {x.dtype, shape};
+    return {x.dtype, transformed(op.order, [&](int axis) { return x.shape[axis]; })};
   }
 
   Type operator()(const op::Slice& op) const {

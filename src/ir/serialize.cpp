@@ -93,7 +93,7 @@ class Writer {
   Json node(const Node& node) const {
     Json json = write(node);
     json["op"] = name_of(node.op);
-    const auto add = [&](const char* name, const auto& value) { json[name] = write(value); };
+    const auto add = [&](std::string_view name, const auto& value) { json[name] = write(value); };
     std::visit([&](const auto& op) { for_each_attribute(op, add); }, node.op);
     if (!node.overflow.empty()) add("overflow", node.overflow);
     if (!node.epilogue.expr.empty()) add("epilogue", node.epilogue);
@@ -186,7 +186,7 @@ class Reader {
     Node node{.op = named_op(json.at("op"))};
     read(json, node);
     // An attribute that is newer than the file keeps its default.
-    const auto optional = [&](const char* name, auto& value) {
+    const auto optional = [&](std::string_view name, auto& value) {
       if (json.contains(name)) read(json.at(name), value);
     };
     std::visit([&](auto& op) { for_each_attribute(op, optional); }, node.op);

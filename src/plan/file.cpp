@@ -6,6 +6,7 @@
 
 #include "base/format.h"
 #include "base/json.h"
+#include "base/overloaded.h"
 #include "base/parallel.h"
 #include "plan/checksum.h"
 #include "plan/fields.h"
@@ -105,19 +106,12 @@ class Reader {
     } else if constexpr (Plain<T>) {
       json.get_to(value);
     } else {
-      const auto field = [&](const char* key, auto&& member) { read_field(json, key, member); };
+      const Overloaded field{[&](const char* key, auto&& member) { read(json.at(key), member); },
+                             [&]<class U>(const char* key, Optional<U>&& optional) {
+                               if (json.contains(key)) read(json.at(key), optional.member);
+                             }};
       fields(field, value);
     }
-  }
-
-  template <class T>
-  void read_field(const Json& object, const char* key, T& member) {
-    read(object.at(key), member);
-  }
-
-  template <class T>
-  void read_field(const Json& object, const char* key, Optional<T>& optional) {
-    if (object.contains(key)) read(object.at(key), optional.member);
   }
 
   template <class T>

@@ -5,6 +5,7 @@
 
 #include "base/format.h"
 #include "base/json.h"
+#include "base/lists.h"
 #include "base/types.h"
 
 namespace ingot::plan {
@@ -18,9 +19,8 @@ HostTensor read_tensor(const std::string& name, const Json& entry, const FileByt
   const auto* known = std::ranges::find(kTypeTraits, type, &TypeTraits::stored_name);
   if (known == kTypeTraits.end())
     fail(ErrorKind::File, "tensor '{}' has the unsupported type {}", name, type);
-  HostTensor tensor{known->type};
-  for (const Json& size : entry.at("shape").get_ref<const Json::array_t&>())
-    tensor.shape.push_back(integer_of<int64_t>(size));
+  HostTensor tensor{known->type,
+                    transformed(entry.at("shape").get_ref<const Json::array_t&>(), integer_of<int64_t>)};
   const std::optional<int64_t> bytes = checked_bytes_for(tensor.dtype, tensor.shape);
   if (!bytes) fail(ErrorKind::File, "tensor '{}' has the impossible shape {}", name, tensor.shape);
   const Json& offsets = entry.at("data_offsets");

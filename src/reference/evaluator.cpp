@@ -78,8 +78,7 @@ std::vector<ir::Value> nodes_where_constant_is(bool constant, const ir::Graph& g
 
 // The outputs, and whatever these nodes read.
 std::vector<ir::Value> needed_by(const std::vector<ir::Value>& nodes, const ir::Graph& graph) {
-  std::vector<ir::Value> needed;
-  for (const ir::Output& output : graph.outputs) needed.push_back(output.value);
+  std::vector<ir::Value> needed = transformed(graph.outputs, std::mem_fn(&ir::Output::value));
   for (const ir::Value& node : nodes) {
     for (const ir::Value& operand : node->operands()) needed.push_back(operand);
   }

@@ -4,7 +4,7 @@
 #include <numbers>
 
 #include "base/format.h"
-#include "reference/half.h"
+#include "base/half.h"
 #include "reference/scalar.h"
 
 namespace ingot::reference {

@@ -6,17 +6,6 @@ namespace ingot::reference {
 namespace {
 
 template <class T>
-T merged(ir::Merge kind, T old, T update) {
-  switch (kind) {
-    case ir::Merge::Sum: return scalar::add(old, update);
-    case ir::Merge::Product: return scalar::mul(old, update);
-    case ir::Merge::Min: return scalar::min(old, update);
-    case ir::Merge::Max: return scalar::max(old, update);
-    default: return update;
-  }
-}
-
-template <class T>
 void blend(const Call& call, const Tensor& result) {
   const Tensor& data = call.inputs[0];
   const int axes = static_cast<int>(call.inputs.size()) - 2;
@@ -69,7 +58,7 @@ Tensor evaluate(const ir::op::Scatter& op, const Call& call) {
       const int64_t batch = i / count;
       updates.read((batch * count + order[i]) * width, width, update.data());
       T* row = result.data<T>() + (batch * height + rows[i]) * width;
-      for (int64_t j = 0; j < width; ++j) row[j] = merged(op.kind, row[j], update[j]);
+      for (int64_t j = 0; j < width; ++j) row[j] = scalar::merge(op.kind, row[j], update[j]);
     }
   });
   return result;

@@ -153,15 +153,10 @@ Tensor evaluate(const ir::op::Sort& op, const Call& call) {
 
 Tensor evaluate(const ir::op::Scan& op, const Call& call) {
   return with_lane(call.inputs[0].dtype, [&]<class T>(T) {
-    const auto combine = [&](Total<T> a, Total<T> b) {
-      if (op.kind == Reduction::Sum) return scalar::add(a, b);
-      if (op.kind == Reduction::Product) return scalar::mul(a, b);
-      return op.kind == Reduction::Min ? scalar::min(a, b) : scalar::max(a, b);
-    };
     return change_rows<T>(call, {op.axis}, [&](std::span<T> row) {
       Total<T> total = 0;
       for (size_t i = 0; i < row.size(); ++i) {
-        total = i == 0 ? row[i] : combine(total, row[i]);
+        total = i == 0 ? row[i] : scalar::merge(op.kind, total, Total<T>{row[i]});
         row[i] = static_cast<T>(total);
       }
     });

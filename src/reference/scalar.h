@@ -48,6 +48,15 @@ T max(T a, T b) {
   return a > b || std::isnan(a) ? a : b;
 }
 
+// For an ir::Merge or an ir::Reduction.
+template <class Kind, class T>
+T merge(Kind kind, T old, T update) {
+  if (kind == Kind::Sum) return add(old, update);
+  if (kind == Kind::Product) return mul(old, update);
+  if (kind == Kind::Min) return min(old, update);
+  return kind == Kind::Max ? max(old, update) : update;
+}
+
 // What `max` leaves any value unchanged against.
 template <class T>
 constexpr T kLowest = std::integral<T> ? std::numeric_limits<T>::lowest()

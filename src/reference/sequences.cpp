@@ -40,8 +40,9 @@ Tensor evaluate(const ir::op::ReduceSequences& op, const Call& call) {
   const std::vector<int64_t> offsets = integers_of(call.inputs[1]);
   const int64_t width = result.elements() / call.shape[0];
   const Elements rows(call.inputs[0]);
+  const Reduction kind = op.kind == Reduction::Mean ? Reduction::Sum : op.kind;
   const double identity =
-      op.kind < Reduction::Min ? 0 : scalar::kLowest<double> * (op.kind == Reduction::Max ? 1 : -1);
+      kind == Reduction::Sum ? 0 : scalar::kLowest<double> * (kind == Reduction::Max ? 1 : -1);
   with_lane(result.dtype, [&]<class T>(T) {
     parallel_for(call.shape[0], [&](int64_t sequence) {
       std::vector<T> row(width);
@@ -49,10 +50,7 @@ Tensor evaluate(const ir::op::ReduceSequences& op, const Call& call) {
       for (int64_t at = offsets[sequence]; at < offsets[sequence + 1]; ++at) {
         rows.read(at * width, width, row.data());
         std::transform(states.begin(), states.end(), row.begin(), states.begin(),
-                       [&](double state, double x) {
-                         if (op.kind < Reduction::Min) return state + x;
-                         return op.kind == Reduction::Max ? scalar::max(state, x) : scalar::min(state, x);
-                       });
+                       [&](double state, double x) { return scalar::merge(kind, state, x); });
       }
       const auto count =
           static_cast<double>(op.kind == Reduction::Mean ? offsets[sequence + 1] - offsets[sequence] : 1);

@@ -1,26 +1,17 @@
 #include "reference/tensor.h"
 
+#include "base/half.h"
 #include "ir/rules.h"
-#include "reference/half.h"
+#include "runtime/layout.h"
 
 namespace ingot::reference {
 namespace {
 
 // The same elements in the fewest axes, and at least one.
 Tensor merge_axes(const Tensor& x) {
-  Tensor merged{x.dtype, {}, {}, x.offset, x.storage};
-  for (int i = 0; i < x.rank(); ++i) {
-    if (x.shape[i] == 1) continue;
-    if (!merged.shape.empty() && merged.strides.back() == x.shape[i] * x.strides[i]) {
-      merged.shape.back() *= x.shape[i];
-      merged.strides.back() = x.strides[i];
-    } else {
-      merged.shape.push_back(x.shape[i]);
-      merged.strides.push_back(x.strides[i]);
-    }
-  }
-  if (merged.shape.empty()) merged.shape = merged.strides = {1};
-  return merged;
+  const runtime::CopyAxes axes =
+      runtime::copy_axes({nullptr, x.dtype, x.shape, x.strides}, {.shape = x.shape});
+  return {x.dtype, axes.sizes, axes.source_strides, x.offset, x.storage};
 }
 
 // The strides that view x in another shape: there are some if each new axis lies within one merged axis.
@@ -79,12 +70,10 @@ Tensor Tensor::of(const HostTensor& host) {
 bool Tensor::is_dense() const { return merge_axes(*this).strides == Sizes{1}; }
 
 Tensor Tensor::permuted(const std::vector<int>& order) const {
-  Tensor view = *this;
-  for (int i = 0; i < rank(); ++i) {
-    view.shape[i] = shape[order[i]];
-    view.strides[i] = strides[order[i]];
-  }
-  return view;
+  const auto in_order = [&](const Sizes& all) {
+    return transformed(order, [&](int axis) { return all[axis]; });
+  };
+  return {dtype, in_order(shape), in_order(strides), offset, storage};
 }
 
 Tensor Tensor::sliced(int axis, int64_t start, int64_t length, int64_t step) const {

@@ -54,7 +54,8 @@ DeviceWeights::Stopped DeviceWeights::stop_readers() {
 void DeviceWeights::update(const std::vector<WeightValue>& values, const std::vector<bool>& changed) {
   const gpu::TraceRange range("set_weights");
   if (!is_whole_) {
-    update_in_place(Preparation::everything(loaded_.plan), values);
+    update_in_place({std::vector(values.size(), true), std::vector(loaded_.plan.prepare.size(), true)},
+                    values);
   } else {
     const Preparation work = Preparation::after_change(loaded_.plan, changed);
     try {

@@ -13,11 +13,6 @@
 namespace ingot::runtime {
 namespace {
 
-plan::Plan validated(plan::Plan plan) {
-  plan::validate(plan);
-  return plan;
-}
-
 void check_values(const std::vector<plan::Weight>& declared, const std::vector<HostTensor>& values) {
   if (values.size() != declared.size())
     fail(ErrorKind::Internal, "the plan and the graph have different weights");
@@ -38,9 +33,7 @@ int64_t mebibytes(int64_t bytes) { return (bytes + 0xFFFFF) >> 20; }
 // What all contexts of a model have in common.
 struct Engine::Shared {
   explicit Shared(plan::File file)
-      : plan(validated(std::move(file.plan))),
-        signature(plan),
-        weights(file.weights.begin(), file.weights.end()) {
+      : plan(std::move(file.plan)), signature(plan), weights(file.weights.begin(), file.weights.end()) {
     check_values(plan.weights, file.weights);
   }
 
@@ -79,11 +72,9 @@ struct Engine::Shared {
   Downloader downloader;  // for the holder of `mutex`
 };
 
-Engine::Engine(plan::Plan plan, std::vector<HostTensor> weights, Placement placement, bool poison)
-    : Engine(plan::File{std::move(plan), std::move(weights)}, std::move(placement), poison) {}
-
-Engine::Engine(plan::File file, Placement placement, bool poison)
-    : shared_(std::make_shared<Shared>(std::move(file))), placement_(std::move(placement)) {
+Engine::Engine(plan::File file, Placement placement, bool poison) : placement_(std::move(placement)) {
+  plan::validate(file.plan);
+  shared_ = std::make_shared<Shared>(std::move(file));
   if (placement_.name.empty()) return;
   const plan::Plan& plan = shared_->plan;
   try {

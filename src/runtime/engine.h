@@ -12,9 +12,7 @@ namespace ingot::runtime {
 // call it.
 class Engine {
  public:
-  // `weights` has the order of Plan::weights, with null data for those that are unset. `poison` is for tests:
-  // it fills device memory with NaN before each use.
-  Engine(plan::Plan plan, std::vector<HostTensor> weights, Placement placement, bool poison = false);
+  // `poison` is for tests: it fills device memory with NaN before each use.
   Engine(plan::File file, Placement placement, bool poison = false);
   // Unlike a compile, it refuses a machine whose GPUs are all of another kind.
   static std::shared_ptr<Engine> load(const std::string& path, const std::string& device, bool poison = false,

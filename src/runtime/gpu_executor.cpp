@@ -73,7 +73,7 @@ class GpuContext final : public Context {
       }
       arena_->end_turn(call.stream);
     });
-    if (gains_from_graph(loaded_.plan, direct)) graphs_.note_miss(call.symbols, [&] { return in_arena(); });
+    if (gains_from_graph(loaded_, direct)) graphs_.note_miss(call.symbols, [&] { return in_arena(); });
     if (touches_host) {
       arena_->wait();
       fault_.report(loaded_.plan, ErrorKind::Input, "");
@@ -93,7 +93,7 @@ class GpuContext final : public Context {
     if (poison_) device_.fill(arena_address_, 0xFF, loaded_.plan.arena_bytes, call.stream);
     gpu::Bindings bindings = in_arena();
     for (const plan::Port& port : loaded_.plan.inputs) {
-      if (loaded_.plan.buffers[port.buffer].storage == plan::Storage::Caller)
+      if (is_callers(loaded_.plan.buffers[port.buffer]))
         bindings.buffers[port.buffer] = staging_for(port.buffer);
     }
     std::vector<Timing> timings = time_launches(loaded_, call, bindings);
@@ -124,8 +124,7 @@ class GpuContext final : public Context {
                            std::vector<int64_t>(plan.buffers.size())};
     // A tensor map needs some address, and each call replaces it.
     for (const plan::Port& port : plan.inputs) {
-      if (plan.buffers[port.buffer].storage == plan::Storage::Caller)
-        bindings.buffers[port.buffer] = arena_address_;
+      if (is_callers(plan.buffers[port.buffer])) bindings.buffers[port.buffer] = arena_address_;
     }
     return bindings;
   }
@@ -136,10 +135,9 @@ class GpuContext final : public Context {
     const auto place = [&](const TensorView& tensor, const plan::Port& port, bool may_lend) {
       const plan::Buffer& buffer = plan.buffers[port.buffer];
       const int64_t bytes = bindings_.lent[port.buffer] = may_lend ? usable_bytes(loaded_, tensor, port) : 0;
-      bindings_.buffers[port.buffer] = bytes > 0 ? std::bit_cast<gpu::Address>(tensor.data)
-                                       : buffer.storage == plan::Storage::Caller
-                                           ? staging_for(port.buffer)
-                                           : arena_address_ + buffer.offset;
+      bindings_.buffers[port.buffer] = bytes > 0            ? std::bit_cast<gpu::Address>(tensor.data)
+                                       : is_callers(buffer) ? staging_for(port.buffer)
+                                                            : arena_address_ + buffer.offset;
     };
     for (size_t i = 0; i < call.inputs.size(); ++i)
       place(call.inputs[i], plan.inputs[i], lendable[plan.inputs[i].buffer]);

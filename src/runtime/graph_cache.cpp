@@ -15,14 +15,12 @@ constexpr int kStreakToBuild = 2, kStreakToReplace = 8;
 // A graph costs the host about as much as a direct launch, and a copy as much as a few updates of the graph.
 constexpr int kFewestInGraph = 4, kMostUpdatesForPort = 4;
 
-bool is_callers(const plan::Buffer& buffer) { return buffer.storage == plan::Storage::Caller; }
-
 bool can_update_graphs(const plan::Plan& plan) { return target_named(plan.target).vendor == Vendor::Nvidia; }
 
 }  // namespace
 
-bool gains_from_graph(const plan::Plan& plan, size_t launches) {
-  return launches >= kFewestInGraph && (can_update_graphs(plan) || !has_callers_buffers(plan));
+bool gains_from_graph(const LoadedPlan& loaded, size_t launches) {
+  return launches >= kFewestInGraph && (can_update_graphs(loaded.plan) || !loaded.has_parameters);
 }
 
 LaunchGraph::LaunchGraph(const LoadedPlan& loaded, const SymbolValues& symbols, const gpu::Bindings& bindings)

@@ -33,7 +33,7 @@ class LaunchGraph {
 };
 
 // Whether a run of so many launches is better off as a graph.
-bool gains_from_graph(const plan::Plan& plan, size_t launches);
+bool gains_from_graph(const LoadedPlan& loaded, size_t launches);
 
 // The graphs of the shapes that keep coming. A graph saves the host a launch for each kernel, but takes
 // several runs' time to build. So a call never waits for one, and a shape that is rare never gets one.

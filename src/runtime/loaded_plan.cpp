@@ -37,7 +37,7 @@ LoadedPlan::LoadedPlan(const plan::Plan& source, std::shared_ptr<gpu::Device> on
     : plan(source),
       device(std::move(on)),
       lendable(lendable_buffers(plan)),
-      has_parameters(has_callers_buffers(plan)),
+      has_parameters(std::ranges::any_of(plan.buffers, is_callers)),
       is_dependent_(dependent_launches(plan)) {
   for (const plan::Kernel& kernel : plan.kernels) functions.push_back(device->load(kernel, plan.headers));
   for (const plan::Launch& launch : plan.run) {
@@ -69,12 +69,6 @@ void LoadedPlan::list_extents(const plan::Launch& launch, const gpu::Bindings& b
   bound.extents.push_back({bindings.error_word, sizeof(uint32_t), true});
 }
 
-gpu::BoundLaunch LoadedPlan::bind(const plan::Launch& launch, const gpu::Bindings& bindings) const {
-  gpu::BoundLaunch bound = gpu::bind(*device, launch, functions[launch.kernel], {}, bindings);
-  list_extents(launch, bindings, bound);
-  return bound;
-}
-
 void LoadedPlan::bind(size_t index, gpu::Binder& binder, const gpu::Bindings& bindings,
                       gpu::BoundLaunch& bound, std::vector<gpu::Reference>* references) const {
   binder.bind(forms_[index], bindings, bound, references);
@@ -87,11 +81,6 @@ std::vector<gpu::BoundLaunch> LoadedPlan::bind_run(gpu::Binder& binder, const gp
   std::vector<gpu::BoundLaunch> bound;
   for_each_active(binder, [&](size_t index) { bind(index, binder, bindings, bound.emplace_back()); });
   return bound;
-}
-
-bool has_callers_buffers(const plan::Plan& plan) {
-  return std::ranges::any_of(
-      plan.buffers, [](const plan::Buffer& buffer) { return buffer.storage == plan::Storage::Caller; });
 }
 
 bool is_active(const plan::Launch& launch, const SymbolValues& symbols) {

@@ -11,8 +11,6 @@ struct LoadedPlan {
 
   // The address of each buffer, given those of the blocks. Scratch and callers' tensors are left out.
   std::vector<gpu::Address> place_buffers(gpu::Address arena, gpu::Address persistent) const;
-  // A launch of Plan::prepare.
-  gpu::BoundLaunch bind(const plan::Launch& launch, const gpu::Bindings& bindings) const;
 
   // Calls `visit` with the index of each launch of Plan::run that happens at the binder's symbols.
   template <class Visit>
@@ -43,7 +41,7 @@ struct LoadedPlan {
   std::vector<bool> is_dependent_;
 };
 
-bool has_callers_buffers(const plan::Plan& plan);
+inline bool is_callers(const plan::Buffer& buffer) { return buffer.storage == plan::Storage::Caller; }
 // Its condition holds and its grid is not empty.
 bool is_active(const plan::Launch& launch, const SymbolValues& symbols);
 

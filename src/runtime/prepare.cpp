@@ -37,15 +37,13 @@ void enqueue_preparation(const LoadedPlan& loaded, const Preparation& work,
     for (const int buffer : launch.reads) {
       if (const WeightValue* value = std::exchange(awaited[buffer], nullptr)) upload(buffer, *value);
     }
-    device.launch(loaded.bind(launch, bindings), stream);
+    gpu::BoundLaunch bound = gpu::bind(device, launch, loaded.functions[launch.kernel], {}, bindings);
+    loaded.list_extents(launch, bindings, bound);
+    device.launch(bound, stream);
   }
 }
 
 }  // namespace
-
-Preparation Preparation::everything(const plan::Plan& plan) {
-  return {std::vector(plan.weights.size(), true), std::vector(plan.prepare.size(), true)};
-}
 
 Preparation Preparation::after_change(const plan::Plan& plan, const std::vector<bool>& changed) {
   std::vector<bool> dirty(plan.buffers.size()), affected(plan.prepare.size());

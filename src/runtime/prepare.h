@@ -10,7 +10,6 @@ namespace ingot::runtime {
 struct Preparation {
   std::vector<bool> weights, launches;
 
-  static Preparation everything(const plan::Plan& plan);
   static Preparation after_change(const plan::Plan& plan, const std::vector<bool>& changed);
 
   // The Persistent buffers that it writes, wholly or in part, by rising offset.

@@ -18,10 +18,9 @@ struct Cutting {
   std::vector<gpu::Executable> graphs;
   std::vector<std::vector<double>> takes;  // by graph
 
-  size_t add(gpu::Device& device, std::span<const gpu::BoundLaunch> launches) {
+  void add(gpu::Device& device, std::span<const gpu::BoundLaunch> launches) {
     graphs.push_back(device.build({launches.begin(), launches.end()}));
     takes.emplace_back();
-    return graphs.size() - 1;
   }
 
   double median(size_t graph) {

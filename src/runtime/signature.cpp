@@ -4,7 +4,6 @@
 
 #include "base/format.h"
 #include "base/lists.h"
-#include "runtime/layout.h"
 
 namespace ingot::runtime {
 namespace {

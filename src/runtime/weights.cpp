@@ -99,7 +99,7 @@ std::vector<WeightValue> match_weights(const std::vector<plan::Weight>& declared
 }
 
 std::vector<HostTensor> on_host(const std::vector<WeightValue>& values) {
-  return transformed(values, [&](const WeightValue& value) { return value.on_host(); });
+  return transformed(values, std::mem_fn(&WeightValue::on_host));
 }
 
 std::vector<plan::Port> settable_weights(const plan::Plan& plan) {

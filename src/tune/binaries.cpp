@@ -4,6 +4,7 @@
 #include <atomic>
 
 #include "base/interrupt.h"
+#include "base/lists.h"
 #include "base/parallel.h"
 #include "tune/compilers.h"
 
@@ -20,9 +21,7 @@ void compile_all(const std::vector<plan::Kernel*>& kernels, const Target& target
                  const Options& options) {
   std::map<std::string, std::vector<plan::Kernel*>> by_source;
   for (plan::Kernel* kernel : kernels) by_source[kernel->source].push_back(kernel);
-  std::vector<std::vector<plan::Kernel*>*> jobs;
-  jobs.reserve(by_source.size());
-  for (auto& entry : by_source) jobs.push_back(&entry.second);
+  auto jobs = transformed(by_source, [](const auto& entry) { return &entry.second; });
   // The longest first, or it may end up running alone.
   std::ranges::stable_sort(jobs, std::greater(), [](const auto* job) { return job->front()->source.size(); });
 

@@ -25,8 +25,7 @@ std::optional<std::string> cache_get(const std::string& shelf, const std::string
   try {
     const plan::FileBytes file = plan::read_bytes(path_of(shelf, key));
     const std::string_view value = file.bytes.substr(std::min<size_t>(file.bytes.size(), 16));
-    if (file.bytes.starts_with(seal(key, value))) return std::string(value);
-    return std::nullopt;
+    return file.bytes.starts_with(seal(key, value)) ? std::optional<std::string>(value) : std::nullopt;
   } catch (const Error&) {
     return std::nullopt;
   }

@@ -95,9 +95,7 @@ std::vector<double> KernelTimer::run(const codegen::Step& step, const codegen::V
   const bool can_clear = std::count(buffers.begin(), buffers.end(), step.result.buffer) == 1;
 
   std::vector<gpu::Executable> chains;
-  std::vector<gpu::Function> functions;
-  for (const codegen::Rendered& candidate : candidates)
-    functions.push_back(functions_[candidate.kernel.source]);
+  auto functions = transformed(candidates, [&](const auto& each) { return functions_[each.kernel.source]; });
   // Side by side, since the driver may have PTX to compile.
   parallel_for(std::ssize(candidates), [&](int64_t i) {
     if (!functions[i]) functions[i] = device_.load(candidates[i].kernel, codegen::kernel_headers());

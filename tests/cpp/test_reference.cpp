@@ -6,9 +6,9 @@
 #include <cstring>
 #include <limits>
 
+#include "base/half.h"
 #include "ingot/error.h"
 #include "ir/build.h"
-#include "reference/half.h"
 #include "runtime/evaluator.h"
 
 namespace ingot::ir {
@@ -62,7 +62,6 @@ class Reference : public ::testing::Test {
 };
 
 TEST(Half, EveryValueConvertsBackAndTiesGoToEven) {
-  using reference::Float16;
   const auto widened = [](int bits) { return static_cast<float>(std::bit_cast<Float16>(uint16_t(bits))); };
   const auto rounded = [](float value) { return std::bit_cast<uint16_t>(Float16(value)); };
   for (int bits = 0; bits < 0x7C00; ++bits) {

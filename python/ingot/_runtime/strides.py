@@ -15,9 +15,9 @@ _MOST_EXCESS = 4
 Order = Sequence[tuple[int, str]]
 
 
-def _spacings(shape: Sequence[int], strides: Sequence[int], axes: Sequence[int]) -> Order:
+def order_of(shape: Sequence[int], strides: Sequence[int]) -> Order:
     order, extent = [], 1
-    for axis in axes:
+    for axis in sorted(range(len(shape)), key=lambda axis: (strides[axis], shape[axis] > 1, -axis)):
         if shape[axis] < 2 or strides[axis] == extent:
             order.append((axis, "dense"))
         else:
@@ -25,11 +25,6 @@ def _spacings(shape: Sequence[int], strides: Sequence[int], axes: Sequence[int])
         if shape[axis] > 1 and strides[axis]:
             extent = strides[axis] * shape[axis]
     return order
-
-
-def order_of(shape: Sequence[int], strides: Sequence[int]) -> Order:
-    axes = sorted(range(len(shape)), key=lambda axis: (strides[axis], shape[axis] > 1, -axis))
-    return _spacings(shape, strides, axes)
 
 
 def strides_for(shape: Sequence[int], order: Order) -> list[int]:

@@ -37,10 +37,6 @@ def recipe_of(model: Model) -> Recipe:
     )
 
 
-def _compiled(source: Graph, recipe: Recipe, target: str | None, device: str | None) -> Model:
-    return compile_with(source, target=target, device=device, **dataclasses.asdict(recipe))
-
-
 def _imported(path: str, bounds: Bounds) -> Graph:
     return transcribe(path, (), None, None, dict(bounds) or None, True)[0]
 
@@ -65,7 +61,7 @@ class Subject:
         weights: Sequence[str],
     ) -> Subject:
         source = _imported(path, bounds)
-        model = _compiled(source, recipe, target, device)
+        model = compile_with(source, target=target, device=device, **vars(recipe))
         return Subject(model, probe.graph_of_plan(plan_of(model), source), source, weights)
 
     @staticmethod
@@ -137,5 +133,5 @@ class Subject:
         """The source, compiled in another way."""
         assert self.source is not None
         target, device = ("cpu", "cpu") if on_cpu else (self.model.target, self.model.device)
-        model = self._with_weights(_compiled(self.source, recipe, target, device))
+        model = self._with_weights(compile_with(self.source, target=target, device=device, **vars(recipe)))
         return model, probe.graph_of_plan(plan_of(model), self.source)

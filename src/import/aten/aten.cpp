@@ -41,26 +41,18 @@ const Rows& rows() {
   return rows;
 }
 
-const Row* find_row(std::string_view name) {
-  const auto found = rows().find(out_of_place(name));
-  return found == rows().end() ? nullptr : &found->second;
-}
-
 }  // namespace
 
-bool supports_aten(std::string_view name) { return find_row(name) != nullptr; }
+bool supports_aten(std::string_view name) { return rows().contains(out_of_place(name)); }
 
 std::vector<std::string> aten_names() {
-  std::vector<std::string> names;
-  for (const auto& [name, row] : rows()) names.push_back(name);
-  return names;
+  return transformed(rows(), [](const auto& row) { return row.first; });
 }
 
 Argument import_aten(ir::Graph& graph, const Operation& operation) {
   const Scope scope(graph, operation.layer);
-  const Row* row = find_row(operation.name);
-  if (row == nullptr) refuse("{} is not supported", operation.name);
-  Argument result = row->run(operation);
+  if (!supports_aten(operation.name)) refuse("{} is not supported", operation.name);
+  Argument result = rows().at(out_of_place(operation.name)).run(operation);
   if (out_of_place(operation.name) != operation.name)
     result.value = ir::cast(result.tensor(), operation.x()->dtype);
   return result;

@@ -21,6 +21,11 @@ constexpr auto kLogical = [](Op op) {
   return call(fn, {as_type(a(op), DType::Bool), as_type(b(op), DType::Bool)});
 };
 
+// "aten.exp.default" and "aten.exp_.default" are the instruction "exp".
+Term same_named(Op op) {
+  return call(ir::fn_named(op.name.substr(5, op.name.find_first_of("._", 5) - 5)), {a(op)});
+}
+
 // `base` plus or minus `other` times a factor that is usually 1.
 Term add_scaled(Fn fn, const Term& base, const Term& other, const Argument& factor) {
   if (factor.is_none() || (!factor.is<Value>() && factor.number() == 1)) return call(fn, {base, other});
@@ -101,23 +106,10 @@ Value dropout(Op op) {
 
 Table pointwise_rows() {
   return {
+      {"abs floor ceil round trunc exp expm1 log log1p sqrt rsqrt sin cos tanh erf sigmoid tan sinh cosh "
+       "erfc lgamma",
+       same_named},
       {"neg negative", kUnary<Fn::Neg>},
-      {"abs", kUnary<Fn::Abs>},
-      {"floor", kUnary<Fn::Floor>},
-      {"ceil", kUnary<Fn::Ceil>},
-      {"round", kUnary<Fn::Round>},
-      {"trunc", kUnary<Fn::Trunc>},
-      {"exp", kUnary<Fn::Exp>},
-      {"expm1", kUnary<Fn::Expm1>},
-      {"log", kUnary<Fn::Log>},
-      {"log1p", kUnary<Fn::Log1p>},
-      {"sqrt", kUnary<Fn::Sqrt>},
-      {"rsqrt", kUnary<Fn::Rsqrt>},
-      {"sin", kUnary<Fn::Sin>},
-      {"cos", kUnary<Fn::Cos>},
-      {"tanh", kUnary<Fn::Tanh>},
-      {"erf", kUnary<Fn::Erf>},
-      {"sigmoid", kUnary<Fn::Sigmoid>},
       {"sign sgn", [](Op op) { return sign(a(op)); }},
       {"square",
        [](Op op) { return a(op) * (op.x()->dtype == DType::Bool ? as_type(a(op), DType::I64) : a(op)); }},
@@ -128,17 +120,12 @@ Table pointwise_rows() {
        }},
       {"log2", [](Op op) { return call(Fn::Log, {a(op)}) * std::numbers::log2e; }},
       {"log10", [](Op op) { return call(Fn::Log, {a(op)}) * std::numbers::log10e; }},
-      {"tan", kUnary<Fn::Tan>},
       {"asin arcsin", kUnary<Fn::Asin>},
       {"acos arccos", kUnary<Fn::Acos>},
       {"atan arctan", kUnary<Fn::Atan>},
-      {"sinh", kUnary<Fn::Sinh>},
-      {"cosh", kUnary<Fn::Cosh>},
       {"asinh arcsinh", kUnary<Fn::Asinh>},
       {"acosh arccosh", kUnary<Fn::Acosh>},
       {"atanh arctanh", kUnary<Fn::Atanh>},
-      {"erfc", kUnary<Fn::Erfc>},
-      {"lgamma", kUnary<Fn::Lgamma>},
       {"atan2 arctan2", kBinary<Fn::Atan2>},
 
       {"add.Tensor add.Scalar", [](Op op) { return add_scaled(Fn::Add, a(op), b(op), op["alpha"]); }},

@@ -159,9 +159,7 @@ Value kept_boxes(Op op) {
 }
 
 Value align_rois_on_levels(Op op) {
-  std::vector<double> scales;
-  for (const Argument& scale : op["scales"].list()) scales.push_back(scale.number());
-  return align_rois(op, op[0].tensors(), scales);
+  return align_rois(op, op[0].tensors(), transformed(op["scales"].list(), std::mem_fn(&Argument::number)));
 }
 
 Table sampling_rows() {

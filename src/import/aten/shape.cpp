@@ -5,11 +5,6 @@
 namespace ingot::importer {
 namespace {
 
-Value reversed_axes(const Value& x) {
-  const Axes axes = all_axes(x);
-  return ir::permute(x, {axes.rbegin(), axes.rend()});
-}
-
 std::vector<Value> unbind(Op op) {
   const Size& size = size_of(op.x(), dim(op));
   if (!size.is_constant())
@@ -74,7 +69,10 @@ Table shape_rows() {
       {"squeeze.dim squeeze.dims", [](Op op) { return squeeze(op.x(), op["dim"].axes()); }},
       {"permute", [](Op op) { return ir::permute(op.x(), op["dims"].axes()); }},
       {"transpose.int swapaxes", [](Op op) { return transpose(op.x(), op[1].axis(), op[2].axis()); }},
-      {"t numpy_T matrix_H", [](Op op) { return reversed_axes(op.x()); }},
+      {"t numpy_T matrix_H",
+       [](Op op) {
+         return ir::permute(op.x(), transformed(all_axes(op.x()), [](int i) { return -1 - i; }));
+       }},
       {"mT", [](Op op) { return transpose(op.x(), -1, -2); }},
       {"movedim.int", [](Op op) { return move_axis(op.x(), op[1].axis(), op[2].axis()); }},
       {"expand broadcast_to", [](Op op) { return expand(op.x(), op[1].sizes()); }},

@@ -6,8 +6,6 @@
 namespace ingot::importer {
 namespace {
 
-Shape leading(const Value& x) { return {x->shape.begin(), x->shape.end() - 2}; }
-
 // [batch..., rows, columns] as [batch, heads, rows, columns].
 Value with_four_axes(const Value& x) {
   if (x->rank() >= 4) return flatten(x, 0, -4);
@@ -114,10 +112,8 @@ Value dense_attention(const Value& q, const Value& k, const Value& v, const Atte
   const Size &queries = size_of(q, -2), &keys = size_of(k, -2);
   const Value all_keys = with_heads_of(q, conform(k, k->rank() - 1, size_of(q, -1)));
   const Value all_values = with_heads_of(q, conform(v, axis_of(v, -2), keys));
-  const Shape batch = common_shape(leading(q), common_shape(leading(all_keys), leading(all_values)));
-  const auto arranged = [&](const Value& x) {
-    return with_four_axes(broadcast_to(x, joined(batch, {size_of(x, -2), size_of(x, -1)})));
-  };
+  const Shape batch = common_shape(leading(q, 2), common_shape(leading(all_keys, 2), leading(all_values, 2)));
+  const auto arranged = [&](const Value& x) { return with_four_axes(with_batch(x, batch)); };
   const Value result = attend({}, {arranged(q), arranged(all_keys), arranged(all_values)},
                               joined(batch, {queries, keys}), options);
   return ir::reshape(result, joined(batch, {queries, size_of(v, -1)}));

@@ -153,6 +153,8 @@ Value batch_norm(const Value& x, const Value& mean, const Value& variance, const
                  const Value& bias, double epsilon);
 
 // products.cpp
+Shape leading(const Value& x, int kept);  // all but the last `kept` sizes
+Value with_batch(const Value& matrices, const Shape& batch);
 Value linear(const Value& x, const Value& weight, const Value& bias);
 Value matrix_product(const Value& a, const Value& b);
 

@@ -73,14 +73,12 @@ Labelled contracted(Labelled a, Labelled b, const std::string& needed) {
   if (depth.empty()) return {build(Term(arranged(a, labels)) * arranged(b, labels)), labels};
 
   const auto sizes = [&](const std::string& some) {
-    Shape shape;
-    for (const char label : some) {
+    return transformed(some, [&](char label) {
       const auto in = [&](const Labelled& c) {
         return contains(c.labels, label) ? Shape{c.x->shape[c.axis(label)]} : Shape{};
       };
-      shape.push_back(common_shape(in(a), in(b))[0]);
-    }
-    return shape;
+      return common_shape(in(a), in(b))[0];
+    });
   };
   const auto matrices = [&](const Labelled& c, const std::string& own) {
     Shape shape = sizes(batch);

@@ -2,16 +2,11 @@
 #include "import/composites/composites.h"
 
 namespace ingot::importer {
-namespace {
-
-// All but the last `kept` sizes.
 Shape leading(const Value& x, int kept) { return {x->shape.begin(), x->shape.end() - kept}; }
 
 Value with_batch(const Value& matrices, const Shape& batch) {
   return broadcast_to(matrices, joined(batch, {size_of(matrices, -2), size_of(matrices, -1)}));
 }
-
-}  // namespace
 
 Value linear(const Value& x, const Value& weight, const Value& bias) {
   if (weight->rank() == 1) return squeeze(linear(x, unsqueeze(weight, 0), bias), {-1});

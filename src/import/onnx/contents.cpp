@@ -1,7 +1,6 @@
 #include "import/onnx/contents.h"
 
 #include <algorithm>
-#include <cmath>
 #include <cstring>
 #include <utility>
 
@@ -50,23 +49,17 @@ struct Element {
   Result operator()(const ir::op::Reshape& /*op*/) const { return (*inputs[0])[index]; }
 
   Result operator()(const ir::op::Pointwise& op) const {
-    Elements values;
-    for (const ir::Instruction& instruction : op.expr.instructions) {
-      Elements arguments;
-      for (const int argument : instruction.arguments) arguments.push_back(values[argument]);
-      Result value;
-      if (instruction.fn == Fn::Operand) {
-        value = (*inputs[instruction.operand])[index];
-      } else if (instruction.fn == Fn::Scalar) {
-        const Number scalar = std::visit([](const auto& x) { return Number(x); }, instruction.scalar);
-        value = compute(Fn::Cast, ir::computed_as(instruction.dtype), {scalar});
-      } else {
-        value = compute(instruction.fn, instruction.dtype, arguments);
-      }
-      if (!value) return std::nullopt;
-      values.push_back(*value);
-    }
-    return is_half(node.dtype) ? compute(Fn::Cast, node.dtype, {values.back()}) : values.back();
+    const auto rule = [](const ir::Instruction& instruction, const std::vector<Result>& arguments) -> Result {
+      if (!std::ranges::all_of(arguments, &Result::has_value)) return std::nullopt;
+      if (instruction.fn != Fn::Scalar)
+        return compute(instruction.fn, instruction.dtype,
+                       transformed(arguments, [](const Result& x) { return *x; }));
+      const Number scalar = std::visit([](const auto& x) { return Number(x); }, instruction.scalar);
+      return compute(Fn::Cast, ir::computed_as(instruction.dtype), {scalar});
+    };
+    const Result value = ir::interpret(
+        op.expr, transformed(inputs, [&](const Elements* all) { return Result((*all)[index]); }), rule);
+    return value && is_half(node.dtype) ? compute(Fn::Cast, node.dtype, {*value}) : value;
   }
 
   Result operator()(const ir::op::Permute& op) const {
@@ -240,9 +233,8 @@ Value as_literal(const HostTensor& tensor) {
 }
 
 Value integer_vector(const Shape& sizes) {
-  std::vector<Value> parts;
-  for (const Size& size : sizes) parts.push_back(ir::full({1}, size, DType::I64));
-  return parts.empty() ? ir::iota(0) : ir::concat(std::move(parts), 0);
+  const auto parts = transformed(sizes, [](const Size& size) { return ir::full({1}, size, DType::I64); });
+  return parts.empty() ? ir::iota(0) : ir::concat(parts, 0);
 }
 
 }  // namespace ingot::importer::onnx

@@ -16,7 +16,8 @@ const Rows& all_rows() {
          {pointwise_rows, shape_rows, creation_rows, indexing_rows, reduction_rows, layer_rows, window_rows,
           resize_rows, attention_rows, recurrent_rows, quantized_rows, detection_rows, sequence_rows}) {
       for (const Row& row : table()) {
-        if (!found.emplace(row.name, row).second) fail(ErrorKind::Internal, "{} has two rows", row.name);
+        for (const std::string& name : words_of(row.name))
+          if (!found.emplace(name, row).second) fail(ErrorKind::Internal, "{} has two rows", name);
       }
     }
     return found;

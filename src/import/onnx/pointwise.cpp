@@ -12,6 +12,12 @@ auto binary(Fn fn) {
   return [fn](Op op) { return call(fn, {op[0], op[1]}); };
 }
 
+Fn same_named(Op op) {
+  std::string name = op.node.type;
+  name[0] = static_cast<char>(std::tolower(name[0]));
+  return ir::fn_named(name);
+}
+
 Value combined(Op op, Fn fn, DType dtype) {
   Value result = op.x();
   for (int i = 1; i < std::ssize(op.node.inputs); ++i) result = build(call(fn, {result, op[i]}), dtype);
@@ -76,35 +82,13 @@ std::vector<Value> dropout(Op op) {
 
 Table pointwise_rows() {
   return {
-      {"Abs", "", unary(Fn::Abs)},
-      {"Acos", "", unary(Fn::Acos)},
-      {"Acosh", "", unary(Fn::Acosh)},
-      {"Asin", "", unary(Fn::Asin)},
-      {"Asinh", "", unary(Fn::Asinh)},
-      {"Atan", "", unary(Fn::Atan)},
-      {"Atanh", "", unary(Fn::Atanh)},
-      {"Ceil", "", unary(Fn::Ceil)},
-      {"Cos", "", unary(Fn::Cos)},
-      {"Cosh", "", unary(Fn::Cosh)},
-      {"Erf", "", unary(Fn::Erf)},
-      {"Exp", "", unary(Fn::Exp)},
-      {"Expm1", "", unary(Fn::Expm1)},
-      {"Floor", "", unary(Fn::Floor)},
-      {"Log", "", unary(Fn::Log)},
-      {"Log1p", "", unary(Fn::Log1p)},
-      {"Neg", "", unary(Fn::Neg)},
+      {"Abs Acos Acosh Asin Asinh Atan Atanh Ceil Cos Cosh Erf Exp Expm1 Floor Log Log1p Neg Round Sin Sinh "
+       "Sqrt Tan Not Sigmoid Tanh",
+       "", [](Op op) { return unary(same_named(op))(op); }},
       {"Reciprocal", "", [](Op op) { return 1 / Term(op.x()); }},
-      {"Round", "", unary(Fn::Round)},
       {"Sign", "", [](Op op) { return where(is_unequal(op.x(), op.x()), op.x(), sign(op.x())); }},
-      {"Sin", "", unary(Fn::Sin)},
-      {"Sinh", "", unary(Fn::Sinh)},
-      {"Sqrt", "", unary(Fn::Sqrt)},
-      {"Tan", "", unary(Fn::Tan)},
 
-      {"Add", "", binary(Fn::Add)},
-      {"Sub", "", binary(Fn::Sub)},
-      {"Mul", "", binary(Fn::Mul)},
-      {"Div", "", binary(Fn::Div)},
+      {"Add Sub Mul Div Equal Less And Or Xor", "", [](Op op) { return binary(same_named(op))(op); }},
       {"Mod", "fmod", [](Op op) { return binary(op.flag("fmod") ? Fn::Fmod : Fn::Remainder)(op); }},
       {"Pow", "", raise},
       {"Min", "", variadic(Fn::Min)},
@@ -113,17 +97,11 @@ Table pointwise_rows() {
       {"Mean", "", mean},
       {"Clip", "", clip},
 
-      {"Equal", "", binary(Fn::Equal)},
-      {"Less", "", binary(Fn::Less)},
       {"LessOrEqual", "", binary(Fn::LessEqual)},
       {"Greater", "", [](Op op) { return is_less(op[1], op[0]); }},
       {"GreaterOrEqual", "", [](Op op) { return is_at_most(op[1], op[0]); }},
       {"IsNaN", "", [](Op op) { return is_unequal(op.x(), op.x()); }},
       {"IsInf", "detect_negative detect_positive", is_infinite},
-      {"Not", "", unary(Fn::Not)},
-      {"And", "", binary(Fn::And)},
-      {"Or", "", binary(Fn::Or)},
-      {"Xor", "", binary(Fn::Xor)},
       {"BitwiseNot", "", unary(Fn::Not)},
       {"BitwiseAnd", "", binary(Fn::And)},
       {"BitwiseOr", "", binary(Fn::Or)},
@@ -150,8 +128,6 @@ Table pointwise_rows() {
       {"GeGLU", "approximate", [](Op op) { return gelu(op) * conform(op[1], op.x()->shape); }},
       {"Swish", "alpha", swish},
       {"SwiGLU", "alpha", [](Op op) { return swish(op) * conform(op[1], op.x()->shape); }},
-      {"Sigmoid", "", unary(Fn::Sigmoid)},
-      {"Tanh", "", unary(Fn::Tanh)},
       {"HardSigmoid", "alpha beta", hard_sigmoid_of},
       {"HardSwish", "", [](Op op) { return op.x() * hard_sigmoid(op.x(), 1.0 / 6); }},
       {"Mish", "", [](Op op) { return op.x() * call(Fn::Tanh, {soft_plus(op)}); }},

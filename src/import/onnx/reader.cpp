@@ -47,33 +47,27 @@ Elements Reader::elements(int position) const {
 }
 
 Shape Reader::sizes(int position) const {
-  Shape sizes;
-  for (const Number& element : elements(position)) {
+  return transformed(elements(position), [&](const Number& element) {
     const std::optional<Size> size = as_whole(element);
     if (!size) refuse("its input {} must hold whole numbers", position);
-    sizes.push_back(*size);
-  }
-  return sizes;
+    return *size;
+  });
 }
 
 Integers Reader::integers(int position) const {
-  Integers values;
-  for (const Size& size : sizes(position)) {
+  return transformed(sizes(position), [&](const Size& size) {
     if (!size.is_constant())
       refuse("its input {} holds {}, which must not vary; make that static", position, size);
-    values.push_back(size.constant());
-  }
-  return values;
+    return size.constant();
+  });
 }
 
 std::vector<double> Reader::numbers(int position) const {
-  std::vector<double> values;
-  for (const Number& element : elements(position)) {
+  return transformed(elements(position), [&](const Number& element) {
     const std::optional<double> value = as_constant(element);
     if (!value) refuse("its input {} must not vary with the dimensions; make those static", position);
-    values.push_back(*value);
-  }
-  return values;
+    return *value;
+  });
 }
 
 std::optional<Number> Reader::known(int position) const {

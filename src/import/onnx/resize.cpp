@@ -1,6 +1,5 @@
 // Resizing and sampling.
 #include <algorithm>
-#include <cmath>
 
 #include "import/onnx/table.h"
 
@@ -157,9 +156,7 @@ Value resize(Op op) {
     for (const Side& side : sides) y = nearest(op, y, side);
   } else if (!sides.empty()) {
     if (!is_float(y->dtype)) refuse("mode '{}' needs floats, not {}; cast its input", mode, y->dtype);
-    std::vector<Resampled> axes;
-    for (const Side& side : sides) axes.push_back(resampled(op, side));
-    y = resample(y, axes,
+    y = resample(y, transformed(sides, [&](const Side& side) { return resampled(op, side); }),
                  {mode == "linear" ? Filter::Kind::Linear : Filter::Kind::Cubic,
                   op.number("cubic_coeff_a", -0.75), op.flag("exclude_outside")});
   }

@@ -67,7 +67,8 @@ inline Argument::List as_outputs(const Value& value) { return {as_argument(value
 inline Argument::List as_outputs(const Term& term) { return {as_argument(term)}; }
 inline Argument::List as_outputs(const std::vector<Value>& values) { return as_argument(values).list(); }
 
-// An operator, the attributes that it may have, separated by spaces, and a function that imports it.
+// Operators and the attributes that they may have, both separated by spaces, and a function that imports
+// them.
 struct Row {
   template <class Import>
   Row(std::string_view name, std::string_view attributes, Import import)

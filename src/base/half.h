@@ -5,7 +5,7 @@
 #include <cmath>
 #include <cstdint>
 
-namespace ingot::reference {
+namespace ingot {
 
 class Float16 {
  public:
@@ -49,4 +49,4 @@ class BFloat16 {
   uint16_t bits_;
 };
 
-}  // namespace ingot::reference
+}  // namespace ingot

@@ -106,6 +106,11 @@ INGOT_DEVICE auto widen_lanes(const Vec<T, kLanes>& values) {
   return each_lane<kLanes>([&](int i) { return widen(values.lane[i]); });
 }
 
+template <class T, int kLanes>
+INGOT_DEVICE Vec<T, kLanes> swap_pairs(const Vec<T, kLanes>& values) {
+  return each_lane<kLanes>([&](int i) { return values.lane[i ^ 1]; });
+}
+
 template <class Number, class T, int kLanes>
 INGOT_DEVICE void add_scaled(Vec<Number, kLanes>& sum, const Vec<T, kLanes>& values, Number scale) {
   INGOT_UNROLL

@@ -6,7 +6,8 @@
 
 namespace ingot {
 
-enum class Norm { Standard, Rms, Softmax, LogSoftmax };
+// The last two give the epilogue the row's statistic, and leave it to apply that.
+enum class Norm { Standard, Rms, Softmax, LogSoftmax, RmsFactor, Sum };
 
 // One thread's share of a row. Config::held vectors stay in registers; with 0, every pass reads memory again.
 template <class Config, class Problem>
@@ -44,6 +45,8 @@ class RowShare {
     for_each_vector([&](int slot, Index at) {
       const auto values = read(slot, at);
       const auto results = each_lane<Problem::lanes>([&](int i) { return function(widen(values.lane[i])); });
+      if constexpr (requires { problem_.keep(row_, at, results); })
+        problem_.keep(row_, at, widen_lanes(values));
       finish(problem_, results, kHeld ? fetched_[slot] : problem_.fetch(row_, at), row_, at);
     });
   }
@@ -103,10 +106,13 @@ INGOT_DEVICE void normalize(const Problem& problem) {
         mine.template reduce<Sum<Number>>([&](Number x) { return centred(x) * centred(x); });
     const Number scale = rsqrt(squares * share + Config::epsilon);
     write([&](Number x) { return centred(x) * scale; });
-  } else if constexpr (Config::kind == Norm::Rms) {
+  } else if constexpr (Config::kind == Norm::Rms || Config::kind == Norm::RmsFactor) {
     const Number squares = mine.template reduce<Sum<Number>>([](Number x) { return x * x; });
     const Number scale = rsqrt(squares * share + Config::epsilon);
-    write([&](Number x) { return x * scale; });
+    write([&](Number x) { return Config::kind == Norm::Rms ? x * scale : scale; });
+  } else if constexpr (Config::kind == Norm::Sum) {
+    const Number sum = mine.template reduce<Sum<Number>>([](Number x) { return x; });
+    write([&](Number /*x*/) { return sum; });
   } else {
     const Number top = mine.template reduce<Max<Number>>([](Number x) { return x; });
     const auto weight = [&](Number x) -> Number {

@@ -16,6 +16,8 @@ struct StepPass {
 constexpr auto kStepPasses = std::to_array<StepPass>({
     {"fuse_gates", fuse_gates},
     {"fold_norms", fold_norms},
+    {"fuse_row_statistics", fuse_row_statistics},
+    {"fuse_norm_inputs", fuse_norm_inputs},
     {"store_cell_moments", store_cell_moments},
     {"share_key_heads", share_key_heads},
     {"stream_weights", stream_weights},

@@ -75,7 +75,8 @@ void add_kernels(const ir::Graph& graph, const Target& target, const Options& op
     check_interrupt();
     if (options.dump) options.dump(stage + ".steps", to_string(now));
   };
-  codegen::Program program = codegen::lower(graph, machine_for(target, options), options.parameters);
+  codegen::Program program =
+      codegen::lower(graph, machine_for(target, options), options.parameters, options.optimize);
   codegen::run_step_passes(program, options.optimize, observe);
   const tune::Options tuning{options.timer, options.shortlist.value_or(kShortlist), options.choose,
                              options.progress};

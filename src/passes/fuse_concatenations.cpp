@@ -33,15 +33,50 @@ Value doubled(const Value& x, int axis) {
   return reshaped(broadcast(reshaped(x, single), both), merged);
 }
 
+// The last axis with its halves exchanged.
+Value swapped(const Value& x) {
+  Shape halves = x->shape;
+  halves.back() = floor_div(halves.back(), 2);
+  halves.insert(halves.end() - 1, 2);
+  return reshaped(slice(reshaped(x, halves), x->rank() - 1, 1, 2, -1), x->shape);
+}
+
+// If concat(second, first) exchanges neighbouring runs of one tensor, that as a view. Otherwise null.
+Value exchange_of(const Value& second, const Value& first, const Shape& shape) {
+  const bool are_pairs = first->shape.back() == 1 && first->is<op::Reshape>() && second->is<op::Reshape>();
+  const Value &a = are_pairs ? first->inputs[0] : first, &b = are_pairs ? second->inputs[0] : second;
+  const auto *low = a->as<op::Slice>(), *high = b->as<op::Slice>();
+  const int axis = a->rank() - 1, step = are_pairs ? 2 : 1;
+  if (low == nullptr || high == nullptr || a->inputs[0] != b->inputs[0] || a->shape != b->shape ||
+      *high != op::Slice{axis, low->start + (are_pairs ? 1 : a->shape.back()), step} || low->axis != axis ||
+      low->step != step)
+    return nullptr;
+  return swapped(reshaped(slice(a->inputs[0], axis, low->start, 2 * a->shape.back()), shape));
+}
+
 Value selected(const Node& node) {
   const int axis = node.as<op::Concat>()->axis;
-  const auto twice = [&](const Value& x) { return doubled(x, axis); };
+  const auto read_by = [](const Value& part) {
+    return part->is<op::Pointwise>() ? part->inputs : std::vector{part};
+  };
+  // One load then serves both halves.
+  std::array<std::unordered_map<Value, Value>, 2> exchanges;
+  for (const Value& second : read_by(node.inputs[0])) {
+    for (const Value& first : read_by(node.inputs[1])) {
+      if (const Value both = exchange_of(second, first, node.shape))
+        exchanges[0][second] = exchanges[1][first] = both;
+    }
+  }
   ExprBuilder builder;
   Node like = node;
   const int place = builder.operand(broadcast(along(iota(node.shape[axis]), axis, node.rank()), node.shape));
   std::vector<int> arguments{
       builder.apply(Fn::Less, DType::Bool, {place, builder.scalar(node.inputs[0]->shape[axis], DType::I64)})};
-  for (const Value& part : node.inputs) {
+  for (size_t half = 0; half < 2; ++half) {
+    const Value& part = node.inputs[half];
+    const auto twice = [&](const Value& x) {
+      return exchanges.at(half).contains(x) ? exchanges.at(half).at(x) : doubled(x, axis);
+    };
     const bool computes = part->is<op::Pointwise>();
     arguments.push_back(computes ? builder.inline_node(*part, twice) : builder.operand(twice(part)));
     if (computes) add_layers(like.layers, part->layers);

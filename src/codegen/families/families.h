@@ -22,6 +22,8 @@ struct NodeContext {
 };
 
 Variants lower_pointwise(const Epilogue& epilogue);
+// A concatenation as a view whose reader picks the part that has each element.
+View inline_concatenation(const std::vector<View>& parts, int axis, const Shape& shape);
 Variants lower_op(const ir::op::Attention& op, const NodeContext& context);
 Variants lower_op(const ir::op::Blend& op, const NodeContext& context);
 Variants lower_op(const ir::op::Check& op, const NodeContext& context);
@@ -48,6 +50,21 @@ bool attention_can_write(const View& result);
 // A problem with one candidate. `members` renders its Config and Problem, and must own all that it uses.
 Variants untuned(const Family& family, std::string name, Footprint footprint, Resources resources,
                  std::function<void(Writer&)> members);
+// Such a problem with what fusions need to know of it, which a derived class holds.
+class Described : public Problem {
+ public:
+  explicit Described(const Variants& of)
+      : Problem(of[0].problem->family, of[0].problem->name, of[0].problem->footprint),
+        kernel_(of[0].problem) {}
+
+  Resources resources(const Candidate& candidate) const override { return kernel_->resources(candidate); }
+  Rendered render(const Candidate& candidate, const Hints& hints) const override {
+    return kernel_->render(candidate, hints);
+  }
+
+ private:
+  std::shared_ptr<const Problem> kernel_;
+};
 // The tiled kernels cannot run over an empty axis. Where `size` can be 0 while the result has elements,
 // `plain` serves.
 Variants unless_empty(const Size& size, const View& result, Variants fast,

@@ -8,8 +8,9 @@
 #include <algorithm>
 #include <unordered_map>
 
-#include "codegen/families/families.h"
+#include "codegen/families/map/map.h"
 #include "codegen/lower/counted.h"
+#include "codegen/lower/inlining.h"
 #include "codegen/render/tma.h"
 #include "ir/build.h"
 #include "ir/rules.h"
@@ -28,23 +29,35 @@ constexpr bool kHasNoFamily =
                                          op::Permute, op::Slice, op::Broadcast, op::Concat>,
                             std::in_place_type_t<Op>>;
 
-std::string describe(const ir::Node& node) {
-  const auto* pointwise = node.as<op::Pointwise>();
-  std::vector<std::string> parts, shapes;
+// "matmul", "add", "gelu"
+Names work_of(const ir::Node& node) {
+  Names parts;
   if (const auto* reduce = node.as<op::Reduce>()) {
     parts.push_back(to_string(reduce->kind));
   } else if (const auto* custom = node.as<op::Custom>()) {
     parts.push_back(custom->name);
-  } else if (pointwise == nullptr) {
+  } else if (!node.is<op::Pointwise>()) {
     parts.push_back(ir::name_of(node.op));
   }
   for (const ir::Instruction& instruction : node.expr().instructions) {
     if (!instruction.arguments.empty()) parts.push_back(to_string(instruction.fn));
   }
+  return parts;
+}
+
+// `inlined` are the nodes that its kernel computes too.
+std::string describe(const ir::Node& node, const std::vector<Value>& inlined = {}) {
+  Names parts;
+  const auto add = [&](const Names& more) { parts.insert(parts.end(), more.begin(), more.end()); };
+  for (const Value& each : inlined) add(work_of(*each));
+  add(work_of(node));
   const bool has_two = node.is<op::MatMul>() || node.is<op::Convolution>() || node.is<op::Attention>();
-  const Shape& first = pointwise != nullptr || node.inputs.empty() ? node.shape : node.inputs[0]->shape;
-  return formatted("{}, {}{}", parts.empty() ? "fill" : join(parts, " + "), first,
-                   has_two ? " x " + to_string(node.inputs[1]->shape) : "");
+  const Shape& first = node.is<op::Pointwise>() || node.inputs.empty() ? node.shape : node.inputs[0]->shape;
+  return formatted("{}, {}{}",
+                   !parts.empty()        ? join(parts, " + ")
+                   : node.inputs.empty() ? "fill"
+                                         : "copy",
+                   first, has_two ? " x " + to_string(node.inputs[1]->shape) : "");
 }
 
 // A place needs contiguous rows. For a pointwise node it may be interleaved with a few others: a copy would
@@ -58,10 +71,11 @@ bool suits_writer(const ir::Node& node, const Layout& layout) {
 
 class Lowering {
  public:
-  Lowering(const BoundedGraph& bounded, const Machine& machine)
+  Lowering(const BoundedGraph& bounded, const Machine& machine, bool inlines)
       : graph_(bounded.graph),
         counted_rows_(bounded.rows),
         order_(ir::topological_order(graph_)),
+        to_inline_(inlines ? nodes_to_inline(graph_) : std::unordered_set<Value>{}),
         program_{machine, graph_.symbols, graph_.example} {}
 
   Program run(size_t parameters) {
@@ -127,6 +141,7 @@ class Lowering {
   }
 
   void hand_on_request(const Value& node) {
+    if (to_inline_.contains(node)) return;
     if (node->is<op::Concat>()) {
       const std::vector<View> parts = parts_of(node);
       for (size_t i = 0; i < parts.size(); ++i) request(node->inputs[i], parts[i]);
@@ -158,7 +173,19 @@ class Lowering {
 
   void emit(Variants variants, const View& result, std::string summary, const Value& node = nullptr) {
     for (Variant& variant : variants) variant.when = variant.when & has_elements(result);
-    program_.steps.push_back({std::move(variants), result, node_->layers, std::move(summary), node});
+    Names layers = node_->layers;
+    for (const Value& each : inlined_in(node_)) ir::add_layers(layers, each->layers);
+    program_.steps.push_back({std::move(variants), result, std::move(layers), std::move(summary), node});
+  }
+
+  // Each once, and after those that it reads.
+  std::vector<Value> inlined_in(const Value& node, std::vector<Value> found = {}) const {
+    for (const Value& operand : node->operands()) {
+      if (!views_.at(operand).inlined || contains(found, operand)) continue;
+      found = inlined_in(operand, std::move(found));
+      if (!operand->is_view()) found.push_back(operand);
+    }
+    return found;
   }
 
   void ensure_in(const View& place, const View& value) {
@@ -225,18 +252,19 @@ class Lowering {
     if (const auto* pointwise = node->as<op::Pointwise>())
       return lower_pointwise(
           {pointwise->expr, std::nullopt, views_of(node->inputs), result, live_of(node), overflow});
-    const NodeContext context{
-        program_.machine,
-        node,
-        views_of(node->inputs),
-        {node->epilogue.expr, ir::infer(*node).dtype, views_of(node->epilogue.operands), result,
-         live_of(node), overflow},
-        [this](const View& view, const Layout& layout) { return copy(view, layout); },
-        [&](const std::string& message) { return add_fault(*node, message); },
-        [&](DType dtype, const Layout& layout) {
-          return program_.allocate(dtype, layout, node->is_constant);
-        },
-        [&](Variants variants, const View& written) { emit(std::move(variants), written, describe(*node)); }};
+    const NodeContext context{program_.machine,
+                              node,
+                              views_of(node->inputs),
+                              {node->epilogue.expr, ir::infer(*node).dtype, views_of(node->epilogue.operands),
+                               result, live_of(node), overflow},
+                              [this](const View& view, const Layout& layout) { return copy(view, layout); },
+                              [&](const std::string& message) { return add_fault(*node, message); },
+                              [&](DType dtype, const Layout& layout) {
+                                return program_.allocate(dtype, layout, node->is_constant);
+                              },
+                              [&](Variants variants, const View& written) {
+                                emit(std::move(variants), written, describe(*node, inlined_in(node)));
+                              }};
     const auto lower_any = [&]<class Op>(const Op& op) -> Variants {
       if constexpr (kHasNoFamily<Op>) {
         fail(ErrorKind::Internal, "{} has no family of kernels", ir::name_of(node->op));
@@ -252,7 +280,9 @@ class Lowering {
     if (node->is<op::Weight>()) return lower_weight(node);
     if (node->is<op::Iota>()) return {View::kNoBuffer, node->dtype, dense(node->shape), true};
     if (node->is_view()) return lower_view(node);
-    if (node->is<op::Concat>()) {
+    if (const auto* joined = node->as<op::Concat>()) {
+      if (to_inline_.contains(node))
+        return inline_concatenation(views_of(node->inputs), joined->axis, node->shape);
       const std::vector<View> parts = parts_of(node);
       for (size_t i = 0; i < parts.size(); ++i) ensure_in(parts[i], views_.at(node->inputs[i]));
       return places_.at(node);
@@ -260,13 +290,19 @@ class Lowering {
     if (node->is<op::Pointwise>() && node->inputs.empty() && !places_.contains(node))
       return lower_filling(node);
     View result = place_of(node);
-    if (product(node->shape).max() > 0) emit(lower_kernel(node, result), result, describe(*node), node);
+    if (product(node->shape).max() == 0) return result;
+    Variants variants = lower_kernel(node, result);
+    // A transposition is not Inlinable, since a reader's threads would not follow the operand's memory.
+    if (const auto* map = variants[0].as<Inlinable>(); map != nullptr && to_inline_.contains(node))
+      return map->inlined();
+    emit(std::move(variants), result, describe(*node, inlined_in(node)), node);
     return result;
   }
 
   const ir::Graph& graph_;
   const std::unordered_map<Value, size_t>& counted_rows_;
   std::vector<Value> order_;
+  std::unordered_set<Value> to_inline_;
   Program program_;
   Value node_;  // the one being lowered, whose layers new steps get
   std::map<std::string, View> inputs_;
@@ -278,8 +314,8 @@ class Lowering {
 
 }  // namespace
 
-Program lower(const ir::Graph& graph, const Machine& machine, size_t parameters) {
-  return Lowering(with_bounds(graph), machine).run(parameters);
+Program lower(const ir::Graph& graph, const Machine& machine, size_t parameters, bool inlines) {
+  return Lowering(with_bounds(graph), machine, inlines).run(parameters);
 }
 
 }  // namespace ingot::codegen

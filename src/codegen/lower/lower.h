@@ -5,6 +5,7 @@
 namespace ingot::codegen {
 
 // Gives each node that computes a step. So many of the last inputs are `parameters`: see View::is_parameter.
-Program lower(const ir::Graph& graph, const Machine& machine, size_t parameters = 0);
+// If it `inlines`, the nodes that inlining.h names get none.
+Program lower(const ir::Graph& graph, const Machine& machine, size_t parameters = 0, bool inlines = true);
 
 }  // namespace ingot::codegen

@@ -37,6 +37,13 @@ std::string literal(double value, DType dtype) {
 
 std::string parameters(const Names& coordinates) { return "Index " + join(coordinates, ", Index "); }
 
+Names as_lambda(const std::string& name, const std::string& parameters, const Names& body) {
+  Names statements{formatted("const auto {} = [&]({}) {{", name, parameters)};
+  for (const std::string& statement : body) statements.push_back("  " + statement);
+  statements.emplace_back("};");
+  return statements;
+}
+
 void render_element(Writer& writer, const Machine& machine, DType dtype, const Shape& rows) {
   writer.alias("Element", stored_type(dtype));
   const auto is_ragged = [&](const Size& row) { return !divisible(bytes_for(dtype, row), 16); };
@@ -223,15 +230,34 @@ void Writer::address_functions(const std::string& name, const View& view, const 
            {formatted("return {};", offset(view.layout, coordinates))});
 }
 
+std::string Writer::inlined_function(const View& view, int lanes) {
+  const auto [entry, is_new] =
+      inlined_.try_emplace({view.inlined.get(), lanes}, formatted("inlined{}", inlined_.size()));
+  if (is_new)
+    function(formatted("Vec<{}, {}> {}(Index i)", stored_type(view.dtype), lanes, entry->second),
+             view.inlined->render(*this, lanes));
+  return entry->second;
+}
+
+std::string Writer::load_vector(const View& view, const Names& coordinates, int lanes) {
+  if (!view.inlined) return formatted("load<{}>({})", lanes, address(view, coordinates, false));
+  const std::string name = inlined_function(view, lanes), within = offset(view.layout, coordinates);
+  return formatted("{}(Index({}) + {})", name, within, size(view.layout.offset));
+}
+
 std::string Writer::load(const View& view, const Names& coordinates, int lanes, int axis) {
   if (axis < 0) axis = view.layout.rank() - 1;
   const auto element = [&](const Names& at) {
-    if (view.buffer != View::kNoBuffer) return formatted("load<1>({}).lane[0]", address(view, at, false));
+    if (!view.is_iota()) return load_vector(view, at, 1) + ".lane[0]";
     return formatted("i64{{{}}} + Offset({})", offset(view.layout, at), size(view.layout.offset));
   };
-  if (view.buffer != View::kNoBuffer && is_vector(view.layout, axis, lanes)) {
-    return formatted("load<{}>({})", lanes, address(view, coordinates, false));
-  }
+  const auto moves_whole = [&](const Layout& layout) {
+    return !view.is_iota() && is_vector(layout, axis, lanes) &&
+           (!view.inlined || divisible(view.inlined->unit, lanes));
+  };
+  if (moves_whole(view.layout)) return load_vector(view, coordinates, lanes);
+  if (const auto pairs = unswapped(view.layout, axis); pairs && lanes > 1 && moves_whole(*pairs))
+    return formatted("swap_pairs({})", load_vector(view.with(*pairs), coordinates, lanes));
   if (lanes == 1 || is_repeated(view.layout, axis, lanes))
     return formatted("splat<{}>({})", lanes, element(coordinates));
   Names stepped = coordinates;

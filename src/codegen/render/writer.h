@@ -3,6 +3,8 @@
 // operators goes into a source.
 #pragma once
 
+#include <map>
+
 #include "base/format.h"
 #include "codegen/steps/problem.h"
 #include "plan/plan.h"
@@ -23,6 +25,8 @@ std::string sum_type(DType dtype);       // as computed_type, but i64 for all in
 int sum_bytes(DType dtype);
 std::string literal(double value, DType dtype);
 std::string parameters(const Names& coordinates);  // "Index m, Index n"
+// Statements that define `name` as a function with this body, which sees the variables around it.
+Names as_lambda(const std::string& name, const std::string& parameters, const Names& body);
 // A divisor for rendered code. Where it would be 0, the kernel is never launched.
 inline Size divisor(const Size& size) { return size == 0 ? 1 : size; }
 
@@ -81,6 +85,8 @@ class Writer {
   std::string add_field(const std::string& type, char prefix, plan::Argument argument);
   std::string offset(const Layout& layout, const Names& coordinates);
   std::string address(const View& view, const Names& coordinates, bool is_written);
+  std::string load_vector(const View& view, const Names& coordinates, int lanes);
+  std::string inlined_function(const View& view, int lanes);
   void cover(const Size& extent);
   void check_declared(int buffer, bool is_written) const;
 
@@ -90,8 +96,9 @@ class Writer {
   Names config_, members_;
   std::vector<plan::Setting> settings_;
   std::vector<Field> fields_;
-  std::optional<int> prefetched_;  // a buffer
-  bool wide_ = false;              // indices need 64 bits
+  std::map<std::pair<const Inlined*, int>, std::string> inlined_;  // functions, by their lanes
+  std::optional<int> prefetched_;                                  // a buffer
+  bool wide_ = false;                                              // indices need 64 bits
 };
 
 // The members of Config that kernels/common/cores_*.cuh need. `rows` are the lengths of the operands' rows.

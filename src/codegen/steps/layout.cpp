@@ -175,6 +175,15 @@ bool is_repeated(const Layout& layout, int axis, int lanes) {
   return !varies_along(layout, axis) || (modes.back().stride == 0 && divisible(modes.back().size, lanes));
 }
 
+std::optional<Layout> unswapped(Layout layout, int axis) {
+  Axis& modes = layout.axes[axis];
+  if (modes.empty() || modes.back() != Mode{2, -1}) return std::nullopt;
+  modes.back().stride = 1;
+  modes = coalesced(modes);
+  layout.offset = layout.offset - 1;
+  return layout;
+}
+
 bool varies_along(const Layout& layout, int axis) {
   return std::ranges::any_of(layout.axes[axis], [](const Mode& mode) { return mode.stride != 0; });
 }

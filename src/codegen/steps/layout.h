@@ -1,6 +1,7 @@
 // Where a tensor's elements lie. Every view of the graph is a change of layout, not a copy.
 #pragma once
 
+#include <memory>
 #include <optional>
 #include <vector>
 
@@ -51,18 +52,26 @@ std::vector<std::vector<int>> rows_and_length(int rank, const std::vector<int>& 
 bool is_vector(const Layout& layout, int axis, int lanes);
 // Whether each such run is one element, repeated.
 bool is_repeated(const Layout& layout, int axis, int lanes);
+// If the axis runs backwards through each pair of neighbours, the layout that runs forwards.
+std::optional<Layout> unswapped(Layout layout, int axis);
 bool varies_along(const Layout& layout, int axis);
 
+struct Inlined;
+
 struct View {
-  static constexpr int kNoBuffer =
-      -1;  // an iota, whose elements are their offsets, or what a kernel makes itself
+  // An iota, whose elements are their offsets, an inlined tensor, or what a kernel makes itself.
+  static constexpr int kNoBuffer = -1;
   int buffer = kNoBuffer;
   DType dtype = DType::F32;
   Layout layout;
   bool is_weight = false;     // the buffer does not change from run to run
   bool is_parameter = false;  // an input that has its value before the first kernel of a run starts
+  std::shared_ptr<const Inlined> inlined;
 
-  View with(Layout other) const { return {buffer, dtype, std::move(other), is_weight, is_parameter}; }
+  View with(Layout other) const {
+    return {buffer, dtype, std::move(other), is_weight, is_parameter, inlined};
+  }
+  bool is_iota() const { return buffer == kNoBuffer && !inlined; }
   bool is_settled() const { return is_weight || is_parameter; }  // no kernel of a run needs to wait for it
   View regrouped(const std::vector<std::vector<int>>& groups) const { return with(regroup(layout, groups)); }
   View flattened() const { return regrouped({axis_range(0, layout.rank())}); }

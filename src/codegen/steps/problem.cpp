@@ -23,7 +23,22 @@ Epilogue Epilogue::regrouped(const std::vector<std::vector<int>>& groups) const 
   return epilogue;
 }
 
+int instructions_in(const ir::Expr& expr) {
+  int count = 0;
+  for (const ir::Instruction& instruction : expr.instructions) {
+    const bool is_transcendental = instruction.fn >= ir::Fn::Exp && instruction.fn <= ir::Fn::Gelu;
+    if (!instruction.arguments.empty())
+      count += is_transcendental || instruction.fn == ir::Fn::Div || instruction.fn == ir::Fn::Pow ? 8 : 1;
+  }
+  return count;
+}
+
 Footprint& Footprint::read(const View& view, const std::optional<Size>& picked) {
+  if (view.inlined) {
+    // The sizes and strides of the view itself may be arguments.
+    integers += view.inlined->inputs.integers + (view.layout.is_static() ? 0 : 2 * view.layout.rank());
+    return add(view.inlined->inputs);
+  }
   const Size elements = view.layout.distinct_elements();
   if (view.buffer != View::kNoBuffer)
     accesses.push_back({view, false, bytes_for(view.dtype, picked ? min(elements, *picked) : elements)});

@@ -30,6 +30,9 @@ struct Epilogue {
   Epilogue regrouped(const std::vector<std::vector<int>>& groups) const;
 };
 
+// About as many simple instructions as it takes.
+int instructions_in(const ir::Expr& expr);
+
 struct Access {
   View view;
   bool is_written = false;
@@ -58,6 +61,17 @@ struct Footprint {
   Footprint& add(const Footprint& other);
 
   std::set<int> buffers(bool written) const;
+};
+
+class Writer;
+
+// A tensor that is never stored: the kernel that reads it computes each element where it would load it. Its
+// views count elements in row-major order.
+struct Inlined {
+  Footprint inputs;
+  Size unit;  // no vector may straddle a multiple of so many elements
+  // Statements that return so many elements from `i` on, in the type that would be stored.
+  std::function<std::vector<std::string>(Writer&, int lanes)> render;
 };
 
 // Kernels of one class can share a launch: see schedule/group_steps.cpp.

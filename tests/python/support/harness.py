@@ -7,6 +7,7 @@ from torch import nn
 
 from accuracy import assert_accurate, converted
 from ingot._compile import compile_with
+from ingot._runtime.model import plan_of
 
 CPU = {"target": "cpu"}
 UNTIMED = {"target": "sm_90", "choose": lambda names: 0}  # for tests that only look at the kernels
@@ -67,3 +68,8 @@ class Case:
                 failures[names[index]] = str(error)
         assert not failures
         return len(names)
+
+
+def launches_of(model):
+    """The kernels' names, without their prefix, in the order of a run at the largest sizes."""
+    return [each["name"].removeprefix("ingot_") for each in plan_of(model).launches_at({})]

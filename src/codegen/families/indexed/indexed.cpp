@@ -23,8 +23,8 @@ bool is_in_range(const View& index, const Size& size) {
   const auto ascends = [](const Axis& axis) {
     return std::ranges::all_of(axis, [](const Mode& mode) { return mode.stride.min() >= 0; });
   };
-  return index.buffer == View::kNoBuffer && layout.offset.min() >= 0 &&
-         std::ranges::all_of(layout.axes, ascends) && at_most(layout.offset + layout.span(), size).always();
+  return index.is_iota() && layout.offset.min() >= 0 && std::ranges::all_of(layout.axes, ascends) &&
+         at_most(layout.offset + layout.span(), size).always();
 }
 
 struct Gather {
@@ -32,10 +32,9 @@ struct Gather {
   std::vector<View> indices;
   std::vector<int> faults;  // for each index; 0 if it needs no check
   bool wrap_negative;
-  int lanes;
   bool by_lane;  // each lane has indices of its own; otherwise the lanes run along the data's inner axis
 
-  Names render(Writer& writer) const {
+  Names render(Writer& writer, int lanes) const {
     const int count = static_cast<int>(indices.size());
     const std::string error_word = writer.error_word(), lane = by_lane ? "j" : "0";
     Names statements{formatted("const Index outer = i / {0}, inner = i % {0};",
@@ -57,7 +56,7 @@ struct Gather {
     checks.push_back(
         formatted("const auto values = {};", writer.load(data, coordinates, by_lane ? 1 : lanes)));
     if (!by_lane) statements.insert(statements.end(), checks.begin(), checks.end());
-    statements.emplace_back("return each_lane<lanes>([&](int j) {");
+    statements.push_back(formatted("return each_lane<{}>([&](int j) {{", lanes));
     for (size_t i = 0; by_lane && i < checks.size(); ++i) statements.push_back("  " + checks[i]);
     statements.push_back(formatted("  return is_valid ? widen(values.lane[{}]) : {};", by_lane ? "0" : "j",
                                    literal(is_float(data.dtype) ? NAN : 0, data.dtype)));
@@ -87,10 +86,11 @@ Variants lower_op(const ir::op::Gather& op, const NodeContext& context) {
   const Size inner = gather.data.layout.size(count);
   gather.by_lane = inner == 1 && !context.epilogue.live &&
                    elements.max() > int64_t{context.machine.multiprocessors()} * 2048;
-  gather.lanes = map_lanes(context.epilogue, gather.by_lane ? elements : inner);
-  return lower_map(
-      kMap, "gather", Footprint{.integers = count + 1}.read(gather.data, elements).read(gather.indices),
-      context.epilogue, gather.lanes, [gather](Writer& writer) { return gather.render(writer); });
+  const Size unit = gather.by_lane ? elements : inner;
+  return lower_elements("gather",
+                        {Footprint{.integers = count + 1}.read(gather.data, elements).read(gather.indices),
+                         unit, [gather](Writer& writer, int lanes) { return gather.render(writer, lanes); }},
+                        context.epilogue, map_lanes(context.epilogue, unit));
 }
 
 Variants lower_op(const ir::op::Blend& op, const NodeContext& context) {

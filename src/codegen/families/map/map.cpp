@@ -28,8 +28,9 @@ void follow_memory(Writer& writer, const Epilogue& epilogue) {
   writer.function("Index element_at(Index i)", {formatted("return {};", join(terms, " + "))});
 }
 
-// `padded(i, lane)` gives `width` elements of the result.
-void render_padded(Writer& writer, const ir::op::Pad& pad, const View& input, const Shape& shape, int width) {
+// Statements that return `width` elements of the result, from `i + lane` on.
+Names render_padded(Writer& writer, const ir::op::Pad& pad, const View& input, const Shape& shape,
+                    int width) {
   Axis digits;
   for (const Size& size : shape) digits.push_back({size, 0});
   Names statements, coordinates, inside{"true"};
@@ -41,13 +42,10 @@ void render_padded(Writer& writer, const ir::op::Pad& pad, const View& input, co
     const Size size = input.layout.size(static_cast<int>(axis));
     if (size != shape[axis]) inside.push_back(formatted("c{} < {}", axis, writer.size(size)));
   }
-  const std::string type = computed_type(input.dtype);
   statements.push_back(formatted("if (!({})) return splat<{}>({});", join(inside, " && "), width,
                                  literal(pad.value, input.dtype)));
-  statements.push_back(formatted("const auto values = {};", writer.load(input, coordinates, width)));
-  statements.push_back(
-      formatted("return each_lane<{}>([&](int j) {{ return widen(values.lane[j]); }});", width));
-  writer.function(formatted("Vec<{}, {}> padded(Index i, Index lane)", type, width), statements);
+  statements.push_back(formatted("return widen_lanes({});", writer.load(input, coordinates, width)));
+  return statements;
 }
 
 }  // namespace
@@ -74,23 +72,28 @@ Variants lower_map(const Family& family, std::string name, Footprint inputs, con
 Variants lower_pointwise(const Epilogue& epilogue) {
   const std::string name = epilogue.expr.instructions.size() == 1 ? "copy" : "pointwise";
   if (Variants turned = lower_transpose(name, epilogue); !turned.empty()) return turned;
-  return lower_map(kMap, name, {}, epilogue, map_lanes(epilogue, product(epilogue.result.layout.shape())),
-                   [](Writer& /*writer*/) { return Names{"return splat<lanes>(false);"}; });
+  const Size elements = product(epilogue.result.layout.shape());
+  return lower_elements(name, {.unit = elements}, epilogue, map_lanes(epilogue, elements));
 }
 
 Variants lower_op(const ir::op::Pad& op, const NodeContext& context) {
   const View& input = context.inputs[0];
   const Epilogue& epilogue = context.epilogue;
   const Shape& shape = context.node->shape;
-  const int lanes = map_lanes(epilogue, shape.back());
   // Where the last axis is padded, each lane decides for itself.
   const bool by_lane = shape.back() != input.layout.size(input.layout.rank() - 1);
-  return lower_map(kMap, "pad", Footprint().read(input), epilogue, lanes, [=](Writer& writer) {
-    render_padded(writer, op, input, shape, by_lane ? 1 : lanes);
-    follow_memory(writer, epilogue);
-    return Names{by_lane ? "return each_lane<lanes>([&](Index lane) { return padded(i, lane).lane[0]; });"
-                         : "return padded(i, 0);"};
-  });
+  const auto value = [=](Writer& writer, int lanes) {
+    Names statements =
+        as_lambda("padded", "Index lane", render_padded(writer, op, input, shape, by_lane ? 1 : lanes));
+    statements.push_back(
+        by_lane
+            ? formatted("return each_lane<{}>([&](Index lane) {{ return padded(lane).lane[0]; }});", lanes)
+            : "return padded(0);");
+    return statements;
+  };
+  return lower_elements("pad", {Footprint().read(input), shape.back(), value}, epilogue,
+                        map_lanes(epilogue, shape.back()),
+                        [=](Writer& writer) { follow_memory(writer, epilogue); });
 }
 
 Variants lower_op(const ir::op::Check& op, const NodeContext& context) {

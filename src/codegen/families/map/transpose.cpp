@@ -75,7 +75,7 @@ Variants lower_turned(const std::string& name, Epilogue epilogue, int operand) {
 Variants lower_transpose(const std::string& name, const Epilogue& epilogue) {
   if (epilogue.live) return {};
   for (size_t i = 0; i < epilogue.operands.size(); ++i) {
-    if (epilogue.operands[i].buffer == View::kNoBuffer) continue;
+    if (epilogue.operands[i].is_iota()) continue;
     if (const std::optional<Epilogue> matrices = as_matrices(epilogue, i))
       return lower_turned(name, *matrices, static_cast<int>(i));
   }

@@ -11,16 +11,6 @@ namespace {
 
 constexpr Family kSm90Matmul{"matmul/sm90.cuh", "matmul", true, Grouping::WgmmaMatmul, 80};
 
-int instructions_in(const ir::Expr& expr) {
-  int count = 0;
-  for (const ir::Instruction& instruction : expr.instructions) {
-    const bool is_transcendental = instruction.fn >= ir::Fn::Exp && instruction.fn <= ir::Fn::Gelu;
-    if (!instruction.arguments.empty())
-      count += is_transcendental || instruction.fn == ir::Fn::Div || instruction.fn == ir::Fn::Pow ? 8 : 1;
-  }
-  return count;
-}
-
 Size k_tiles_of(const Product& product) {
   return ceil_div(product.depth(), panel_width(product.a.dtype)) * product.taps();
 }

@@ -14,16 +14,20 @@ constexpr Family kRowNorm{"norm/row_norm.cuh", "normalize", false, Grouping::Lig
 constexpr std::array kNormKinds{"Standard", "Rms", "Softmax", "LogSoftmax"},
     kNormNames{"norm", "rms_norm", "softmax", "log_softmax"};
 
+Footprint footprint_of(const NormOfRows& norm) {
+  Footprint footprint = Footprint().read(norm.input).count(norm.epilogue.live).finish(norm.epilogue);
+  return norm.kept ? footprint.write(*norm.kept) : footprint;
+}
+
 }  // namespace
 
-RowNorm::RowNorm(ir::op::Normalize norm, View rows, Epilogue end, bool has_few_rows)
-    : Problem(kRowNorm, kNormNames.at(static_cast<size_t>(norm.kind)),
-              Footprint().read(rows).count(end.live).finish(end)),
-      op(std::move(norm)),
-      input(std::move(rows)),
-      epilogue(std::move(end)),
+RowNorm::RowNorm(const NormOfRows& norm, bool has_few_rows)
+    : Problem(kRowNorm,
+              norm.value == Value::Sum ? "sum_norm" : kNormNames.at(static_cast<size_t>(norm.op.kind)),
+              footprint_of(norm)),
+      NormOfRows(norm),
       has_few_rows_(has_few_rows),
-      lanes_(widest_lanes({epilogue.result}, input.layout.size(1))),
+      lanes_(widest_lanes({epilogue.result, kept.value_or(epilogue.result)}, input.layout.size(1))),
       vectors_(std::max<int64_t>(input.layout.size(1).max() / lanes_, 1)),
       team_(power_of_two(blocks_of(vectors_, has_few_rows && vectors_ > 96 ? 2 : 4), 512)) {}
 
@@ -32,8 +36,8 @@ Variants RowNorm::split(const Cuts& cuts) const {
   const Size rows = input.layout.size(0);
   Variants variants = split_range(rows, {{kFewNormRows}, {}, cuts.least, cuts.most}, {rows});
   for (Variant& variant : variants) {
-    variant.problem =
-        std::make_shared<RowNorm>(op, input, epilogue, rows.evaluate(variant.sample) <= kFewNormRows);
+    variant.problem = std::make_shared<RowNorm>(static_cast<const NormOfRows&>(*this),
+                                                rows.evaluate(variant.sample) <= kFewNormRows);
     variant.candidates = {{}};
   }
   return variants;
@@ -51,7 +55,10 @@ Rendered RowNorm::render(const Candidate& candidate, const Hints& hints) const {
   const std::string number = computed_type(input.dtype);
   const int64_t held = blocks_of(vectors_, team_);
   writer.alias("Number", number);
-  writer.typed("Norm", "kind", formatted("Norm::{}", kNormKinds.at(static_cast<size_t>(op.kind))));
+  writer.typed("Norm", "kind",
+               formatted("Norm::{}", value == Value::Sum      ? "Sum"
+                                     : value == Value::Factor ? "RmsFactor"
+                                                              : kNormKinds.at(static_cast<size_t>(op.kind))));
   writer.typed(number, "epsilon", literal(op.epsilon, input.dtype));
   writer.constant("team", team_);
   writer.constant("held", held <= 4 ? held : 0);
@@ -60,13 +67,15 @@ Rendered RowNorm::render(const Candidate& candidate, const Hints& hints) const {
   render_rows(writer, input, lanes_);
   writer.live_function(input.layout.size(0));
   render_epilogue(writer, epilogue, {"row", "at"}, lanes_);
+  if (kept) writer.write_function(*kept, {"row", "at"}, lanes_, 0, "keep");
   return writer.finish();
 }
 
 Variants lower_op(const ir::op::Normalize& op, const NodeContext& context) {
   if (Variants grouped = lower_group_norm(op, context); !grouped.empty()) return grouped;
   const auto groups = rows_and_length(context.node->rank(), op.axes);
-  return only<RowNorm>(op, context.inputs[0].regrouped(groups), context.epilogue.regrouped(groups));
+  return only<RowNorm>(
+      NormOfRows{op, context.inputs[0].regrouped(groups), context.epilogue.regrouped(groups)});
 }
 
 }  // namespace ingot::codegen

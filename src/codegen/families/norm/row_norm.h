@@ -5,19 +5,26 @@
 
 namespace ingot::codegen {
 
-class RowNorm : public Problem {
+// The views are [rows, length].
+struct NormOfRows {
+  // What the epilogue starts from: the normalised element, an RMS norm's factor, or the row's sum.
+  enum class Value { Normalized, Factor, Sum };
+
+  ir::op::Normalize op;
+  View input;
+  Epilogue epilogue;
+  Value value = Value::Normalized;
+  std::optional<View> kept;  // where it stores an inlined input, for other readers
+};
+
+class RowNorm : public Problem, public NormOfRows {
  public:
-  // The views are [rows, length].
-  RowNorm(ir::op::Normalize norm, View rows, Epilogue end, bool has_few_rows = false);
+  explicit RowNorm(const NormOfRows& norm, bool has_few_rows = false);
 
   Variants split(const Cuts& cuts) const override;
   Resources resources(const Candidate& candidate) const override;
   Rendered render(const Candidate& candidate, const Hints& hints) const override;
   bool can_reverse() const override;
-
-  const ir::op::Normalize op;
-  const View input;
-  const Epilogue epilogue;
 
  private:
   bool has_few_rows_;  // latency then counts, so a row is spread over more threads and blocks

@@ -152,7 +152,9 @@ View emit_totals(const NodeContext& context, ir::Reduction kind, const View& inp
 Variants lower_reduce(const Machine& machine, ir::Reduction kind, const View& input,
                       const Epilogue& epilogue) {
   const RowReduction reduction = reduction_of(kind, input, {epilogue.result});
-  return lower_rows(reduction, team_for(machine, reduction, reduction.rows().max()), epilogue);
+  return only<RowReduce>(
+      lower_rows(reduction, team_for(machine, reduction, reduction.rows().max()), epilogue), kind, input,
+      epilogue);
 }
 
 Variants lower_op(const ir::op::Reduce& op, const NodeContext& context) {

@@ -5,7 +5,17 @@
 
 namespace ingot::codegen {
 
-// In one launch. The epilogue's views have one axis.
+class RowReduce : public Described {
+ public:
+  RowReduce(const Variants& kernel, ir::Reduction how, View rows, Epilogue end)
+      : Described(kernel), kind(how), input(std::move(rows)), epilogue(std::move(end)) {}
+
+  const ir::Reduction kind;
+  const View input;
+  const Epilogue epilogue;
+};
+
+// In one launch, as a RowReduce. The epilogue's views have one axis.
 Variants lower_reduce(const Machine& machine, ir::Reduction kind, const View& input,
                       const Epilogue& epilogue);
 Variants lower_scan(const NodeContext& context, ir::Reduction kind, const View& input,

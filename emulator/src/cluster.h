@@ -123,7 +123,9 @@ void wake(Waiters& waiters);
 void join_lanes(Warp& warp, unsigned lane, const char* instruction, void* operand, Warp::Action action);
 // Those of the current warp.
 void collective(const char* instruction, void* operand, Warp::Action action);
-// The same for one of NVIDIA's instructions, which needs all 32 lanes.
+// The same for an instruction that needs all 32 lanes.
+void whole_collective(const char* instruction, void* operand, Warp::Action action);
+// The same for one that only NVIDIA's GPUs have.
 void aligned_collective(const char* instruction, void* operand, Warp::Action action);
 // After a thread has exited: lets those go on that no longer need to wait for it.
 void release_waiters();

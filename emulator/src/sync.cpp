@@ -72,11 +72,15 @@ void collective(const char* instruction, void* operand, Warp::Action action) {
   join_lanes(this_warp(), this_thread().index % 32, instruction, operand, action);
 }
 
-void aligned_collective(const char* instruction, void* operand, Warp::Action action) {
-  if (cluster.grid.amd != nullptr) fault("executes {}, which only NVIDIA's GPUs have", instruction);
+void whole_collective(const char* instruction, void* operand, Warp::Action action) {
   if (this_warp().alive != 32) fault("executes {} with only {} lanes", instruction, this_warp().alive);
   this_warp().needs_all_lanes = true;
   collective(instruction, operand, action);
+}
+
+void aligned_collective(const char* instruction, void* operand, Warp::Action action) {
+  if (cluster.grid.amd != nullptr) fault("executes {}, which only NVIDIA's GPUs have", instruction);
+  whole_collective(instruction, operand, action);
 }
 
 void release_waiters() {

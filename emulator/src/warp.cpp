@@ -71,7 +71,7 @@ void shuffle(void* value, Bytes bytes, unsigned from_lane) {
 
 unsigned ballot(bool vote) {
   unsigned votes = vote ? 1 : 0;
-  aligned_collective("a ballot", &votes, collect_votes);
+  whole_collective("a ballot", &votes, collect_votes);
   return votes;
 }
 

@@ -66,6 +66,16 @@ using ArgMax = Position<Max<T>>;
 template <class T>
 using ArgMin = Position<Min<T>>;
 
+// A bit for each lane of the warp whose `value` has the same low kBits as this lane's `wanted`.
+template <int kBits>
+INGOT_DEVICE u32 lanes_holding(u32 value, u32 wanted) {
+  u32 lanes = ~0U;
+  INGOT_UNROLL
+  for (u32 bit = 1; bit < 1 << kBits; bit *= 2)
+    lanes &= ballot((value & bit) != 0) ^ ((wanted & bit) != 0 ? 0 : ~0U);
+  return lanes;
+}
+
 template <class State>
 struct Scanned {
   State before, total;  // `before` leaves the thread's own value out

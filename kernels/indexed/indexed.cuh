@@ -21,6 +21,7 @@ INGOT_DEVICE auto blend(const Problem& problem, Index outer, Index inner) {
 template <class T>
 struct Assign {
   using State = T;
+  static INGOT_DEVICE T combine(T /*old*/, T update) { return update; }
 };
 
 // Each result looks its own updates up among the sorted ones. So it needs no atomics, and the order is fixed.

@@ -29,11 +29,17 @@ INGOT_DEVICE auto key_of(T value) {
   return Config::descending ? key ^ kAll : key;
 }
 
+template <class Config, class Problem, class Values, class Index>
+INGOT_DEVICE void put_element(const Problem& problem, Index row, Index to, const Values& value,
+                              i32 position) {
+  if constexpr (Config::keeps_values) problem.keep(row, to, widen_lanes(value));
+  finish(problem, splat<1>(i64{position}), problem.fetch(row, to), row, to);
+}
+
 // Puts the element `from` in the place `to` of the result.
 template <class Config, class Problem, class Index = typename Problem::Index>
 INGOT_DEVICE void move_element(const Problem& problem, Index row, Index from, Index to) {
-  if constexpr (Config::keeps_values) problem.keep(row, to, widen_lanes(problem.input(row, from)));
-  finish(problem, splat<1>(i64{problem.position(row, from)}), problem.fetch(row, to), row, to);
+  put_element<Config>(problem, row, to, problem.input(row, from), problem.position(row, from));
 }
 
 }  // namespace ingot

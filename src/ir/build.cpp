@@ -151,8 +151,9 @@ Value blend(const Value& data, const Value& weights, std::vector<Value> indices,
   return make(op::Blend{tap_axes}, std::move(indices));
 }
 
-Value scatter(Merge kind, const Value& data, const Value& updates, const Value& rows, const Value& order) {
-  return make(op::Scatter{kind}, {data, updates, rows, order});
+Value scatter(op::Scatter op, const Value& data, const Value& updates, std::vector<Value> indices) {
+  indices.insert(indices.begin(), {data, updates});
+  return make(std::move(op), std::move(indices));
 }
 
 Value sort(const Value& x, int axis, bool descending, const Size& count) {

@@ -26,7 +26,7 @@ Value pad(const Value& x, Shape before, Shape after, double value = 0);
 Value concat(std::vector<Value> parts, int axis);
 Value gather(const Value& data, std::vector<Value> indices, bool wrap_negative);  // broadcasts the indices
 Value blend(const Value& data, const Value& weights, std::vector<Value> indices, int tap_axes);  // likewise
-Value scatter(Merge kind, const Value& data, const Value& updates, const Value& rows, const Value& order);
+Value scatter(op::Scatter op, const Value& data, const Value& updates, std::vector<Value> indices);
 Value sort(const Value& x, int axis, bool descending, const Size& count);
 Value reduce(Reduction kind, const Value& x, std::vector<int> axes);
 Value scan(Reduction kind, const Value& x, int axis);

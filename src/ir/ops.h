@@ -119,9 +119,15 @@ struct Blend {
 
 // Inputs: data [batch, rows, width], updates [batch, n, width], and two I64 [batch, n]: the rows in ascending
 // order, and which update goes to each of those. Updates to one row are merged into it in that order.
+//
+// With `sides`, whose product is the rows, the updates need no sorting. The last inputs are then integers
+// [batch, n], one for each side, and updates are merged in their own order. An index out of range is an error
+// of the run, as for Gather, and makes its batch NaN if the data is float.
 struct Scatter {
   Merge kind = Merge::Assign;
-  INGOT_ATTRIBUTES(Scatter, kind)
+  Shape sides;
+  bool wrap_negative = false;
+  INGOT_ATTRIBUTES(Scatter, kind, sides, wrap_negative)
 };
 
 // The I64 positions of the first `count` elements in a stable sort along the axis. NaN is the greatest.

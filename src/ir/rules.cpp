@@ -197,12 +197,18 @@ struct Rules {
     return type;
   }
 
-  Type operator()(const op::Scatter& /*op*/) const {
-    expect_inputs(4);
+  Type operator()(const op::Scatter& op) const {
+    expect_inputs(op.sides.empty() ? 4 : 2 + op.sides.size());
     const Node &data = *node.inputs[0], &updates = *node.inputs[1];
     if (data.rank() != 3 || updates.rank() != 3) illegal("expected 3 dimensions");
     expect_type(1, data.dtype, {data.shape[0], updates.shape[1], data.shape[2]});
-    for (const int i : {2, 3}) expect_type(i, DType::I64, {data.shape[0], updates.shape[1]});
+    if (!op.sides.empty() && product(op.sides) != data.shape[1])
+      illegal("the sides {} do not make its rows", op.sides);
+    for (int i = 2; i < std::ssize(node.inputs); ++i) {
+      const DType given = node.inputs[i]->dtype;
+      expect_type(i, !op.sides.empty() && is_integer(given) ? given : DType::I64,
+                  {data.shape[0], updates.shape[1]});
+    }
     return {data.dtype, data.shape};
   }
 

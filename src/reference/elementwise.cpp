@@ -92,6 +92,12 @@ Tensor evaluate(const ir::op::Concat& op, const Call& call) {
   return result;
 }
 
+int64_t Call::checked_index(int64_t index, int64_t size, bool wrap_negative) const {
+  if (index < (wrap_negative ? -size : 0) || index >= size)
+    refuse(formatted("index {} is out of range for an axis of size {}", index, size));
+  return index < 0 ? index + size : index;
+}
+
 Tensor evaluate(const ir::op::Gather& op, const Call& call) {
   const Tensor& data = call.inputs[0];
   const int axes = static_cast<int>(call.inputs.size()) - 1;
@@ -99,13 +105,8 @@ Tensor evaluate(const ir::op::Gather& op, const Call& call) {
   for (int axis = 0; axis < axes; ++axis) {
     Elements(call.inputs[1 + axis]).read(0, std::ssize(indices), indices.data());
     const int64_t size = data.shape[axis];
-    for (size_t i = 0; i < indices.size(); ++i) {
-      const int64_t index = indices[i] < 0 && op.wrap_negative ? indices[i] + size : indices[i];
-      if (index < 0 || index >= size) {
-        call.refuse(formatted("index {} is out of range for an axis of size {}", indices[i], size));
-      }
-      offsets[i] += index * data.strides[axis];
-    }
+    for (size_t i = 0; i < indices.size(); ++i)
+      offsets[i] += call.checked_index(indices[i], size, op.wrap_negative) * data.strides[axis];
   }
   const Tensor entry = data.without_leading_axes(axes);
   const Elements entries(entry);

@@ -35,6 +35,17 @@ void blend(const Call& call, const Tensor& result) {
   });
 }
 
+std::vector<int64_t> checked_rows(const ir::op::Scatter& op, const Call& call) {
+  std::vector<int64_t> rows(call.inputs[2].elements());
+  for (size_t axis = 0; axis < op.sides.size(); ++axis) {
+    const int64_t size = op.sides[axis].evaluate(call.symbols);
+    const std::vector<int64_t> indices = integers_of(call.inputs[2 + axis]);
+    for (size_t i = 0; i < rows.size(); ++i)
+      rows[i] = rows[i] * size + call.checked_index(indices[i], size, op.wrap_negative);
+  }
+  return rows;
+}
+
 }  // namespace
 
 Tensor evaluate(const ir::op::Blend& /*op*/, const Call& call) {
@@ -48,7 +59,9 @@ Tensor evaluate(const ir::op::Scatter& op, const Call& call) {
   Tensor result = call.allocate();
   if (result.elements() == 0) return result;
   copy(call.inputs[0], result);
-  const std::vector<int64_t> rows = integers_of(call.inputs[2]), order = integers_of(call.inputs[3]);
+  const bool is_sorted = op.sides.empty();
+  const std::vector<int64_t> rows = is_sorted ? integers_of(call.inputs[2]) : checked_rows(op, call),
+                             order = integers_of(call.inputs.back());
   const int64_t count = call.inputs[1].shape[1], height = call.shape[1], width = call.shape[2];
   const Elements updates(call.inputs[1]);
   with_lane(result.dtype, [&]<class T>(T) {
@@ -56,7 +69,7 @@ Tensor evaluate(const ir::op::Scatter& op, const Call& call) {
     for (int64_t i = 0; i < std::ssize(rows); ++i) {
       if (rows[i] < 0 || rows[i] >= height) continue;
       const int64_t batch = i / count;
-      updates.read((batch * count + order[i]) * width, width, update.data());
+      updates.read((is_sorted ? batch * count + order[i] : i) * width, width, update.data());
       T* row = result.data<T>() + (batch * height + rows[i]) * width;
       for (int64_t j = 0; j < width; ++j) row[j] = scalar::merge(op.kind, row[j], update[j]);
     }

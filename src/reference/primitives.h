@@ -17,6 +17,7 @@ struct Call {
   Tensor allocate() const { return Tensor::allocate(lane_of(inputs.at(0).dtype), shape); }
   // An Input error that names the layer.
   [[noreturn]] void refuse(const std::string& reason) const;
+  int64_t checked_index(int64_t index, int64_t size, bool wrap_negative) const;
 };
 
 // elementwise.cpp

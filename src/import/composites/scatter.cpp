@@ -1,4 +1,5 @@
-// Composites that write by indices. They sort the indices first, so that kernels need no atomics.
+// Composites that write by indices. Each result finds its own updates, so that kernels need no atomics. Where
+// the updates are many, their indices are sorted first.
 #include <algorithm>
 
 #include "import/composites/indexing.h"
@@ -13,10 +14,33 @@ Value sort_keys(const Value& rows, const Size& count) {
                count.max() < INT16_MAX ? DType::I16 : DType::I32);
 }
 
-// Data is [batch, rows, width], updates are [batch, n, width], and `rows` says where each goes.
-Value scatter_rows(const Value& data, const Value& updates, const Value& rows, Merge merge) {
-  const Value order = sorted_positions(sort_keys(rows, data->shape[1]), 1, false, rows->shape[1]);
-  return ir::scatter(merge, data, ir::cast(updates, data->dtype), gather_elements(rows, 1, order), order);
+// Whether all results can look at all indices in less time than the launches of a sort would take.
+bool has_few_updates(const Value& data, const Size& updates) {
+  constexpr int64_t kAlwaysFew = 256, kMostUpdates = 4096;
+  constexpr double kMostPairs = 0x1p32;  // of a result and an index; a warp tries 256 x 32 at a time
+  const Size results = product(data->shape);
+  if (is_counted(Scope::graph(), results) || is_counted(Scope::graph(), updates)) return false;
+  return updates.max() <= kAlwaysFew ||
+         (updates.max() <= kMostUpdates &&
+          static_cast<double>(results.max()) * static_cast<double>(updates.max()) <= kMostPairs);
+}
+
+// Data is [batch, rows, width], updates are [batch, n, width], and the indices, one [batch, n] for each of
+// the sides that make up the rows, say where each update goes.
+Value scatter_rows(const ir::op::Scatter& op, const Value& data, const Value& updates,
+                   std::vector<Value> indices) {
+  const Value values = ir::cast(updates, data->dtype);
+  const bool is_direct =
+      !indices.empty() && product(data->shape) != 0 && has_few_updates(data, updates->shape[1]);
+  // Integers have no NaN to show a fault by.
+  for (size_t i = 0; i < indices.size() && !(is_direct && is_float(data->dtype)); ++i)
+    indices[i] = checked_indices(indices[i], op.sides[i], op.wrap_negative);
+  if (is_direct) return ir::scatter(op, data, values, indices);
+  Term row = ir::full({updates->shape[0], updates->shape[1]}, Size(0), DType::I64);
+  for (size_t i = 0; i < indices.size(); ++i) row = i == 0 ? indices[i] : row * op.sides[i] + indices[i];
+  const Value rows = build(row),
+              order = sorted_positions(sort_keys(rows, data->shape[1]), 1, false, rows->shape[1]);
+  return ir::scatter({op.kind}, data, values, {gather_elements(rows, 1, order), order});
 }
 
 // Permuted, with each group of axes as one.
@@ -77,10 +101,12 @@ Value scatter_elements(const Value& x, int axis, const Value& indices, const Val
     distinct = ir::broadcast(indices->inputs[0], shape);
   }
   const std::vector<Axes> groups{batch, {axis}, width};
-  const Value rows = checked_indices(flatten(merged(distinct, groups), 1, 2), x->shape[axis], wrap_negative);
+  const Value rows = flatten(merged(distinct, groups), 1, 2);
   batch.push_back(axis);
   batch.insert(batch.end(), width.begin(), width.end());
-  return restored(scatter_rows(merged(x, groups), merged(own, groups), rows, merge), x, batch);
+  return restored(
+      scatter_rows({merge, {x->shape[axis]}, wrap_negative}, merged(x, groups), merged(own, groups), {rows}),
+      x, batch);
 }
 
 Value index_put(const Value& x, const std::vector<Value>& indices, const Value& updates, Merge merge) {
@@ -104,14 +130,12 @@ Value index_put(const Value& x, const std::vector<Value>& indices, const Value& 
   own = broadcast_to(own, shape);
   for (int i = 0; i < rank; ++i) own = move_axis(own, indexing.place + i, i);
 
-  Term row = 0;
-  for (int i = 0; i < count; ++i)
-    row = row * data->shape[i] + checked_indices(indexing.indices[i], data->shape[i], true);
-  const Size updated = product(indexing.shape),
-             rows = product({data->shape.begin(), data->shape.begin() + count});
+  const Shape sides(data->shape.begin(), data->shape.begin() + count);
+  const Size updated = product(indexing.shape);
+  const auto flat = [&](const Value& index) { return ir::reshape(index, {1, updated}); };
   const Value result =
-      scatter_rows(ir::reshape(data, {1, rows, product(rest)}), ir::reshape(own, {1, updated, product(rest)}),
-                   ir::reshape(build(row), {1, updated}), merge);
+      scatter_rows({merge, sides, true}, ir::reshape(data, {1, product(sides), product(rest)}),
+                   ir::reshape(own, {1, updated, product(rest)}), transformed(indexing.indices, flat));
   return restored(result, x, indexing.order);
 }
 

@@ -6,6 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.export import Dim
 
 import ingot
 from accuracy import Function, assert_matches
@@ -110,3 +111,68 @@ def test_scatter_reports_an_index_out_of_range(bad, backend):
         model(x, where.where(where != 2, bad))
         model.synchronize()
     assert model(x, where).equal(x.scatter(1, where, 1.0))
+
+
+def whole(*shape):
+    """Sums of these are exact, so their order cannot matter."""
+    return torch.randint(-4, 5, shape).half()
+
+
+FEW_UPDATES = {
+    "index_add": (
+        lambda x, i, s: x.index_add(0, i, s),
+        whole(70, 24),
+        torch.randint(70, (300,)),
+        whole(300, 24),
+    ),
+    "index_copy": (
+        lambda x, i, s: x.index_copy(0, i, s),
+        whole(9, 520),
+        torch.randperm(9)[:5],
+        whole(5, 520),
+    ),
+    "scatter": (lambda x, i, s: x.scatter(1, i, s), whole(3, 264), torch.randint(264, (3, 70)), whole(3, 70)),
+    "scatter_add": (
+        lambda x, i, s: x.scatter_add(1, i, s),
+        whole(2, 37),
+        torch.randint(3, (2, 290)),
+        whole(2, 290),
+    ),
+    "index_put": (
+        lambda x, i, s: x.index_put((i[0], i[1]), s, accumulate=True),
+        *(whole(5, 7, 3), torch.randint(-5, 5, (2, 40), dtype=torch.int32), whole(40, 3)),
+    ),
+}
+
+
+@pytest.mark.parametrize("name", FEW_UPDATES)
+def test_few_updates_take_one_launch(name, backend):
+    function, *inputs = FEW_UPDATES[name]
+    model = ingot.compile(Function(function), tuple(inputs), **backend)
+    assert len(model.kernels) <= 1
+    assert model(*inputs).equal(function(*inputs))
+
+
+def test_few_updates_of_dynamic_sizes(backend):
+    def function(x, i, s):
+        return x.index_add(0, i, s), x.long().index_add(0, i, s.long())
+
+    calls = [(whole(r, 8), torch.randint(r, (n,)), whole(n, 8)) for r, n in ((40, 50), (2, 600), (90, 0))]
+    count = Dim("n", min=0, max=600)
+    dynamic = (({0: Dim("rows", min=2, max=90)}, {0: count}, {0: count}),)
+    model = ingot.compile(Function(function), calls[0], dynamic_shapes=dynamic, **backend)
+    for inputs in calls:
+        torch.testing.assert_close(model(*inputs), function(*inputs), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("bad", [-6, 5, 1 << 32])
+def test_index_put_checks_each_side(bad, backend):
+    """Some of these would make a row that is in range."""
+    function, x, index, updates = FEW_UPDATES["index_put"]
+    index = torch.full((2, 40), 2)
+    model = ingot.compile(Function(function), (x[:, :5], index, updates), **backend)
+    index[1, 33] = bad
+    out = torch.zeros(5, 5, 3).half()
+    with pytest.raises(ingot.InputError, match="out of range"):
+        model.run([x[:, :5], index, updates], out=[out])
+    assert backend["target"] == "cpu" or out.isnan().all()

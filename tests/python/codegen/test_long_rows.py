@@ -148,6 +148,15 @@ def test_sorts_of_a_dynamic_length(backend):
     assert_same(lambda x: (x.sort(stable=True), x.topk(3).values), inputs, backend, dynamic)
 
 
+@pytest.mark.parametrize("backend", HOPPER + CDNA[:2])
+def test_a_block_sorts_several_tiles(backend):
+    """The last chunks of the longest row are empty."""
+    inputs = [torch.randint(256, (n,), dtype=torch.uint8) for n in (1_300_003, 9000)]
+    dynamic = {0: Dim("n", min=3, max=1_400_000)}
+    model = assert_same(lambda x: x.argsort(stable=True), inputs, backend, dynamic)
+    assert [kernel.name for kernel in model.kernels] == ["ingot_count_digits", "ingot_move_by_digit"]
+
+
 @pytest.mark.gpu("sm_80")
 @pytest.mark.parametrize("dtype", [torch.float16, torch.float32])
 def test_a_million_elements(dtype):

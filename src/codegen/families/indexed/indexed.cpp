@@ -1,4 +1,4 @@
-// Gathers, weighted gathers and scatters: kernels/indexed/indexed.cuh.
+// Gathers, weighted gathers and scatters: kernels/indexed/indexed.cuh and scatter.cuh.
 #include <algorithm>
 #include <cmath>
 
@@ -64,6 +64,48 @@ struct Gather {
     return statements;
   }
 };
+
+std::string reducer_of(const ir::op::Scatter& op, DType dtype) {
+  constexpr std::array kReducers{"Assign", "Sum", "Product", "Min", "Max"};
+  return formatted("{}<{}>", kReducers.at(static_cast<size_t>(op.kind)), sum_type(dtype));
+}
+
+Variants scatter_in_order(const ir::op::Scatter& op, const NodeContext& context) {
+  constexpr int kWarps = 8, kMostAhead = 8;
+  const Shape& shape = context.node->shape;
+  const std::vector<View>& inputs = context.inputs;
+  const Size elements = shape[1] * shape[2], updates = inputs[1].layout.size(1);
+  const Epilogue epilogue = context.epilogue.regrouped({{0}, {1, 2}});
+  const int lanes = widest_lanes({epilogue.result}, shape[2] == 1 ? shape[1] : shape[2]),
+            rows = shape[2] == 1 ? lanes : 1;
+  const int fault = context.fault(formatted("an index is out of range for {}", op.sides));
+  const auto members = [=](Writer& writer) {
+    writer.alias("Reducer", reducer_of(op, inputs[0].dtype));
+    writer.constant("rows", rows);
+    writer.constant("ahead", std::clamp<int64_t>(blocks_of(updates.max(), 32), 1, kMostAhead));
+    writer.lanes(lanes);
+    writer.size_function("batches", shape[0]);
+    writer.size_function("elements", elements);
+    writer.size_function("width", shape[2]);
+    writer.size_function("updates", updates);
+    writer.load_function("data", inputs[0].regrouped({{0}, {1, 2}}), {"batch", "i"}, lanes);
+    writer.load_function("update", inputs[1], {"batch", "at", "column"}, lanes / rows);
+    Names statements{"Index row = 0;"};
+    for (size_t i = 0; i < op.sides.size(); ++i) {
+      statements.push_back(formatted(
+          "row = row * {0} + wrapped_index<Index>({1}.lane[0], {0}, {2}, is_valid);",
+          writer.size(op.sides[i]), writer.load(inputs[2 + i], {"batch", "at"}, 1), op.wrap_negative));
+    }
+    statements.emplace_back("return row;");
+    writer.function("Index target(Index batch, Index at, bool& is_valid)", statements);
+    const std::string word = writer.error_word();
+    writer.function("void report_index()", {formatted("report_fault({}, {});", word, writer.integer(fault))});
+    render_epilogue(writer, epilogue, {"batch", "i"}, lanes);
+  };
+  return untuned({"indexed/scatter.cuh", "scatter_in_order", false, Grouping::Light, 48}, "scatter",
+                 Footprint{.integers = 2}.read(inputs).finish(epilogue),
+                 {ceil_div(shape[0] * ceil_div(elements, 32 * lanes), kWarps), 32 * kWarps}, members);
+}
 
 }  // namespace
 
@@ -132,7 +174,7 @@ Variants lower_op(const ir::op::Blend& op, const NodeContext& context) {
 }
 
 Variants lower_op(const ir::op::Scatter& op, const NodeContext& context) {
-  static constexpr std::array kReducers{"Assign", "Sum", "Product", "Min", "Max"};
+  if (!op.sides.empty()) return scatter_in_order(op, context);
   const Shape& shape = context.node->shape;
   const std::vector<View>& inputs = context.inputs;
   const int lanes = map_lanes(context.epilogue, shape[2]);
@@ -143,9 +185,9 @@ Variants lower_op(const ir::op::Scatter& op, const NodeContext& context) {
         writer.load_function("update", inputs[1], {"batch", "at", "column"}, lanes);
         writer.load_function("target", inputs[2], {"batch", "at"}, 1);
         writer.load_function("order", inputs[3], {"batch", "at"}, 1);
-        return Names{formatted("return scatter<{0}<{1}>>(*this, i / {3} / {2}, i / {3} % {2}, i % {3});",
-                               kReducers.at(static_cast<size_t>(op.kind)), sum_type(inputs[0].dtype),
-                               writer.size(divisor(shape[1])), writer.size(divisor(shape[2])))};
+        return Names{formatted("return scatter<{0}>(*this, i / {2} / {1}, i / {2} % {1}, i % {2});",
+                               reducer_of(op, inputs[0].dtype), writer.size(divisor(shape[1])),
+                               writer.size(divisor(shape[2])))};
       });
 }
 

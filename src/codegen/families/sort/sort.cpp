@@ -139,31 +139,42 @@ class SortLowering {
   }
 
   Variants move_by_digit(int shift, const Destination& to) const {
-    const int held = elements_.length().max() > 1 << 18 ? 16 : 8, tile = held * kDigits;
-    const Size tiles = ceil_div(elements_.length(), tile);
-    const Resources resources{elements_.rows() * tiles, kDigits,
-                              4 * (kDigits / 32 + (kDigits / 32 + 1) * kDigits) + 2 * tile};
+    const Size rows = elements_.rows(), length = elements_.length();
+    const int bytes = size_of(elements_.values.dtype), processors = context_.machine.multiprocessors();
+    // Larger tiles write longer runs, and leave fewer counts to add up.
+    const int held =
+        (rows * length).max() > int64_t{processors} * kUsualTile ? 2 * kHeldEntries : kHeldEntries;
+    const auto counters_bytes = [](int threads) { return 4 * (threads / 32 + (threads / 32 + 1) * kDigits); };
+    const auto moving_bytes = [&](int threads) {
+      return counters_bytes(threads) + threads * held * (4 + bytes);
+    };
+    const bool is_large = (rows * length).max() > int64_t{processors} * 2 * kUsualTile &&
+                          moving_bytes(2 * kDigits) <= context_.machine.target->shared_bytes;
+    const int threads = is_large ? 2 * kDigits : kDigits, tile = held * threads;
+    // Every block reads the counts of all its row's chunks, so those must be few.
+    const int most_chunks = (length.max() > int64_t{2} * processors * tile ? 2 : 1) * processors;
+    const Size chunks = min(ceil_div(length, tile), most_chunks);
+    const View counts = context_.allocate(
+        DType::I32, dense({rows, min(blocks_of(length.max(), tile), most_chunks), kDigits}));
     const auto render_pass = [=](Writer& writer) {
       writer.constant("held", held);
-      writer.function("u32 shift()", {formatted("return u32({});",
-                                                writer.integer(shift))});  // so that passes share a kernel
+      writer.size_function("chunks", chunks);
+      // An argument, so that passes share a kernel.
+      writer.function("u32 shift()", {formatted("return u32({});", writer.integer(shift))});
     };
-    const Layout by_digit = dense({elements_.rows(), kDigits * tiles});
-    const View counts = context_.allocate(DType::I32, by_digit),
-               ends = context_.allocate(DType::I32, by_digit);
     emit(untuned({"sort/radix.cuh", "count_digits"}, "count_digits",
-                 Footprint().read(elements_.values).write(counts), resources,
+                 Footprint().read(elements_.values).write(counts),
+                 {rows * chunks, threads, counters_bytes(threads)},
                  [=, from = elements_, descending = op_.descending](Writer& writer) {
                    render_keys(writer, from, descending);
                    render_pass(writer);
-                   writer.write_function(counts, {"row", "at"}, 1);
+                   writer.write_function(counts, {"row", "chunk", "digit"}, 1);
                  }),
          counts);
-    emit(lower_scan(context_, ir::Reduction::Sum, counts, {.value = DType::I64, .result = ends}), ends);
-    return moving({"sort/radix.cuh", "move_by_digit"}, "move_by_digit", to, Footprint().read(ends), resources,
-                  [=](Writer& writer) {
+    return moving({"sort/radix.cuh", "move_by_digit"}, "move_by_digit", to, Footprint().read(counts),
+                  {rows * chunks, threads, moving_bytes(threads)}, [=](Writer& writer) {
                     render_pass(writer);
-                    writer.load_function("ends", ends, {"row", "at"}, 1);
+                    writer.load_function("counted", counts, {"row", "chunk", "digit"}, 1);
                   });
   }
 

@@ -73,6 +73,27 @@ def convolution(
     return make
 
 
+def depthwise(taps: int | Shape, stride: int = 1, multiplier: int = 1) -> Callable[..., Operator]:
+    def make(*shape: int) -> Operator:
+        channels, padding = shape[1], "same" if stride == 1 else taps // 2
+        layer = nn.Conv2d(channels, channels * multiplier, taps, stride, padding, groups=channels, bias=False)
+        return Operator(
+            nn.Sequential(layer.to(memory_format=torch.channels_last), ChannelsLast()), images(*shape)
+        )
+
+    return make
+
+
+def scatter(rows: int, columns: int, count: int) -> Operator:
+    index = torch.rand(rows, columns).topk(count).indices
+    return Operator(lambda x, i, y: x.scatter(1, i, y), halves(rows, columns), index, halves(rows, count))
+
+
+def index_put(rows: int, width: int, count: int) -> Operator:
+    index = torch.randperm(rows)[:count]
+    return Operator(lambda x, i, y: x.index_put((i,), y), halves(rows, width), index, halves(count, width))
+
+
 def attention(batch: int, heads: int, key_heads: int, queries: int, keys: int, size: int) -> Operator:
     function = functools.partial(F.scaled_dot_product_attention, enable_gqa=heads != key_heads)
     return Operator(
@@ -154,7 +175,9 @@ add("Top 8", on(lambda x: x.topk(8).values), (4096, 128), (1, 1000))
 add("Embedding", embedding, (128, 768), (32768, 768))
 add("Embedding bag", bags, (256, 8, 64), (4096, 32, 128))
 add("Gather along rows", gather, (12, 64, 64), (192, 256, 256))
-add("Index add", index_add, (256, 64), (65536, 256))
+add("Index add", index_add, (256, 64), (2048, 256), (65536, 256))
+add("Scatter along rows", scatter, (128, 64, 8), (4096, 1000, 5))
+add("Index put", index_put, (1024, 128, 16), (8192, 1024, 512))
 add("Grid sample", grid_sample, (1, 16, 32, 32), (8, 32, 128, 128))
 add(
     "Bilinear upsampling",
@@ -162,6 +185,12 @@ add(
     (1, 64, 32, 32),
     (8, 64, 128, 128),
 )
+add(
+    "Bilinear upsampling by 8",
+    on(lambda x: F.interpolate(x, scale_factor=8, mode="bilinear")),
+    (8, 21, 64, 64),
+)
+add("Average pooling", on(lambda x: F.avg_pool2d(x, 3, 1, 1).movedim(1, -1), images), (64, 768, 17, 17))
 add("Max pooling", on(lambda x: F.max_pool2d(x, 3, 2, 1), images), (1, 64, 112, 112), (64, 64, 112, 112))
 add(
     "Linear",
@@ -179,6 +208,15 @@ add("Convolution in fp32", convolution(dtype=torch.float32), (32, 128, 28, 28))
 add("Convolution in groups of 4", convolution(4), (1, 128, 56, 56), (64, 128, 56, 56))
 add("Convolution in groups of 16", convolution(16), (64, 512, 14, 14))
 add("Convolution in groups of 32", convolution(32), (64, 1024, 7, 7))
-add("Depthwise convolution, 7 taps", convolution(1, 7), (1, 96, 56, 56), (64, 96, 56, 56))
+add("Convolution in groups of 2", convolution(2), (32, 64, 56, 56))
+add("Depthwise convolution, 3 taps", depthwise(3), (64, 144, 56, 56))
+add("Depthwise convolution, 3 taps, stride 2", depthwise(3, stride=2), (64, 96, 112, 112))
+add("Depthwise convolution, 3 taps, 2 filters each", depthwise(3, multiplier=2), (32, 64, 56, 56))
+add("Depthwise convolution, 5 taps", depthwise(5), (64, 240, 28, 28))
+add("Depthwise convolution, 5 taps, stride 2", depthwise(5, stride=2), (64, 144, 56, 56))
+add("Depthwise convolution, 7 taps", depthwise(7), (1, 96, 56, 56), (64, 96, 56, 56), (64, 384, 14, 14))
+add("Depthwise convolution, 9 taps", depthwise(9), (16, 768, 32, 32))
+add("Depthwise convolution, 1 x 11 taps", depthwise((1, 11)), (64, 64, 56, 56))
+add("Depthwise convolution, 1 x 31 taps", depthwise((1, 31)), (32, 512, 1, 1000))
 add("3-D convolution", convolution(), (1, 32, 16, 32, 32), (1, 128, 16, 128, 128))
 add("Attention", attention, (1, 12, 12, 128, 128, 64), (4, 16, 16, 2048, 2048, 128), (8, 32, 8, 1, 8192, 128))

@@ -11,8 +11,12 @@ template <class Number, class Problem, class Index>
 INGOT_DEVICE auto blend(const Problem& problem, Index outer, Index inner) {
   auto sum = splat<Problem::lanes>(Number{0});
   for (Index tap = 0; tap < problem.taps(); ++tap) {
-    if (problem.is_inside(outer, tap))
-      add_scaled(sum, problem.picked(outer, tap, inner), widen(problem.weight(outer, tap).lane[0]));
+    // Without a branch around the sum, all taps load at once.
+    const bool is_inside = problem.is_inside(outer, tap);
+    const Number weight = widen(problem.weight(outer, tap).lane[0]);
+    decltype(problem.picked(outer, tap, inner)) values{};
+    if (is_inside) values = problem.picked(outer, tap, inner);
+    add_scaled(sum, values, is_inside ? weight : 0);
   }
   return sum;
 }

@@ -10,6 +10,8 @@ namespace {
 
 using Kind = Filter::Kind;
 
+constexpr int64_t kFewElements = 1 << 20;
+
 // Of one side. The last axis counts them.
 struct Taps {
   Value indices, weights;
@@ -87,7 +89,13 @@ Value resample(const Value& x, const std::vector<Resampled>& axes, const Filter&
   if (axes.empty()) return x;
   const DType dtype = float_type(x);
   const auto is_channels = [&](const Resampled& side) { return axis_of(x, side.axis) == 1; };
-  const bool moves_channels = x->rank() > 2 && std::ranges::none_of(axes, is_channels);
+  Shape shape = x->shape;
+  for (const Resampled& side : axes) shape[axis_of(x, side.axis)] = side.centres->shape[0];
+  // A thread's lanes share their taps, so they run along the channels. Where those make no vector, they run
+  // along the rows instead, which takes a launch for each side.
+  const bool by_rows = x->rank() > 3 && axes.size() > 1 && !divisible(x->shape[1], 4) &&
+                       std::max(product(shape).max(), product(x->shape).max()) > kFewElements;
+  const bool moves_channels = x->rank() > 2 && !by_rows && std::ranges::none_of(axes, is_channels);
   std::map<int, const Resampled*> ordered;
   for (const Resampled& side : axes) ordered[axis_of(x, side.axis)] = &side;
 
@@ -102,7 +110,10 @@ Value resample(const Value& x, const std::vector<Resampled>& axes, const Filter&
   }
   constexpr int64_t kMostTapsAtOnce = 16;
   Value y = moves_channels ? move_axis(x, 1, -1) : x;
-  if (combinations.constant() <= kMostTapsAtOnce) {
+  // The last side has no lanes, so it goes where the tensor is smallest.
+  if (by_rows && shape.back().max() > x->shape.back().max())
+    std::ranges::reverse(sides), std::ranges::reverse(taps);
+  if (!by_rows && combinations.constant() <= kMostTapsAtOnce) {
     y = blend_sides(y, sides, taps);
   } else {
     for (size_t i = 0; i < sides.size(); ++i)

@@ -187,9 +187,10 @@ def test_matmul_chooses_by_size_range(either):
         ((2, 24, 7, 6, 32, 3), {"groups": 2, "padding": 1}, "plain_convolution"),
         ((2, 72, 7, 6, 30, 3), {"groups": 3, "padding": 1}, "convolution_32x32_warps"),
         ((2, 128, 9, 6, 80, 3), {"groups": 2, "padding": 1, "stride": 2}, "convolution_"),
-        ((2, 12, 7, 6, 12, 3), {"groups": 3, "padding": 1}, "direct_convolution"),
+        ((2, 12, 7, 6, 12, 3), {"groups": 3, "padding": 1}, "small_groups"),
         ((2, 16, 7, 6, 16, 3), {"groups": 16, "padding": 1}, "depthwise"),
-        ((2, 6, 7, 6, 9, 3), {"groups": 3}, "direct_convolution"),
+        ((2, 6, 7, 6, 9, 3), {"groups": 3}, "small_groups"),
+        ((1, 4, 2, 60, 4, 2), {"groups": 4, "dilation": (1, 49)}, "direct_convolution"),
     ],
     ids=str,
 )

@@ -207,3 +207,12 @@ def test_a_long_scatter_sorts_narrow_keys(rows, passes, backend):
 def test_a_large_group_norm_turns_its_input_channels_last(backend):
     case = Case(lambda x, w, b: F.group_norm(x, 4, w, b), [randn(2, 32, 50, 44) + 3], [randn(32), randn(32)])
     case.check(backend, uses="group_norm")
+
+
+@pytest.mark.parametrize("backend", HOPPER)
+@pytest.mark.parametrize("size", [(40, 72), (7, 8)])
+@pytest.mark.parametrize("mode", ["bilinear", "bicubic"])
+def test_many_images_of_odd_channels_are_resized_side_by_side(mode, size, backend):
+    dynamic = [{0: Dim("n", min=1, max=4096)}]
+    case = Case(lambda x: F.interpolate(x, size, mode=mode), [randn(2, 3, 10, 16)], dynamic=dynamic)
+    assert [kernel.name for kernel in case.check(backend).kernels] == ["ingot_blend"] * 2

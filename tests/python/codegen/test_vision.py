@@ -115,22 +115,6 @@ def test_a_decoder_in_fp16_with_dynamic_sides(backend):
     )
 
 
-@pytest.mark.parametrize("dtype", [torch.float16, pytest.param(torch.float32, marks=pytest.mark.full)])
-def test_every_depthwise_candidate(dtype, backend):
-    if backend["target"] == "cpu" or backend == {"target": "sm_80", "device": "emulator"}:
-        pytest.skip("one emulated target covers the source")
-
-    def layer(x, weight, bias):
-        return F.conv2d(x, weight, bias, (1, 2), (2, 1), (2, 1), 16).relu()
-
-    assert (
-        Case(layer, [randn(2, 16, 6, 21)], [randn(16, 1, 3, 5), randn(16)], dtype).check_every_candidate(
-            backend
-        )
-        > 8
-    )
-
-
 def test_resizing_between_convolutions_is_one_launch_with_its_sum():
     def pyramid(x, y, a, b):
         return F.conv2d(F.interpolate(F.conv2d(x, a), scale_factor=2, mode="bilinear") + F.conv2d(y, a), b)

@@ -158,14 +158,13 @@ Variants lower_op(const ir::op::Blend& op, const NodeContext& context) {
       writer.load_function(name, by_tap[1 + axis], {"outer", "tap"}, 1);
       coordinates.push_back(formatted("c{}", axis));
       arguments.push_back(formatted("Index({})", index));
-      inside.push_back(formatted("u64({}) < {}", index, writer.size(data.layout.size(axis))));
+      inside.push_back(formatted("(u64({}) < {})", index, writer.size(data.layout.size(axis))));
     }
     coordinates.emplace_back("inner");
     writer.size_function("taps", by_tap[0].layout.size(1));
     writer.load_function("weight", by_tap[0], {"outer", "tap"}, 1);
     writer.load_function("data", data, coordinates, lanes);
-    writer.function("bool is_inside(Index outer, Index tap)",
-                    {formatted("return {};", join(inside, " && "))});
+    writer.function("bool is_inside(Index outer, Index tap)", {formatted("return {};", join(inside, " & "))});
     writer.function("auto picked(Index outer, Index tap, Index inner)",
                     {formatted("return data({}, inner);", join(arguments, ", "))});
     return Names{formatted("return blend<{0}>(*this, i / {1}, i % {1});", computed_type(data.dtype),

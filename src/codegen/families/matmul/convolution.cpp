@@ -175,8 +175,8 @@ Variants lower_op(const ir::op::Convolution& op, const NodeContext& context) {
                         op.half_last_row,
                         op.spare_last_column};
   const Epilogue epilogue = context.epilogue.regrouped({{}, {0, 1, 2}, {3}});
-  if (Variants depthwise = lower_depthwise(op, context); !depthwise.empty()) return depthwise;
   if (Variants narrow = lower_narrow_groups(op, context); !narrow.empty()) return narrow;
+  if (Variants strips = lower_small_groups(op, context); !strips.empty()) return strips;
   const auto plain = [&] { return lower_plain(context, epilogue, patches, op.groups); };
   const Size pixels = input[1] * input[2], k = filter[1] * filter[2] * filter[3].constant();
   const auto grouped = op.groups == 1 ? epilogue : by_group(epilogue, op.groups);

@@ -27,6 +27,7 @@ Footprint convolution_footprint(const ir::Node& node, const View& input, const V
 }
 
 Variants lower_op(const ir::op::Pool& op, const NodeContext& context) {
+  if (Variants strips = lower_overlapping_pool(op, context); !strips.empty()) return strips;
   const View& input = context.inputs[0];
   const Shape& shape = context.node->shape;
   const int lanes = map_lanes(context.epilogue, shape[3]);

@@ -13,8 +13,10 @@ void render_window(Writer& writer, const ir::Window& window, std::array<int64_t,
                    const Shape& output, const std::string& constants = "");
 // A convolution's reads of `input` and `filter`, and its operations.
 Footprint convolution_footprint(const ir::Node& node, const View& input, const View& filter, Rate rate);
-// Empty if the convolution is not depthwise, or its window is too wide.
-Variants lower_depthwise(const ir::op::Convolution& op, const NodeContext& context);
+// Empty unless the groups have only a few channels or filters, and the window is not too wide.
+Variants lower_small_groups(const ir::op::Convolution& op, const NodeContext& context);
+// Empty unless the result is large and its windows overlap.
+Variants lower_overlapping_pool(const ir::op::Pool& op, const NodeContext& context);
 // Empty unless the groups are too narrow for the matmul's tiles, and suit mma.
 Variants lower_narrow_groups(const ir::op::Convolution& op, const NodeContext& context);
 

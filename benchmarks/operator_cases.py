@@ -218,5 +218,12 @@ add("Depthwise convolution, 7 taps", depthwise(7), (1, 96, 56, 56), (64, 96, 56,
 add("Depthwise convolution, 9 taps", depthwise(9), (16, 768, 32, 32))
 add("Depthwise convolution, 1 x 11 taps", depthwise((1, 11)), (64, 64, 56, 56))
 add("Depthwise convolution, 1 x 31 taps", depthwise((1, 31)), (32, 512, 1, 1000))
-add("3-D convolution", convolution(), (1, 32, 16, 32, 32), (1, 128, 16, 128, 128))
+add(
+    "3-D convolution",
+    convolution(),
+    (1, 32, 16, 32, 32),
+    (1, 16, 96, 96, 96),
+    (2, 32, 96, 96, 96),
+    (1, 128, 16, 128, 128),
+)
 add("Attention", attention, (1, 12, 12, 128, 128, 64), (4, 16, 16, 2048, 2048, 128), (8, 32, 8, 1, 8192, 128))

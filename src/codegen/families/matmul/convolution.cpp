@@ -140,6 +140,7 @@ Variants lower_plain(const NodeContext& context, const Epilogue& epilogue, const
 }
 
 Variants lower_volume(const ir::op::Convolution& op, const NodeContext& context) {
+  if (Variants narrow = lower_narrow_volume(op, context); !narrow.empty()) return narrow;
   const Shape filter = context.inputs[1].layout.shape(), &shape = context.node->shape;
   Patches patches{op.window,
                   {filter[2].constant(), filter[3].constant()},

@@ -189,11 +189,7 @@ Variants lower_narrow_groups(const ir::op::Convolution& op, const NodeContext& c
       groups.slabs().empty() || (input.layout.size(1) * input.layout.size(2)).min() == 0 ||
       groups.shared_bytes({.slab = groups.slabs()[0]}) > context.machine.target->portable_shared_bytes)
     return {};
-  const auto ascends = [](const Axis& axis) {
-    return std::ranges::all_of(axis, [](const Mode& mode) { return mode.stride.min() >= 0; });
-  };
-  if (!is_vector(input.layout, 3, 8) || !std::ranges::all_of(input.layout.axes, ascends))
-    input = context.copy(input, dense(input.layout.shape()));
+  input = in_chunks(input, context);
   if (!is_vector(weights.layout, 2, 2)) weights = context.copy(weights, dense(weights.layout.shape()));
   return only<NarrowGroups>(context, groups, input, weights);
 }

@@ -80,12 +80,9 @@ class Strips : public Problem {
     const Strip& strip = candidate.as<Strip>();
     const Names at{"n", "h", "w", "c"};
     const Axis& columns = input_.layout.axes[2];
-    const auto ascends = [](const Axis& axis) {
-      return std::ranges::all_of(axis, [](const Mode& mode) { return mode.stride.min() >= 0; });
-    };
     const bool has_even_columns = input_.buffer != View::kNoBuffer && columns.size() == 1 &&
                                   is_vector(input_.layout, 3, input_lanes(strip)) &&
-                                  std::ranges::all_of(input_.layout.axes, ascends);
+                                  has_ascending_strides(input_);
     Writer writer(*this, candidate, hints);
     writer.constant("rows", strip.rows);
     writer.constant("columns", strip.columns);

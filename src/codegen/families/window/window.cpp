@@ -1,5 +1,7 @@
 #include "codegen/families/window/window.h"
 
+#include <algorithm>
+
 namespace ingot::codegen {
 
 void render_window(Writer& writer, const ir::Window& window, std::array<int64_t, 2> taps, const Shape& input,
@@ -24,6 +26,17 @@ Footprint convolution_footprint(const ir::Node& node, const View& input, const V
   return Footprint().read(input, pixels * taps * input.layout.size(3)).read(filter).multiply(rate, [&] {
     return is_float(input.dtype) ? 2 * product(node.shape) * taps * weights[3] : 0;
   });
+}
+
+bool has_ascending_strides(const View& view) {
+  const auto ascends = [](const Mode& mode) { return mode.stride.min() >= 0; };
+  return std::ranges::all_of(view.layout.axes,
+                             [&](const Axis& axis) { return std::ranges::all_of(axis, ascends); });
+}
+
+View in_chunks(const View& view, const NodeContext& context) {
+  const bool suits = is_vector(view.layout, view.layout.rank() - 1, 8) && has_ascending_strides(view);
+  return suits ? view : context.copy(view, dense(view.layout.shape()));
 }
 
 Variants lower_op(const ir::op::Pool& op, const NodeContext& context) {

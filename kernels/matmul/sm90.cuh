@@ -35,13 +35,14 @@ concept EpiloguePolicy = requires(const Problem& problem, Epilogue& epilogue, ty
   epilogue.end();  // once
 };
 
-// `produce` is the producer thread's. One object serves a consumer warp.
+// `produce` is the producer thread's, and `assist` that of any warps after its own. One object serves a
+// consumer warp.
 template <class Loop, class Scheduler, class Epilogue, class Problem>
 concept MainLoopPolicy = requires(const Problem& problem, const Scheduler& scheduler, Loop& loop,
                                   Epilogue& epilogue, typename Epilogue::Sums& sums, u32 n) {
   int{Loop::least_producer_registers};
   Loop::prefetch_maps(problem), Loop::init_barriers(n, n);
-  Loop::produce(problem, scheduler, n), Loop::meet_for_exchange();
+  Loop::produce(problem, scheduler, n), Loop::assist(scheduler, n), Loop::meet_for_exchange();
   Loop(problem, scheduler, n, n, n);
   loop.multiply(sums, epilogue, true);  // one tile; after it, the warps that own rows have whole sums
   loop.skip_tile();                     // one that the other warpgroup takes
@@ -105,6 +106,7 @@ requires TileSchedulerPolicy<Scheduler, Problem> && EpiloguePolicy<Epilogue, Pro
   if (warp >= kLayout.warps) {
     if constexpr (kLayout.trades_registers) shrink_registers<kProducerRegisters>();
     if (warp == kLayout.warps && elect_one()) Loop::produce(problem, scheduler, shared);
+    if (warp > kLayout.warps) Loop::assist(scheduler, thread_index() - (kLayout.warps + 1) * 32);
     if (exchanges) sync_warp(), Loop::meet_for_exchange();
   } else {
     if constexpr (kLayout.trades_registers) grow_registers<(504 - kProducerRegisters) / 2>();

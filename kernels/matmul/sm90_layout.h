@@ -19,6 +19,7 @@ struct MatmulBlock {
   // With a gate, the first half of a tile's columns are the matmul's and the second half the gate's. So a
   // thread has both sums for each of its results.
   bool gated = false;
+  bool splits_floats = false;  // for tf32x3: a stage then ends with the rests of b
   int stages = 0, strip_buffers = 0, column_operands = 0, result_bytes = 2;
   RingReuse ring_reuse = RingReuse::None;
 };
@@ -37,15 +38,16 @@ struct MatmulLayout : MatmulBlock {
   // Under split-k each block finishes the rows of some neighbouring warps, which have a scheduler each.
   int finishing_warps = (warps + split_k - 1) / split_k;
   // A third warpgroup, mostly idle, exists only to hand its registers to the consumers.
-  bool trades_registers = groups == 2 && sums > 96;
-  int threads = groups * 128 + (trades_registers ? 128 : 32);
+  bool trades_registers = groups == 2 && (sums > 96 || splits_floats);
+  int threads = groups * 128 + (trades_registers || splits_floats ? 128 : 32);
+  static constexpr int splitting_threads = 96;  // the warps after the producer's
 
   // Each warp stores its results in strips of 16 rows, through buffers of its own.
   int strip_width = out_n % 64 == 0 ? 64 : 32;
   int strips = row_blocks * out_n / strip_width;
 
-  int a_bytes = tile_m * row_bytes, stage_bytes = (tile_m + tile_n) * row_bytes,
-      ring_bytes = stages * stage_bytes;
+  int a_bytes = tile_m * row_bytes, b_bytes = tile_n * row_bytes, loaded_bytes = a_bytes + b_bytes;
+  int stage_bytes = loaded_bytes + (splits_floats ? b_bytes : 0), ring_bytes = stages * stage_bytes;
   int strip_bytes = 16 * strip_width * result_bytes,
       strips_bytes = finishing_warps * strip_buffers * strip_bytes;
   int partial_bytes = 16 * tile_n * 4;  // one warp's sums
@@ -60,14 +62,15 @@ struct MatmulLayout : MatmulBlock {
   int columns_at = ring_bytes + strips_bytes + partials_bytes - reused_bytes;
   int full_at = columns_at + groups * column_operands * out_n * 4;  // the barriers start here
   int empty_at = full_at + 8 * stages;
-  int turn_at = empty_at + 8 * stages;
+  int split_at = empty_at + 8 * stages;
+  int turn_at = split_at + (splits_floats ? 8 * stages : 0);
   int tile_operand_landed_at = turn_at + 8 * 2;
   int partials_landed_at = tile_operand_landed_at + 8 * warps;
   int votes_at = partials_landed_at + 8 * warps;
-  int bytes = full_at + 384;  // room for the barriers of 12 stages
+  int bytes = full_at + 384;  // room for the barriers of 12 stages, or of 8 that are split
 
   bool is_valid = votes_at + 4 * warps <= bytes && reused_bytes <= ring_bytes &&
-                  (split_k == 1 || (row_blocks == 1 && !ping_pong));
+                  ((split_k == 1 && !splits_floats) || (row_blocks == 1 && !ping_pong));
 };
 
 }  // namespace ingot

@@ -81,7 +81,6 @@ class MatrixLoader : public WeightLoader<Config, Problem> {
 
  public:
   static constexpr int least_registers = 24;
-  static constexpr bool writes_stages = false;
 
   INGOT_DEVICE MatrixLoader(const Problem& problem, const TileScheduler<Config>& scheduler, Tile tile)
       : Base(problem, scheduler, tile) {
@@ -112,7 +111,6 @@ class PatchLoader : public WeightLoader<Config, Problem> {
 
  public:
   static constexpr int least_registers = 40;
-  static constexpr bool writes_stages = Config::MainLoop::half_last_row;
 
   INGOT_DEVICE PatchLoader(const Problem& problem, const TileScheduler<Config>& scheduler, Tile tile)
       : Base(problem, scheduler, tile) {
@@ -151,30 +149,6 @@ class PatchLoader : public WeightLoader<Config, Problem> {
   INGOT_DEVICE void advance() {
     k_ += kPanel<Config>;
     if (k_ == kPanels * kPanel<Config>) k_ = 0, ++b_.z;
-  }
-
-  // In a stem's last row of taps, the second half of each pixel of 16 bytes lies below the window, and a
-  // spare column lies beside it. Their weights are zero, but zero times a NaN is not, so the whole warpgroup
-  // clears them.
-  static INGOT_DEVICE void prepare_stage(u32 stage, u32 k_tile, u32 k_tiles, u32 warp) {
-    constexpr u32 kRows = kLayout.row_blocks * 64, kPixels = kRowBytes / 16;
-    constexpr u32 kSpare = (Window::group_channels / 8 - 1) % kPixels;
-    const u32 in_row = k_tiles / Window::taps_h, thread = thread_index() % 128;
-    const bool has_halves = k_tile >= k_tiles - in_row;
-    const bool has_spare = Config::MainLoop::spare_last_column && (k_tile + 1) % in_row == 0;
-    if (!has_halves && !has_spare) return;
-    auto* halves = reinterpret_cast<u64*>(shared_memory() + stage * kLayout.stage_bytes) +
-                   warp / 4 % kLayout.tile_groups * kRows * kPixels * 2;
-    // The swizzle moves only whole pixels.
-    INGOT_UNROLL
-    for (u32 i = 0; has_halves && i < kRows * kPixels; i += 128) halves[2 * (i + thread) + 1] = 0;
-    for (u32 row = thread; has_spare && row < kRows; row += 128) {
-      u64* spare = halves + 2 * (row * kPixels + (kSpare ^ row % 8));
-      spare[0] = 0;
-      if (!has_halves) spare[1] = 0;
-    }
-    fence_async_shared();
-    sync_group<kLayout.groups>(warp);
   }
 
  private:

@@ -5,6 +5,12 @@
 
 namespace ingot {
 
+// In sm90_tf32x3.cuh, which other kernels need not read.
+template <class Config>
+INGOT_DEVICE void split_stages(const TileScheduler<Config>& scheduler, u32 thread);
+template <int kDepths, int kSums>
+INGOT_DEVICE void multiply_split(float (&sums)[kSums], u32 rows, u32 b, u32 lane, bool accumulate);
+
 template <class Config, class Problem, class Loader, class Epilogue>
 class WgmmaLoop {
   using Options = typename Config::MainLoop;
@@ -13,8 +19,7 @@ class WgmmaLoop {
   static constexpr MatmulLayout kLayout = Config::layout;
   // How many lanes of a warp pass the turn on. Those that wrote to the ring each arrive themselves, since
   // racecheck does not follow an order that goes through a third thread.
-  static constexpr u32 kTurnLanes =
-      kLayout.ping_pong && (Loader::writes_stages || Epilogue::writes_stages) ? 32 : 1;
+  static constexpr u32 kTurnLanes = kLayout.ping_pong && Epilogue::writes_stages ? 32 : 1;
 
  public:
   static constexpr int least_producer_registers = Loader::least_registers;
@@ -30,6 +35,8 @@ class WgmmaLoop {
     if (lane < kLayout.stages) {
       barrier_init(shared + kLayout.full_at + 8 * lane, 1);
       barrier_init(shared + kLayout.empty_at + 8 * lane, kLayout.tile_groups * 4 * kLayout.multicast);
+      if constexpr (kLayout.splits_floats)
+        barrier_init(shared + kLayout.split_at + 8 * lane, kLayout.splitting_threads);
     }
     if (lane < 2) barrier_init(shared + kLayout.turn_at + 8 * lane, 4 * kTurnLanes);
   }
@@ -49,7 +56,7 @@ class WgmmaLoop {
                   full = shared + kLayout.full_at + 8 * ring.stage;
         if (k_tile >= early) {
           barrier_wait(shared + kLayout.empty_at + 8 * ring.stage, ring.parity ^ 1);
-          barrier_expect(full, kLayout.stage_bytes);
+          barrier_expect(full, kLayout.loaded_bytes);
           loader.load_b(stage, full);
         }
         loader.load_a(stage, full);
@@ -68,6 +75,10 @@ class WgmmaLoop {
               start = block_index() * share;
     if (start < problem.next_bytes())
       prefetch_bytes(problem.next_weights() + start, smaller<u32>(share, problem.next_bytes() - start));
+  }
+
+  static INGOT_DEVICE void assist(const Scheduler& scheduler, u32 thread) {
+    if constexpr (kLayout.splits_floats) split_stages(scheduler, thread);
   }
 
   // After it the other blocks' barriers exist, and their inboxes are free. Blocks that multicast have met at
@@ -105,9 +116,14 @@ class WgmmaLoop {
     for (u32 k_tile = 0; k_tile < scheduler_.k_tiles; ++k_tile, ring_.advance()) {
       barrier_wait(shared_ + kLayout.full_at + 8 * ring_.stage, ring_.parity);
       epilogue.prepare_stage(ring_.stage);
-      if constexpr (Loader::writes_stages)
-        Loader::prepare_stage(ring_.stage, scheduler_.first_k_tile + k_tile, problem_.k_tiles(), warp_);
-      multiply_stage(sums, shared_ + ring_.stage * kLayout.stage_bytes, k_tile > 0);
+      const u32 stage = shared_ + ring_.stage * kLayout.stage_bytes;
+      if constexpr (kLayout.splits_floats) {
+        barrier_wait(shared_ + kLayout.split_at + 8 * ring_.stage, ring_.parity);
+        multiply_split<Options::panel_bytes / 32>(sums[0], stage + warp_ * 16 * kRowBytes,
+                                                  stage + kLayout.a_bytes, lane_, k_tile > 0);
+      } else {
+        multiply_stage(sums, stage, k_tile > 0);
+      }
       if (k_tile == 0 && owns_rows) epilogue.request_tile_operand();
       wgmma_wait<1>();
       if (k_tile > 0) release(previous);
@@ -131,7 +147,7 @@ class WgmmaLoop {
                                               u32 stages) {
     for (u32 stage = 0; stage < stages; ++stage, ahead.advance()) {
       const u32 full = shared + kLayout.full_at + 8 * stage;
-      barrier_expect(full, kLayout.stage_bytes);
+      barrier_expect(full, kLayout.loaded_bytes);
       ahead.load_b(shared + stage * kLayout.stage_bytes, full);
     }
     // With a single wave there is time for one row of tiles to bring the rest as far as L2.

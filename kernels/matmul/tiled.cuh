@@ -1,4 +1,4 @@
-// Matmul and convolution for every GPU and type that does not use wgmma. `Cores` is as in cores_sm80.cuh.
+// Matmul and convolution on mma and MFMA. `Cores` is as in cores_sm80.cuh.
 #pragma once
 
 #include "common/epilogue.cuh"

@@ -172,14 +172,11 @@ struct MatMul {
 struct Convolution {
   Window window;
   int64_t groups = 1;
-  // The last row of taps reads only the first half of the channels, and the last column none. Only Hopper's
-  // kernel for halves has these, and the second only with the first.
-  bool half_last_row = false, spare_last_column = false;
   std::vector<int> depth;  // for a volume: the stride, the dilation, and the padding before and after
 
   // As the first side of a window.
   Window depth_window() const { return {{depth[0], 1}, {depth[1], 1}, {depth[2], 0}, {depth[3], 0}}; }
-  INGOT_ATTRIBUTES(Convolution, groups, half_last_row, spare_last_column, depth, window)
+  INGOT_ATTRIBUTES(Convolution, groups, depth, window)
 };
 
 // [n, h, w, c] -> [n, out_h, out_w, c]. Max or Sum of the elements inside the input; padding is left out.

@@ -284,9 +284,6 @@ struct Rules {
     if (op.groups < 1 || !divisible(filter[0], op.groups)) {
       illegal("{} output channels do not make {} groups", filter[0], op.groups);
     }
-    if (op.half_last_row && (op.groups != 1 || filter[3] != 8))
-      illegal("a half row needs one group of 8 channels");
-    if (op.spare_last_column && !op.half_last_row) illegal("a spare column needs a half row");
     expect_equal("the channels of input and filter", x.shape[3], filter[3] * op.groups);
     return {x.dtype, slide(x.shape, {filter[1], filter[2]}, op.window, filter[0])};
   }
@@ -464,12 +461,26 @@ void refuse_in_layer(const std::string& message) {
   fail(ErrorKind::Compile, "layer '{}': {}", layers.front(), message);
 }
 
+bool is_stem(const Node& convolution) {
+  constexpr int64_t kMostChannels = 16, kLongestRow = 48, kLongestSide = 12, kLongestStride = 4;
+  const auto* op = convolution.as<op::Convolution>();
+  const Shape& filter = convolution.inputs[1]->shape;
+  if (op->groups != 1 || !is_half(convolution.inputs[0]->dtype) || !product(filter).is_constant())
+    return false;
+  const int64_t rows = filter.end()[-3].constant(), columns = filter.end()[-2].constant(),
+                channels = filter.back().constant();
+  const int64_t row = channels * columns;
+  return channels <= kMostChannels && rows * columns > 1 && (channels % 8 == 0 || row <= kLongestRow) &&
+         rows * row <= kLongestSide * kLongestRow && rows <= kLongestSide &&
+         op->window.dilation == Window{}.dilation && op->window.stride[0] <= kLongestStride &&
+         op->window.stride[1] <= 2 * kLongestStride;
+}
+
 bool suits_volume(const op::Convolution& op, const Node& x, const Shape& filter) {
   constexpr int64_t kFarthest = 15, kLongestStride = 8;  // the limits of TMA's im2col in five dimensions
   constexpr int64_t kLongestSum = 1 << 16, kMostPixels = 1 << 30;
-  if (op.groups != 1 || op.half_last_row || op.depth.size() != 4 ||
-      !(is_half(x.dtype) || x.dtype == DType::F32) || !product(filter).is_constant() ||
-      !divisible(filter[4], 8) || filter[4] == 0 ||
+  if (op.groups != 1 || op.depth.size() != 4 || !(is_half(x.dtype) || x.dtype == DType::F32) ||
+      !product(filter).is_constant() || filter[4] == 0 ||
       product({filter.begin() + 1, filter.end()}).max() > kLongestSum)
     return false;
   Size pixels = x.shape[0];

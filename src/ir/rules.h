@@ -43,6 +43,8 @@ template <class... Args>
   refuse_in_layer(formatted<Args...>(pattern, arguments...));
 }
 
+// Whether a convolution in halves has a small window over few channels, as a network's first layer has.
+bool is_stem(const Node& convolution);
 // Whether every target's tiled kernel can convolve this volume. Importers turn any other into images.
 bool suits_volume(const op::Convolution& op, const Node& x, const Shape& filter);
 

@@ -23,10 +23,15 @@ struct CountedOutput {
   std::vector<int> axes;
 };
 
+// What the target's kernels can do, where that decides the best form of the graph.
+struct Abilities {
+  bool folds_norms = false, has_halo_kernel = false;
+};
+
 // The passes that every imported graph needs. They remove the dimensions that only importers may make.
 std::vector<CountedOutput> legalize(ir::Graph& graph, const Observer& observe = nullptr);
 void optimize(ir::Graph& graph, const std::optional<Precision>& precision, bool removes_padding,
-              bool has_wgmma, const Observer& observe = nullptr);
+              const Abilities& abilities, const Observer& observe = nullptr);
 
 // For each output that it returns, it adds an output "<name>.shape" at the end, in the same order.
 std::vector<CountedOutput> bound_counted(ir::Graph& graph);
@@ -44,7 +49,7 @@ void split_gated_matmuls(ir::Graph& graph);
 void check_kept_layers(const ir::Graph& graph, const Precision& precision);
 // Returns the layers in which it made a 16-bit store, for the last two passes.
 std::set<std::string> convert_precision(ir::Graph& graph, const Precision& precision);
-void widen_narrow_convolutions(ir::Graph& graph, bool has_wgmma);
+void widen_narrow_convolutions(ir::Graph& graph, bool has_halo_kernel);
 void fold_norm_scales(ir::Graph& graph);
 void fuse_pointwise(ir::Graph& graph);
 void fuse_attention_masks(ir::Graph& graph);

@@ -33,7 +33,7 @@ std::vector<CountedOutput> legalize(ir::Graph& graph, const Observer& observe) {
 }
 
 void optimize(ir::Graph& graph, const std::optional<Precision>& precision, bool removes_padding,
-              bool has_wgmma, const Observer& observe) {
+              const Abilities& abilities, const Observer& observe) {
   if (precision) check_kept_layers(graph, *precision);
   std::set<std::string> narrowed;
   const std::vector<NamedPass> pipeline{
@@ -50,12 +50,14 @@ void optimize(ir::Graph& graph, const std::optional<Precision>& precision, bool 
       // After the folds, so that they happen at the checkpoint's precision.
       {"convert_precision", [&](ir::Graph& g) { narrowed = convert_precision(g, precision.value()); },
        precision.has_value()},
-      {"widen_narrow_convolutions", [&](ir::Graph& g) { widen_narrow_convolutions(g, has_wgmma); }},
+      {"widen_narrow_convolutions",
+       [&](ir::Graph& g) { widen_narrow_convolutions(g, abilities.has_halo_kernel); }},
       {"simplify", simplify},
       {"sink_views", sink_views},
       {"merge_duplicates", merge_duplicates},
       // Only where the norm then needs no launch, since it costs a rounding of the weights.
-      {"fold_norm_scales", [](ir::Graph& g) { fold_norm_scales(g), merge_duplicates(g); }, has_wgmma},
+      {"fold_norm_scales", [](ir::Graph& g) { fold_norm_scales(g), merge_duplicates(g); },
+       abilities.folds_norms},
       {"fuse_pointwise", fuse_pointwise},
       {"fuse_attention_masks", fuse_attention_masks},
       // Here, where it can be seen which keys each attention hides.

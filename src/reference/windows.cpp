@@ -60,9 +60,7 @@ Tensor evaluate(const ir::op::Convolution& op, const Call& call) {
       std::vector<T> rows(tile.rows * depth);
       for (int64_t i = 0; i < tile.rows; ++i) {
         windows.for_each_position(tile.row + i, [&](int64_t position, const T* pixel) {
-          if (op.spare_last_column && position % filter.shape[2] == filter.shape[2] - 1) return;
-          const bool is_half = op.half_last_row && position / filter.shape[2] == filter.shape[1] - 1;
-          std::copy_n(pixel + tile.product * channels, is_half ? channels / 2 : channels,
+          std::copy_n(pixel + tile.product * channels, channels,
                       rows.data() + i * depth + position * channels);
         });
       }

@@ -24,7 +24,8 @@ void wgmma(float (&d)[kCount], u64 a, u64 b, bool accumulate) {
 
 template <class Half, bool kTransposeB, int kCount>
 void wgmma(float (&d)[kCount], const u32 (&a)[4], u64 b, bool accumulate) {
-  emulator::wgmma({d, 2 * kCount, a, 0, b, is_same<Half, bf16>, kTransposeB, accumulate});
+  emulator::wgmma(
+      {d, 2 * kCount, a, 0, b, is_same<Half, bf16>, kTransposeB, accumulate, is_same<Half, float>});
 }
 
 }  // namespace ingot

@@ -47,8 +47,9 @@ Names as_lambda(const std::string& name, const std::string& parameters, const Na
 void render_element(Writer& writer, const Machine& machine, DType dtype, const Shape& rows) {
   writer.alias("Element", stored_type(dtype));
   const auto is_ragged = [&](const Size& row) { return !divisible(bytes_for(dtype, row), 16); };
-  if (machine.has_mfma()) return writer.flag("ragged", std::ranges::any_of(rows, is_ragged));
-  writer.typed("Arithmetic", "arithmetic", formatted("Arithmetic::{}", machine.arithmetic_for(dtype)));
+  writer.flag("ragged", std::ranges::any_of(rows, is_ragged));
+  if (!machine.has_mfma())
+    writer.typed("Arithmetic", "arithmetic", formatted("Arithmetic::{}", machine.arithmetic_for(dtype)));
 }
 
 void Writer::typed(const std::string& type, const std::string& name, const std::string& value) {
@@ -147,8 +148,7 @@ void Writer::direction_function() {
 
 void Writer::tensor_map(const std::string& name, plan::TensorMap map, bool is_written) {
   check_declared(map.base.buffer, is_written);
-  map.rounds_to_tf32 =
-      map.dtype == DType::F32 && !is_written;  // floats go through TMA only to wgmma, which would truncate
+  map.rounds_to_tf32 = rounds_floats_ && map.dtype == DType::F32 && !is_written;
   fields_.push_back({"TensorMap", name, std::move(map)});
 }
 

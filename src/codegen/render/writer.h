@@ -64,7 +64,8 @@ class Writer {
   void overflow_function(int fault);  // `report_overflow()`
   // `next_weights()` and `next_bytes()`, which is 0 unless there is a hint and the kernel `prefetches`.
   void prefetch_functions(bool prefetches);
-  void direction_function();  // `backwards()`
+  void direction_function();                             // `backwards()`
+  void round_mapped_floats() { rounds_floats_ = true; }  // to tf32, in the loads of later maps
   void tensor_map(const std::string& name, plan::TensorMap map, bool is_written);
 
   // Expressions, for use in those members.
@@ -99,6 +100,7 @@ class Writer {
   std::map<std::pair<const Inlined*, int>, std::string> inlined_;  // functions, by their lanes
   std::optional<int> prefetched_;                                  // a buffer
   bool wide_ = false;                                              // indices need 64 bits
+  bool rounds_floats_ = false;
 };
 
 // The members of Config that kernels/common/cores_*.cuh need. `rows` are the lengths of the operands' rows.

@@ -111,18 +111,11 @@ std::pair<Integers, Sliding> part_of(const Integers& size, const Sliding& slidin
 
 // Channels last, or null.
 Value convolve_whole(const Value& x, const Value& weight, const Sliding& sliding, int64_t groups) {
-  constexpr int64_t kFewChannels = 32, kChunk = 8;
   if (groups != 1 || weight->shape[2] == 1) return nullptr;
   ir::op::Convolution op{as_window(without_depth(sliding))};
   for (const Integers* values : {&sliding.stride, &sliding.dilation, &sliding.pad_before, &sliding.pad_after})
     op.depth.push_back(static_cast<int>(std::clamp<int64_t>(values->front(), -1, INT32_MAX)));
-  Value volume = conform(move_axis(x, 1, -1), 4, weight->shape[1]), filter = move_axis(weight, 1, -1);
-  // On tensor cores, channels of zeros cost less than copying each input for every tap that reads it.
-  if (is_half(x->dtype) && filter->shape[4].max() < kFewChannels &&
-      weight->shape[2].min() > sliding.stride[0]) {
-    const Shape zeros{0, round_up(filter->shape[4], kChunk) - filter->shape[4]};
-    volume = padded(volume, zeros, 0.0), filter = padded(filter, zeros, 0.0);
-  }
+  const Value volume = conform(move_axis(x, 1, -1), 4, weight->shape[1]), filter = move_axis(weight, 1, -1);
   return ir::suits_volume(op, *volume, filter->shape)
              ? ir::convolution(volume, filter, op.window, 1, op.depth)
              : nullptr;

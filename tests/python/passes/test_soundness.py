@@ -41,17 +41,6 @@ def test_a_pixel_that_is_not_finite_stays_in_its_windows(name, backend):
     Case(lambda x, w: function(x, w, **options), [x], [randn(*shape)]).check(backend)
 
 
-@pytest.mark.parametrize("hopper", HOPPER)
-def test_every_candidate_of_a_stem_keeps_a_nan_in_its_windows(hopper):
-    x = randn(2 if hopper["device"] == "emulator" else 16, 3, 96, 96)
-    x[:, 0, ::19, ::17] = NAN
-    case = Case(lambda x, w: F.conv2d(x, w, None, 2, 3), [x], [randn(64, 3, 7, 7)])
-    if hopper["device"] == "emulator":
-        case.check(hopper, "256x64")
-    else:
-        assert case.check_every_candidate(hopper) > 10
-
-
 @pytest.mark.parametrize("stride", [1, 2, 3, 4])
 @pytest.mark.parametrize("dilation", [1, 2, 3])
 def test_transposed_convolutions_read_only_their_taps(stride, dilation):
@@ -67,6 +56,7 @@ def test_transposed_convolutions_read_only_their_taps(stride, dilation):
 def test_tensor_cores_keep_infinities(precision, backend):
     x, w = spoiled(randn(20, 32), (0, 0), (1, 1), (2, 2)), randn(24, 32)
     w[3] = 1  # it has no rest
+    w[5, 7], x[9, 7] = float("inf"), 2
     case = Case(F.linear, [x], [w], dtype=torch.float32)
     result = case.compile(backend, precision=precision)(x)
     torch.testing.assert_close(result, F.linear(x, w), equal_nan=True, atol=2e-2, rtol=0)

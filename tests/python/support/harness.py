@@ -4,6 +4,7 @@ import functools
 
 import torch
 from torch import nn
+from torch.utils._pytree import tree_leaves
 
 from accuracy import assert_accurate, converted
 from ingot._compile import compile_with
@@ -55,6 +56,7 @@ class Case:
     def check_every_candidate(self, backend):
         """Returns how many there are."""
         references, names, failures = self.references(self.inputs), [None], {}
+        accurate = []  # most candidates give the same bits, and judging a large result takes a second
 
         def choose(index, offered):
             names[:] = max(names, offered, key=len)
@@ -62,8 +64,13 @@ class Case:
 
         for index, _ in enumerate(names):
             model = self.compile(backend, choose=functools.partial(choose, index))
+            result = model(*self.inputs)
+            bits = [leaf.contiguous().flatten().view(torch.uint8) for leaf in tree_leaves(result)]
+            if any(all(map(torch.equal, bits, known)) for known in accurate):
+                continue
             try:
-                assert_accurate(model(*self.inputs), *references, operator=True)
+                assert_accurate(result, *references, operator=True)
+                accurate.append(bits)
             except AssertionError as error:
                 failures[names[index]] = str(error)
         assert not failures

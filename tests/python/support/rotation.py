@@ -51,7 +51,11 @@ def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item
             taken[file] += 1
             if taken[file] > marker.kwargs["most"]:
                 item.add_marker(pytest.mark.skip(reason=OUT_OF_TIME))
-    items[:] = [item for item in runnable if not rotates(item)] + rotating
+    # Those of every candidate take minutes, so none may start late.
+    fixed = sorted(
+        (item for item in runnable if not rotates(item)), key=lambda item: "candidate" not in item.name
+    )
+    items[:] = fixed + rotating
 
 
 @pytest.hookimpl(tryfirst=True)

@@ -140,7 +140,6 @@ Variants lower_plain(const NodeContext& context, const Epilogue& epilogue, const
 }
 
 Variants lower_volume(const ir::op::Convolution& op, const NodeContext& context) {
-  if (Variants narrow = lower_narrow_volume(op, context); !narrow.empty()) return narrow;
   const Shape filter = context.inputs[1].layout.shape(), &shape = context.node->shape;
   Patches patches{op.window,
                   {filter[2].constant(), filter[3].constant()},
@@ -168,13 +167,10 @@ void Patches::render(Writer& writer, const View& input, std::string constants) c
 }
 
 Variants lower_op(const ir::op::Convolution& op, const NodeContext& context) {
+  if (Variants halo = lower_halo(op, context); !halo.empty()) return halo;
   if (!op.depth.empty()) return lower_volume(op, context);
   const Shape input = context.inputs[0].layout.shape(), filter = context.inputs[1].layout.shape();
-  const Patches patches{op.window,
-                        {filter[1].constant(), filter[2].constant()},
-                        context.node->shape,
-                        op.half_last_row,
-                        op.spare_last_column};
+  const Patches patches{op.window, {filter[1].constant(), filter[2].constant()}, context.node->shape};
   const Epilogue epilogue = context.epilogue.regrouped({{}, {0, 1, 2}, {3}});
   if (Variants narrow = lower_narrow_groups(op, context); !narrow.empty()) return narrow;
   if (Variants strips = lower_small_groups(op, context); !strips.empty()) return strips;
@@ -187,8 +183,6 @@ Variants lower_op(const ir::op::Convolution& op, const NodeContext& context) {
   if (View merged = context.inputs[0]; op.groups == 1) merge_row_of_taps(merged, mapped);
   const bool is_tiled =
       grouped && groups_suit && pixels != 0 && suits_tiles(*grouped, k) && im2col_can_describe(mapped);
-  if (patches.half_last_row && !(is_tiled && context.machine.has_wgmma_for(context.inputs[0].dtype)))
-    fail(ErrorKind::Internal, "this convolution's kernel cannot leave out half of a row of taps");
   if (!is_tiled) return plain();
   return unless_empty(pixels, epilogue.result, lower_tiled(context, *grouped, patches), plain);
 }

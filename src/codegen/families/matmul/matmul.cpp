@@ -25,9 +25,7 @@ Variants lower_product(const Product& product) {
   // A panel would reach into the next group, whose infinities no zero weight can cancel.
   const bool mixes_groups =
       product.patches && product.batches() != 1 && !divisible(product.depth(), panel_width(product.a.dtype));
-  const Machine& machine = product.machine;
-  return machine.target->has_wgmma && machine.arithmetic_for(product.a.dtype) == Arithmetic::Tensor &&
-                 !mixes_groups
+  return product.machine.target->has_wgmma && product.arithmetic() != Arithmetic::Ieee && !mixes_groups
              ? only<Sm90Matmul>(product)
              : lower_tiled_product(product);
 }

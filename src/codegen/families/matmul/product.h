@@ -10,7 +10,6 @@ struct Patches {
   ir::Window window;
   std::array<int64_t, 2> taps;
   Shape output;  // [n, h, w, c]
-  bool half_last_row = false, spare_last_column = false;
 
   // The input is then [n, d, h, w, c], and each plane of the result counts as an image.
   struct Depth {
@@ -66,6 +65,7 @@ struct Product {
   Size rows() const { return batches() * m(); }
   Shape sizes() const { return {batches(), m(), product(b.layout.shape())}; }  // that choose the kernel
   std::optional<Live> live() const { return batches() == 1 ? epilogue.live : std::nullopt; }
+  Arithmetic arithmetic() const { return machine.arithmetic_for(a.dtype); }
   const char* name() const { return patches ? "convolution" : "matmul"; }
   // An operand of the epilogue that lies in no buffer, since the kernel makes it.
   View made_operand() const { return {.layout = epilogue.result.layout}; }
@@ -86,6 +86,9 @@ class Matmul : public Problem {
 constexpr int kFewRows = 16;
 // For ranges of at most that many.
 std::shared_ptr<const Problem> few_rows_of(const Product& product);
+
+// Empty unless the convolution is dense, in halves, and has few channels or few filters.
+Variants lower_halo(const ir::op::Convolution& op, const NodeContext& context);
 
 // On the tiled kernels. TMA must be able to describe the operands.
 Variants lower_product(const Product& product);

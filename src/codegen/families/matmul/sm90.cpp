@@ -9,7 +9,10 @@
 namespace ingot::codegen {
 namespace {
 
-constexpr Family kSm90Matmul{"matmul/sm90.cuh", "matmul", true, Grouping::WgmmaMatmul, 80};
+Family family_of(const Product& product) {
+  return {product.arithmetic() == Arithmetic::Tf32x3 ? "matmul/sm90_tf32x3.cuh" : "matmul/sm90.cuh", "matmul",
+          true, Grouping::WgmmaMatmul, 80};
+}
 
 Size k_tiles_of(const Product& product) {
   return ceil_div(product.depth(), panel_width(product.a.dtype)) * product.taps();
@@ -55,9 +58,9 @@ void render_layout(Writer& writer, const MatmulBlock& block) {
       {field("tile_m", block.tile_m), field("tile_n", block.tile_n), field("groups", block.groups),
        field("ping_pong", block.ping_pong), field("split_k", block.split_k),
        field("multicast_m", block.multicast_m), field("multicast_n", block.multicast_n),
-       field("gated", block.gated), field("stages", block.stages),
-       field("strip_buffers", block.strip_buffers), field("column_operands", block.column_operands),
-       field("result_bytes", block.result_bytes),
+       field("gated", block.gated), field("splits_floats", block.splits_floats),
+       field("stages", block.stages), field("strip_buffers", block.strip_buffers),
+       field("column_operands", block.column_operands), field("result_bytes", block.result_bytes),
        field("ring_reuse", formatted("RingReuse::{}", kReuses.at(static_cast<size_t>(block.ring_reuse))))});
 }
 
@@ -68,10 +71,6 @@ bool is_ready_early(const Product& product, const View& view) {
 
 void configure_main_loop(Writer& writer, const Product& product, bool batches_share_b) {
   writer.flag("convolution", product.patches.has_value());
-  if (product.patches) {
-    writer.flag("half_last_row", product.patches->half_last_row);
-    writer.flag("spare_last_column", product.patches->spare_last_column);
-  }
   writer.flag("transposed_b", product.transposed_b);
   writer.flag("b_is_weight", is_ready_early(product, product.b));
   writer.flag("batches_share_b", batches_share_b);
@@ -177,6 +176,7 @@ void render_sm90_product(Writer& writer, const Product& product, const Staging& 
                          const MatmulTiles& tiles, bool keeps_result) {
   const Epilogue& epilogue = product.epilogue;
   const MatmulLayout layout{tiles};
+  if (!layout.splits_floats) writer.round_mapped_floats();  // or wgmma would truncate them
   writer.alias("Element", stored_type(product.a.dtype));
   render_layout(writer, tiles);
   writer.section("MainLoop", [&] { configure_main_loop(writer, product, keeps_result); });
@@ -217,7 +217,7 @@ void render_sm90_product(Writer& writer, const Product& product, const Staging& 
 }
 
 Sm90Matmul::Sm90Matmul(const Product& of, Staging staged)
-    : Matmul(kSm90Matmul, of, sm90_footprint(of, staged)), staging(std::move(staged)) {}
+    : Matmul(family_of(of), of, sm90_footprint(of, staged)), staging(std::move(staged)) {}
 
 void Sm90Matmul::add_candidates(Variant& variant) const {
   const MatmulShape shape = shape_at(product, staging, variant.sample);

@@ -51,6 +51,10 @@ bool is_sensible(const MatmulShape& shape, const MatmulTiles& tiles) {
   const MatmulLayout layout{tiles};
   const int64_t count = tile_count(shape, tiles), multiprocessors = shape.machine.multiprocessors();
   if (shape.transposed_b && tiles.tile_n % panel_width(shape.dtype) != 0) return false;
+  // Each stage has sums of its own, and one consumer's additions should hide behind the other's products.
+  if (tiles.splits_floats &&
+      (layout.row_blocks > 1 || layout.sums > 64 || tiles.ping_pong || tiles.resident > 1))
+    return false;
   if (layout.out_n % 32 != 0) return false;
   if (tiles.resident == 2 && layout.sums > (tiles.groups == 1 ? 96 : 48)) return false;  // it would spill
   if (layout.sums > 128 && !shape.tma_store) return false;
@@ -68,11 +72,12 @@ bool is_sensible(const MatmulShape& shape, const MatmulTiles& tiles) {
 }  // namespace
 
 bool divide_shared_memory(const MatmulShape& shape, MatmulTiles& tiles) {
-  constexpr int kPlenty = 5, kMostStages = 12;
+  constexpr int kPlenty = 5;
+  const int most_stages = tiles.splits_floats ? 8 : 12;
   const int64_t rounds =
       blocks_of(tile_count(shape, tiles), int64_t{shape.machine.multiprocessors()} * tiles.resident);
   const int useful =
-      static_cast<int>(std::clamp<int64_t>(blocks_of(shape.k_tiles, tiles.split_k) * rounds, 2, kMostStages));
+      static_cast<int>(std::clamp<int64_t>(blocks_of(shape.k_tiles, tiles.split_k) * rounds, 2, most_stages));
   const auto with_stages = [&](MatmulTiles block) {
     block.stages = 0;
     const MatmulLayout bare{block};
@@ -105,9 +110,10 @@ std::string to_string(const MatmulShape& shape) {
   const auto step =
       std::max<int64_t>(static_cast<int64_t>(std::bit_floor(static_cast<uint64_t>(shape.m))) / 4, 64);
   const int64_t rows = shape.m > kManyRows / 2 ? kManyRows : blocks_of(shape.m, step) * step;
-  return formatted("{} {}-bit {}x{}x{}x{}{}{}{}{}{}; rows={}{} columns={} cost={} {}",
-                   shape.convolution ? "convolution" : "matmul", bits_of(shape.dtype), shape.batches, rows,
-                   shape.n, shape.k_tiles * panel_width(shape.dtype), shape.transposed_b ? " transposed" : "",
+  return formatted("{} {}-bit{} {}x{}x{}x{}{}{}{}{}{}; rows={}{} columns={} cost={} {}",
+                   shape.convolution ? "convolution" : "matmul", bits_of(shape.dtype),
+                   shape.splits_floats() ? " split" : "", shape.batches, rows, shape.n,
+                   shape.k_tiles * panel_width(shape.dtype), shape.transposed_b ? " transposed" : "",
                    shape.tma_store ? "" : " scattered", shape.tile_operand ? " residual" : "",
                    shape.gated ? " gated" : "",
                    shape.epilogue_cost >= 8 && !shape.tile_operand ? " activation" : "", shape.m,
@@ -125,7 +131,7 @@ std::string to_string(const MatmulTiles& tiles) {
 std::vector<MatmulTiles> matmul_candidates(const MatmulShape& shape) {
   std::vector<MatmulTiles> candidates;
   for (MatmulTiles tiles : tile_shapes()) {
-    tiles.gated = shape.gated;
+    tiles.gated = shape.gated, tiles.splits_floats = shape.splits_floats();
     for (const int resident : {1, 2}) {
       for (const int split_k : {1, 2, 3, 4, 6, 8}) {
         for (const auto& [along_m, along_n] : kMulticasts) {
@@ -154,9 +160,14 @@ double estimate_seconds(const MatmulShape& shape, const MatmulTiles& tiles, cons
   const double busy = std::min(1.0, real(blocks) / machine.multiprocessors());
 
   // Each wgmma reads 64 rows of a, and all of b, from shared memory.
-  const double shared = (m + m * n / 64) * MatmulLayout::row_bytes / machine.target->card.shared_rate +
+  constexpr double kSplitStage = 300;  // to split a, and to add the stage's sums
+  const double products = tiles.splits_floats ? 3 : 1;
+  const double shared = (m + products * m * n / 64 + (products - 1) * n) * MatmulLayout::row_bytes /
+                            machine.target->card.shared_rate +
                         costs.store_row * (m + n);
-  const double multiply = std::max(m * n * MatmulLayout::row_bytes / machine.target->card.half_flops, shared);
+  const double multiply =
+      std::max(products * m * n * MatmulLayout::row_bytes / machine.target->card.half_flops, shared) +
+      (tiles.splits_floats ? kSplitStage / tiles.groups : 0);
   const auto fetched = [](double rows, double unshared, int sharers) {
     return rows * (unshared + (1 - unshared) / sharers);
   };

@@ -19,6 +19,8 @@ struct MatmulShape {
   int column_operands = 0;
   int epilogue_cost = 0;  // instructions for each element
   bool normed = false;
+
+  bool splits_floats() const { return machine.arithmetic_for(dtype) == Arithmetic::Tf32x3; }
 };
 
 struct MatmulTiles : MatmulBlock {

@@ -1,4 +1,4 @@
-// Renders kernels/matmul/tiled.cuh.
+// Renders kernels/matmul/tiled.cuh, and ieee.cuh, which shares its loader.
 #include <algorithm>
 #include <span>
 
@@ -10,10 +10,15 @@ namespace {
 
 struct Tiles {
   int m, n, warps_m, warps_n, row_bytes, stages;
+  int slices = 0;  // of k, for ieee.cuh alone
 
-  int shared_bytes() const { return (m + n) * row_bytes * stages; }
+  int warps() const { return warps_m * warps_n * std::max(slices, 1); }
+  int shared_bytes() const {
+    const int padding = slices > 0 ? row_bytes * 8 : 0;
+    return std::max(((m + n) * row_bytes + padding) * stages, m * n * 4 * slices);
+  }
   int sums(int lanes) const { return m * n / warps_m / warps_n / lanes; }  // registers of a thread
-  std::string name() const { return formatted("{}x{}_warps{}_depth{}", m, n, warps_m * warps_n, row_bytes); }
+  std::string name() const { return formatted("{}x{}_warps{}_depth{}", m, n, warps(), row_bytes); }
 };
 
 constexpr std::array<Tiles, 14> kMmaTiles{{{128, 256, 2, 4, 64, 4},
@@ -30,6 +35,24 @@ constexpr std::array<Tiles, 14> kMmaTiles{{{128, 256, 2, 4, 64, 4},
                                            {32, 32, 2, 2, 128, 8},
                                            {128, 32, 4, 1, 128, 3},
                                            {64, 16, 4, 1, 128, 3}}};
+constexpr std::array<Tiles, 18> kIeeeTiles{{{128, 256, 4, 2, 64, 2, 1},
+                                            {256, 128, 8, 1, 64, 2, 1},
+                                            {128, 192, 4, 2, 128, 2, 1},
+                                            {128, 128, 4, 2, 64, 2, 1},
+                                            {128, 128, 4, 1, 64, 2, 1},
+                                            {128, 128, 4, 1, 128, 2, 2},
+                                            {128, 96, 4, 1, 128, 2, 2},
+                                            {128, 96, 4, 1, 64, 2, 1},
+                                            {256, 64, 8, 1, 64, 2, 1},
+                                            {128, 64, 4, 1, 64, 2, 1},
+                                            {64, 128, 2, 1, 256, 2, 4},
+                                            {64, 96, 2, 1, 256, 2, 4},
+                                            {64, 96, 2, 1, 128, 2, 2},
+                                            {64, 64, 2, 1, 128, 2, 4},
+                                            {32, 96, 1, 1, 256, 2, 8},
+                                            {32, 64, 1, 1, 256, 2, 8},
+                                            {128, 32, 4, 1, 128, 2, 1},
+                                            {32, 32, 1, 1, 256, 2, 8}}};
 // In 64 KiB. A tile's sides must each hold the rows that its threads copy at once.
 constexpr std::array<Tiles, 12> kMfmaTiles{{{256, 256, 2, 4, 64, 2},
                                             {256, 128, 2, 2, 64, 2},
@@ -75,12 +98,11 @@ double clocks_on_mfma(const Machine& machine, DType dtype, const TileCounts& cou
 
 // In clocks of the busiest multiprocessor. The three limits are for each 32 bytes of k.
 double clocks_on_mma(const Machine& machine, DType dtype, const TileCounts& counts, const Tiles& tiles) {
-  constexpr std::array kSlowness{1, 3, 6};  // by Arithmetic
   constexpr double kSumsPerClock = 80, kL2Rate = 40, kBarrier = 150, kLaunch = 4000;
   constexpr double kAloneSlowdown = 1.35;  // with registers for one block only, nothing hides its barriers
   const double m = tiles.m, n = tiles.n;
   const double multiply =
-      kSlowness.at(static_cast<size_t>(machine.arithmetic_for(dtype))) * m * n / kSumsPerClock;
+      (machine.arithmetic_for(dtype) == Arithmetic::Tf32x3 ? 3 : 1) * m * n / kSumsPerClock;
   const double shared =
       (m * (1 + tiles.warps_n) + n * (1 + tiles.warps_m)) * 32 / machine.target->card.shared_rate;
   const double k_tile =
@@ -91,12 +113,42 @@ double clocks_on_mma(const Machine& machine, DType dtype, const TileCounts& coun
          rounds * alone * (static_cast<double>(counts.k_tiles) * k_tile + clocks_around_loop(tiles));
 }
 
+// The same for ieee.cuh, which is bound by the instructions that its four schedulers issue.
+double clocks_on_fma(const Machine& machine, DType /*dtype*/, const TileCounts& counts, const Tiles& tiles) {
+  constexpr double kLoad = 4, kCopy = 14, kBarrier = 120, kLaunch = 4000, kFirstLoad = 1500, kLoneWarp = 1.25;
+  const int64_t rounds = blocks_of(counts.blocks, machine.card_multiprocessors());
+  const int64_t resident = std::clamp<int64_t>(
+      std::min(machine.target->card.shared_bytes / (tiles.shared_bytes() + kReservedSharedBytes),
+               machine.target->card.registers / ((tiles.sums(32) + 64) * tiles.warps() * 32)),
+      1, rounds);
+  const double sums = tiles.sums(32), chunks = tiles.row_bytes / 16.0,
+               sharing = static_cast<double>(resident);
+  const double issued = chunks * tiles.warps_m * tiles.warps_n * (4 * sums + kLoad * (8 + sums / 8)) +
+                        chunks * (tiles.m + tiles.n) / 32 * kCopy;
+  const double k_tile = issued / 4 * (resident * tiles.warps() < 8 ? kLoneWarp : 1) + kBarrier / sharing;
+  return kLaunch + static_cast<double>(rounds) * (static_cast<double>(counts.k_tiles) * k_tile +
+                                                  (kFirstLoad + clocks_around_loop(tiles)) / sharing);
+}
+
+// What differs between the kernels.
+struct TiledKernel {
+  std::string_view header, body;
+  std::span<const Tiles> tiles;
+  double (*clocks)(const Machine&, DType, const TileCounts&, const Tiles&);
+};
+
+TiledKernel kernel_for(const Product& product) {
+  if (product.machine.has_mfma()) return {"matmul/cdna.cuh", "matmul", kMfmaTiles, clocks_on_mfma};
+  if (product.arithmetic() == Arithmetic::Ieee)
+    return {"matmul/ieee.cuh", "ieee_matmul", kIeeeTiles, clocks_on_fma};
+  return {"matmul/sm80.cuh", "matmul", kMmaTiles, clocks_on_mma};
+}
+
 class TiledMatmul : public Matmul {
  public:
   explicit TiledMatmul(const Product& of)
-      : Matmul({of.machine.has_mfma() ? "matmul/cdna.cuh" : "matmul/sm80.cuh", "matmul", true,
-                Grouping::TiledMatmul, 80},
-               of, of.footprint()) {}
+      : Matmul({kernel_for(of).header, kernel_for(of).body, true, Grouping::TiledMatmul, 80}, of,
+               of.footprint()) {}
 
   Variants split(const Cuts& cuts) const override {
     Variants variants = product.split_by_rows(cuts);
@@ -107,10 +159,11 @@ class TiledMatmul : public Matmul {
   Resources resources(const Candidate& candidate) const override {
     const auto& tiles = candidate.as<Tiles>();
     const Target& target = *product.machine.target;
-    const int threads = tiles.warps_m * tiles.warps_n * target.wave_threads;
-    // Left alone, AMD's compiler would take the registers of a second block.
-    const bool pairs =
-        product.machine.has_mfma() && threads == 256 && 2 * tiles.shared_bytes() <= target.shared_bytes;
+    const int threads = tiles.warps() * target.wave_threads;
+    // Left alone, the compiler would take the registers of a second block.
+    const bool is_light = product.machine.has_mfma() || (tiles.slices > 0 && tiles.sums(32) <= 64 &&
+                                                         tiles.row_bytes * (tiles.m + tiles.n) <= 16384);
+    const bool pairs = is_light && threads == 256 && 2 * tiles.shared_bytes() <= target.shared_bytes;
     return {product.batches() * ceil_div(product.m(), tiles.m) * ceil_div(product.n(), tiles.n), threads,
             tiles.shared_bytes(), 1, pairs ? 2 : 1};
   }
@@ -152,15 +205,18 @@ class TiledMatmul : public Matmul {
     variant.problem = shared_from_this();
     variant.key = formatted("{} {} {}x{}x{}x{}x{} operands={}", dtype, arithmetic, batches, m, n, taps, depth,
                             product.epilogue.operands.size());
-    for (const Tiles& tiles : machine.has_mfma() ? std::span<const Tiles>(kMfmaTiles) : kMmaTiles) {
-      const bool spills = arithmetic != Arithmetic::Tensor && tiles.sums(machine.target->wave_threads) > 64;
-      const bool is_for_narrow_groups = tiles.warps_n == 1 && tiles.n <= 32;
-      if (spills || (is_for_narrow_groups && n > tiles.n)) continue;
+    const TiledKernel kernel = kernel_for(product);
+    for (const Tiles& tiles : kernel.tiles) {
+      const bool spills = tiles.slices == 0 && arithmetic != Arithmetic::Tensor &&
+                          tiles.sums(machine.target->wave_threads) > 64;
+      const bool is_for_narrow_groups = tiles.warps_m > 1 && tiles.warps_n == 1 && tiles.n <= 32;
+      if (spills || (is_for_narrow_groups && n > tiles.n) ||
+          tiles.shared_bytes() > machine.target->shared_bytes)
+        continue;
       const TileCounts counts{batches * blocks_of(m, tiles.m) * blocks_of(n, tiles.n),
                               blocks_of(blocks_of(bytes_for(dtype, depth), 16) * 16 * taps, tiles.row_bytes)};
-      const double clocks =
-          (machine.has_mfma() ? clocks_on_mfma : clocks_on_mma)(machine, dtype, counts, tiles);
-      variant.candidates.push_back({tiles.name(), machine.seconds_of(clocks), tiles});
+      variant.candidates.push_back(
+          {tiles.name(), machine.seconds_of(kernel.clocks(machine, dtype, counts, tiles)), tiles});
     }
     variant.sort_candidates();
   }

@@ -24,7 +24,4 @@ Variants lower_overlapping_pool(const ir::op::Pool& op, const NodeContext& conte
 // Empty unless the groups are too narrow for the matmul's tiles, and suit mma.
 Variants lower_narrow_groups(const ir::op::Convolution& op, const NodeContext& context);
 
-// Empty unless the volume has few channels or few filters, and suits mma.
-Variants lower_narrow_volume(const ir::op::Convolution& op, const NodeContext& context);
-
 }  // namespace ingot::codegen

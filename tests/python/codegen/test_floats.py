@@ -1,4 +1,4 @@
-"""Under precision="tf32", Hopper's products run on wgmma, from floats that TMA has rounded."""
+"""Products of floats: by multiply-add, and on Hopper's wgmma under tf32 and tf32x3."""
 
 import math
 
@@ -9,7 +9,7 @@ from torch.export import Dim
 
 import ingot
 from accuracy import relative_error
-from backends import GPUS, HOPPER
+from backends import AMPERE, GPUS, HOPPER
 from harness import Case, randn
 
 
@@ -58,8 +58,8 @@ def error_of(made, model, inputs=None):
     return relative_error(model(*inputs), made.references(inputs)[1])
 
 
-def compile_on_wgmma(made, backend, choose=lambda names: 0):
-    model = made.compile(backend, precision="tf32", choose=choose)
+def compile_on_wgmma(made, backend, choose=lambda names: 0, precision="tf32"):
+    model = made.compile(backend, precision=precision, choose=choose)
     assert any(kernel.config.get("Element") == "float" for kernel in model.kernels), model.kernels
     return model
 
@@ -69,6 +69,32 @@ def compile_on_wgmma(made, backend, choose=lambda names: 0):
 def test_products(name, backend):
     made = CASES[name]()
     assert 1e-4 < error_of(made, compile_on_wgmma(made, backend)) < 1e-3
+
+
+@pytest.mark.parametrize("backend", HOPPER)
+@pytest.mark.parametrize("name", CASES)
+def test_split_products(name, backend):
+    made = CASES[name]()
+    assert error_of(made, compile_on_wgmma(made, backend, precision="tf32x3")) < 2e-6
+
+
+@pytest.mark.parametrize("backend", HOPPER)
+@pytest.mark.parametrize("candidate", ["128x128", "128x64_split2", "64x32"])
+def test_a_long_split_sum_of_one_sign_does_not_drift(candidate, backend):
+    made = case(F.linear, [torch.rand(130, 2048) + 1], [torch.rand(128, 2048) + 1])
+    model = compile_on_wgmma(made, backend, lambda names: names.index(candidate), "tf32x3")
+    assert error_of(made, model) < 2e-6
+
+
+@pytest.mark.parametrize("backend", HOPPER + AMPERE)
+@pytest.mark.parametrize("name", CASES)
+def test_ieee_products(name, backend):
+    CASES[name]().check(backend)
+
+
+@pytest.mark.parametrize("backend", HOPPER)
+def test_each_tile_of_the_ieee_kernel(backend):
+    assert CASES["residual"]().check_every_candidate(backend) > 10
 
 
 @pytest.mark.parametrize("backend", HOPPER)
@@ -99,7 +125,8 @@ def test_dynamic_rows_survive_saving(backend, tmp_path):
 
 @pytest.mark.parametrize("gpu", GPUS[:1])
 @pytest.mark.parametrize("name", ["residual", "gated", "convolution"])
-def test_every_candidate(name, gpu):
+@pytest.mark.parametrize(("precision", "limit"), [("tf32", 1e-3), ("tf32x3", 2e-6)])
+def test_every_candidate(name, precision, limit, gpu):
     made, names = CASES[name](), [None]
     for index, _ in enumerate(names):
 
@@ -107,7 +134,7 @@ def test_every_candidate(name, gpu):
             names[:] = max(names, offered, key=len)
             return min(index, len(offered) - 1)
 
-        assert error_of(made, compile_on_wgmma(made, gpu, choose)) < 1e-3, names[index]
+        assert error_of(made, compile_on_wgmma(made, gpu, choose, precision)) < limit, names[index]
     assert len(names) > 3
 
 

@@ -1,0 +1,43 @@
+#pragma once
+
+#include "arch/sm90.cuh"
+#include "arch/sm90_wgmma_held.cuh"
+#include "matmul/halo.cuh"
+
+namespace ingot {
+
+// As in halo_sm80.cuh.
+struct HopperHaloCores {
+  static INGOT_DEVICE void publish_copies() { fence_async_shared(); }
+
+  template <int kBlocks, int kSums>
+  static INGOT_DEVICE void settle(float (&sums)[kBlocks][kSums]) {
+    wgmma_wait<0>();
+    INGOT_UNROLL
+    for (int block = 0; block < kBlocks; ++block) pin_registers(sums[block]);
+  }
+
+  // With no swizzle, a descriptor counts chunks to the next one along k, and to the next eight filters.
+  template <int kFilters>
+  static INGOT_DEVICE u64 locate(u32 weights) {
+    return (weights & 0x3ffff) / 16 | u64{kFilters} << 16 | u64{8} << 32;
+  }
+
+  template <class Half, int kBlocks, int kSums>
+  static INGOT_DEVICE void multiply(float (&sums)[kBlocks][kSums], const u32 (&pixels)[kBlocks][4],
+                                    u64 weights, int skipped) {
+    wgmma_fence();
+    INGOT_UNROLL
+    for (int block = 0; block < kBlocks; ++block)
+      wgmma<Half, false>(sums[block], pixels[block], weights + skipped, true);
+    wgmma_commit();
+    wgmma_wait<1>();
+  }
+};
+
+template <class Config, class Problem>
+INGOT_DEVICE void halo_convolution(const Problem& problem) {
+  HaloConvolution<HopperHaloCores, Config, Problem>(problem).run();
+}
+
+}  // namespace ingot

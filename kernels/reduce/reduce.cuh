@@ -22,6 +22,15 @@ struct Chunk {
   }
 };
 
+template <class Problem, class Index>
+INGOT_DEVICE Index position_of(const Problem& problem, Index row, Index at) {
+  if constexpr (requires { problem.position(row, at); }) {
+    return problem.position(row, at);
+  } else {
+    return at;
+  }
+}
+
 // A team of threads shares a row. Neighbouring threads and lanes follow whichever axis is contiguous: the row
 // itself, or with `across`, several rows side by side.
 //
@@ -30,7 +39,7 @@ template <class Config, class Problem>
 INGOT_DEVICE void reduce(const Problem& problem) {
   using Index = typename Problem::Index;
   using Reducer = typename Config::Reducer;
-  constexpr int kTeams = Config::threads / Config::team;
+  constexpr int kTeams = Config::threads / Config::team, kLoads = 4;
   constexpr int kRows = Config::across ? Problem::lanes : 1, kSpan = Problem::lanes / kRows;
   constexpr int kMemberStride = Config::across ? kTeams : 1;
   const u32 thread = thread_index();
@@ -44,16 +53,23 @@ INGOT_DEVICE void reduce(const Problem& problem) {
   auto states = splat<kRows>(Reducer::identity());
   if (row < problem.rows()) {
     const Index end = chunk.end_of(problem.length(row));
-    for (Index at = chunk.begin + member * kSpan; at < end; at += Config::team * kSpan) {
-      const auto values = problem.input(row, at);
-      Index position = at;
-      if constexpr (requires { problem.position(row, at); }) position = problem.position(row, at);
+    const auto add = [&](const auto& values, Index at) {
+      const Index position = position_of(problem, row, at);
       INGOT_UNROLL
       for (int i = 0; i < Problem::lanes; ++i) {
         auto& state = states.lane[i % kRows];
         state = Reducer::combine(state, Reducer::lift(widen(values.lane[i]), position + i % kSpan));
       }
+    };
+    // Several loads at a time, since one for each thread cannot cover the latency of memory.
+    constexpr Index kStep = Config::team * kSpan;
+    Index at = chunk.begin + member * kSpan;
+    for (; at + (kLoads - 1) * kStep < end; at += kLoads * kStep) {
+      const auto loaded = each_lane<kLoads>([&](int i) { return problem.input(row, at + i * kStep); });
+      INGOT_UNROLL
+      for (int i = 0; i < kLoads; ++i) add(loaded.lane[i], at + i * kStep);
     }
+    for (; at < end; at += kStep) add(problem.input(row, at), at);
   }
 
   auto* shared = reinterpret_cast<decltype(states)*>(shared_memory());

@@ -16,6 +16,7 @@ struct StepPass {
 constexpr auto kStepPasses = std::to_array<StepPass>({
     {"fuse_gates", fuse_gates},
     {"fold_norms", fold_norms},
+    {"fuse_squeeze_excite", fuse_squeeze_excite},
     {"fuse_row_statistics", fuse_row_statistics},
     {"fuse_norm_inputs", fuse_norm_inputs},
     {"store_cell_moments", store_cell_moments},

@@ -50,6 +50,14 @@ int Expr::append(Instruction instruction) {
   return static_cast<int>(instructions.size()) - 1;
 }
 
+int Expr::append(const Expr& part, const std::vector<int>& operands) {
+  if (part.empty()) return operands[0];
+  return interpret(part, operands, [&](Instruction instruction, const std::vector<int>& arguments) {
+    instruction.arguments = arguments;
+    return append(std::move(instruction));
+  });
+}
+
 // An instruction that is used twice gets a name, "t2 = add(x0, x1); mul(t2, t2)": nested, the text could be
 // exponential.
 std::string to_string(const Expr& expr, const std::vector<std::string>& operands) {

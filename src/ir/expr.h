@@ -58,6 +58,7 @@ struct Expr {
   bool all_of(const auto& predicate) const { return std::ranges::all_of(instructions, predicate); }
   // Each appends an instruction and returns its index.
   int append(Instruction instruction);
+  int append(const Expr& part, const std::vector<int>& operands);  // an empty part gives its first operand
   int operand(int index, DType dtype) {
     return append({.fn = Fn::Operand, .dtype = dtype, .operand = index});
   }

@@ -6,6 +6,7 @@
 #include "ir/rules.h"
 #include "passes/norm_folding.h"
 #include "passes/rewrite.h"
+#include "passes/weight_units.h"
 
 namespace ingot::passes {
 
@@ -90,33 +91,6 @@ bool gains(const std::vector<Value>& linears) {
   return !linears.empty() && linears[0]->shape[0].min() <= most_folded_rows(columns);
 }
 
-Value along_rows(Reduction kind, const Value& matrix) {
-  return reshape(reduce(kind, matrix, {1}), {matrix->shape[0]});
-}
-
-Value folded_linear(const Value& bare, const ScaledNorm& found, const Value& weight, Value bias) {
-  const auto times = [&](const Value& vector) { return apply(Fn::Mul, {weight, cast(vector, DType::F32)}); };
-  Value scaled = weight, unit;
-  if (found.scale && weight->dtype == DType::F16) {
-    // The products could leave the range of fp16, so each row is stored in a unit of its own.
-    const Value largest = along_rows(Reduction::Max, apply(Fn::Abs, {times(found.scale)}));
-    unit = apply(Fn::Max,
-                 {apply(Fn::Mul, {largest, full({}, 0x1p-12, DType::F32)}), full({}, 1e-30, DType::F32)});
-    // Not shared with the products above, which would then be stored in fp32.
-    const Value relative = apply(Fn::Div, {weight, reshape(unit, {weight->shape[0], 1})});
-    scaled = stored_as(apply(Fn::Mul, {relative, cast(found.scale, DType::F32)}), weight->dtype);
-  } else if (found.scale) {
-    scaled = stored_as(times(found.scale), weight->dtype);
-  }
-  Value result = stored_as(matmul(bare, scaled), DType::F32);
-  if (unit) result = apply(Fn::Mul, {result, unit});
-  if (found.shift) {
-    const Value moved = along_rows(Reduction::Sum, times(found.shift));
-    bias = bias ? apply(Fn::Add, {moved, bias}) : moved;
-  }
-  return bias ? apply(Fn::Add, {result, bias}) : result;
-}
-
 }  // namespace
 
 void fold_norm_scales(Graph& graph) {
@@ -143,8 +117,9 @@ void fold_norm_scales(Graph& graph) {
       const Value result = bias ? users.only(linear) : linear;
       replacements[result] = [&, found, linear, bias, result] {
         const LayerScope scope(linear->layers);
-        return stored_as(folded_linear(bare_norms.at(found.norm), found, linear->inputs[1], bias),
-                         result->dtype);
+        return stored_as(
+            folded_linear(bare_norms.at(found.norm), found.scale, found.shift, linear->inputs[1], bias),
+            result->dtype);
       };
     }
   }

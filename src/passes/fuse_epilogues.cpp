@@ -13,6 +13,16 @@ namespace {
 
 bool has_room_for_epilogue(const Node& node) { return takes_epilogue(node.op) && node.epilogue.expr.empty(); }
 
+// A norm with two scales is better computed twice than stored and read twice.
+bool is_worth_repeating(const Value& x, const Users& users) {
+  const auto only_scales = [&](const Value& user) {
+    return user && user->is<op::Pointwise>() && std::ranges::all_of(user->inputs, [&](const Value& input) {
+             return input == x || input->is_constant;
+           });
+  };
+  return x->is<op::Normalize>() && users.of(x).size() == 2 && std::ranges::all_of(users.of(x), only_scales);
+}
+
 }  // namespace
 
 bool is_epilogue(const Value& pointwise, const Users& users) {
@@ -30,7 +40,8 @@ void fuse_epilogues(Graph& graph) {
     Value anchor;
     for (size_t i = 0; i < node->inputs.size(); ++i) {
       const Value& input = node->inputs[i];
-      const bool fits = has_room_for_epilogue(*input) && users.only(old->inputs[i]) == old &&
+      const bool fits = has_room_for_epilogue(*input) &&
+                        (users.only(old->inputs[i]) == old || is_worth_repeating(old->inputs[i], users)) &&
                         input->is_constant == node->is_constant;
       if (fits && (!anchor || depths.of(input) > depths.of(anchor))) anchor = input;
     }

@@ -23,7 +23,8 @@ std::optional<Linear> mergeable(const Value& node, const Users& users) {
   Linear linear{node, channel_constant(users.only(node), Fn::Add, node), node};
   if (linear.bias) linear.result = users.only(node);
   const std::vector<Value>& next = users.of(linear.result);
-  const bool has_epilogue = next.size() == 1 && next[0] && next[0]->is<op::Pointwise>();
+  const bool has_epilogue =
+      std::ranges::all_of(next, [](const Value& user) { return user && user->is<op::Pointwise>(); });
   // Every slice must start on a boundary that vector loads and TMA accept.
   if (has_epilogue || !divisible(node->shape[1], 8) || linear.result->dtype != node->dtype)
     return std::nullopt;

@@ -108,8 +108,22 @@ Value simplify_gather(const Value& node) {
   return broadcast(gather(node->inputs[0], indices, node->as<op::Gather>()->wrap_negative), node->shape);
 }
 
+// If the parts are neighbouring slices of one tensor, the slice that they make up. Otherwise null.
+Value rejoined(const Node& node, int axis) {
+  const auto* first = node.inputs[0]->as<op::Slice>();
+  if (first == nullptr) return nullptr;
+  const Value& source = node.inputs[0]->inputs[0];
+  Size end = first->start;
+  for (const Value& part : node.inputs) {
+    if (part->op != Op(op::Slice{axis, end}) || part->inputs[0] != source) return nullptr;
+    end = end + part->shape[axis];
+  }
+  return slice(source, axis, first->start, node.shape[axis]);
+}
+
 Value simplify_concat(const Value& node) {
   const int axis = node->as<op::Concat>()->axis;
+  if (Value whole = rejoined(*node, axis)) return whole;
   std::vector<Value> parts = node->inputs;
   std::erase_if(parts, [&](const Value& part) { return part->shape[axis] == 0; });
   return parts.empty() || parts == node->inputs ? node : concat(parts, axis);

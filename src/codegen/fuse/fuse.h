@@ -8,6 +8,7 @@ namespace ingot::codegen {
 
 void fuse_gates(Program& program);
 void fold_norms(Program& program);
+void fuse_squeeze_excite(Program& program);
 void fuse_row_statistics(Program& program);
 void fuse_norm_inputs(Program& program);
 void store_cell_moments(Program& program);

@@ -16,16 +16,6 @@ using ir::Fn;
 
 constexpr int64_t kLongestFusedRow = 8192;  // longer ones do not stay in registers
 
-// Appends `part` over the given instructions as its operands, and returns its value.
-int append(ir::Expr& expr, const ir::Expr& part, const std::vector<int>& operands) {
-  if (part.empty()) return operands[0];
-  return ir::interpret(part, operands, [&](ir::Instruction instruction, const std::vector<int>& arguments) {
-    instruction.arguments = arguments;
-    expr.instructions.push_back(std::move(instruction));
-    return static_cast<int>(expr.instructions.size()) - 1;
-  });
-}
-
 class StatisticReader {
  public:
   // `source` has the statistic as its value, and the epilogue of the step that the work reads.
@@ -47,7 +37,7 @@ class StatisticReader {
     const std::optional<View> result = as_rows(work.result);
     Epilogue& end = fused_.epilogue;
     // Its value must be its last instruction.
-    end.expr.apply(Fn::Cast, work.result.dtype, {append(end.expr, work.expr, operands)});
+    end.expr.apply(Fn::Cast, work.result.dtype, {end.expr.append(work.expr, operands)});
     if (!result) return std::nullopt;
     end.result = *result, end.overflow_fault = work.overflow_fault;
     return fused_;
@@ -88,7 +78,7 @@ class StatisticReader {
       }
       operands[0] = expr.apply(Fn::Mul, DType::F32, {operands[0], statistic_});
     }
-    const int value = append(expr, source_.epilogue.expr, operands);
+    const int value = expr.append(source_.epilogue.expr, operands);
     return expr.apply(Fn::Cast, source_.epilogue.result.dtype, {value});
   }
 
@@ -117,7 +107,7 @@ std::optional<NormOfRows> statistic_of(const Step& step) {
     return NormOfRows{norm->op, norm->input, norm->epilogue, NormOfRows::Value::Factor};
   }
   const auto* sum = step.as<RowReduce>();
-  if (sum == nullptr || sum->kind != ir::Reduction::Sum || !sum->epilogue.operands.empty() ||
+  if (sum == nullptr || sum->kind != ir::Reduction::Sum || sum->totals || !sum->epilogue.operands.empty() ||
       lies_across(sum->input))
     return std::nullopt;
   return NormOfRows{{}, sum->input, sum->epilogue.regrouped({{0}, {}}), NormOfRows::Value::Sum};

@@ -53,15 +53,14 @@ bool takes_inlined(const ir::Node& reader, const ir::Value& operand) {
     return norm->axes.empty() || norm->axes[0] + std::ssize(norm->axes) == reader.rank();
   if (reader.is<op::Concat>()) return needs_copy(operand);
   return reader.is<op::Pointwise>() || reader.is<op::Reduce>() || reader.is<op::Pad>() ||
-         reader.is<op::Gather>() || reader.is<op::Scan>() || reader.is<op::Check>();
+         reader.is<op::Gather>() || reader.is<op::Scan>() || reader.is<op::Pool>() || reader.is<op::Check>();
 }
 
 bool can_be_inlined(const ir::Node& node) {
   namespace op = ir::op;
-  constexpr size_t kMostParts = 4;  // each is a branch
   if (node.is_constant || node.inputs.empty() || most_elements(node) == 0) return false;
   if (node.is<op::Concat>())
-    return node.inputs.size() <= kMostParts && std::ranges::any_of(node.inputs, needs_copy);
+    return node.inputs.size() <= kMostInlinedParts && std::ranges::any_of(node.inputs, needs_copy);
   return node.is<op::Pointwise>() || node.is<op::Gather>() || node.is<op::Pad>();
 }
 
@@ -94,9 +93,11 @@ Reading reading_of(const ir::Value& operand, const ir::Node& node, Reading own, 
     own = {.kernels = {&node}, .repeats = 1, .is_whole = true, .is_stored = !takes_inlined(node, operand)};
   own.depth += is_inlined ? 1 : 0;
   const bool is_picked = node.is<ir::op::Gather>() && operand == node.inputs[0];
-  if (node.is_view() || is_picked)
+  const auto* pool = operand == node.inputs.at(0) ? node.as<ir::op::Pool>() : nullptr;
+  if (pool != nullptr) own.repeats *= static_cast<double>(pool->size[0] * pool->size[1]);
+  if (node.is_view() || is_picked || pool != nullptr)
     own.repeats *= most_elements(node) / std::max(most_elements(*operand), 1.0);
-  if (node.is<ir::op::Slice>() || is_picked) own.is_whole = false;
+  if (node.is<ir::op::Slice>() || is_picked || pool != nullptr) own.is_whole = false;
   return own;
 }
 

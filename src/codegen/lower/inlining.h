@@ -7,6 +7,8 @@
 
 namespace ingot::codegen {
 
+constexpr size_t kMostInlinedParts = 4;  // of a concatenation, where each is a branch
+
 std::unordered_set<ir::Value> nodes_to_inline(const ir::Graph& graph);
 
 }  // namespace ingot::codegen

@@ -2,7 +2,8 @@
 //
 // First, backwards, each output, concatenation and permutation asks for a place, and hands the request on
 // through the views that can be undone. Then, forwards, kernels write where they were asked to and read
-// through whatever views they are given. A copy is made only where that fails.
+// through whatever views they are given. A copy is made only where that fails. If a kernel had to copy an
+// operand, all is lowered again, with that operand asking for the layout of the copy.
 #include "codegen/lower/lower.h"
 
 #include <algorithm>
@@ -11,7 +12,6 @@
 #include "codegen/families/map/map.h"
 #include "codegen/lower/counted.h"
 #include "codegen/lower/inlining.h"
-#include "codegen/render/tma.h"
 #include "ir/build.h"
 #include "ir/rules.h"
 
@@ -62,21 +62,31 @@ std::string describe(const ir::Node& node, const std::vector<Value>& inlined = {
 
 // A place needs contiguous rows. For a pointwise node it may be interleaved with a few others: a copy would
 // write it no better.
-bool suits_writer(const ir::Node& node, const Layout& layout) {
+// If nothing else reads its result, it may also transpose.
+bool suits_writer(const ir::Node& node, const Layout& layout, bool has_one_use) {
   const Axis modes = regroup(layout, {axis_range(0, layout.rank())}).axes[0];
   if (modes.empty() || modes.back().stride == 1) return true;
+  if (node.is<op::Pointwise>() && has_one_use &&
+      std::ranges::any_of(modes, [](const Mode& mode) { return mode.stride == 1; }))
+    return true;
   const auto is_outer = [&](const Mode& mode) { return mode.stride.min() >= modes.back().stride.max(); };
   return node.is<op::Pointwise>() && modes.back().stride.max() <= 4 && std::ranges::all_of(modes, is_outer);
 }
 
+// The layouts in which operands would have needed no copy.
+using Wishes = std::unordered_map<Value, Layout>;
+
 class Lowering {
  public:
-  Lowering(const BoundedGraph& bounded, const Machine& machine, bool inlines)
+  Lowering(const BoundedGraph& bounded, const Machine& machine, bool inlines, Wishes wishes = {})
       : graph_(bounded.graph),
         counted_rows_(bounded.rows),
         order_(ir::topological_order(graph_)),
         to_inline_(inlines ? nodes_to_inline(graph_) : std::unordered_set<Value>{}),
-        program_{machine, graph_.symbols, graph_.example} {}
+        program_{machine, graph_.symbols, graph_.example},
+        wishes_(std::move(wishes)) {}
+
+  const Wishes& wishes() const { return wishes_; }
 
   Program run(size_t parameters) {
     for (const Value& input : graph_.inputs) {
@@ -117,12 +127,19 @@ class Lowering {
 
   View place_of(const Value& node) {
     const auto found = places_.find(node);
-    if (found != places_.end() && suits_writer(*node, found->second.layout) &&
+    if (found != places_.end() && !to_inline_.contains(node) &&
+        suits_writer(*node, found->second.layout, uses_[node] <= 1) &&
         (!node->is<op::Custom>() || found->second.layout == dense(node->shape)) &&
         (!node->is<op::Attention>() || attention_can_write(found->second))) {
       return found->second;
     }
     return places_[node] = program_.allocate(node->dtype, dense(node->shape), node->is_constant);
+  }
+
+  // A concatenation of slices, as a roll, takes one copy, and so can go to any place.
+  bool is_copied_whole(const Value& node) const {
+    return graph_.counted.empty() && node->inputs.size() <= kMostInlinedParts && !node->is_constant &&
+           std::ranges::all_of(node->inputs, [](const Value& part) { return part->is<op::Slice>(); });
   }
 
   // Where each part of a concatenation belongs.
@@ -142,7 +159,10 @@ class Lowering {
 
   void hand_on_request(const Value& node) {
     if (to_inline_.contains(node)) return;
+    if (wishes_.contains(node) && !places_.contains(node))
+      request(node, program_.allocate(node->dtype, wishes_.at(node), false));
     if (node->is<op::Concat>()) {
+      if (is_copied_whole(node)) return;
       const std::vector<View> parts = parts_of(node);
       for (size_t i = 0; i < parts.size(); ++i) request(node->inputs[i], parts[i]);
     } else if (const auto* order = node->as<op::Permute>()) {
@@ -155,12 +175,6 @@ class Lowering {
       const View place = places_.at(node);
       if (const auto layout = reshape(place.layout, node->inputs[0]->shape))
         request(node->inputs[0], place.with(*layout));
-    } else if (node->is<op::MatMul>() && has_tiled_kernels(node->inputs[0]->dtype)) {
-      // Parts that are joined in padded rows need no copy for TMA.
-      const Value& a = node->inputs[0];
-      const int alignment = row_alignment(a->dtype);
-      if (a->is<op::Concat>() && uses_[a] == 1 && !divisible(a->shape.back(), alignment))
-        request(a, program_.allocate(a->dtype, pitched(a->shape, alignment), a->is_constant));
     }
   }
 
@@ -196,7 +210,23 @@ class Lowering {
          formatted("copy, {}", place.layout.shape()));
   }
 
+  // Other readers of a tensor would suffer from a permutation, but hardly from padded rows.
+  void wish(const Value& operand, const Layout& copied) {
+    const std::optional<Layout> layout = reshape(copied, operand->shape);
+    bool is_permuted = false;
+    for (Value x = operand; layout && !x->is_constant; x = x->inputs[0]) {
+      if (is_permuted && uses_[x] > 1) return;
+      is_permuted = is_permuted || x->is<op::Permute>();
+      if (x->is<op::Permute>() || x->is<op::Reshape>()) continue;
+      if (!x->is_view() && !x->is_leaf()) wishes_.try_emplace(operand, *layout);
+      return;
+    }
+  }
+
   View copy(const View& view, const Layout& layout) {
+    for (const Value& operand : node_->inputs) {
+      if (views_.at(operand).flattened() == view.flattened()) wish(operand, layout);
+    }
     for (const auto& [source, result] : copies_[view.buffer]) {
       if (source == view && result.layout == layout) return result;
     }
@@ -283,6 +313,11 @@ class Lowering {
     if (const auto* joined = node->as<op::Concat>()) {
       if (to_inline_.contains(node))
         return inline_concatenation(views_of(node->inputs), joined->axis, node->shape);
+      if (is_copied_whole(node)) {
+        View whole = place_of(node);
+        ensure_in(whole, inline_concatenation(views_of(node->inputs), joined->axis, node->shape));
+        return whole;
+      }
       const std::vector<View> parts = parts_of(node);
       for (size_t i = 0; i < parts.size(); ++i) ensure_in(parts[i], views_.at(node->inputs[i]));
       return places_.at(node);
@@ -304,6 +339,7 @@ class Lowering {
   std::vector<Value> order_;
   std::unordered_set<Value> to_inline_;
   Program program_;
+  Wishes wishes_;
   Value node_;  // the one being lowered, whose layers new steps get
   std::map<std::string, View> inputs_;
   std::unordered_map<Value, View> views_, places_;
@@ -315,7 +351,11 @@ class Lowering {
 }  // namespace
 
 Program lower(const ir::Graph& graph, const Machine& machine, size_t parameters, bool inlines) {
-  return Lowering(with_bounds(graph), machine, inlines).run(parameters);
+  const BoundedGraph bounded = with_bounds(graph);
+  Lowering first(bounded, machine, inlines);
+  Program program = first.run(parameters);
+  return first.wishes().empty() ? program
+                                : Lowering(bounded, machine, inlines, first.wishes()).run(parameters);
 }
 
 }  // namespace ingot::codegen

@@ -1,6 +1,7 @@
 #include "codegen/render/epilogue.h"
 
 #include <algorithm>
+#include <cmath>
 
 #include "base/types.h"
 
@@ -76,6 +77,17 @@ std::string render_function(const ir::Instruction& instruction, const Names& x, 
   return formatted("{}({})", function_of(instruction.fn, quick && type == "float"), join(x, ", "));
 }
 
+// Whether it divides halves by a number whose reciprocal cannot leave the range of fp32. Operand 0 may be
+// unrounded.
+bool divides_by_tame(const ir::Expr& expr, const ir::Instruction& instruction) {
+  if (instruction.fn != Fn::Div || !is_half(instruction.dtype)) return false;
+  const ir::Instruction& divisor = expr.instructions[instruction.arguments[1]];
+  if (divisor.fn == Fn::Operand) return divisor.dtype == DType::F16 && divisor.operand > 0;
+  const auto* number = std::get_if<double>(&divisor.scalar);
+  return divisor.fn == Fn::Scalar &&
+         (number == nullptr || (std::abs(*number) > 1e-30 && std::abs(*number) < 1e30));
+}
+
 }  // namespace
 
 Names render_expr(Writer& writer, const ir::Expr& expr, const Names& operands, DType result) {
@@ -95,6 +107,11 @@ Names render_expr(Writer& writer, const ir::Expr& expr, const Names& operands, D
     } else if (instruction.fn == Fn::Cast && instruction.dtype == result &&
                &instruction == &expr.instructions.back()) {
       value = formatted("convert<{}>({})", computed_type(result), arguments[0]);  // the store rounds
+    } else if (quick && divides_by_tame(expr, instruction)) {
+      const bool is_literal = expr.instructions[instruction.arguments[1]].fn == Fn::Scalar;
+      value =
+          formatted("{} * {}({})", arguments[0], is_literal ? "(1 / " : "(fast_reciprocal", arguments[1]) +
+          ")";
     } else {
       value = render_function(instruction, arguments, quick);
     }
@@ -106,7 +123,7 @@ Names render_expr(Writer& writer, const ir::Expr& expr, const Names& operands, D
 }
 
 void render_expression(Writer& writer, const Epilogue& epilogue, const Names& coordinates, int lanes,
-                       const Names* staged) {
+                       const Names* staged, const std::string& prefix) {
   Names operands, fields, loads;
   if (epilogue.value) operands.emplace_back("value");
   for (size_t i = 0; i < epilogue.operands.size(); ++i) {
@@ -119,11 +136,11 @@ void render_expression(Writer& writer, const Epilogue& epilogue, const Names& co
     loads.push_back(writer.load(view, coordinates, lanes));
     operands.push_back(formatted("widen(fetched.x{}.lane[lane])", i));
   }
-  writer.member(formatted("struct Fetched {{ {}}};", join(fields, "")));
-  writer.function(formatted("Fetched fetch({})", parameters(coordinates)),
+  writer.member(formatted("struct {}Fetched {{ {}}};", prefix, join(fields, "")));
+  writer.function(formatted("{0}Fetched {0}fetch({1})", prefix, parameters(coordinates)),
                   {formatted("return {{{}}};", join(loads, ", "))});
   writer.function(
-      formatted("{} epilogue({} value, const Fetched& fetched, int lane{})",
+      formatted("{1} {0}epilogue({2} value, const {0}Fetched& fetched, int lane{3})", prefix,
                 computed_type(epilogue.result.dtype), computed_type(epilogue.value.value_or(DType::Bool)),
                 staged != nullptr ? ", const auto& staged" : ""),
       epilogue.expr.empty() ? Names{"return value;"}

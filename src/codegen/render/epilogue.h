@@ -8,9 +8,10 @@ namespace ingot::codegen {
 Names render_expr(Writer& writer, const ir::Expr& expr, const Names& operands, DType result);
 
 // Renders `fetch` and `epilogue`. `staged`, if given, adds a parameter of that name to `epilogue`, and has
-// for each operand its member of that struct, or nothing to fetch it as usual.
+// for each operand its member of that struct, or nothing to fetch it as usual. The `prefix` goes before their
+// names.
 void render_expression(Writer& writer, const Epilogue& epilogue, const Names& coordinates, int lanes,
-                       const Names* staged = nullptr);
+                       const Names* staged = nullptr, const std::string& prefix = "");
 // The same, and `write`.
 void render_epilogue(Writer& writer, const Epilogue& epilogue, const Names& coordinates, int lanes);
 

@@ -23,6 +23,28 @@ Epilogue Epilogue::regrouped(const std::vector<std::vector<int>>& groups) const 
   return epilogue;
 }
 
+std::optional<Epilogue> Epilogue::reshaped(const Shape& shape) const {
+  Epilogue epilogue = *this;
+  const auto fits = [&](View& view) {
+    const std::optional<Layout> layout = reshape(view.layout, shape);
+    if (layout) view.layout = *layout;
+    return layout.has_value();
+  };
+  if (!fits(epilogue.result) || !std::ranges::all_of(epilogue.operands, fits)) return std::nullopt;
+  return epilogue;
+}
+
+View Epilogue::take_operand(int operand) {
+  View taken = operands[operand];
+  operands.erase(operands.begin() + operand);
+  value = taken.dtype;
+  for (ir::Instruction& instruction : expr.instructions) {
+    if (instruction.fn == ir::Fn::Operand && instruction.operand <= operand)
+      instruction.operand = instruction.operand == operand ? 0 : instruction.operand + 1;
+  }
+  return taken;
+}
+
 int instructions_in(const ir::Expr& expr) {
   int count = 0;
   for (const ir::Instruction& instruction : expr.instructions) {

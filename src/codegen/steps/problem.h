@@ -28,6 +28,8 @@ struct Epilogue {
   int overflow_fault = 0;  // if not 0, what a finite result reports that does not fit F16
 
   Epilogue regrouped(const std::vector<std::vector<int>>& groups) const;
+  std::optional<Epilogue> reshaped(const Shape& shape) const;
+  View take_operand(int operand);  // makes it the value, which pointwise work has none of
 };
 
 // About as many simple instructions as it takes.

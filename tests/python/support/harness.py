@@ -1,6 +1,7 @@
 """A function of inputs and weights as a test of the compiler."""
 
 import functools
+import math
 
 import torch
 from torch import nn
@@ -80,3 +81,12 @@ class Case:
 def launches_of(model):
     """The kernels' names, without their prefix, in the order of a run at the largest sizes."""
     return [each["name"].removeprefix("ingot_") for each in plan_of(model).launches_at({})]
+
+
+def work_of(model):
+    """The first word of each launch, such as "matmul"."""
+    return [name.split("_")[0] for name in launches_of(model)]
+
+
+def weight(*shape):
+    return randn(*shape) / math.sqrt(math.prod(shape[1:]))

@@ -3,6 +3,7 @@
 #include <cmath>
 
 #include "codegen/families/map/map.h"
+#include "ir/bounds.h"
 
 namespace ingot::codegen {
 namespace {
@@ -17,8 +18,9 @@ View with_inner_axis(const View& data, int indexed_axes) {
   return data.regrouped(groups);
 }
 
-// An iota that stays within the axis needs no check.
-bool is_in_range(const View& index, const Size& size) {
+// An iota that stays within the axis needs no check. Nor does a clamped index, unless it may be stale.
+bool is_in_range(const ir::Value& value, const View& index, const Size& size, bool is_counted) {
+  if (!is_counted && ir::bounds_of(value).lie_within(0, static_cast<double>(size.min() - 1))) return true;
   const Layout& layout = index.layout;
   const auto ascends = [](const Axis& axis) {
     return std::ranges::all_of(axis, [](const Mode& mode) { return mode.stride.min() >= 0; });
@@ -120,7 +122,8 @@ Variants lower_op(const ir::op::Gather& op, const NodeContext& context) {
   for (int axis = 0; axis < count; ++axis) {
     if (shape[axis] == 0) fail(ErrorKind::Compile, "it indexes axis {} of {}, which is empty", axis, shape);
     gather.faults.push_back(
-        is_in_range(gather.indices[axis], shape[axis])
+        is_in_range(context.node->inputs[1 + axis], gather.indices[axis], shape[axis],
+                    context.epilogue.live.has_value())
             ? 0
             : context.fault(formatted("an index is out of range for axis {} of {}", axis, shape)));
   }

@@ -41,20 +41,32 @@ View view_of_inlined(Inlined inlined, DType dtype, const Shape& shape) {
   return {.dtype = dtype, .layout = dense(shape), .inlined = std::make_shared<Inlined>(std::move(inlined))};
 }
 
-}  // namespace
-
-View Inlinable::inlined() const {
-  Footprint inputs = footprint;
-  std::erase_if(inputs.accesses, [](const Access& access) { return access.is_written; });
-  const auto render = [start = elements, end = epilogue](Writer& writer, int lanes) {
-    return render_inlined(writer, start, end, lanes);
+View inline_elements(const Footprint& inputs, const Elements& elements, const Epilogue& epilogue) {
+  const auto render = [=](Writer& writer, int lanes) {
+    return render_inlined(writer, elements, epilogue, lanes);
   };
   return view_of_inlined({inputs, elements.unit, render}, epilogue.result.dtype,
                          epilogue.result.layout.shape());
 }
 
+}  // namespace
+
+View Inlinable::inlined() const {
+  Footprint inputs = footprint;
+  std::erase_if(inputs.accesses, [](const Access& access) { return access.is_written; });
+  return inline_elements(inputs, elements, epilogue);
+}
+
 Variants lower_elements(std::string name, Elements elements, const Epilogue& epilogue, int lanes,
                         const std::function<void(Writer&)>& extra) {
+  // An epilogue that transposes an operand needs the kernel for that, which takes the elements as another.
+  if (Epilogue chain = epilogue; elements.value && !chain.expr.empty()) {
+    const Epilogue bare{.value = chain.value,
+                        .result = {.dtype = chain.value.value(), .layout = chain.result.layout}};
+    chain.operands.insert(chain.operands.begin(), inline_elements(elements.inputs, elements, bare));
+    chain.value.reset();
+    if (Variants turned = lower_transpose(name, chain); !turned.empty()) return turned;
+  }
   const Variants alone =
       lower_map(kMap, std::move(name), elements.inputs, epilogue, lanes, [=](Writer& writer) {
         if (extra) extra(writer);

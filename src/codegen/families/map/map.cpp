@@ -28,6 +28,21 @@ void follow_memory(Writer& writer, const Epilogue& epilogue) {
   writer.function("Index element_at(Index i)", {formatted("return {};", join(terms, " + "))});
 }
 
+// If the result is contiguous along another axis than its last, the same work with the axes in its order.
+Epilogue in_order_of_result(const Epilogue& epilogue) {
+  const Axis modes = epilogue.result.flattened().layout.axes[0];
+  const auto is_contiguous = [](const Mode& mode) { return mode.stride == 1; };
+  if (epilogue.live || std::ranges::none_of(modes, is_contiguous) || is_contiguous(modes.back()))
+    return epilogue;
+  const std::optional<Epilogue> split =
+      epilogue.reshaped(transformed(modes, [](const Mode& mode) { return mode.size; }));
+  if (!split) return epilogue;
+  std::vector<int> order = axis_range(0, static_cast<int>(modes.size()));
+  std::ranges::stable_sort(order,
+                           [&](int a, int b) { return modes[a].stride.max() > modes[b].stride.max(); });
+  return split->regrouped(transformed(order, [](int axis) { return std::vector{axis}; }));
+}
+
 // Statements that return `width` elements of the result, from `i + lane` on.
 Names render_padded(Writer& writer, const ir::op::Pad& pad, const View& input, const Shape& shape,
                     int width) {
@@ -69,7 +84,8 @@ Variants lower_map(const Family& family, std::string name, Footprint inputs, con
                  });
 }
 
-Variants lower_pointwise(const Epilogue& epilogue) {
+Variants lower_pointwise(const Epilogue& given) {
+  const Epilogue epilogue = in_order_of_result(given);
   const std::string name = epilogue.expr.instructions.size() == 1 ? "copy" : "pointwise";
   if (Variants turned = lower_transpose(name, epilogue); !turned.empty()) return turned;
   const Size elements = product(epilogue.result.layout.shape());

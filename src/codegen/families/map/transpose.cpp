@@ -12,7 +12,7 @@ constexpr int64_t kShortestSide = 16;  // below it, a plain warp already shares 
 constexpr size_t kFewOperands = 3;     // a thread holds them all for each of its rows
 
 // The chain as [batch, rows, columns], if this operand is contiguous along the rows and not the columns.
-std::optional<Epilogue> as_matrices(Epilogue epilogue, size_t operand) {
+std::optional<Epilogue> as_matrices(const Epilogue& epilogue, size_t operand) {
   const Axis modes = epilogue.operands[operand].flattened().layout.axes[0];
   const auto rows =
       std::find_if(modes.begin(), modes.end(), [](const Mode& mode) { return mode.stride == 1; });
@@ -20,35 +20,17 @@ std::optional<Epilogue> as_matrices(Epilogue epilogue, size_t operand) {
       std::min(rows->size.max(), modes.back().size.max()) < kShortestSide) {
     return std::nullopt;
   }
-  Shape digits;
-  for (const Mode& mode : modes) digits.push_back(mode.size);
-  const auto split = [&](View& view) {
-    const std::optional<Layout> layout = reshape(view.layout, digits);
-    if (layout) view.layout = *layout;
-    return layout.has_value();
-  };
-  if (!split(epilogue.result) || !std::all_of(epilogue.operands.begin(), epilogue.operands.end(), split))
-    return std::nullopt;
+  const std::optional<Epilogue> split =
+      epilogue.reshaped(transformed(modes, [](const Mode& mode) { return mode.size; }));
+  if (!split) return std::nullopt;
   const int row = static_cast<int>(rows - modes.begin()), column = static_cast<int>(modes.size()) - 1;
   std::vector<int> batch = axis_range(0, column);
   std::erase(batch, row);
-  return epilogue.regrouped({batch, {row}, {column}});
-}
-
-// Makes an operand the value that the kernel hands to the epilogue.
-View take_operand(Epilogue& epilogue, int operand) {
-  View taken = epilogue.operands[operand];
-  epilogue.operands.erase(epilogue.operands.begin() + operand);
-  epilogue.value = taken.dtype;
-  for (ir::Instruction& instruction : epilogue.expr.instructions) {
-    if (instruction.fn == ir::Fn::Operand && instruction.operand <= operand)
-      instruction.operand = instruction.operand == operand ? 0 : instruction.operand + 1;
-  }
-  return taken;
+  return split->regrouped({batch, {row}, {column}});
 }
 
 Variants lower_turned(const std::string& name, Epilogue epilogue, int operand) {
-  const View turned = take_operand(epilogue, operand);
+  const View turned = epilogue.take_operand(operand);
   const Shape shape = epilogue.result.layout.shape();
   const int lanes = widest_lanes({epilogue.result}, shape[2]);
   const int rows = std::min(widest_lanes({turned.regrouped({{0}, {2}, {1}})}, shape[1]),

@@ -174,11 +174,11 @@ Variants lower_op(const ir::op::Reduce& op, const NodeContext& context) {
       chunks_of(input, is_slow, kReduceThreads / chunk_team * whole.rows_in_vector(), most_blocks,
                 int64_t{kShortWalk} * chunk_team * whole.span_of_vector(), most_blocks);
   if (chunks.pays.never() || epilogue.result.is_weight) return variants;
-  const RowReduction merge =
-      merge_of(op.kind, input, emit_totals(context, op.kind, input, chunks), epilogue.result);
+  const View totals = emit_totals(context, op.kind, input, chunks);
+  const RowReduction merge = merge_of(op.kind, input, totals, epilogue.result);
+  const Variants merging = lower_rows(merge, team_for(machine, merge, whole.rows().min()), epilogue);
   variants[0].when = !chunks.pays;
-  variants.push_back(
-      {lower_rows(merge, team_for(machine, merge, whole.rows().min()), epilogue)[0].problem, chunks.pays});
+  variants.push_back({std::make_shared<RowReduce>(merging, op.kind, input, epilogue, totals), chunks.pays});
   return variants;
 }
 

@@ -7,12 +7,18 @@ namespace ingot::codegen {
 
 class RowReduce : public Described {
  public:
-  RowReduce(const Variants& kernel, ir::Reduction how, View rows, Epilogue end)
-      : Described(kernel), kind(how), input(std::move(rows)), epilogue(std::move(end)) {}
+  RowReduce(const Variants& kernel, ir::Reduction how, View rows, Epilogue end,
+            std::optional<View> of_chunks = {})
+      : Described(kernel),
+        kind(how),
+        input(std::move(rows)),
+        epilogue(std::move(end)),
+        totals(std::move(of_chunks)) {}
 
   const ir::Reduction kind;
   const View input;
   const Epilogue epilogue;
+  const std::optional<View> totals;  // if its kernel reads these results of chunks, not the input
 };
 
 // In one launch, as a RowReduce. The epilogue's views have one axis.

@@ -1,8 +1,6 @@
 // A number that multiplies or divides an operand of attention or of a matmul moves to their products, where
 // it costs no launch, and no longer keeps a projection from merging with its neighbours. It assumes that the
 // number is finite and not zero. A scale of attention must also be a positive literal.
-#include <cmath>
-
 #include "ir/rules.h"
 #include "passes/formula.h"
 #include "passes/rewrite.h"
@@ -12,6 +10,8 @@ namespace ingot::passes {
 using namespace ir;
 
 namespace {
+
+constexpr double kLargestScale = 1024;  // a greater one may be there to keep the products in range
 
 struct Scaled {
   Value unscaled;  // under the same views
@@ -29,7 +29,8 @@ std::optional<Scaled> scaled_by_number(const Value& x) {
                 tensor = factor.value() ? without_broadcast(factor.value()) : nullptr;
     if (!source || source->dtype != x->dtype || !is_float(x->dtype) || !contains(x->inputs, source)) continue;
     const Fn fn = y.is(Fn::Div) ? Fn::Div : Fn::Mul;
-    if (const auto number = factor.number(); number && std::isnormal(*number) && *number > 0)
+    if (const auto number = factor.number();
+        number && *number >= 1 / kLargestScale && *number <= kLargestScale)
       return Scaled{source, fn, *number};
     if (tensor && tensor->is_constant && product(tensor->shape) == 1 && tensor->dtype == x->dtype)
       return Scaled{source, fn, 0, reshaped(tensor, {})};
@@ -84,7 +85,8 @@ Value scaled_product(const Value& node, size_t operand, const Scaled& scaled) {
 
 }  // namespace
 
-void absorb_scales(Graph& graph) {
+void absorb_scales(Graph& graph, const std::optional<Precision>& precision) {
+  if (precision && precision->dtype == DType::F16) return;  // the scale may be what makes an operand fit
   const Users users(graph);
   std::unordered_map<Value, Value> current;
   rewrite(graph, [&](const Value& old, Value node) {

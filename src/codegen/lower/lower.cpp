@@ -12,6 +12,7 @@
 #include "codegen/families/map/map.h"
 #include "codegen/lower/counted.h"
 #include "codegen/lower/inlining.h"
+#include "codegen/render/tma.h"
 #include "ir/build.h"
 #include "ir/rules.h"
 
@@ -210,6 +211,14 @@ class Lowering {
          formatted("copy, {}", place.layout.shape()));
   }
 
+  // Some of its columns were copied, perhaps only because its rows are not aligned.
+  void wish_for_padded_rows(const Value& whole) {
+    const int alignment = row_alignment(whole->dtype);
+    if (!whole->is_view() && !whole->is_leaf() && !divisible(whole->shape.back(), alignment) &&
+        whole->shape.back().min() > 8 * alignment)
+      wishes_.try_emplace(whole, pitched(whole->shape, alignment));
+  }
+
   // Other readers of a tensor would suffer from a permutation, but hardly from padded rows.
   void wish(const Value& operand, const Layout& copied) {
     const std::optional<Layout> layout = reshape(copied, operand->shape);
@@ -219,6 +228,7 @@ class Lowering {
       is_permuted = is_permuted || x->is<op::Permute>();
       if (x->is<op::Permute>() || x->is<op::Reshape>()) continue;
       if (!x->is_view() && !x->is_leaf()) wishes_.try_emplace(operand, *layout);
+      if (x->is<op::Slice>()) wish_for_padded_rows(x->inputs[0]);
       return;
     }
   }

@@ -42,6 +42,22 @@ def rolled_windows(x):
     return x.roll((-1, -2), (1, 2)).view(2, 2, 3, 2, 3, 16).transpose(2, 3).flatten(0, 4)
 
 
+def talking_heads(q, k, v, before, bias, after):
+    def across_heads(x, *layer):
+        return F.linear(x.permute(0, 2, 3, 1), *layer).permute(0, 3, 1, 2)
+
+    return across_heads(across_heads(q @ k.mT, before, bias).softmax(-1), after) @ v
+
+
+def joined_layers(x, a, b, scale):
+    return F.silu(torch.cat([F.linear(x[:, :16], a), F.linear(x[:, 16:], b)], 1) * scale)
+
+
+def columns_of_odd_rows(x, a, b):
+    y = F.linear(x, a)
+    return F.linear(y[:, 32:64], b) * y[:, 66:]
+
+
 MIXER = [weight(40, 49), randn(40), weight(49, 40)]
 CASES = {
     "odd-rows": (
@@ -83,6 +99,29 @@ CASES = {
             [weight(16, 16)],
         ),
         ["norm", "copy", "matmul"],
+    ),
+    "talking-heads": (
+        Case(
+            talking_heads,
+            [weight(2, 4, 21, 16) * 8, randn(2, 4, 21, 16), randn(2, 4, 21, 64)],
+            [weight(4, 4), randn(4), weight(4, 4)],
+        ),
+        ["matmul", "softmax", "pointwise", "matmul"],
+    ),
+    "tiny-matrices": (Case(torch.matmul, [randn(70, 8, 5, 9), randn(70, 8, 9, 16)]), ["pointwise"]),
+    "few-tiny-matrices": (Case(lambda a, b: a @ b.mT, [randn(7, 5, 8), randn(7, 16, 8)]), ["matmul"]),
+    "longer-products": (Case(lambda a, b: a @ b.mT, [randn(512, 2, 16), randn(512, 8, 16)]), ["matmul"]),
+    "work-on-joined-layers": (
+        Case(joined_layers, [randn(9, 32)], [weight(24, 16), weight(8, 16), randn(32)]),
+        ["grouped"],
+    ),
+    "work-on-a-joined-input": (
+        Case(lambda x, a: torch.cat([F.linear(x, a), x], 1).exp(), [randn(9, 16)], [weight(8, 16)]),
+        ["matmul", "pointwise"],
+    ),
+    "columns-of-odd-rows": (
+        Case(columns_of_odd_rows, [randn(9, 16)], [weight(67, 16), weight(8, 32)]),
+        ["matmul", "matmul"],
     ),
     "rejoined": (Case(lambda x: torch.cat(x.exp().split([3, 5], 1), 1).sum(0), [randn(4, 8)]), ["sum"]),
     "token-mixing": (Case(mixed, [randn(2, 49, 64)], MIXER), ["norm", "matmul", "matmul"]),

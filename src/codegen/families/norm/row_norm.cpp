@@ -14,6 +14,12 @@ constexpr Family kRowNorm{"norm/row_norm.cuh", "normalize", false, Grouping::Lig
 constexpr std::array kNormKinds{"Standard", "Rms", "Softmax", "LogSoftmax"},
     kNormNames{"norm", "rms_norm", "softmax", "log_softmax"};
 
+// A thread holds its operands too, and many of those would leave room for few threads.
+int vectors_each(const NormOfRows& norm, bool is_spread) {
+  constexpr size_t kFewOperands = 3;
+  return is_spread || norm.epilogue.operands.size() > kFewOperands ? 2 : 4;
+}
+
 Footprint footprint_of(const NormOfRows& norm) {
   Footprint footprint = Footprint().read(norm.input).count(norm.epilogue.live).finish(norm.epilogue);
   return norm.kept ? footprint.write(*norm.kept) : footprint;
@@ -29,7 +35,7 @@ RowNorm::RowNorm(const NormOfRows& norm, bool has_few_rows)
       has_few_rows_(has_few_rows),
       lanes_(widest_lanes({epilogue.result, kept.value_or(epilogue.result)}, input.layout.size(1))),
       vectors_(std::max<int64_t>(input.layout.size(1).max() / lanes_, 1)),
-      team_(power_of_two(blocks_of(vectors_, has_few_rows && vectors_ > 96 ? 2 : 4), 512)) {}
+      team_(power_of_two(blocks_of(vectors_, vectors_each(norm, has_few_rows && vectors_ > 96)), 512)) {}
 
 Variants RowNorm::split(const Cuts& cuts) const {
   constexpr int64_t kFewNormRows = 1024;

@@ -106,11 +106,12 @@ plan::Plan compile(const ir::Graph& source, const Options& options) {
     ir::verify(graph);
   }
   if (options.optimize)
-    passes::optimize(graph, conversion_of(options), options.remove_padding,
-                     target != nullptr
-                         ? passes::Abilities{target->has_wgmma, target->cores == MatrixCores::Mma}
-                         : passes::Abilities{},
-                     observe);
+    passes::optimize(
+        graph, conversion_of(options), options.remove_padding,
+        target != nullptr
+            ? passes::Abilities{target->has_wgmma, target->cores == MatrixCores::Mma, target->has_wgmma}
+            : passes::Abilities{},
+        observe);
   plan::Plan plan = describe(graph, options.target);
   if (!counted.empty()) plan.metadata["counted_outputs"] = as_json(counted);
   if (target != nullptr) add_kernels(graph, *target, options, plan);

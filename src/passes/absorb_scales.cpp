@@ -1,6 +1,6 @@
 // A number that multiplies or divides an operand of attention or of a matmul moves to their products, where
-// it costs no launch, and no longer keeps a projection from merging with its neighbours. It assumes that the
-// number is finite and not zero. A scale of attention must also be a positive literal.
+// it costs no launch, and no longer keeps a projection from merging with its neighbours.
+// A literal must be positive and moderate. It assumes that a weight is finite and not zero.
 #include "ir/rules.h"
 #include "passes/formula.h"
 #include "passes/rewrite.h"

@@ -25,7 +25,7 @@ struct CountedOutput {
 
 // What the target's kernels can do, where that decides the best form of the graph.
 struct Abilities {
-  bool folds_norms = false, has_halo_kernel = false;
+  bool folds_norms = false, has_halo_kernel = false, reads_transposed = false;
 };
 
 // The passes that every imported graph needs. They remove the dimensions that only importers may make.

@@ -41,7 +41,7 @@ void optimize(ir::Graph& graph, const std::optional<Precision>& precision, bool 
       {"recognize_attention", recognize_attention},
       {"recognize_norms", recognize_norms},
       {"recognize_gelu", recognize_gelu},
-      {"transpose_linears", transpose_linears, has_wgmma},
+      {"transpose_linears", transpose_linears, abilities.reads_transposed},
       {"sink_views", sink_views},
       {"gather_within_rows", gather_within_rows},
       {"merge_duplicates", merge_duplicates},

@@ -107,12 +107,19 @@ std::unordered_set<ir::Value> nodes_to_inline(const ir::Graph& graph) {
   std::unordered_set<ir::Value> inlined;
   if (!graph.counted.empty()) return inlined;  // a reader may not skip the same rows
   std::unordered_map<ir::Value, Reading> readings;
+  constexpr size_t kMostAddedOperands = 64;  // bounds a kernel's registers and parameters
+  std::unordered_map<const ir::Node*, size_t> added_operands;
   for (const ir::Value& root : ir::roots_of(graph)) readings[root].is_stored = true;
   const std::vector<ir::Value> order = ir::topological_order(graph);
   for (auto node = order.rbegin(); node != order.rend(); ++node) {
     const Reading own = std::move(readings.at(*node));
-    const bool is_inlined = can_be_inlined(**node) && gains_by_inlining(**node, own);
-    if (is_inlined) inlined.insert(*node);
+    const auto has_room = [&](const ir::Node* kernel) { return added_operands[kernel] < kMostAddedOperands; };
+    const bool is_inlined = can_be_inlined(**node) && gains_by_inlining(**node, own) &&
+                            std::ranges::all_of(own.kernels, has_room);
+    if (is_inlined) {
+      inlined.insert(*node);
+      for (const ir::Node* kernel : own.kernels) added_operands[kernel] += (*node)->operands().size();
+    }
     for (const ir::Value& operand : (*node)->operands())
       readings[operand].add(reading_of(operand, **node, own, is_inlined));
   }

@@ -116,6 +116,14 @@ def test_costly_work_is_not_repeated_for_each_element():
     assert launches_of(case.compile(UNTIMED)) == ["pointwise", "pointwise"]
 
 
+def test_a_kernel_takes_only_so_many_operands():
+    def function(a, *tables):
+        return sum(table[a[i]] for i, table in enumerate(tables)).softmax(-1)
+
+    case = Case(function, [ids(50, 3)], [randn(50, 8) for _ in range(50)])
+    assert 1 < len(launches_of(case.compile(UNTIMED))) <= 3
+
+
 @pytest.mark.parametrize("backend", HOPPER)
 def test_dynamic_sizes(backend):
     def function(x, y):

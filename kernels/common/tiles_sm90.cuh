@@ -18,6 +18,11 @@ INGOT_DEVICE u64 describe(u32 panel, u32 leading = 16) {
 // What to add to a descriptor to move it by 16 columns, or by 16 rows.
 constexpr int kNextColumns = 32 / 16, kNextRows = 16 * kRowBytes / 16;
 
+// Such a sum never carries out of the low word.
+INGOT_DEVICE u64 moved(u64 descriptor, u32 by) {
+  return descriptor >> 32 << 32 | (static_cast<u32>(descriptor) + by);
+}
+
 // Where a byte of a strip with rows of kWidth halves really lies.
 template <int kWidth>
 INGOT_DEVICE u32 swizzled(u32 offset) {
@@ -29,6 +34,19 @@ INGOT_DEVICE u32 swizzled(u32 offset) {
 template <int kWidth>
 INGOT_DEVICE u32 block_address(u32 strip, u32 lane, int column) {
   return strip + swizzled<kWidth>(lane % 16 * kWidth * 2 + (column + lane / 16 * 8) * 2);
+}
+
+// Hands a warp's strip to `store(row, column, chunk)`, in chunks of 8 halves.
+template <int kWidth, class Store>
+INGOT_DEVICE void store_strip_directly(u32 strip, u32 lane, Store store) {
+  constexpr int kAcross = kWidth / 8;
+  const char* rows = shared_memory() + (strip - shared_address(shared_memory()));
+  Vec<u32, 4> chunks[kAcross / 2];
+  INGOT_UNROLL
+  for (int i = 0; i < kAcross / 2; ++i)
+    chunks[i] = *reinterpret_cast<const Vec<u32, 4>*>(rows + swizzled<kWidth>((i * 32 + lane) * 16));
+  INGOT_UNROLL
+  for (int i = 0; i < kAcross / 2; ++i) store((i * 32 + lane) / kAcross, lane % kAcross * 8, chunks[i]);
 }
 
 // A barrier whose number is not a constant claims all sixteen, and so limits the resident blocks.

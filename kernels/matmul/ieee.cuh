@@ -78,44 +78,60 @@ class IeeeMatmul {
     if (Config::counted && m0 >= problem_.live()) return;
 
     loader.load_next(0);
+    loader.copies.store(0);
+    sync_block();
+    // Each k's operands are loaded during the k before it, even across the barrier between two stages.
+    const u32 first = Stage::place(0, slice() * kOwnChunks, 0);
+    Operands next = operands_at(first);
     INGOT_ROLLED
     for (Index step = 0; step < steps; ++step) {
-      const u32 stage = step % 2 * Stage::kBytes;
-      loader.copies.store(stage);
-      sync_block();
+      const u32 stage = step % 2 * Stage::kBytes, other = Stage::kBytes - stage;
       if (step + 1 < steps) loader.load_next(0);
-      multiply(stage);
+      INGOT_ROLLED
+      for (u32 chunk = 0; chunk < kOwnChunks; chunk += kUnrolled) {
+        INGOT_UNROLL
+        for (int k = 1; k <= 4 * kUnrolled; ++k) {
+          const Operands now = next;
+          u32 from = stage + first + Stage::place(0, chunk + k / 4, k % 4);
+          if (k == 4 * kUnrolled && chunk + kUnrolled == kOwnChunks) {
+            loader.copies.store(other);
+            sync_block();
+            from = other + first;
+          }
+          next = operands_at(from);
+          multiply(now);
+        }
+      }
     }
     finish_tile(tile.batch, m0, n0);
   }
 
  private:
+  static constexpr int kOwnChunks = Stage::kChunks / kSlices;
+  static constexpr int kUnrolled = smaller(kOwnChunks, 2);  // chunks that fit the instruction cache
+
+  struct Operands {
+    Four a[2], b[kVectors];
+  };
+
   static INGOT_DEVICE u32 slice() { return thread_index() / kSliceThreads; }
 
-  INGOT_DEVICE void multiply(u32 stage) {
-    constexpr int kOwn = Stage::kChunks / kSlices, kTogether = smaller(kOwn, 2);  // for the instruction cache
-    INGOT_ROLLED
-    for (u32 first = 0; first < kOwn; first += kTogether) {
-      INGOT_UNROLL
-      for (u32 i = 0; i < kTogether; ++i) multiply_chunk(stage, slice() * kOwn + first + i);
-    }
+  INGOT_DEVICE Operands operands_at(u32 k) const {
+    Operands operands;
+    INGOT_UNROLL
+    for (int v = 0; v < 2; ++v) operands.a[v] = load_shared<Four>(k + Stage::place(row_ + v * 16, 0, 0));
+    INGOT_UNROLL
+    for (int v = 0; v < kVectors; ++v)
+      operands.b[v] = load_shared<Four>(k + Stage::place(Config::tile_m + column_ + v * 32, 0, 0));
+    return operands;
   }
 
-  INGOT_DEVICE void multiply_chunk(u32 stage, u32 chunk) {
+  // To and fro, so that each multiply-add shares an operand with the one before it.
+  INGOT_DEVICE void multiply(const Operands& operands) {
     INGOT_UNROLL
-    for (int k = 0; k < 4; ++k) {
-      Four a[2], b[kVectors];
-      INGOT_UNROLL
-      for (int v = 0; v < 2; ++v) a[v] = load_shared<Four>(stage + Stage::place(row_ + v * 16, chunk, k));
-      INGOT_UNROLL
-      for (int v = 0; v < kVectors; ++v)
-        b[v] = load_shared<Four>(stage + Stage::place(Config::tile_m + column_ + v * 32, chunk, k));
-      // To and fro, so that each multiply-add shares an operand with the one before it.
-      INGOT_UNROLL
-      for (int turn = 0; turn < 32 * kVectors; ++turn) {
-        const int j = turn / 8, i = j % 2 == 0 ? turn % 8 : 7 - turn % 8;
-        sums_[i][j] += a[i / 4].lane[i % 4] * b[j / 4].lane[j % 4];
-      }
+    for (int turn = 0; turn < 32 * kVectors; ++turn) {
+      const int j = turn / 8, i = j % 2 == 0 ? turn % 8 : 7 - turn % 8;
+      sums_[i][j] += operands.a[i / 4].lane[i % 4] * operands.b[j / 4].lane[j % 4];
     }
   }
 

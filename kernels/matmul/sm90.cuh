@@ -19,18 +19,20 @@ concept TileSchedulerPolicy = requires(const Problem& problem, const Scheduler& 
   u32{scheduler.part}, u32{scheduler.first_k_tile}, u32{scheduler.k_tiles};  // this block's share of k
 };
 
-// One object serves a consumer warp. `finish` runs only in the warps that own rows; the rest, in all.
+// One object serves a consumer warp.
 template <class Epilogue, class Problem>
 concept EpiloguePolicy = requires(const Problem& problem, Epilogue& epilogue, typename Epilogue::Sums& sums,
                                   u32 n) {
   bool{Epilogue::aims_early};       // `aim_at` reads only weights
   bool{Epilogue::writes_stages};    // in `prepare_stage`
+  bool{Epilogue::checks_late};      // `stages_were_ready` tells whether the first ones needed that
   bool{Epilogue::needs_registers};  // all that the producer can spare
   Epilogue::prefetch_maps(problem);
-  Epilogue(problem, n, n);
+  Epilogue(problem, n, n, n);
   // For each tile, in this order:
   epilogue.aim_at(Tile{}), epilogue.start();
-  epilogue.prepare_stage(n), epilogue.request_tile_operand(), epilogue.prepare_finish();
+  epilogue.request_tile_operand(), bool{epilogue.stages_were_ready()};
+  epilogue.prepare_stage(n), epilogue.pass_middle(), epilogue.prepare_finish();
   epilogue.finish(sums);
   epilogue.end();  // once
 };
@@ -44,8 +46,8 @@ concept MainLoopPolicy = requires(const Problem& problem, const Scheduler& sched
   Loop::prefetch_maps(problem), Loop::init_barriers(n, n);
   Loop::produce(problem, scheduler, n), Loop::assist(scheduler, n), Loop::meet_for_exchange();
   Loop(problem, scheduler, n, n, n);
-  loop.multiply(sums, epilogue, true);  // one tile; after it, the warps that own rows have whole sums
-  loop.skip_tile();                     // one that the other warpgroup takes
+  loop.multiply(sums, epilogue);  // one tile; after it, the strips that this block finishes have whole sums
+  loop.skip_tile();               // one that the other warpgroup takes
 };
 
 template <class Config, class Loop, class Epilogue, class Problem, class Scheduler>
@@ -53,9 +55,8 @@ INGOT_DEVICE void consume(const Problem& problem, const Scheduler& scheduler, u3
   constexpr MatmulLayout kLayout = Config::layout;
   constexpr u32 kTurns = kLayout.ping_pong ? 2 : 1;
   const u32 lane = thread_index() % 32, group = warp / 4;
-  const bool owns_rows = finisher_of<Config>(warp) == scheduler.part;
   Loop loop(problem, scheduler, shared, warp, lane);
-  Epilogue epilogue(problem, warp, lane);
+  Epilogue epilogue(problem, kLayout.split_k > 1 ? scheduler.part : 0, warp, lane);
   typename Epilogue::Sums sums = {};
   u32 unit = scheduler.first_unit;
   if (kLayout.ping_pong && group == 1) unit += scheduler.unit_stride, loop.skip_tile();
@@ -69,8 +70,8 @@ INGOT_DEVICE void consume(const Problem& problem, const Scheduler& scheduler, u3
 
   for (; unit < scheduler.units; unit += kTurns * scheduler.unit_stride, aim()) {
     epilogue.start();
-    loop.multiply(sums, epilogue, owns_rows);
-    if (owns_rows) epilogue.finish(sums);
+    loop.multiply(sums, epilogue);
+    epilogue.finish(sums);
     if constexpr (kLayout.has_one_tile) break;
   }
   epilogue.end();

@@ -22,19 +22,21 @@ class WarpEpilogue {
   using Options = typename Config::Epilogue;
   using Index = typename Problem::Index;
   using Half = typename Config::Element;
+  using Norms = RowNorms<Config, Problem>;
 
  public:
   using Sums = float[kLayout.row_blocks][kLayout.tile_n / 2];
   static constexpr bool aims_early = Options::columns_are_weights, writes_stages = Options::norm_centres_a;
+  static constexpr bool checks_late = Options::norm_centres_a && Norms::holds_parts;
   static constexpr bool needs_registers = Options::has_norm || Options::stores_moments;
 
   static INGOT_DEVICE void prefetch_maps(const Problem& problem) {
-    if constexpr (Options::tma_store) prefetch_map(problem.out);
+    if constexpr (kStoresByTma) prefetch_map(problem.out);
     if constexpr (Options::tile_operand) prefetch_map(problem.tile);
   }
 
-  INGOT_DEVICE WarpEpilogue(const Problem& problem, u32 warp, u32 lane)
-      : problem_(problem), shared_(shared_address(shared_memory())), warp_(warp), lane_(lane) {}
+  INGOT_DEVICE WarpEpilogue(const Problem& problem, u32 part, u32 warp, u32 lane)
+      : problem_(problem), shared_(shared_address(shared_memory())), part_(part), warp_(warp), lane_(lane) {}
 
   // Reads nothing but the column operands.
   INGOT_DEVICE void aim_at(Tile tile) {
@@ -45,14 +47,24 @@ class WarpEpilogue {
       const Index n = smaller<Index>(tile.n + i * 128 + warp_ % 4 * 32 + lane_, problem_.n() - 1);
       columns_[i] = problem_.columns(n);
     }
+    if constexpr (Options::has_norm && kLayout.has_one_tile) share_columns();
   }
 
   INGOT_DEVICE void start() {
     if constexpr (Options::has_norm) {
-      norms_.load(problem_, tile_, warp_, lane_);
+      norms_.request(problem_, tile_, lane_);
       // With a norm the main loop has no registers to spare for them, and has to wait for loads anyway.
-      share_columns();
+      if constexpr (!kLayout.has_one_tile) share_columns();
+      if constexpr (!Norms::holds_parts) norms_.check(warp_, lane_);
     }
+  }
+
+  INGOT_DEVICE bool stages_were_ready() { return norms_.check(warp_, lane_); }
+
+  // The whole warpgroup calls it, unless it checks late.
+  INGOT_DEVICE void pass_middle() {
+    if constexpr (!Options::has_norm && kLayout.has_one_tile) share_columns();
+    if constexpr (Options::has_norm && Norms::holds_parts) norms_.check(warp_, lane_);
   }
 
   // The whole warpgroup calls it for each stage, before multiplying.
@@ -64,10 +76,11 @@ class WarpEpilogue {
   INGOT_DEVICE void request_tile_operand() const {
     if constexpr (Options::tile_operand) {
       if (elect_one()) {
-        tma_wait_stores<0>();
-        barrier_expect(landed(), kLayout.strips * kLayout.strip_bytes);
+        if constexpr (kStoresByTma) tma_wait_stores<0>();
+        barrier_expect(landed(), strips_finished<Config>(warp_, part_) * kLayout.strip_bytes);
         INGOT_UNROLL
         for (int strip = 0; strip < kLayout.strips; ++strip) {
+          if (!finishes(strip)) continue;
           tma_load(buffer(strip), problem_.tile,
                    problem_.tile_at(column_of(strip), row_of(strip), tile_.batch), landed());
         }
@@ -78,11 +91,8 @@ class WarpEpilogue {
 
   // The whole warpgroup calls it, while the last multiplications run.
   INGOT_DEVICE void prepare_finish() {
-    if constexpr (Options::has_norm) {
-      norms_.settle();
-    } else {
-      share_columns();
-    }
+    if constexpr (Options::has_norm) norms_.settle();
+    if constexpr (!Options::has_norm && !kLayout.has_one_tile) share_columns();
   }
 
   INGOT_DEVICE void finish(const Sums& sums) {
@@ -92,7 +102,8 @@ class WarpEpilogue {
     }
     INGOT_UNROLL
     for (int strip = 0; strip < kLayout.strips; ++strip) {
-      if constexpr (Options::tma_store && !Options::tile_operand) {
+      if (!finishes(strip)) continue;
+      if constexpr (kStoresByTma && !Options::tile_operand) {
         if (elect_one()) tma_wait_stores<kLayout.strip_buffers - 1>();
         sync_warp();
       }
@@ -110,13 +121,7 @@ class WarpEpilogue {
           store_matrices(block_address<kLayout.strip_width>(buffer(strip), lane_, column),
                          pairs[column / 16]);
       }
-      if constexpr (Options::tma_store) {
-        fence_async_shared();
-        sync_warp();
-        if (elect_one())
-          tma_store(problem_.out, problem_.out_at(column_of(strip), row_of(strip), tile_.batch),
-                    buffer(strip));
-      }
+      if constexpr (Options::tma_store) store_strip(strip);
       if constexpr (Options::cell_width > 0) {
         store_cell_moments<Config>(problem_, shared_memory() + (buffer(strip) - shared_), row_of(strip),
                                    column_of(strip), lane_);
@@ -139,6 +144,7 @@ class WarpEpilogue {
   }
 
  protected:
+  static constexpr bool kStoresByTma = Options::tma_store && !kLayout.stores_directly;
   static constexpr int kStripsAcross = kLayout.out_n / kLayout.strip_width;
   static constexpr int kColumnLoads = (kLayout.out_n + 127) / 128;
   // The compiler must assume that a store overlaps the next load, so each load would wait for memory alone. A
@@ -151,19 +157,40 @@ class WarpEpilogue {
 
   // Shared memory must outlive the stores that read it.
   INGOT_DEVICE void drain() const {
-    if (Options::tma_store && elect_one()) tma_wait_stores<0>();
+    if (kStoresByTma && elect_one()) tma_wait_stores<0>();
   }
 
   INGOT_DEVICE int row_of(int strip) const { return tile_.m + strip / kStripsAcross * 64; }
   INGOT_DEVICE int column_of(int strip) const {
     return tile_.n + strip % kStripsAcross * kLayout.strip_width;
   }
+  INGOT_DEVICE bool finishes(int strip) const { return finisher_of<Config>(warp_, strip) == part_; }
   INGOT_DEVICE u32 landed() const { return shared_ + kLayout.tile_operand_landed_at + 8 * warp_; }
 
   INGOT_DEVICE u32 buffer(int strip) const {
     constexpr int kBuffers = Options::tma_store ? kLayout.strip_buffers : 1;
     return shared_ + kLayout.strips_at +
-           (warp_ % kLayout.finishing_warps * kBuffers + strip % kBuffers) * kLayout.strip_bytes;
+           (warp_ * kBuffers + strip % kBuffers) / kLayout.split_k * kLayout.strip_bytes;
+  }
+
+  INGOT_DEVICE void store_strip(int strip) const {
+    if constexpr (kStoresByTma) {
+      fence_async_shared();
+      sync_warp();
+      if (elect_one())
+        tma_store(problem_.out, problem_.out_at(column_of(strip), row_of(strip), tile_.batch), buffer(strip));
+    } else {
+      sync_warp();
+      store_strip_directly<kLayout.strip_width>(
+          buffer(strip), lane_, [&](u32 row, u32 column, const Vec<u32, 4>& chunk) {
+            const Index m = row_of(strip) + row, n = column_of(strip) + column;
+            if (m < problem_.m() && n < problem_.n())
+              store_global(
+                  reinterpret_cast<Vec<u32, 4>*>(problem_.out() + problem_.out_offset(tile_.batch, m, n)),
+                  chunk);
+          });
+      if constexpr (kLayout.strip_buffers < kLayout.strips) sync_warp();
+    }
   }
 
   INGOT_DEVICE void share_columns() const {
@@ -248,11 +275,11 @@ class WarpEpilogue {
   }
 
   const Problem& problem_;
-  u32 shared_, warp_, lane_, parity_ = 0;
+  u32 shared_, part_, warp_, lane_, parity_ = 0;
   bool has_overflowed_ = false;
   Tile tile_{};  // m is this warp's first row
   Vec<float, kLayout.column_operands + 1> columns_[kColumnLoads];
-  RowNorms<Config, Problem> norms_;
+  Norms norms_;
 };
 
 }  // namespace ingot

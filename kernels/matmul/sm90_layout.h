@@ -22,6 +22,8 @@ struct MatmulBlock {
   bool splits_floats = false;  // for tf32x3: a stage then ends with the rests of b
   int stages = 0, strip_buffers = 0, column_operands = 0, result_bytes = 2;
   RingReuse ring_reuse = RingReuse::None;
+  bool stores_directly =
+      false;  // for a single wave: TMA's stores would free the warps sooner, but land later
 };
 
 struct MatmulLayout : MatmulBlock {
@@ -34,24 +36,24 @@ struct MatmulLayout : MatmulBlock {
   int cluster = multicast * split_k;
   int out_n = gated ? tile_n / 2 : tile_n;
   int sums = row_blocks * tile_n / 2;  // of a thread
-  bool has_one_tile = split_k > 1 || ring_reuse != RingReuse::None;
-  // Under split-k each block finishes the rows of some neighbouring warps, which have a scheduler each.
-  int finishing_warps = (warps + split_k - 1) / split_k;
+  bool has_one_tile = split_k > 1 || ring_reuse != RingReuse::None || stores_directly;
   // A third warpgroup, mostly idle, exists only to hand its registers to the consumers.
   bool trades_registers = groups == 2 && (sums > 96 || splits_floats);
   int threads = groups * 128 + (trades_registers || splits_floats ? 128 : 32);
   static constexpr int splitting_threads = 96;  // the warps after the producer's
 
   // Each warp stores its results in strips of 16 rows, through buffers of its own.
-  int strip_width = out_n % 64 == 0 ? 64 : 32;
+  int strip_width = out_n % 64 == 0 && split_k == 1 ? 64 : 32;
   int strips = row_blocks * out_n / strip_width;
+  // Under split-k the strips of all warps are dealt out to the blocks, so that each warp finishes few.
+  int finished_strips = (warps * strips + split_k - 1) / split_k;
 
   int a_bytes = tile_m * row_bytes, b_bytes = tile_n * row_bytes, loaded_bytes = a_bytes + b_bytes;
   int stage_bytes = loaded_bytes + (splits_floats ? b_bytes : 0), ring_bytes = stages * stage_bytes;
   int strip_bytes = 16 * strip_width * result_bytes,
-      strips_bytes = finishing_warps * strip_buffers * strip_bytes;
-  int partial_bytes = 16 * tile_n * 4;  // one warp's sums
-  int partials_bytes = finishing_warps * (split_k - 1) * partial_bytes;
+      strips_bytes = (warps * strip_buffers + split_k - 1) / split_k * strip_bytes;
+  int partial_bytes = 16 * strip_width * (gated ? 2 : 1) * 4;  // one strip's sums
+  int partials_bytes = finished_strips * (split_k - 1) * partial_bytes;
   int reused_bytes = ring_reuse == RingReuse::Strips        ? strips_bytes
                      : ring_reuse == RingReuse::PartialSums ? partials_bytes
                                                             : 0;

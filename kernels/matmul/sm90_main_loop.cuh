@@ -71,7 +71,7 @@ class WgmmaLoop {
     }
 
     // Memory would be idle while this kernel ends and the next starts.
-    const u32 share = blocks_of<u32>(problem.next_bytes(), 16 * block_count()) * 16,
+    const u32 share = blocks_of<u32>(problem.next_bytes(), 16 * problem.blocks()) * 16,
               start = block_index() * share;
     if (start < problem.next_bytes())
       prefetch_bytes(problem.next_weights() + start, smaller<u32>(share, problem.next_bytes() - start));
@@ -97,13 +97,15 @@ class WgmmaLoop {
         lane_(lane),
         group_(warp / 4),
         turn_parity_(group_ ^ 1),
-        refills_(static_cast<int>(scheduler.all_k_tiles()) - kLayout.stages) {}
+        refills_(static_cast<int>(scheduler.all_k_tiles()) - kLayout.stages),
+        a_(describe(shared + group_ % kLayout.tile_groups * kLayout.row_blocks * 64 * kRowBytes)),
+        b_(describe(shared + kLayout.a_bytes, Options::transposed_b ? 64 * kRowBytes : 16)) {}
 
   INGOT_DEVICE void skip_tile() {
     ring_.skip(scheduler_.k_tiles), refills_ -= static_cast<int>(scheduler_.k_tiles);
   }
 
-  INGOT_DEVICE void multiply(Sums& sums, Epilogue& epilogue, bool owns_rows) {
+  INGOT_DEVICE void multiply(Sums& sums, Epilogue& epilogue) {
     if constexpr (kLayout.ping_pong) {
       // Without its turn a group could run a whole lap ahead, and take an old phase for the one it wants.
       barrier_wait(shared_ + kLayout.turn_at + 8 * group_, turn_parity_);
@@ -111,23 +113,9 @@ class WgmmaLoop {
     }
     // Or the compiler may put their zeros between the multiplications, which ptxas then serialises.
     if constexpr (kLayout.split_k > 1) pin_registers(sums[0]);
-    u32 previous = 0;
-    INGOT_ROLLED
-    for (u32 k_tile = 0; k_tile < scheduler_.k_tiles; ++k_tile, ring_.advance()) {
-      barrier_wait(shared_ + kLayout.full_at + 8 * ring_.stage, ring_.parity);
-      epilogue.prepare_stage(ring_.stage);
-      const u32 stage = shared_ + ring_.stage * kLayout.stage_bytes;
-      if constexpr (kLayout.splits_floats) {
-        barrier_wait(shared_ + kLayout.split_at + 8 * ring_.stage, ring_.parity);
-        multiply_split<Options::panel_bytes / 32>(sums[0], stage + warp_ * 16 * kRowBytes,
-                                                  stage + kLayout.a_bytes, lane_, k_tile > 0);
-      } else {
-        multiply_stage(sums, stage, k_tile > 0);
-      }
-      if (k_tile == 0 && owns_rows) epilogue.request_tile_operand();
-      wgmma_wait<1>();
-      if (k_tile > 0) release(previous);
-      previous = ring_.stage;
+    constexpr bool kPrepares = Epilogue::writes_stages && !Epilogue::checks_late;
+    if (!multiply_stages<kPrepares, true>(sums, epilogue)) {
+      if constexpr (Epilogue::checks_late) multiply_stages<true, false>(sums, epilogue);
     }
     if constexpr (kLayout.ping_pong) {
       if (lane_ < kTurnLanes) barrier_arrive(shared_ + kLayout.turn_at + 8 * (group_ ^ 1));
@@ -136,7 +124,8 @@ class WgmmaLoop {
     wgmma_wait<0>();
     INGOT_UNROLL
     for (int block = 0; block < kLayout.row_blocks; ++block) pin_registers(sums[block]);
-    release(previous);
+    if constexpr (!kLayout.has_one_tile) release(ring_.stage, scheduler_.k_tiles, 1);
+    refills_ -= static_cast<int>(scheduler_.k_tiles);
     if constexpr (kLayout.ping_pong) skip_tile();
     if constexpr (kLayout.split_k > 1) exchange_partial_sums(sums[0]);
   }
@@ -160,62 +149,131 @@ class WgmmaLoop {
     }
   }
 
-  INGOT_DEVICE void multiply_stage(Sums& sums, u32 stage, bool accumulate) const {
-    const u64 a = describe(stage + group_ % kLayout.tile_groups * kLayout.row_blocks * 64 * kRowBytes);
-    const u64 b = describe(stage + kLayout.a_bytes, Options::transposed_b ? 64 * kRowBytes : 16);
+  // Where the epilogue checks late, the first stages are multiplied as they come, and kept until it knows
+  // that it would have left them alone. False if it would not, and all must start again.
+  template <bool kPrepares, bool kIsFirstTry>
+  INGOT_DEVICE bool multiply_stages(Sums& sums, Epilogue& epilogue) {
+    // A small tile's pace is that of the loop's own instructions, so its stages get constant addresses.
+    constexpr u32 kUnrolled =
+        kLayout.has_one_tile && kLayout.sums <= 64 && !kPrepares && !kLayout.splits_floats ? kLayout.stages
+                                                                                           : 1;
+    constexpr u32 kLeast = Options::least_k_tiles / kLayout.split_k;
+    constexpr int kUnchecked =
+        Epilogue::checks_late && kIsFirstTry ? smaller<u32>(smaller(kLayout.stages / 2, 4), kLeast) : 0;
+    RingPosition<kLayout.stages> ring = ring_;
+    INGOT_ROLLED
+    for (u32 first = 0; first < scheduler_.k_tiles; first += kUnrolled) {
+      if constexpr (kUnrolled > 1) ring.stage = 0;
+      INGOT_UNROLL
+      for (u32 i = 0; i < kUnrolled; ++i, ring.advance()) {
+        const u32 k_tile = first + i;
+        if (k_tile >= scheduler_.k_tiles) break;
+        const auto is_at = [&](u32 place) {
+          return kIsFirstTry && place % kUnrolled == i && k_tile == place;
+        };
+        barrier_wait(shared_ + kLayout.full_at + 8 * ring.stage, ring.parity);
+        if constexpr (kPrepares) epilogue.prepare_stage(ring.stage);
+        multiply_stage(sums, ring, k_tile > 0);
+        if (is_at(0)) epilogue.request_tile_operand();
+        if (!Epilogue::checks_late && is_at(smaller<u32>(kLeast / 2, kLayout.stages - 1)))
+          epilogue.pass_middle();
+        const bool checks = kUnchecked > 0 && is_at(kUnchecked - 1);
+        if (checks && !epilogue.stages_were_ready()) {
+          wgmma_wait<0>();
+          sync_group<kLayout.groups>(warp_);
+          return false;
+        }
+        if (static_cast<int>(k_tile) + 1 < kUnchecked) continue;
+        wgmma_wait<1>();
+        INGOT_UNROLL
+        for (int back = 2; back < kUnchecked; ++back) {
+          if (checks) release(ring.stage, k_tile, back);
+        }
+        if (k_tile > 0) release(ring.stage, k_tile, 1);
+      }
+    }
+    ring_ = ring;
+    return true;
+  }
+
+  INGOT_DEVICE void multiply_stage(Sums& sums, RingPosition<kLayout.stages> ring, bool accumulate) const {
+    if constexpr (kLayout.splits_floats) {
+      const u32 stage = shared_ + ring.stage * kLayout.stage_bytes;
+      barrier_wait(shared_ + kLayout.split_at + 8 * ring.stage, ring.parity);
+      multiply_split<Options::panel_bytes / 32>(sums[0], stage + warp_ * 16 * kRowBytes,
+                                                stage + kLayout.a_bytes, lane_, accumulate);
+    } else {
+      multiply_panels(sums, ring.stage * (kLayout.stage_bytes / 16), accumulate);
+    }
+  }
+
+  INGOT_DEVICE void multiply_panels(Sums& sums, u32 offset, bool accumulate) const {
     wgmma_fence();
     INGOT_UNROLL
     for (int k = 0; k < Options::panel_bytes / 32; ++k) {
       INGOT_UNROLL
       for (int block = 0; block < kLayout.row_blocks; ++block) {
         wgmma<typename Config::Element, Options::transposed_b>(
-            sums[block], a + block * 4 * kNextRows + k * kNextColumns,
-            b + k * (Options::transposed_b ? kNextRows : kNextColumns), accumulate || k > 0);
+            sums[block], moved(a_, offset + block * 4 * kNextRows + k * kNextColumns),
+            moved(b_, offset + k * (Options::transposed_b ? kNextRows : kNextColumns)), accumulate || k > 0);
       }
     }
     wgmma_commit();
   }
 
-  // A block may leave once it has had the releases that it waits for, so it must get no others.
-  INGOT_DEVICE void release(u32 stage) {
-    const u32 empty = shared_ + kLayout.empty_at + 8 * stage;
+  // The stage that is `back` before `stage`, which has that k tile. A block may leave once it has had the
+  // releases that it waits for, so it must get no others.
+  INGOT_DEVICE void release(u32 stage, u32 k_tile, u32 back) const {
+    const u32 empty =
+        shared_ + kLayout.empty_at + 8 * (stage >= back ? stage - back : stage + kLayout.stages - back);
+    const int refills =
+        kLayout.has_one_tile ? static_cast<int>(scheduler_.k_tiles) - kLayout.stages : refills_;
+    const bool is_refilled = static_cast<int>(k_tile - back) < refills;
     if constexpr (kLayout.multicast > 1) {
-      if (refills_-- > 0 && lane_ < kLayout.multicast)
+      if (is_refilled && lane_ < kLayout.multicast)
         barrier_arrive_remote(address_in_block(empty, scheduler_.part * kLayout.multicast + lane_));
-    } else if (lane_ == 0) {
+    } else if (lane_ == 0 && (is_refilled || !kLayout.has_one_tile)) {
       barrier_arrive(empty);
     }
   }
 
-  // Each block of the cluster owns the rows of some warps, and gets the others' sums for them. They are added
-  // in a fixed order, so every run gives the same bits.
+  // Each block of the cluster finishes some strips, and gets the others' sums for them. They are added in a
+  // fixed order, so every run gives the same bits.
   INGOT_DEVICE void exchange_partial_sums(float (&sums)[kLayout.tile_n / 2]) const {
-    constexpr int kOthers = kLayout.split_k - 1;
-    const u32 shared = shared_address(shared_memory()), owner = finisher_of<Config>(warp_);
-    const u32 inbox =
-        kLayout.partials_at + warp_ % kLayout.finishing_warps * kOthers * kLayout.partial_bytes + lane_ * 16;
-    const u32 landed = shared + kLayout.partials_landed_at + 8 * warp_;
+    constexpr int kOthers = kLayout.split_k - 1, kSums = kLayout.partial_bytes / 128;
+    const u32 landed = shared_ + kLayout.partials_landed_at + 8 * warp_, part = scheduler_.part;
+    const auto inbox = [&](int strip, u32 slot) {
+      const u32 own = (warp_ * kLayout.strips + strip) / kLayout.split_k;
+      return kLayout.partials_at + (own * kOthers + slot) * kLayout.partial_bytes + lane_ * 16;
+    };
+    // A gate's sums follow those of the strip itself.
+    const auto four = [&](int strip, int i) {
+      return sums + i / 16 * kLayout.out_n / 2 + strip * 16 + i % 16;
+    };
+    if (lane_ == 0)
+      barrier_expect(landed, strips_finished<Config>(warp_, part) * kOthers * kLayout.partial_bytes);
     meet_for_exchange();
-    if (scheduler_.part != owner) {
-      const u32 slot = scheduler_.part - (scheduler_.part > owner ? 1 : 0),
-                rank = scheduler_.rank_with(owner);
-      const u32 to = address_in_block(shared + inbox + slot * kLayout.partial_bytes, rank);
-      const u32 barrier = address_in_block(landed, rank);
+    INGOT_UNROLL
+    for (int strip = 0; strip < kLayout.strips; ++strip) {
+      const u32 owner = finisher_of<Config>(warp_, strip), rank = scheduler_.rank_with(owner);
+      if (owner == part) continue;
+      const u32 to = address_in_block(shared_ + inbox(strip, part - (part > owner ? 1 : 0)), rank);
       INGOT_UNROLL
-      for (int i = 0; i < kLayout.tile_n / 2; i += 4)
-        send(to + i * 128, barrier, sums[i], sums[i + 1], sums[i + 2], sums[i + 3]);
-      return;
+      for (int i = 0; i < kSums; i += 4) {
+        const float* own = four(strip, i);
+        send(to + i * 128, address_in_block(landed, rank), own[0], own[1], own[2], own[3]);
+      }
     }
-    if (lane_ == 0) barrier_expect(landed, kOthers * kLayout.partial_bytes);
     barrier_wait(landed, 0);
-    INGOT_ROLLED
-    for (int slot = 0; slot < kOthers; ++slot) {
+    INGOT_UNROLL
+    for (int strip = 0; strip < kLayout.strips; ++strip) {
+      if (finisher_of<Config>(warp_, strip) != part) continue;
       INGOT_UNROLL
-      for (int i = 0; i < kLayout.tile_n / 2; i += 4) {
-        const auto part = *reinterpret_cast<const Vec<float, 4>*>(shared_memory() + inbox +
-                                                                  slot * kLayout.partial_bytes + i * 128);
+      for (int i = 0; i < kOthers * kSums; i += 4) {
+        const auto others =
+            *reinterpret_cast<const Vec<float, 4>*>(shared_memory() + inbox(strip, 0) + i * 128);
         INGOT_UNROLL
-        for (int j = 0; j < 4; ++j) sums[i + j] += part.lane[j];
+        for (int j = 0; j < 4; ++j) four(strip, i % kSums)[j] += others.lane[j];
       }
     }
   }
@@ -223,8 +281,10 @@ class WgmmaLoop {
   const Problem& problem_;
   const Scheduler& scheduler_;
   u32 shared_, warp_, lane_, group_, turn_parity_;
-  int refills_;  // stages that are filled for a second time or later; negative if the ring has spares
+  int refills_;  // the k tiles from this tile's first on whose stages are filled again; negative if the ring
+                 // has spares
   RingPosition<kLayout.stages> ring_;
+  u64 a_, b_;  // descriptors, in the first stage
 };
 
 }  // namespace ingot

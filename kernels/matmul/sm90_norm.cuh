@@ -33,8 +33,11 @@ INGOT_DEVICE void store_moments(const Problem& problem, const u32 (&left)[4], co
     return Vec<float, 2>{mean, combine_threads<Sum<float>, 4>(squares)};
   });
   const u32 own_row = row + lane / 4 + lane % 2 * 8;
+  // By value: a choice between two references would put both into local memory.
+  const auto own = each_lane<2>(
+      [&](int i) { return lane % 2 == 0 ? +moments.lane[0].lane[i] : +moments.lane[1].lane[i]; });
   if (lane % 4 < 2 && own_row < problem.m() && column < problem.n())
-    problem.write(column / kPartWidth, own_row, 0, lane % 2 == 0 ? moments.lane[0] : moments.lane[1]);
+    problem.write(column / kPartWidth, own_row, 0, own);
 }
 
 // For a group norm: the mean and variance of each cell of a strip that lies in shared memory. A cell is 16
@@ -74,17 +77,33 @@ class RowNorms {
   using Half = typename Config::Element;
   static constexpr int kRows = 2 * kLayout.row_blocks;
 
+  static constexpr int kParts = Options::norm_parts;
+
  public:
-  INGOT_DEVICE void load(const Problem& problem, Tile tile, u32 warp, u32 lane) {
-    bool any_offset = false;
+  // Whether the loads can stay in flight while the first stages are multiplied.
+  static constexpr bool holds_parts =
+      kLayout.sums + kRows * kParts / 2 <= (kLayout.groups == 1 ? 144 : 100) && kRows * kParts <= 80;
+
+  INGOT_DEVICE void request(const Problem& problem, Tile tile, u32 lane) {
     INGOT_UNROLL
     for (int i = 0; i < kRows; ++i) {
-      const auto row = problem.first_row_of(tile.batch) +
-                       smaller<typename Problem::Index>(tile.m + row_of(i, lane), problem.m() - 1);
-      moments_[i] = merge_row_parts<Options::norm_parts>(problem, row);
-      any_offset = any_offset || is_offset(i);
+      parts_[i].load(problem,
+                     problem.first_row_of(tile.batch) +
+                         smaller<typename Problem::Index>(tile.m + row_of(i, lane), problem.m() - 1));
+      if constexpr (!holds_parts) shares_[i] = RowShare<kParts>(parts_[i]);
     }
-    if constexpr (Options::norm_centres_a) centres_ = any_in_group(any_offset, warp, lane);
+  }
+
+  // False if the stages need `centre`.
+  INGOT_DEVICE bool check(u32 warp, u32 lane) {
+    bool may_be_offset = false;
+    INGOT_UNROLL
+    for (int i = 0; i < kRows; ++i) {
+      if constexpr (holds_parts) shares_[i] = RowShare<kParts>(parts_[i]);
+      may_be_offset |= shares_[i].excess > 0;
+    }
+    if constexpr (Options::norm_centres_a) centres_ = any_in_group(may_be_offset, warp, lane);
+    return !centres_;
   }
 
   // Where a row's mean dwarfs its deviation, the subtraction in the epilogue would cancel all the digits of
@@ -94,7 +113,7 @@ class RowNorms {
     const u32 first_row = warp / 4 % kLayout.tile_groups * kLayout.row_blocks * 64 + warp % 4 * 16;
     INGOT_UNROLL
     for (int i = 0; i < kRows; ++i) {
-      const float origin = origin_of(i), factor = factor_of(origin);
+      const float origin = origin_of(shares_[i].merged()), factor = factor_of(origin);
       // The swizzle stays within a row.
       auto* pairs = reinterpret_cast<u32*>(shared_memory() + stage * kLayout.stage_bytes +
                                            (first_row + row_of(i, lane)) * kRowBytes);
@@ -112,8 +131,9 @@ class RowNorms {
   INGOT_DEVICE void settle() {
     INGOT_UNROLL
     for (int i = 0; i < kRows; ++i) {
-      const float mean = moments_[i].lane[0], variance = moments_[i].lane[1];
-      const float origin = origin_of(i), factor = factor_of(origin);
+      const Vec<float, 2> moments = shares_[i].merged();
+      const float mean = moments.lane[0], variance = moments.lane[1];
+      const float origin = origin_of(moments), factor = factor_of(origin);
       const float squares = Options::norm_is_rms ? variance + mean * mean : variance;
       moments_[i] = {(mean - origin) * factor,
                      rsqrt(squares + Options::epsilon) * (factor == 1 ? 1.0F : 2.0F)};
@@ -129,9 +149,7 @@ class RowNorms {
 
   // The barriers of the epilogue lie between one tile's votes and the next's.
   static INGOT_DEVICE bool any_in_group(bool vote, u32 warp, u32 lane) {
-    u32 any = vote ? 1 : 0;
-    INGOT_UNROLL
-    for (int mask = 4; mask < 32; mask *= 2) any |= shuffle_xor(any, mask);
+    const u32 any = ballot(vote);
     auto* votes = reinterpret_cast<u32*>(shared_memory() + kLayout.votes_at);
     if (lane == 0) votes[warp] = any;
     sync_group<kLayout.groups>(warp);
@@ -139,13 +157,13 @@ class RowNorms {
     return warp_uniform(all.lane[0] | all.lane[1] | all.lane[2] | all.lane[3]) != 0;
   }
 
-  INGOT_DEVICE bool is_offset(int i) const {
-    return Options::norm_centres_a && moments_[i].lane[0] * moments_[i].lane[0] > 64 * moments_[i].lane[1];
-  }
-  INGOT_DEVICE float origin_of(int i) const {
-    return is_offset(i) ? to_float(to_half<Half>(moments_[i].lane[0])) : 0;
+  INGOT_DEVICE float origin_of(Vec<float, 2> moments) const {
+    const float mean = moments.lane[0];
+    return centres_ && mean * mean > kMostOffset * moments.lane[1] ? to_float(to_half<Half>(mean)) : 0;
   }
 
+  RowParts<kParts> parts_[kRows];
+  RowShare<kParts> shares_[kRows];
   Vec<float, 2> moments_[kRows];
   bool centres_ = false;
 };

@@ -11,10 +11,20 @@ struct Tile {
   int m, n, batch;
 };
 
-// Under split-k, the part of k whose block finishes this warp's rows.
+// Under split-k, the part of k whose block finishes this strip of this warp.
 template <class Config>
-INGOT_DEVICE u32 finisher_of(u32 warp) {
-  return warp * Config::layout.split_k / Config::layout.warps;
+INGOT_DEVICE u32 finisher_of(u32 warp, int strip) {
+  return (warp * Config::layout.strips + strip) % Config::layout.split_k;
+}
+
+// How many strips of this warp the block with that part of k finishes.
+template <class Config>
+INGOT_DEVICE u32 strips_finished(u32 warp, u32 part) {
+  u32 count = 0;
+  INGOT_UNROLL
+  for (int strip = 0; strip < Config::layout.strips; ++strip)
+    count += finisher_of<Config>(warp, strip) == part ? 1 : 0;
+  return count;
 }
 
 // A cluster has a set of blocks for each part of k. Those of a set have neighbouring tiles, and share loads.
@@ -32,14 +42,14 @@ struct TileScheduler {
     constexpr u32 kCluster = Config::layout.cluster, kParts = Config::layout.split_k;
     rank = block_index() % kCluster;
     first_unit = block_index() / kCluster;
-    unit_stride = block_count() / kCluster;
+    unit_stride = problem.blocks() / kCluster;
     units_m = blocks_of<u32>(problem.live(), Config::layout.tile_m * kAlongM);
     units_n = blocks_of<u32>(problem.n(), Config::layout.out_n * kAlongN);
     units = units_m * units_n * problem.batches();
     part = rank / kSet;
     const u32 all = problem.k_tiles();
     first_k_tile = all * part / kParts;
-    k_tiles = all * (part + 1) / kParts - first_k_tile;
+    k_tiles = all % kParts == 0 ? all / kParts : all * (part + 1) / kParts - first_k_tile;
   }
 
   INGOT_DEVICE Tile tile(u32 unit) const {

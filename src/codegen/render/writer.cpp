@@ -223,9 +223,10 @@ std::string Writer::address(const View& view, const Names& coordinates, bool is_
   return formatted("{} + {}", base, offset(view.layout, coordinates));
 }
 
-void Writer::address_functions(const std::string& name, const View& view, const Names& coordinates) {
-  function(formatted("const {}* {}()", stored_type(view.dtype), name),
-           {formatted("return {};", pointer(view, false))});
+void Writer::address_functions(const std::string& name, const View& view, const Names& coordinates,
+                               bool is_written) {
+  function(formatted("{}{}* {}()", is_written ? "" : "const ", stored_type(view.dtype), name),
+           {formatted("return {};", pointer(view, is_written))});
   function(formatted("Index {}_offset({})", name, parameters(coordinates)),
            {formatted("return {};", offset(view.layout, coordinates))});
 }

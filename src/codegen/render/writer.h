@@ -57,7 +57,8 @@ class Writer {
                      int axis = -1);
   // `name()` points at the view's first element, and `name_offset(coordinates...)` counts from there. The
   // view's strides must not be negative.
-  void address_functions(const std::string& name, const View& view, const Names& coordinates);
+  void address_functions(const std::string& name, const View& view, const Names& coordinates,
+                         bool is_written = false);
   // With an `overflow_fault` it reports finite values that do not fit F16.
   void write_function(const View& view, const Names& coordinates, int lanes, int overflow_fault = 0,
                       const std::string& name = "write");

@@ -107,9 +107,6 @@ Part::Part(const Machine& on, const Step& of, const Variant& in)
       if (alone <= kLongestPart) choices.emplace(GroupConfig{}, choice);
       return;
     }
-    // The Hopper matmul strides over its tiles by the width of the grid, and caps that width by its blocks
-    // for each multiprocessor. With one cap for all, a part either fills the width or has a block for each
-    // tile.
     for (int tradeoff = 0; tradeoff < std::ssize(kTradeoffs); ++tradeoff) {
       const auto cost = [weight = tradeoff / 2.0](const Demand& demand) {
         return std::pow(demand.longest, 1 - weight) * std::pow(demand.load(), weight);

@@ -117,8 +117,8 @@ def test_layer_norm_between_a_convolution_and_a_gate(hopper):
         value, gate = F.linear(F.layer_norm(tokens, (64,), gamma, beta), both, bias).chunk(2, -1)
         return value * F.gelu(gate)
 
-    weights = [randn(64, 16, 3, 3) / 12 + 0.1, randn(64), randn(64), randn(128, 64) / 8, randn(128)]
-    image = randn(2, 16, 5, 7).to(memory_format=torch.channels_last)
+    weights = [randn(64, 24, 3, 3) / 15 + 0.1, randn(64), randn(64), randn(128, 64) / 8, randn(128)]
+    image = randn(2, 24, 5, 7).to(memory_format=torch.channels_last)
     assert launches(Case(function, [image], weights).check(hopper))[-2:] == ["convolution", "matmul"]
 
 

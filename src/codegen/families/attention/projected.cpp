@@ -152,6 +152,7 @@ MatmulTiles tiles_for(MatmulShape shape, int rows, bool ping_pong) {
   tiles.ring_reuse = ping_pong ? RingReuse::None : RingReuse::Strips;
   shape.batches = shape.m = 1, shape.k_tiles = 1 << 20, shape.tile_operand = true;
   divide_shared_memory(shape, tiles);
+  tiles.stores_directly = false;
   return tiles;
 }
 

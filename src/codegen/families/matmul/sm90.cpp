@@ -26,7 +26,7 @@ bool moves_by_tma(const Product& product, const View& view) {
 Footprint sm90_footprint(const Product& product, const Staging& staging) {
   Footprint footprint = product.footprint();
   footprint.tensor_maps = 2 + (product.gate ? 1 : 0) + (staging.tile ? 1 : 0) + (staging.tma_store ? 1 : 0);
-  footprint.integers += 2;  // for hints
+  footprint.integers += 3;  // for hints, and the blocks
   return footprint;
 }
 
@@ -61,7 +61,8 @@ void render_layout(Writer& writer, const MatmulBlock& block) {
        field("gated", block.gated), field("splits_floats", block.splits_floats),
        field("stages", block.stages), field("strip_buffers", block.strip_buffers),
        field("column_operands", block.column_operands), field("result_bytes", block.result_bytes),
-       field("ring_reuse", formatted("RingReuse::{}", kReuses.at(static_cast<size_t>(block.ring_reuse))))});
+       field("ring_reuse", formatted("RingReuse::{}", kReuses.at(static_cast<size_t>(block.ring_reuse)))),
+       field("stores_directly", block.stores_directly)});
 }
 
 // Whether a kernel may read it before it waits for the one before.
@@ -73,6 +74,7 @@ void configure_main_loop(Writer& writer, const Product& product, bool batches_sh
   writer.flag("convolution", product.patches.has_value());
   writer.flag("transposed_b", product.transposed_b);
   writer.flag("b_is_weight", is_ready_early(product, product.b));
+  writer.constant("least_k_tiles", std::max<int64_t>(k_tiles_of(product).min(), 1));
   writer.flag("batches_share_b", batches_share_b);
   // How much of a panel holds anything but zeros. A short row of taps may fill half of one.
   const int64_t bytes = bytes_for(product.a.dtype, product.depth().max());
@@ -90,8 +92,8 @@ void configure_epilogue(Writer& writer, const Product& product, const Staging& s
   writer.constant("cell_width", product.moments ? product.moments->cell_width : 0);
   writer.flag("has_norm", product.norm.has_value());
   writer.flag("norm_centres_a", product.norm && product.norm->centres_a);
+  writer.constant("norm_parts", product.norm ? product.norm->parts.layout.size(0).constant() : 1);
   if (!product.norm) return;
-  writer.constant("norm_parts", product.norm->parts.layout.size(0).constant());
   writer.flag("norm_is_rms", product.norm->is_rms);
   writer.typed("float", "epsilon", literal(product.norm->epsilon, DType::F32));
 }
@@ -188,12 +190,15 @@ void render_sm90_product(Writer& writer, const Product& product, const Staging& 
   if (staging.tma_store && epilogue.overflow_fault != 0) writer.overflow_function(epilogue.overflow_fault);
   if (!staging.tma_store) {
     writer.write_function(epilogue.result, coordinates, lanes, epilogue.overflow_fault);
+  } else if (layout.stores_directly) {
+    writer.address_functions("out", epilogue.result, coordinates, true);
   } else if (!keeps_result) {
     render_tensor_map(writer, "out", epilogue.result, layout.strip_width, 16, true);
   }
+  const Size blocks = sm90_resources(product, tiles).blocks;
+  writer.size_function("blocks", blocks);  // a grouped launch may have more
   // Beside few blocks, the next kernel is resident early and fetches for itself.
-  writer.prefetch_functions(sm90_resources(product, tiles).blocks.max() >
-                            product.machine.multiprocessors() / 2);
+  writer.prefetch_functions(blocks.max() > product.machine.multiprocessors() / 2);
   writer.direction_function();
   if (product.moments)
     writer.write_function(product.moments->view, {"i", "row", "j"}, product.moments->cell_width > 0 ? 1 : 2);

@@ -88,6 +88,7 @@ bool divide_shared_memory(const MatmulShape& shape, MatmulTiles& tiles) {
   const int strips = MatmulLayout{tiles}.strips;
   tiles.column_operands = shape.column_operands, tiles.result_bytes = size_of(shape.dtype);
   tiles.strip_buffers = shape.tma_store ? strips : 0;
+  tiles.stores_directly = shape.tma_store && rounds == 1 && !tiles.ping_pong;
   tiles = with_stages(tiles);
   // Partial sums in the ring cost a barrier across the cluster, and may buy stages.
   if (MatmulTiles reusing = tiles; tiles.split_k > 1 && tiles.stages < kPlenty) {
@@ -96,7 +97,7 @@ bool divide_shared_memory(const MatmulShape& shape, MatmulTiles& tiles) {
     if (reusing.stages > tiles.stages && MatmulLayout{reusing}.is_valid) tiles = reusing;
   }
   // Results can leave through fewer buffers, in turn, where that buys a stage.
-  for (MatmulTiles fewer = tiles; --fewer.strip_buffers >= 2 && !shape.tile_operand;) {
+  for (MatmulTiles fewer = tiles; --fewer.strip_buffers >= 2 && !shape.tile_operand && tiles.split_k == 1;) {
     fewer = with_stages(fewer);
     if (strips % fewer.strip_buffers == 0 && tiles.stages < kPlenty && fewer.stages > tiles.stages)
       tiles = fewer;
@@ -179,7 +180,7 @@ double estimate_seconds(const MatmulShape& shape, const MatmulTiles& tiles, cons
   const bool starves = tiles.stages <= 3 && k_tiles > 3 && tiles.resident == 1;
   const double loop =
       k_tiles * slowest(slowest(multiply, fetch), latency) * (starves ? costs.starved_slowdown : 1);
-  const double epilogue = m * layout.out_n *
+  const double epilogue = m * layout.out_n * real(blocks_of(layout.strips, tiles.split_k)) / layout.strips *
                           ((shape.tma_store ? costs.tma_result : costs.scattered_result) +
                            costs.instruction * shape.epilogue_cost);
   const double hidden = rounds > 1 && (tiles.ping_pong || tiles.resident > 1) ? std::min(loop, epilogue) : 0;

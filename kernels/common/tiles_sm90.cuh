@@ -15,6 +15,12 @@ INGOT_DEVICE u64 describe(u32 panel, u32 leading = 16) {
   return (panel & 0x3ffff) / 16 | u64{leading / 16} << 16 | kEightRows << 32 | kSwizzle128 << 62;
 }
 
+// For chunks of 8 halves that lie as [k / 8, row]. It moves by one for each chunk.
+template <int kRows>
+INGOT_DEVICE u64 describe_unswizzled(u32 first) {
+  return (first & 0x3ffff) / 16 | u64{kRows} << 16 | u64{8} << 32;
+}
+
 // What to add to a descriptor to move it by 16 columns, or by 16 rows.
 constexpr int kNextColumns = 32 / 16, kNextRows = 16 * kRowBytes / 16;
 

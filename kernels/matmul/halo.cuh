@@ -10,6 +10,7 @@
 #include "arch/sm80.cuh"
 #include "common/epilogue.cuh"
 #include "common/lanes.cuh"
+#include "matmul/owned_filters.cuh"
 
 namespace ingot {
 
@@ -34,9 +35,9 @@ class HaloConvolution {
   static constexpr int kHaloBytes = kHaloH * kHaloW * kPitch, kWeightBytes = kDepths * 2 * kSlab * 16;
   static constexpr int kHalosAt = kSteps * kWeightBytes;
   static_assert(kHalosAt + Config::stages * kHaloBytes <= Config::shared_bytes);
-  // Filters are permuted within runs of 4 * kOwn, so that a lane's sums are kOwn neighbours.
   static constexpr int kOwn = kSlab % 32 == 0 ? 8 : 4, kLanes = Problem::lanes;
   static_assert(kOwn % kLanes == 0);
+  using Owned = OwnedFilters<kOwn>;
 
   struct Tile {
     Index image, top, left;  // each plane of a volume counts as an image
@@ -91,8 +92,7 @@ class HaloConvolution {
     for (u32 i = thread_index(); i < kSteps * kDepths * 2 * kSlab; i += Config::threads) {
       const u32 step = i / (2 * kSlab) / kDepths, chunk = i / (2 * kSlab) % kDepths * 2 + i % 2,
                 place = i / 2 % kSlab, channel = chunk % kChunksInTap * 8;
-      const Index filter = first_filter_ + place / (4 * kOwn) * 4 * kOwn + place % 8 / 2 * kOwn +
-                           place % (4 * kOwn) / 8 * 2 + place % 2;
+      const Index filter = first_filter_ + Owned::in_column(place);
       const bool exists = chunk < kChunks && filter < problem_.filters();
       const Index offset =
           problem_.weights_offset(filter, step / Config::slices * kTaps + chunk / kChunksInTap,
@@ -218,7 +218,7 @@ class HaloConvolution {
     }
     INGOT_UNROLL
     for (int own = 0; own < kSlab / 4; own += kLanes) {
-      const Index filter = first_filter_ + own / kOwn * 4 * kOwn + lane % 4 * kOwn + own % kOwn;
+      const Index filter = first_filter_ + Owned::of_lane(own);
       if (filter >= problem_.filters()) continue;
       // All loads go before the first store, which the compiler must assume to overlap them.
       typename Problem::Fetched fetched[2 * kBlocks];
@@ -227,8 +227,7 @@ class HaloConvolution {
         fetched[row] = problem_.fetch(tile.image, y[row], x[row], filter);
       INGOT_UNROLL
       for (int row = 0; row < 2 * kBlocks; ++row) {
-        const auto values = each_lane<kLanes>(
-            [&](int i) { return sums[row / 2][(own + i) / 2 * 4 + row % 2 * 2 + (own + i) % 2]; });
+        const auto values = Owned::template sums_of<kLanes>(sums[row / 2], own, row % 2);
         if (exists[row]) finish(problem_, values, fetched[row], tile.image, y[row], x[row], filter);
       }
     }

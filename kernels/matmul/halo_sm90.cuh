@@ -1,7 +1,7 @@
 #pragma once
 
-#include "arch/sm90.cuh"
 #include "arch/sm90_wgmma_held.cuh"
+#include "common/tiles_sm90.cuh"
 #include "matmul/halo.cuh"
 
 namespace ingot {
@@ -17,10 +17,9 @@ struct HopperHaloCores {
     for (int block = 0; block < kBlocks; ++block) pin_registers(sums[block]);
   }
 
-  // With no swizzle, a descriptor counts chunks to the next one along k, and to the next eight filters.
   template <int kFilters>
   static INGOT_DEVICE u64 locate(u32 weights) {
-    return (weights & 0x3ffff) / 16 | u64{kFilters} << 16 | u64{8} << 32;
+    return describe_unswizzled<kFilters>(weights);
   }
 
   template <class Half, int kBlocks, int kSums>
@@ -29,7 +28,7 @@ struct HopperHaloCores {
     wgmma_fence();
     INGOT_UNROLL
     for (int block = 0; block < kBlocks; ++block)
-      wgmma<Half, false>(sums[block], pixels[block], weights + skipped, true);
+      wgmma<Half, false>(sums[block], pixels[block], moved(weights, skipped), true);
     wgmma_commit();
     wgmma_wait<1>();
   }

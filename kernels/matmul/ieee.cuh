@@ -55,6 +55,7 @@ class IeeeMatmul {
   static constexpr int kSliceThreads = Config::warps_m * Config::warps_n * 32,
                        kSlices = Config::threads / kSliceThreads;
   static_assert(Config::tile_m == Config::warps_m * 32 && Stage::kChunks % kSlices == 0);
+  static_assert(Problem::lanes <= 4);
   static_assert(2 * Stage::kBytes <= Config::shared_bytes);
   static_assert(Config::threads * 8 * kVectors * 16 <= Config::shared_bytes);
 

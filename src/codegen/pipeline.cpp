@@ -20,6 +20,7 @@ constexpr auto kStepPasses = std::to_array<StepPass>({
     {"fuse_row_statistics", fuse_row_statistics},
     {"fuse_norm_inputs", fuse_norm_inputs},
     {"store_cell_moments", store_cell_moments},
+    {"chain_matmuls", chain_matmuls},
     {"share_key_heads", share_key_heads},
     {"stream_weights", stream_weights},
     {"split_keys", split_keys},

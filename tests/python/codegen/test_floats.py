@@ -92,6 +92,15 @@ def test_ieee_products(name, backend):
     CASES[name]().check(backend)
 
 
+@pytest.mark.parametrize("backend", HOPPER + AMPERE)
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float64], ids=str)
+def test_an_ieee_product_stored_in_another_type(dtype, backend):
+    made = case(lambda x, w: F.linear(x, w).to(dtype), [randn(40, 16)], [randn(48, 16)])
+    torch.testing.assert_close(
+        made.compile(backend)(*made.inputs), made.references(made.inputs)[0], rtol=1e-3, atol=1e-5
+    )
+
+
 @pytest.mark.parametrize("backend", HOPPER)
 def test_each_tile_of_the_ieee_kernel(backend):
     assert CASES["residual"]().check_every_candidate(backend) > 10

@@ -77,6 +77,15 @@ def test_every_candidate(rows, width, gpu):
     assert case.check_every_candidate(gpu) > 3
 
 
+@pytest.mark.parametrize("candidate", ["64x32", "64x64_split2", "128x128", "64x64_split3"])
+def test_a_tile_starts_again_for_a_row_far_from_zero(candidate, hopper):
+    case = block(130, 1056, 256, exact=True)
+    case.inputs[0][[3, 129]] += 500
+    model = case.compile(hopper, choose=lambda names: names.index(candidate) if candidate in names else 0)
+    assert any(kernel.name.endswith(candidate) and "norm_is_rms" in kernel.source for kernel in model.kernels)
+    assert_accurate(model(*case.inputs), *case.references(case.inputs), operator=True)
+
+
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
 def test_rows_far_from_zero(hopper, dtype):
     case = block(70, 96, 40, exact=True, dtype=dtype)

@@ -106,7 +106,8 @@ bool gains_from_halo(const HaloShape& shape, int64_t pixels) {
     return stride[0] * stride[1] == 1 &&
            (shape.channels < kPanel || (shape.filters < kPanel && shape.channels <= 4 * kPanel));
   }
-  return shape.filters < kPanel || (shape.channels != kPanel && shape.channels < kPanel * 3 / 2);
+  return shape.filters < kPanel ||
+         (shape.channels != kPanel && shape.channels < kPanel * 3 / 2 && shape.filters <= 2 * kPanel);
 }
 
 HaloOperands operands_of(const ir::op::Convolution& op, const NodeContext& context, bool gathers) {

@@ -87,6 +87,9 @@ constexpr int kFewRows = 16;
 // For ranges of at most that many.
 std::shared_ptr<const Problem> few_rows_of(const Product& product);
 
+// Both in one kernel for Hopper, or null unless the second reads the first and they are narrow.
+std::shared_ptr<const Problem> chain_of(const Product& first, const Product& second, bool stores_hidden);
+
 // Empty unless the convolution is dense, in halves, and has few channels or few filters.
 Variants lower_halo(const ir::op::Convolution& op, const NodeContext& context);
 

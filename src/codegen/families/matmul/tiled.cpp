@@ -188,7 +188,8 @@ class TiledMatmul : public Matmul {
     writer.size_function("n", product.n());
     writer.size_function("depth", product.depth());
     writer.size_function("taps", product.taps());
-    const int lanes = widest_lanes({product.epilogue.result}, product.n());
+    const int lanes =
+        std::min(widest_lanes({product.epilogue.result}, product.n()), tiles.slices > 0 ? 4 : 8);
     writer.lanes(lanes);
     render_epilogue(writer, product.epilogue, coordinates, lanes);
     return writer.finish();

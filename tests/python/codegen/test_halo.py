@@ -114,3 +114,8 @@ def test_wide_layers_and_few_pixels_keep_the_tiles():
 )
 def test_every_candidate(make, gpu):
     assert make().check_every_candidate(gpu) > 3
+
+
+@pytest.mark.parametrize(("backend", "channels"), [(HOPPER[0].values[0], 400), (AMPERE[0].values[0], 160)])
+def test_weights_that_leave_no_room_for_a_tile(backend, channels):
+    in_large_batches(channels, 32, (9, 8), (3, 3), padding=1).check(backend)

@@ -14,7 +14,7 @@ struct HaloShape {
   int64_t channels = 0, filters = 0;
   bool gathers = false;
   int epilogue_cost = 0, tile_operands = 0;
-  int64_t images = 1, height = 1, width = 1;  // of the result
+  int64_t images = 1, height = 1024, width = 1024;  // of the result; these leave no tile short
 };
 
 struct HaloTiles {
@@ -26,7 +26,7 @@ struct HaloTiles {
 };
 
 std::string to_string(const HaloShape& shape);
-// Whether there are any does not depend on the result's sizes.
+// If there are any at the default sizes, there are some at all sizes.
 std::vector<Candidate> halo_candidates(const HaloShape& shape);
 
 }  // namespace ingot::codegen

@@ -1,6 +1,7 @@
 #include "codegen/render/epilogue.h"
 
 #include <algorithm>
+#include <array>
 #include <cmath>
 
 #include "base/types.h"
@@ -77,6 +78,20 @@ std::string render_function(const ir::Instruction& instruction, const Names& x, 
   return formatted("{}({})", function_of(instruction.fn, quick && type == "float"), join(x, ", "));
 }
 
+// Whether all that follows the instruction keeps its relative error. `sqrt(1 - x / y)` does not: where the
+// two are equal, it needs a quotient of exactly 1.
+bool is_only_scaled(const ir::Expr& expr, size_t place) {
+  std::vector<bool> depends(expr.instructions.size());
+  depends[place] = true;
+  for (size_t i = place + 1; i < depends.size(); ++i) {
+    const ir::Instruction& user = expr.instructions[i];
+    depends[i] = std::ranges::any_of(user.arguments, [&](int argument) -> bool { return depends[argument]; });
+    if (depends[i] && !contains(std::array{Fn::Mul, Fn::Div, Fn::Neg, Fn::Min, Fn::Max, Fn::Cast}, user.fn))
+      return false;
+  }
+  return true;
+}
+
 // Whether it divides halves by a number whose reciprocal cannot leave the range of fp32. Operand 0 may be
 // unrounded.
 bool divides_by_tame(const ir::Expr& expr, const ir::Instruction& instruction) {
@@ -107,7 +122,7 @@ Names render_expr(Writer& writer, const ir::Expr& expr, const Names& operands, D
     } else if (instruction.fn == Fn::Cast && instruction.dtype == result &&
                &instruction == &expr.instructions.back()) {
       value = formatted("convert<{}>({})", computed_type(result), arguments[0]);  // the store rounds
-    } else if (quick && divides_by_tame(expr, instruction)) {
+    } else if (quick && divides_by_tame(expr, instruction) && is_only_scaled(expr, statements.size())) {
       const bool is_literal = expr.instructions[instruction.arguments[1]].fn == Fn::Scalar;
       value =
           formatted("{} * {}({})", arguments[0], is_literal ? "(1 / " : "(fast_reciprocal", arguments[1]) +

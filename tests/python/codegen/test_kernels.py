@@ -457,6 +457,11 @@ def test_quick_functions_round_like_exact_ones(either, dtype):
     )
 
 
+@pytest.mark.parametrize("function", [torch.acos, lambda ratio: (1 - ratio).sqrt(), torch.atanh])
+def test_equal_halves_have_a_quotient_of_one(either, function):
+    Case(lambda x, y: function(x / y), [torch.arange(1.0, 200), torch.arange(1.0, 200)]).check(either)
+
+
 def test_integer_arithmetic_is_exact(either):
     def function(a, b):
         small = a.to(torch.uint8) * 77 + b.to(torch.uint8)

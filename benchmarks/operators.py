@@ -98,6 +98,7 @@ def main() -> int:
                 print(f"{title} did not compile: {error}", file=sys.stderr)
             else:
                 rows.append(measure(title, "cuda", paths[title]))
+                print(*rows[-1].values(), sep="  ", file=sys.stderr)
     print(f"{torch.cuda.get_device_name()}, PyTorch {torch.__version__}. Pairs are Ingot / eager.\n")
     print(*table([{key: str(cell) for key, cell in row.items()} for row in rows]), sep="\n")
     speedups = [row["Speedup"] for row in rows]

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import argparse
-import contextlib
 import copy
 import functools
 import sys
@@ -94,19 +93,21 @@ def measure(name: str, is_large: bool, options: argparse.Namespace, lock: Path) 
     if not name.endswith("videomae"):  # whose frames come before its channels
         inputs = tree_map_only(torch.Tensor, channels_last, inputs)
     calibration = converted(architecture.inputs(max(batch, 2)), torch.float32, options.device)
-    exact = reference(module, converted(inputs, torch.float32), calibration)
+    with turns.take(alone=False):
+        exact = reference(module, converted(inputs, torch.float32), calibration)
     for each in module.modules():
         if isinstance(each, nn.Conv2d | nn.Conv3d | nn.ConvTranspose3d):
             each.weight.data = channels_last(each.weight.data)
     torch.backends.cudnn.benchmark = not options.no_peer  # the peer reuses its choices
     module.to(dtype)
-    with turns.take() if not options.no_peer else contextlib.nullcontext():
+    with turns.take(alone=on_gpu and not options.no_peer):
         own = module(**inputs)  # it also fills the module's caches before tracing
 
     with turns.compiling() as seconds:
         model, facts = compile_ingot(module, inputs, options)
     yield facts | {"compile_s": seconds()}
-    yield accuracy(model(**inputs), own if on_gpu else exact, exact)
+    with turns.take(alone=False):
+        yield accuracy(model(**inputs), own if on_gpu else exact, exact)
 
     if options.target and isinstance(model, ingot.Model):
         halves = copy.deepcopy(module).half(), (), converted(inputs, torch.float16)
@@ -121,8 +122,9 @@ def measure(name: str, is_large: bool, options: argparse.Namespace, lock: Path) 
         with turns.compiling() as seconds:
             peer()
         yield {"peer_compile_s": seconds()}
-        peer()
-        runs["peer_ms"], _ = captured(peer)
+        with turns.take(alone=False):
+            peer()
+            runs["peer_ms"], _ = captured(peer)
     with turns.take():
         yield interleaved(runs, ROUNDS, BURST)
     if options.profile and isinstance(model, ingot.Model):

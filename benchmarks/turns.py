@@ -17,10 +17,11 @@ class Turns:
         self.lock, self.waited = lock, 0.0
 
     @contextlib.contextmanager
-    def take(self) -> Iterator[None]:
+    def take(self, alone: bool = True) -> Iterator[None]:
+        """Work that is not timed can share its turn with other such work."""
         start = time.perf_counter()
         with self.lock.open("w") as file:
-            fcntl.flock(file, fcntl.LOCK_EX)
+            fcntl.flock(file, fcntl.LOCK_EX if alone else fcntl.LOCK_SH)
             self.waited += time.perf_counter() - start
             yield
 

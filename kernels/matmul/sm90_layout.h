@@ -22,6 +22,7 @@ struct MatmulBlock {
   bool splits_floats = false;  // for tf32x3: a stage then ends with the rests of b
   int stages = 0, strip_buffers = 0, column_operands = 0, result_bytes = 2;
   RingReuse ring_reuse = RingReuse::None;
+  bool unrolls = false;  // if it has one small tile
   bool stores_directly =
       false;  // for a single wave: TMA's stores would free the warps sooner, but land later
 };
@@ -71,7 +72,7 @@ struct MatmulLayout : MatmulBlock {
   int votes_at = partials_landed_at + 8 * warps;
   int bytes = full_at + 384;  // room for the barriers of 12 stages, or of 8 that are split
 
-  bool is_valid = votes_at + 4 * warps <= bytes && reused_bytes <= ring_bytes &&
+  bool is_valid = (has_one_tile || !unrolls) && votes_at + 4 * warps <= bytes && reused_bytes <= ring_bytes &&
                   ((split_k == 1 && !splits_floats) || (row_blocks == 1 && !ping_pong));
 };
 

@@ -154,9 +154,7 @@ class WgmmaLoop {
   template <bool kPrepares, bool kIsFirstTry>
   INGOT_DEVICE bool multiply_stages(Sums& sums, Epilogue& epilogue) {
     // A small tile's pace is that of the loop's own instructions, so its stages get constant addresses.
-    constexpr u32 kUnrolled =
-        kLayout.has_one_tile && kLayout.sums <= 64 && !kPrepares && !kLayout.splits_floats ? kLayout.stages
-                                                                                           : 1;
+    constexpr u32 kUnrolled = kLayout.unrolls && !kPrepares ? kLayout.stages : 1;
     constexpr u32 kLeast = Options::least_k_tiles / kLayout.split_k;
     constexpr int kUnchecked =
         Epilogue::checks_late && kIsFirstTry ? smaller<u32>(smaller(kLayout.stages / 2, 4), kLeast) : 0;

@@ -72,7 +72,10 @@ def _running_pytorch(target: str) -> contextlib.AbstractContextManager[None]:
 
 def _suggest_precision(model: Model) -> None:
     """Below a gigaflop a run is mostly launches. A model that mixes types has chosen them."""
-    products = [launch for launch in plan_of(model).launches_at({}) if launch["operations"]]
+    plan = plan_of(model)
+    if any(tensor[1] in ("float16", "bfloat16") for tensor in (*plan.inputs, *plan.weights)):
+        return
+    products = [launch for launch in plan.launches_at({}) if launch["operations"]]
     if all(x["arithmetic"] == "fp32" for x in products) and sum(x["operations"] for x in products) >= 1e9:
         log.warning(
             "Ingot multiplies in fp32, as this model does. precision='fp16', 'bf16' or, on NVIDIA, 'tf32' is "

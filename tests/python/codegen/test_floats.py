@@ -163,6 +163,12 @@ def test_a_large_fp32_model_is_told_of_precision(rows, target, precision, is_sai
     assert sum("precision='fp16'" in message for message in caplog.messages) == is_said
 
 
+def test_halves_off_the_tensor_cores_are_not_told_of_precision(caplog):
+    depthwise = Case(lambda x, w: F.conv2d(x, w, groups=64), [randn(16, 64, 128, 128)], [randn(64, 1, 7, 7)])
+    depthwise.compile({"target": "sm_90"}, shortlist=0)
+    assert "precision=" not in caplog.text
+
+
 def test_a_model_that_mixes_types_is_not_told_of_precision(caplog):
     def mixed(x, w):
         return F.linear(F.linear(x, w).half(), w.half())

@@ -62,7 +62,7 @@ void render_layout(Writer& writer, const MatmulBlock& block) {
        field("stages", block.stages), field("strip_buffers", block.strip_buffers),
        field("column_operands", block.column_operands), field("result_bytes", block.result_bytes),
        field("ring_reuse", formatted("RingReuse::{}", kReuses.at(static_cast<size_t>(block.ring_reuse)))),
-       field("stores_directly", block.stores_directly)});
+       field("unrolls", block.unrolls), field("stores_directly", block.stores_directly)});
 }
 
 // Whether a kernel may read it before it waits for the one before.
@@ -228,8 +228,12 @@ void Sm90Matmul::add_candidates(Variant& variant) const {
   const MatmulShape shape = shape_at(product, staging, variant.sample);
   variant.key = to_string(shape);
   variant.candidates.clear();
-  for (const MatmulTiles& tiles : matmul_candidates(shape))
+  for (MatmulTiles tiles : matmul_candidates(shape)) {
+    // It takes a third longer to compile, which the many ranges of a dynamic model would feel.
+    const MatmulLayout layout{tiles};
+    tiles.unrolls = variant.is_exact && layout.has_one_tile && layout.sums <= 64 && !layout.splits_floats;
     variant.candidates.push_back({to_string(tiles), estimate_seconds(shape, tiles), tiles});
+  }
   variant.sort_candidates();
 }
 

@@ -229,7 +229,8 @@ void Sm90Matmul::add_candidates(Variant& variant) const {
   variant.key = to_string(shape);
   variant.candidates.clear();
   for (MatmulTiles tiles : matmul_candidates(shape)) {
-    // It takes a third longer to compile, which the many ranges of a dynamic model would feel.
+    // The ranges of a dynamic model share their kernels, whatever their waves, and are many to compile.
+    tiles.stores_directly = tiles.stores_directly && (variant.is_exact || tiles.split_k > 1);
     const MatmulLayout layout{tiles};
     tiles.unrolls = variant.is_exact && layout.has_one_tile && layout.sums <= 64 && !layout.splits_floats;
     variant.candidates.push_back({to_string(tiles), estimate_seconds(shape, tiles), tiles});

@@ -53,7 +53,7 @@ def parse_options() -> argparse.Namespace:
         "--seed", default=default_seed(), help="picks the share that runs; by default the commit"
     )
     parser.add_argument(
-        "--seconds", type=float, default=300, help="when the tests that rotate should have ended"
+        "--seconds", type=float, default=440, help="when the tests that rotate should have ended"
     )
     parser.add_argument(
         "--out", type=Path, default=ROOT / "build/test-gpu", help="a folder for the sanitizers' logs"

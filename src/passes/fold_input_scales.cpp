@@ -26,6 +26,8 @@ Value under_channel_constant(const Value& x, Fn fn, Value& constant) {
 }
 
 Value with_folded_affine(const Value& old, const Value& node, const Users& users) {
+  // Far from zero, the product errs by a rounding of x. A half has had one, but tf32 would add it.
+  if (!is_half(old->inputs[0]->dtype)) return nullptr;
   Value scale, shift;
   const Value old_scaled = under_channel_constant(old->inputs[0], Fn::Add, shift);
   if (!old_scaled || !users.only(old_scaled) || is_epilogue(old_scaled, users)) return nullptr;

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch.export import Dim
 
-from accuracy import assert_converted_accurate
+from accuracy import assert_converted_accurate, relative_error
 from backends import AMPERE, CDNA, HOPPER
 from harness import UNTIMED, Case, WithWeights, launches_of, randn, weight, work_of
 from ingot._compile import compile_with
@@ -160,3 +160,16 @@ def test_a_batch_norm_goes_into_the_next_weights(backend):
 )
 def test_a_batch_norm_that_cannot(case, backend):
     assert work_of(case.check(backend))[1] == "pointwise"
+
+
+@pytest.mark.parametrize("backend", HOPPER)
+def test_tf32_rounds_after_the_batch_norm(backend):
+    def function(x, mean, variance, projection):
+        x = x.permute(0, 3, 1, 2)
+        y = F.batch_norm(torch.cat([x[:, 8:], x[:, :8]], 1), mean, variance)
+        return F.conv2d(y, projection).permute(0, 2, 3, 1)
+
+    weights = [torch.full((16,), 200.0), torch.ones(16), weight(16, 16, 1, 1)]
+    case = Case(function, [randn(2, 8, 8, 16) + 200], weights, torch.float32)
+    result = case.compile(backend, precision="tf32")(*case.inputs)
+    assert relative_error(result, case.references(case.inputs)[1]) < 1e-3

@@ -180,7 +180,8 @@ class Verifier : public BackEnd {
     EXPECT_THAT([&] { verify(wrong); }, ThrowsMessage<Error>(HasSubstr(message)));
   }
 
-  Program program = after("split_ranges", {layer_norm(layer_norm(layer_norm(input({4, 8})))), negate(input({4, 8}))});
+  Program program =
+      after("split_ranges", {layer_norm(layer_norm(layer_norm(input({4, 8})))), negate(input({4, 8}))});
   View given{program.inputs[0], DType::F16, dense({4, 8})}, result = program.steps.back().result;
 };
 

@@ -29,9 +29,7 @@ std::optional<SqueezeExcite::Layer> layer_on(const View& input, const Step* step
   const Matmul* matmul = step != nullptr ? step->as<Matmul>() : nullptr;
   if (matmul == nullptr) return std::nullopt;
   const Product& product = matmul->product;
-  if (product.patches || product.gate || product.norm || product.moments || product.transposed_b ||
-      product.epilogue.live || product.batches() != 1 || product.a.flattened() != input.flattened() ||
-      !product.b.is_settled() || !product.b.layout.is_static() ||
+  if (!product.is_plain_layer() || product.a.flattened() != input.flattened() ||
       !has_tiled_kernels(product.epilogue.result.dtype))
     return std::nullopt;
   return SqueezeExcite::Layer{product.b.regrouped({{1}, {2}}), product.epilogue.regrouped({{1}, {2}})};

@@ -9,11 +9,7 @@ namespace {
 
 bool gains_from_streaming(const Product& product) {
   constexpr int64_t kLeastBytes = 8 << 20;
-  const bool is_plain = !product.patches && !product.gate && !product.norm && !product.moments &&
-                        !product.transposed_b && !product.epilogue.live;
-  return is_plain && is_half(product.a.dtype) && !product.machine.has_mfma() && product.batches() == 1 &&
-         product.m().min() <= kFewRows && product.b.is_settled() && product.b.layout.is_static() &&
-         divisible(product.depth(), 8) &&
+  return product.is_plain_half_layer() && !product.machine.has_mfma() && product.m().min() <= kFewRows &&
          bytes_for(product.b.dtype, product.n() * product.depth()).constant() >= kLeastBytes;
 }
 

@@ -126,18 +126,12 @@ class ChainedMatmuls : public Problem {
   Chain chain_;
 };
 
-bool is_plain_layer(const Product& product) {
-  return !product.patches && !product.gate && !product.norm && !product.moments && !product.transposed_b &&
-         !product.epilogue.live && is_half(product.a.dtype) && product.batches() == 1 &&
-         product.b.is_settled() && product.b.layout.is_static() && divisible(product.depth(), 8);
-}
-
 }  // namespace
 
 std::shared_ptr<const Problem> chain_of(const Product& first, const Product& second, bool stores_hidden) {
   // One wgmma has 256 columns. Waiting for stores takes more warps than so many sums leave registers for.
   const int64_t widest = stores_hidden ? 128 : 256;
-  if (!is_plain_layer(first) || !is_plain_layer(second) || first.epilogue.result != second.a ||
+  if (!first.is_plain_half_layer() || !second.is_plain_half_layer() || first.epilogue.result != second.a ||
       first.a.dtype != second.a.dtype || first.epilogue.overflow_fault != 0 || second.n().max() > widest)
     return nullptr;
   Chain chain{first, second, stores_hidden};

@@ -70,6 +70,13 @@ struct Product {
   // An operand of the epilogue that lies in no buffer, since the kernel makes it.
   View made_operand() const { return {.layout = epilogue.result.layout}; }
 
+  // One matrix times weights, with nothing fused but an epilogue.
+  bool is_plain_layer() const {
+    return !patches && !gate && !norm && !moments && !transposed_b && !epilogue.live && batches() == 1 &&
+           b.is_settled() && b.layout.is_static();
+  }
+  // Its rows are also whole vectors of halves.
+  bool is_plain_half_layer() const { return is_plain_layer() && is_half(a.dtype) && divisible(depth(), 8); }
   Footprint footprint() const;
   Variants split_by_rows(const Cuts& cuts) const;
 };

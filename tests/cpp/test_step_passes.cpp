@@ -37,6 +37,29 @@ TEST_F(FuseGates, NearMisses) {
   EXPECT_EQ(steps({add(linear(x, 128), gate)}), 2) << "the kernel takes no gate";
 }
 
+using ChainMatmuls = BackEnd;
+
+TEST_F(ChainMatmuls, TheHiddenTensorIsStoredOnlyForOtherReaders) {
+  const Value hidden = linear(input({20000, 64}), 256), y = linear(hidden, 64);
+  for (const std::vector<Value>& outputs : {std::vector{y}, std::vector{y, hidden}}) {
+    const Program program = after("chain_matmuls", outputs);
+    ASSERT_THAT(kernels(program), ElementsAre("chained_matmuls"));
+    EXPECT_EQ(program.steps.back().buffers(true).size(), outputs.size());
+  }
+}
+
+TEST_F(ChainMatmuls, DynamicRowsKeepBothForms) {
+  const Value x = input({dimension("rows", 100000), 64});
+  const Program program = after("refine_ranges", {linear(linear(x, 256), 64)});
+  for (const int64_t rows : {1, 16383, 16384, 100000})
+    EXPECT_EQ(launched(program, {{"rows", rows}}).size(), rows < 16384 ? 2 : 1) << rows;
+}
+
+TEST_F(ChainMatmuls, ALayerJoinsOneChainAtMost) {
+  const Value y = linear(linear(linear(input({20000, 64}), 128), 256), 64);
+  EXPECT_THAT(kernels(after("chain_matmuls", {y})), ElementsAre("chained_matmuls", "matmul"));
+}
+
 using FoldNorms = BackEnd;
 
 TEST_F(FoldNorms, TheMatmulsAroundANormDoItsWork) {

@@ -5,6 +5,8 @@
 //   smaller.
 //
 // It assumes that the scale and shift are finite. The gate must be provably small, as a sigmoid is.
+#include <algorithm>
+
 #include "ir/bounds.h"
 #include "ir/rules.h"
 #include "passes/formula.h"
@@ -25,15 +27,26 @@ Value under_channel_constant(const Value& x, Fn fn, Value& constant) {
   return nullptr;
 }
 
+// Whether every element is a sum that has been rounded. Data that is only moved or selected stays exact.
+bool is_rounded(const Value& x, std::map<Value, bool>& known) {
+  if (x->is<op::Convolution>() || x->is<op::MatMul>()) return true;
+  if (x->is_constant || x->inputs.empty()) return false;
+  if (const auto found = known.find(x); found != known.end()) return found->second;
+  const auto rounded = [&](const Value& input) { return is_rounded(input, known); };
+  return known[x] = x->is<op::Concat>() ? std::ranges::all_of(x->inputs, rounded)
+                                        : std::ranges::any_of(x->inputs, rounded);
+}
+
 Value with_folded_affine(const Value& old, const Value& node, const Users& users) {
-  // Far from zero, the product errs by a rounding of x. A half has had one, but tf32 would add it.
+  // Far from zero, the product errs by a rounding of x. A computed half has had one.
   if (!is_half(old->inputs[0]->dtype)) return nullptr;
   Value scale, shift;
   const Value old_scaled = under_channel_constant(old->inputs[0], Fn::Add, shift);
   if (!old_scaled || !users.only(old_scaled) || is_epilogue(old_scaled, users)) return nullptr;
   const Value old_source = under_channel_constant(old_scaled, Fn::Mul, scale);
   // With other pointwise work before it, the pass over memory would stay.
-  if (!old_source || (old_source->is<op::Pointwise>() && users.only(old_source))) return nullptr;
+  if (!old_source || (old_source->is<op::Pointwise>() && users.only(old_source)) || !is_rounded(old_source))
+    return nullptr;
   const Value scaled = under_channel_constant(node->inputs[0], Fn::Add, shift);
   const Value x = scaled ? under_channel_constant(scaled, Fn::Mul, scale) : nullptr;
   if (!x || x->dtype != node->inputs[0]->dtype) return nullptr;

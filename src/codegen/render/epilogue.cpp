@@ -86,16 +86,16 @@ bool is_only_scaled(const ir::Expr& expr, size_t place) {
   for (size_t i = place + 1; i < depends.size(); ++i) {
     const ir::Instruction& user = expr.instructions[i];
     depends[i] = std::ranges::any_of(user.arguments, [&](int argument) -> bool { return depends[argument]; });
-    if (depends[i] && !contains(std::array{Fn::Mul, Fn::Div, Fn::Neg, Fn::Min, Fn::Max, Fn::Cast}, user.fn))
-      return false;
+    const bool scales = contains(std::array{Fn::Mul, Fn::Div, Fn::Neg, Fn::Min, Fn::Max, Fn::Cast}, user.fn);
+    if (depends[i] && !(scales && is_float(user.dtype))) return false;
   }
   return true;
 }
 
-// Whether it divides halves by a number whose reciprocal cannot leave the range of fp32. Operand 0 may be
+// Whether it divides by a number whose reciprocal cannot leave the range of fp32. Operand 0 may be
 // unrounded.
 bool divides_by_tame(const ir::Expr& expr, const ir::Instruction& instruction) {
-  if (instruction.fn != Fn::Div || !is_half(instruction.dtype)) return false;
+  if (instruction.fn != Fn::Div || computed_type(instruction.dtype) != "float") return false;
   const ir::Instruction& divisor = expr.instructions[instruction.arguments[1]];
   if (divisor.fn == Fn::Operand) return divisor.dtype == DType::F16 && divisor.operand > 0;
   const auto* number = std::get_if<double>(&divisor.scalar);

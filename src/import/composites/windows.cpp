@@ -229,8 +229,7 @@ Value average_pool(const Value& x, const Integers& size, const Sliding& sliding,
       !ceil_mode && (count_padding || window == ir::Window{window.stride, window.dilation});
   if (!divisor && all_whole) divisor = extent[0] * extent[1];
   const Term count = divisor ? Term(Size(*divisor)) : counted(0) * counted(1);
-  // A division takes longer than the sum, and rounding to a half hides the error of the reciprocal.
-  return from_nhwc(build(is_half(x->dtype) ? sum * (1 / count) : sum / count, x->dtype), x, sides);
+  return from_nhwc(build(sum / count, x->dtype), x, sides);
 }
 
 Value adaptive_pool(Reduction kind, const Value& x, const Shape& sides) {

@@ -140,18 +140,18 @@ def test_under_precision(backend):
 
 
 def normalised(activation, padding=0):
-    def function(x, mean, variance, scale, shift, projection):
-        x = F.max_pool2d(x, 2)
+    def function(x, mean, variance, scale, shift, first, projection):
+        x = F.max_pool2d(F.conv2d(x, first), 2)
         y = activation(F.batch_norm(x, mean, variance, scale, shift))
         return F.conv2d(y, projection, padding=padding).permute(0, 2, 3, 1), x.permute(0, 2, 3, 1)
 
     statistics = [randn(32), torch.rand(32) + 0.5, randn(32) * 0.01, randn(32) * 0.01]
-    return Case(function, [image(2, 32, 6, 6)], [*statistics, weight(24, 32, 1, 1)])
+    return Case(function, [image(2, 32, 6, 6)], [*statistics, weight(32, 32, 1, 1), weight(24, 32, 1, 1)])
 
 
 @pytest.mark.parametrize("backend", HOPPER)
 def test_a_batch_norm_goes_into_the_next_weights(backend):
-    assert work_of(normalised(lambda x: x).check(backend)) == ["pool", "matmul"]
+    assert work_of(normalised(lambda x: x).check(backend)) == ["matmul", "pool", "matmul"]
 
 
 @pytest.mark.parametrize("backend", HOPPER)
@@ -159,7 +159,17 @@ def test_a_batch_norm_goes_into_the_next_weights(backend):
     "case", [normalised(F.relu), normalised(lambda x: x, 1)], ids=["activation", "padding"]
 )
 def test_a_batch_norm_that_cannot(case, backend):
-    assert work_of(case.check(backend))[1] == "pointwise"
+    assert work_of(case.check(backend))[2] == "pointwise"
+
+
+@pytest.mark.parametrize("backend", HOPPER)
+def test_exact_halves_far_from_zero_lose_no_digits(backend):
+    def function(x, mean, variance, projection):
+        x = F.max_pool2d(x, 2)
+        return F.conv2d(F.batch_norm(x, mean, variance), projection), x
+
+    weights = [torch.full((32,), 200.0), torch.rand(32) + 0.5, weight(24, 32, 1, 1)]
+    Case(function, [image(2, 32, 6, 6) + 200], weights).check(backend)
 
 
 @pytest.mark.parametrize("backend", HOPPER)

@@ -113,3 +113,9 @@ def test_a_large_input_is_turned_channels_last_first():
         "copy",
         "convolution",
     ]
+
+
+@pytest.mark.parametrize("side", [3, 5, 7])
+def test_an_average_of_ones_is_one(side, backend):
+    model = Case(lambda x: (1 - F.avg_pool2d(x, side, 1)).sqrt(), [torch.ones(1, 8, 9, 9)]).compile(backend)
+    assert not model(torch.ones(1, 8, 9, 9).half()).any()

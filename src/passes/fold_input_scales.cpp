@@ -6,6 +6,7 @@
 //
 // It assumes that the scale and shift are finite. The gate must be provably small, as a sigmoid is.
 #include <algorithm>
+#include <map>
 
 #include "ir/bounds.h"
 #include "ir/rules.h"
@@ -45,8 +46,8 @@ Value with_folded_affine(const Value& old, const Value& node, const Users& users
   if (!old_scaled || !users.only(old_scaled) || is_epilogue(old_scaled, users)) return nullptr;
   const Value old_source = under_channel_constant(old_scaled, Fn::Mul, scale);
   // With other pointwise work before it, the pass over memory would stay.
-  if (!old_source || (old_source->is<op::Pointwise>() && users.only(old_source)) || !is_rounded(old_source))
-    return nullptr;
+  if (!old_source || (old_source->is<op::Pointwise>() && users.only(old_source))) return nullptr;
+  if (std::map<Value, bool> known; !is_rounded(old_source, known)) return nullptr;
   const Value scaled = under_channel_constant(node->inputs[0], Fn::Add, shift);
   const Value x = scaled ? under_channel_constant(scaled, Fn::Mul, scale) : nullptr;
   if (!x || x->dtype != node->inputs[0]->dtype) return nullptr;

@@ -98,9 +98,11 @@ def test_ranges_share_kernels_and_launches(backend, tmp_path):
     model.save(tmp_path / "m.ingot")
     with safetensors.safe_open(tmp_path / "m.ingot", "numpy") as file:
         (plan,) = json.loads(file.metadata()["ingot.plans"])
-    # Each layer has a range for about every doubling, but one launch for each kernel.
+    # Each layer has a range for about every doubling, but one launch for each kernel. On sm_90 the
+    # example's range has unrolled kernels of its own.
     kernels = [launch["kernel"] for launch in plan["run"]]
-    assert len(kernels) == len(set(kernels)) <= 4
+    unrolled = sum(kernel.config.get("unrolls") == "true" for kernel in model.kernels)
+    assert len(kernels) == len(set(kernels)) <= 4 + unrolled
     cuts = {n for n in range(1, 1100) if runs[n - 1] != runs[n]} | {2**i for i in range(11)}
     for n in sorted({*cuts, *(n + 1 for n in cuts), 1100}):
         inputs = [case.inputs[0][:n]]

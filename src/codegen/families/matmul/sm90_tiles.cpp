@@ -180,7 +180,7 @@ double estimate_seconds(const MatmulShape& shape, const MatmulTiles& tiles, cons
   const bool starves = tiles.stages <= 3 && k_tiles > 3 && tiles.resident == 1;
   const double loop =
       k_tiles * slowest(slowest(multiply, fetch), latency) * (starves ? costs.starved_slowdown : 1);
-  const double epilogue = m * layout.out_n * real(blocks_of(layout.strips, tiles.split_k)) / layout.strips *
+  const double epilogue = m * layout.out_n *
                           ((shape.tma_store ? costs.tma_result : costs.scattered_result) +
                            costs.instruction * shape.epilogue_cost);
   const double hidden = rounds > 1 && (tiles.ping_pong || tiles.resident > 1) ? std::min(loop, epilogue) : 0;

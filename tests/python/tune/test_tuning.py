@@ -98,11 +98,9 @@ def test_ranges_share_kernels_and_launches(backend, tmp_path):
     model.save(tmp_path / "m.ingot")
     with safetensors.safe_open(tmp_path / "m.ingot", "numpy") as file:
         (plan,) = json.loads(file.metadata()["ingot.plans"])
-    # Each layer has a range for about every doubling, but one launch for each kernel. On sm_90 the
-    # example's range has unrolled kernels of its own.
+    # Each layer has a range for about every doubling, but one launch for each kernel.
     kernels = [launch["kernel"] for launch in plan["run"]]
-    unrolled = sum(kernel.config.get("unrolls") == "true" for kernel in model.kernels)
-    assert len(kernels) == len(set(kernels)) <= 4 + unrolled
+    assert len(kernels) == len(set(kernels)) <= 4
     cuts = {n for n in range(1, 1100) if runs[n - 1] != runs[n]} | {2**i for i in range(11)}
     for n in sorted({*cuts, *(n + 1 for n in cuts), 1100}):
         inputs = [case.inputs[0][:n]]

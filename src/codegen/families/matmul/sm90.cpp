@@ -228,11 +228,12 @@ void Sm90Matmul::add_candidates(Variant& variant) const {
   const MatmulShape shape = shape_at(product, staging, variant.sample);
   variant.key = to_string(shape);
   variant.candidates.clear();
+  const bool is_static = product.rows().is_constant() && (product.n() * product.depth()).is_constant();
   for (MatmulTiles tiles : matmul_candidates(shape)) {
     // The ranges of a dynamic model share their kernels, whatever their waves, and are many to compile.
-    tiles.stores_directly = tiles.stores_directly && (variant.is_exact || tiles.split_k > 1);
+    tiles.stores_directly = tiles.stores_directly && (is_static || tiles.split_k > 1);
     const MatmulLayout layout{tiles};
-    tiles.unrolls = variant.is_exact && layout.has_one_tile && layout.sums <= 64 && !layout.splits_floats;
+    tiles.unrolls = is_static && layout.has_one_tile && layout.sums <= 64 && !layout.splits_floats;
     variant.candidates.push_back({to_string(tiles), estimate_seconds(shape, tiles), tiles});
   }
   variant.sort_candidates();

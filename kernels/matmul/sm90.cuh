@@ -43,9 +43,11 @@ template <class Loop, class Scheduler, class Epilogue, class Problem>
 concept MainLoopPolicy = requires(const Problem& problem, const Scheduler& scheduler, Loop& loop,
                                   Epilogue& epilogue, typename Epilogue::Sums& sums, u32 n) {
   int{Loop::least_producer_registers};
+  bool{Loop::starts_early};  // `start` reads only weights
   Loop::prefetch_maps(problem), Loop::init_barriers(n, n);
   Loop::produce(problem, scheduler, n), Loop::assist(scheduler, n), Loop::meet_for_exchange();
   Loop(problem, scheduler, n, n, n);
+  loop.start();                   // once
   loop.multiply(sums, epilogue);  // one tile; after it, the strips that this block finishes have whole sums
   loop.skip_tile();               // one that the other warpgroup takes
 };
@@ -65,8 +67,10 @@ INGOT_DEVICE void consume(const Problem& problem, const Scheduler& scheduler, u3
   };
   // Biases come from DRAM, which takes longer than a short main loop.
   if constexpr (Epilogue::aims_early) aim();
+  if constexpr (Loop::starts_early) loop.start();
   wait_for_earlier_kernels();
   if constexpr (!Epilogue::aims_early) aim();
+  if constexpr (!Loop::starts_early) loop.start();
 
   for (; unit < scheduler.units; unit += kTurns * scheduler.unit_stride, aim()) {
     epilogue.start();

@@ -11,6 +11,9 @@
 
 namespace ingot {
 
+// Column operands lie in shared memory so that a thread finds its four columns of each 16 side by side.
+INGOT_DEVICE u32 place_of_column(u32 n) { return n / 16 * 16 + n % 8 / 2 * 4 + n / 8 % 2 * 2 + n % 2; }
+
 template <int kColumns>
 struct Staged {
   float columns[kColumns + 1], tile, gate, mean, scale;
@@ -49,6 +52,8 @@ class WarpEpilogue {
     }
     if constexpr (Options::has_norm && kLayout.has_one_tile) share_columns();
   }
+
+  INGOT_DEVICE u32 first_row() const { return tile_.m; }  // of this warp
 
   INGOT_DEVICE void start() {
     if constexpr (Options::has_norm) {
@@ -198,9 +203,7 @@ class WarpEpilogue {
       sync_group<kLayout.groups>(warp_);
       INGOT_UNROLL
       for (int i = 0; i < kColumnLoads; ++i) {
-        // Ordered so that a thread finds its four columns of each 16 side by side.
-        const u32 n = i * 128 + warp_ % 4 * 32 + lane_,
-                  place = n / 16 * 16 + n % 8 / 2 * 4 + n / 8 % 2 * 2 + n % 2;
+        const u32 n = i * 128 + warp_ % 4 * 32 + lane_, place = place_of_column(n);
         INGOT_UNROLL
         for (int c = 0; c < kLayout.column_operands; ++c) {
           if (n < kLayout.out_n) shared_columns(c)[place] = columns_[i].lane[c];

@@ -25,6 +25,7 @@ struct MatmulBlock {
   bool unrolls = false;  // if it has one small tile
   bool stores_directly =
       false;  // for a single wave: TMA's stores would free the warps sooner, but land later
+  int prologue_operands = 0, prologue_columns = 0;  // the floats that a prologue keeps in shared memory
 };
 
 struct MatmulLayout : MatmulBlock {
@@ -63,7 +64,8 @@ struct MatmulLayout : MatmulBlock {
   int strips_at = ring_reuse == RingReuse::Strips ? 0 : ring_bytes;
   int partials_at = ring_reuse == RingReuse::None ? ring_bytes + strips_bytes : 0;
   int columns_at = ring_bytes + strips_bytes + partials_bytes - reused_bytes;
-  int full_at = columns_at + groups * column_operands * out_n * 4;  // the barriers start here
+  int prologue_at = columns_at + groups * column_operands * out_n * 4;
+  int full_at = prologue_at + prologue_operands * prologue_columns * 4;  // the barriers start here
   int empty_at = full_at + 8 * stages;
   int split_at = empty_at + 8 * stages;
   int turn_at = split_at + (splits_floats ? 8 * stages : 0);

@@ -11,7 +11,13 @@ INGOT_DEVICE void split_stages(const TileScheduler<Config>& scheduler, u32 threa
 template <int kDepths, int kSums>
 INGOT_DEVICE void multiply_split(float (&sums)[kSums], u32 rows, u32 b, u32 lane, bool accumulate);
 
-template <class Config, class Problem, class Loader, class Epilogue>
+// The other kind is in sm90_prologue.cuh.
+struct NoPrologue {
+  static constexpr bool exists = false, loads_early = true;
+  INGOT_DEVICE explicit NoPrologue(const auto&... /*unused*/) {}
+};
+
+template <class Config, class Problem, class Loader, class Epilogue, class Prologue = NoPrologue>
 class WgmmaLoop {
   using Options = typename Config::MainLoop;
   using Scheduler = TileScheduler<Config>;
@@ -23,6 +29,7 @@ class WgmmaLoop {
 
  public:
   static constexpr int least_producer_registers = Loader::least_registers;
+  static constexpr bool starts_early = Prologue::loads_early;
 
   static INGOT_DEVICE void prefetch_maps(const Problem& problem) {
     prefetch_map(problem.b);
@@ -99,7 +106,12 @@ class WgmmaLoop {
         turn_parity_(group_ ^ 1),
         refills_(static_cast<int>(scheduler.all_k_tiles()) - kLayout.stages),
         a_(describe(shared + group_ % kLayout.tile_groups * kLayout.row_blocks * 64 * kRowBytes)),
-        b_(describe(shared + kLayout.a_bytes, Options::transposed_b ? 64 * kRowBytes : 16)) {}
+        b_(describe(shared + kLayout.a_bytes, Options::transposed_b ? 64 * kRowBytes : 16)),
+        prologue_(problem, scheduler, warp, lane) {}
+
+  INGOT_DEVICE void start() const {
+    if constexpr (Prologue::exists) prologue_.load_columns();
+  }
 
   INGOT_DEVICE void skip_tile() {
     ring_.skip(scheduler_.k_tiles), refills_ -= static_cast<int>(scheduler_.k_tiles);
@@ -125,6 +137,7 @@ class WgmmaLoop {
     INGOT_UNROLL
     for (int block = 0; block < kLayout.row_blocks; ++block) pin_registers(sums[block]);
     if constexpr (!kLayout.has_one_tile) release(ring_.stage, scheduler_.k_tiles, 1);
+    if constexpr (Prologue::exists) prologue_.end_tile(epilogue.first_row());
     refills_ -= static_cast<int>(scheduler_.k_tiles);
     if constexpr (kLayout.ping_pong) skip_tile();
     if constexpr (kLayout.split_k > 1) exchange_partial_sums(sums[0]);
@@ -171,7 +184,7 @@ class WgmmaLoop {
         };
         barrier_wait(shared_ + kLayout.full_at + 8 * ring.stage, ring.parity);
         if constexpr (kPrepares) epilogue.prepare_stage(ring.stage);
-        multiply_stage(sums, ring, k_tile > 0);
+        multiply_stage(sums, ring, k_tile);
         if (is_at(0)) epilogue.request_tile_operand();
         if (!Epilogue::checks_late && is_at(smaller<u32>(kLeast / 2, kLayout.stages - 1)))
           epilogue.pass_middle();
@@ -194,14 +207,17 @@ class WgmmaLoop {
     return true;
   }
 
-  INGOT_DEVICE void multiply_stage(Sums& sums, RingPosition<kLayout.stages> ring, bool accumulate) const {
-    if constexpr (kLayout.splits_floats) {
-      const u32 stage = shared_ + ring.stage * kLayout.stage_bytes;
+  INGOT_DEVICE void multiply_stage(Sums& sums, RingPosition<kLayout.stages> ring, u32 k_tile) {
+    const u32 stage = shared_ + ring.stage * kLayout.stage_bytes,
+              offset = ring.stage * (kLayout.stage_bytes / 16);
+    if constexpr (Prologue::exists) {
+      prologue_.multiply(sums, stage, moved(b_, offset), k_tile);
+    } else if constexpr (kLayout.splits_floats) {
       barrier_wait(shared_ + kLayout.split_at + 8 * ring.stage, ring.parity);
       multiply_split<Options::panel_bytes / 32>(sums[0], stage + warp_ * 16 * kRowBytes,
-                                                stage + kLayout.a_bytes, lane_, accumulate);
+                                                stage + kLayout.a_bytes, lane_, k_tile > 0);
     } else {
-      multiply_panels(sums, ring.stage * (kLayout.stage_bytes / 16), accumulate);
+      multiply_panels(sums, offset, k_tile > 0);
     }
   }
 
@@ -283,6 +299,7 @@ class WgmmaLoop {
                  // has spares
   RingPosition<kLayout.stages> ring_;
   u64 a_, b_;  // descriptors, in the first stage
+  Prologue prologue_;
 };
 
 }  // namespace ingot

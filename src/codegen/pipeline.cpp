@@ -23,6 +23,8 @@ constexpr auto kStepPasses = std::to_array<StepPass>({
     {"chain_matmuls", chain_matmuls},
     {"share_key_heads", share_key_heads},
     {"stream_weights", stream_weights},
+    // After the passes that give a linear layer another kernel.
+    {"fuse_prologues", fuse_prologues},
     {"split_keys", split_keys},
     // The passes above change problems. Those below also see ranges and candidates.
     {"split_ranges", split_ranges, false},

@@ -13,6 +13,7 @@ void fuse_row_statistics(Program& program);
 void fuse_norm_inputs(Program& program);
 void store_cell_moments(Program& program);
 void chain_matmuls(Program& program);
+void fuse_prologues(Program& program);
 void share_key_heads(Program& program);
 void project_attention(Program& program);
 

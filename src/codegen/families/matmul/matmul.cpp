@@ -12,6 +12,10 @@ Footprint Product::footprint() const {
   if (gate) touched.read(gate->b);
   if (norm) touched.read(norm->parts);
   if (moments) touched.write(moments->view);
+  if (prologue) {
+    touched.read(prologue->columns).evaluate(prologue->expr);
+    touched.integers += prologue->overflow_fault != 0 ? 2 : 0;
+  }
   return touched.count(live()).finish(epilogue).multiply(
       machine.tiled_rate(a.dtype), [&] { return (gate ? 4 : 2) * rows() * n() * taps() * depth(); });
 }

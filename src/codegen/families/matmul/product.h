@@ -45,6 +45,17 @@ struct FoldedNorm {
   size_t mean_operand = 0, scale_operand = 0;
 };
 
+// Pointwise work on the left operand, which the kernel applies before it multiplies.
+struct Prologue {
+  ir::Expr expr;
+  size_t input = 0;           // which of its operands the matrix is
+  std::vector<View> columns;  // the others, as [k]
+  int overflow_fault = 0;     // as in Epilogue
+
+  // For each element, with its conversions.
+  int instructions() const { return instructions_in(expr) + (overflow_fault != 0 ? 4 : 2); }
+};
+
 struct Product {
   Machine machine;
   View a;  // for a convolution, its input [n, h, w, c]
@@ -56,6 +67,7 @@ struct Product {
   std::optional<Gate> gate;
   std::optional<FoldedNorm> norm;
   std::optional<Moments> moments;
+  std::optional<Prologue> prologue;
 
   Size batches() const { return epilogue.result.layout.size(0); }
   Size m() const { return epilogue.result.layout.size(1); }
@@ -72,8 +84,8 @@ struct Product {
 
   // One matrix times weights, with nothing fused but an epilogue.
   bool is_plain_layer() const {
-    return !patches && !gate && !norm && !moments && !transposed_b && !epilogue.live && batches() == 1 &&
-           b.is_settled() && b.layout.is_static();
+    return !patches && !gate && !norm && !moments && !prologue && !transposed_b && !epilogue.live &&
+           batches() == 1 && b.is_settled() && b.layout.is_static();
   }
   // Its rows are also whole vectors of halves.
   bool is_plain_half_layer() const { return is_plain_layer() && is_half(a.dtype) && divisible(depth(), 8); }

@@ -10,6 +10,8 @@ namespace ingot::codegen {
 namespace {
 
 Family family_of(const Product& product) {
+  if (product.prologue)
+    return {"matmul/sm90_prologue.cuh", "matmul_with_prologue", true, Grouping::WgmmaMatmul, 120};
   return {product.arithmetic() == Arithmetic::Tf32x3 ? "matmul/sm90_tf32x3.cuh" : "matmul/sm90.cuh", "matmul",
           true, Grouping::WgmmaMatmul, 80};
 }
@@ -62,12 +64,45 @@ void render_layout(Writer& writer, const MatmulBlock& block) {
        field("stages", block.stages), field("strip_buffers", block.strip_buffers),
        field("column_operands", block.column_operands), field("result_bytes", block.result_bytes),
        field("ring_reuse", formatted("RingReuse::{}", kReuses.at(static_cast<size_t>(block.ring_reuse)))),
-       field("unrolls", block.unrolls), field("stores_directly", block.stores_directly)});
+       field("unrolls", block.unrolls), field("stores_directly", block.stores_directly),
+       field("prologue_operands", block.prologue_operands),
+       field("prologue_columns", block.prologue_columns)});
 }
 
 // Whether a kernel may read it before it waits for the one before.
 bool is_ready_early(const Product& product, const View& view) {
   return view.is_settled() && !product.epilogue.result.is_weight;
+}
+
+bool are_ready_early(const Product& product, const std::vector<View>& views) {
+  return std::ranges::all_of(views, [&](const View& view) { return is_ready_early(product, view); });
+}
+
+// `name(column)` loads an element of each view. A spare lane keeps the vector from being empty.
+void render_columns(Writer& writer, const std::string& name, const std::vector<View>& views) {
+  Names loads;
+  for (const View& view : views)
+    loads.push_back(formatted("widen({}.lane[0])", writer.load(view, {"column"}, 1)));
+  writer.function(formatted("Vec<float, {}> {}(Index column)", loads.size() + 1, name),
+                  {formatted("return {{{}}};", join(loads, ", "))});
+}
+
+void render_prologue(Writer& writer, const Product& product, const Prologue& prologue) {
+  writer.section("Prologue", [&] {
+    writer.constant("depth", product.depth().constant());
+    writer.flag("loads_early", are_ready_early(product, prologue.columns));
+    writer.flag("reports_overflow", prologue.overflow_fault != 0);
+  });
+  render_columns(writer, "prologue_columns", prologue.columns);
+  Names operands;
+  for (size_t i = 0; i < prologue.columns.size(); ++i) operands.push_back(formatted("column({})", i));
+  operands.insert(operands.begin() + static_cast<int64_t>(prologue.input), "value");
+  writer.function("float prologue(float value, const auto& column)",
+                  render_expr(writer, prologue.expr, operands, product.a.dtype));
+  if (prologue.overflow_fault == 0) return;
+  const std::string word = writer.error_word();
+  writer.function("void report_prologue_overflow()",
+                  {formatted("report_fault({}, {});", word, writer.integer(prologue.overflow_fault))});
 }
 
 void configure_main_loop(Writer& writer, const Product& product, bool batches_share_b) {
@@ -82,9 +117,7 @@ void configure_main_loop(Writer& writer, const Product& product, bool batches_sh
 }
 
 void configure_epilogue(Writer& writer, const Product& product, const Staging& staging) {
-  writer.flag("columns_are_weights", std::ranges::all_of(staging.columns, [&](const View& view) {
-                return is_ready_early(product, view);
-              }));
+  writer.flag("columns_are_weights", are_ready_early(product, staging.columns));
   writer.flag("tma_store", staging.tma_store);
   writer.flag("checks_overflow", staging.tma_store && product.epilogue.overflow_fault != 0);
   writer.flag("tile_operand", staging.tile.has_value());
@@ -156,7 +189,9 @@ MatmulShape shape_at(const Product& product, const Staging& staging, const Symbo
           .gated = product.gate.has_value(),
           .column_operands = static_cast<int>(staging.columns.size()),
           .epilogue_cost = instructions_in(product.epilogue.expr) + (product.moments ? 4 : 0),
-          .normed = product.norm.has_value()};
+          .normed = product.norm.has_value(),
+          .prologue_cost = product.prologue ? product.prologue->instructions() : 0,
+          .prologue_operands = product.prologue ? static_cast<int>(product.prologue->columns.size()) : 0};
 }
 
 Resources sm90_resources(const Product& product, const MatmulTiles& tiles) {
@@ -213,11 +248,8 @@ void render_sm90_product(Writer& writer, const Product& product, const Staging& 
   writer.live_function(product.m());
   writer.size_function("n", product.n());
   writer.size_function("k_tiles", k_tiles_of(product));
-  Names columns;
-  for (const View& view : staging.columns)
-    columns.push_back(formatted("widen({}.lane[0])", writer.load(view, {"column"}, 1)));
-  writer.function(formatted("Vec<float, {}> columns(Index column)", columns.size() + 1),
-                  {formatted("return {{{}}};", join(columns, ", "))});
+  if (product.prologue) render_prologue(writer, product, *product.prologue);
+  render_columns(writer, "columns", staging.columns);
   render_expression(writer, epilogue, coordinates, lanes, &staging.members);
 }
 
@@ -233,7 +265,8 @@ void Sm90Matmul::add_candidates(Variant& variant) const {
     // The ranges of a dynamic model share their kernels, whatever their waves, and are many to compile.
     tiles.stores_directly = tiles.stores_directly && (is_static || tiles.split_k > 1);
     const MatmulLayout layout{tiles};
-    tiles.unrolls = is_static && layout.has_one_tile && layout.sums <= 64 && !layout.splits_floats;
+    tiles.unrolls =
+        is_static && layout.has_one_tile && layout.sums <= 64 && !layout.splits_floats && !product.prologue;
     variant.candidates.push_back({to_string(tiles), estimate_seconds(shape, tiles), tiles});
   }
   variant.sort_candidates();

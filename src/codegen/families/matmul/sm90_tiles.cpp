@@ -58,6 +58,9 @@ bool is_sensible(const MatmulShape& shape, const MatmulTiles& tiles) {
   if (layout.out_n % 32 != 0) return false;
   if (tiles.resident == 2 && layout.sums > (tiles.groups == 1 ? 96 : 48)) return false;  // it would spill
   if (layout.sums > 128 && !shape.tma_store) return false;
+  // A prologue holds the left operand in registers.
+  if (shape.prologue_cost > 0 && layout.sums > (tiles.resident == 1 ? 128 : tiles.groups == 1 ? 64 : 0))
+    return false;
   if (tiles.tile_n >= 2 * std::max<int64_t>(shape.n, 64) ||
       tiles.tile_m >= 2 * std::max<int64_t>(shape.m, 64))
     return false;
@@ -87,6 +90,11 @@ bool divide_shared_memory(const MatmulShape& shape, MatmulTiles& tiles) {
   };
   const int strips = MatmulLayout{tiles}.strips;
   tiles.column_operands = shape.column_operands, tiles.result_bytes = size_of(shape.dtype);
+  if (shape.prologue_operands > 0) {
+    tiles.prologue_operands = shape.prologue_operands;
+    tiles.prologue_columns =
+        static_cast<int>(blocks_of(shape.k_tiles, tiles.split_k)) * panel_width(shape.dtype);
+  }
   tiles.strip_buffers = shape.tma_store ? strips : 0;
   tiles.stores_directly = shape.tma_store && rounds == 1 && !tiles.ping_pong;
   tiles = with_stages(tiles);
@@ -111,14 +119,16 @@ std::string to_string(const MatmulShape& shape) {
   const auto step =
       std::max<int64_t>(static_cast<int64_t>(std::bit_floor(static_cast<uint64_t>(shape.m))) / 4, 64);
   const int64_t rows = shape.m > kManyRows / 2 ? kManyRows : blocks_of(shape.m, step) * step;
-  return formatted("{} {}-bit{} {}x{}x{}x{}{}{}{}{}{}; rows={}{} columns={} cost={} {}",
-                   shape.convolution ? "convolution" : "matmul", bits_of(shape.dtype),
-                   shape.splits_floats() ? " split" : "", shape.batches, rows, shape.n,
-                   shape.k_tiles * panel_width(shape.dtype), shape.transposed_b ? " transposed" : "",
-                   shape.tma_store ? "" : " scattered", shape.tile_operand ? " residual" : "",
-                   shape.gated ? " gated" : "",
-                   shape.epilogue_cost >= 8 && !shape.tile_operand ? " activation" : "", shape.m,
-                   shape.normed ? " normed" : "", shape.column_operands, shape.epilogue_cost, shape.dtype);
+  return formatted(
+      "{} {}-bit{} {}x{}x{}x{}{}{}{}{}{}{}; rows={}{} columns={} cost={} {}",
+      shape.convolution ? "convolution" : "matmul", bits_of(shape.dtype),
+      shape.splits_floats() ? " split" : "", shape.batches, rows, shape.n,
+      shape.k_tiles * panel_width(shape.dtype), shape.transposed_b ? " transposed" : "",
+      shape.tma_store ? "" : " scattered", shape.tile_operand ? " residual" : "", shape.gated ? " gated" : "",
+      shape.epilogue_cost >= 8 && !shape.tile_operand ? " activation" : "",
+      shape.prologue_cost > 0 ? formatted(" prologue={},{}", shape.prologue_cost, shape.prologue_operands)
+                              : "",
+      shape.m, shape.normed ? " normed" : "", shape.column_operands, shape.epilogue_cost, shape.dtype);
 }
 
 std::string to_string(const MatmulTiles& tiles) {
@@ -166,9 +176,15 @@ double estimate_seconds(const MatmulShape& shape, const MatmulTiles& tiles, cons
   const double shared = (m + products * m * n / 64 + (products - 1) * n) * MatmulLayout::row_bytes /
                             machine.target->card.shared_rate +
                         costs.store_row * (m + n);
-  const double multiply =
+  const double product_clocks =
       std::max(products * m * n * MatmulLayout::row_bytes / machine.target->card.half_flops, shared) +
       (tiles.splits_floats ? kSplitStage / tiles.groups : 0);
+  // A prologue's instructions issue beside the products, and hide the better the more warpgroups multiply.
+  constexpr double kLanes = 128, kExposedPrologue = 0.6;
+  const double prologue = m * panel / kLanes * shape.prologue_cost;
+  const double multiply =
+      std::max(product_clocks, prologue) + std::min(product_clocks, prologue) * kExposedPrologue /
+                                               (layout.tile_groups * (rounds > 1 ? tiles.resident : 1));
   const auto fetched = [](double rows, double unshared, int sharers) {
     return rows * (unshared + (1 - unshared) / sharers);
   };

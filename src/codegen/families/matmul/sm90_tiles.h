@@ -19,6 +19,7 @@ struct MatmulShape {
   int column_operands = 0;
   int epilogue_cost = 0;  // instructions for each element
   bool normed = false;
+  int prologue_cost = 0, prologue_operands = 0;  // a cost of 0 means that there is none
 
   bool splits_floats() const { return machine.arithmetic_for(dtype) == Arithmetic::Tf32x3; }
 };

@@ -11,7 +11,7 @@ from torch.export import Dim
 import ingot
 from accuracy import assert_matches
 from backends import GPUS, HOPPER
-from harness import UNTIMED, Case, randn
+from harness import UNTIMED, Case, randn, work_of
 
 
 def volume(channels=40, filters=24, sides=(5, 6, 7), taps=(3, 3, 3), case=(), **options):
@@ -34,7 +34,8 @@ WINDOWS = {
 
 @pytest.mark.parametrize("name", WINDOWS)
 def test_windows(name, backend):
-    assert len(volume(**WINDOWS[name]).check(backend).kernels) <= 1
+    kernels = volume(**WINDOWS[name]).check(backend).kernels
+    assert sum(kernel.name != "ingot_add_parts" for kernel in kernels) <= 1  # split-k has a second launch
 
 
 @pytest.mark.parametrize("backend", HOPPER)
@@ -68,6 +69,12 @@ def test_a_block_with_norms_survives_saving(dtype, backend, tmp_path):
 @pytest.mark.parametrize("channels", [1, 24, 44])
 def test_few_or_odd_channels(channels, dtype, backend):
     volume(channels, padding=1, case={"dtype": dtype}).check(backend)
+
+
+@pytest.mark.parametrize(("taps", "kernel"), [((3, 3, 3), "halo"), ((1, 3, 3), "convolution")])
+def test_each_plane_of_taps_counts_towards_the_halo_kernel(taps, kernel):
+    case = volume(32, 32, (8, 32, 32), taps, padding="same")
+    assert work_of(case.compile(UNTIMED)) == [kernel]
 
 
 def test_a_far_reach_gathers_its_planes():

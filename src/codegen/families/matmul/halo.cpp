@@ -97,11 +97,12 @@ class HaloConvolution : public Problem {
   HaloOperands operands_;
 };
 
-// Against the matmul's tiles, whose panels have 64 channels, and which few pixels leave time to spare.
+// Against the matmul's tiles, whose panels have 64 channels, and which few pixels leave time to spare. In a
+// volume, each plane of taps is as much work as an image.
 bool gains_from_halo(const HaloShape& shape, int64_t pixels) {
   constexpr int64_t kPanel = 64, kManyPixels = 32768;
   const auto& [stride, dilation, before, after] = shape.window;
-  if (pixels < kManyPixels || std::max(dilation[0], dilation[1]) > 2) return false;
+  if (pixels * shape.taps[0] < kManyPixels || std::max(dilation[0], dilation[1]) > 2) return false;
   if (shape.taps[1] * shape.taps[2] == 1) {
     return stride[0] * stride[1] == 1 &&
            (shape.channels < kPanel || (shape.filters < kPanel && shape.channels <= 4 * kPanel));

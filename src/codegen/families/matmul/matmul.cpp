@@ -85,6 +85,11 @@ Variants lower_op(const ir::op::MatMul& /*op*/, const NodeContext& context) {
   const View transposed = b.regrouped({{0}, {2}, {1}});
   const bool is_transposed = context.machine.has_wgmma_for(b.dtype) && !tma_can_describe(b) && !b.is_weight &&
                              tma_can_describe(transposed);
+  const auto needs_copy = [](const View& view) { return !view.is_weight && !tma_can_describe(view); };
+  if (needs_copy(a) || (needs_copy(b) && !is_transposed)) {
+    if (Variants small = lower_small_matrices({context.machine, a, b, epilogue}); !small.empty())
+      return small;
+  }
   const Product product{context.machine, tma_operand(a, context),
                         is_transposed ? transposed : tma_operand(b, context), epilogue, is_transposed};
   return unless_empty(k, epilogue.result, lower_product(product), plain);

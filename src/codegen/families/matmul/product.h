@@ -112,6 +112,10 @@ std::shared_ptr<const Problem> chain_of(const Product& first, const Product& sec
 // Empty unless the convolution is dense, in halves, and has few channels or few filters.
 Variants lower_halo(const ir::op::Convolution& op, const NodeContext& context);
 
+// Empty unless there are many matrices of halves, each small enough for a warp. Both operands may lie in any
+// way.
+Variants lower_small_matrices(const Product& product);
+
 // On the tiled kernels. TMA must be able to describe the operands.
 Variants lower_product(const Product& product);
 Variants lower_tiled_product(const Product& product);

@@ -1,5 +1,6 @@
-// Matmul and convolution in fp32 by multiply-add, on NVIDIA. A warp has 32 rows, and a lane 8 of them by up
-// to 16 columns. A small tile keeps that ratio of arithmetic to loads by giving its warps `slices` of k.
+// Matmul and convolution in fp32 by multiply-add, on NVIDIA. A warp has 32 or 48 rows, and a lane a quarter
+// of them by up to 16 columns. A small tile keeps that ratio of arithmetic to loads by giving its warps
+// `slices` of k.
 //
 // Both operands are transposed on their way into shared memory. With vectors along k, half of the
 // multiply-adds would read two registers of one bank, which costs a third of the rate.
@@ -51,19 +52,20 @@ class IeeeMatmul {
   using Index = typename Problem::Index;
   using Stage = IeeeStage<Config>;
   using Four = Vec<float, 4>;
-  static constexpr int kVectors = Config::tile_n / Config::warps_n / 32;
+  static constexpr int kRows = Config::tile_m / Config::warps_m / 4,
+                       kVectors = Config::tile_n / Config::warps_n / 32;  // of a lane
   static constexpr int kSliceThreads = Config::warps_m * Config::warps_n * 32,
                        kSlices = Config::threads / kSliceThreads;
-  static_assert(Config::tile_m == Config::warps_m * 32 && Stage::kChunks % kSlices == 0);
+  static_assert(kRows % 4 == 0 && Stage::kChunks % kSlices == 0);
   static_assert(Problem::lanes <= 4);
   static_assert(2 * Stage::kBytes <= Config::shared_bytes);
-  static_assert(Config::threads * 8 * kVectors * 16 <= Config::shared_bytes);
+  static_assert(Config::threads * kRows * kVectors * 16 <= Config::shared_bytes);
 
  public:
   INGOT_DEVICE explicit IeeeMatmul(const Problem& problem) : problem_(problem) {
     // Shared memory serves a load of 16 bytes twice as fast if lanes 1 or 2 apart have the same address.
     const u32 lane = thread_index() % 32, warp = thread_index() % kSliceThreads / 32;
-    row_ = warp / Config::warps_n * 32 + (lane / 2 % 2 + lane / 16 * 2) * 4;
+    row_ = warp / Config::warps_n * kRows * 4 + (lane / 2 % 2 + lane / 16 * 2) * 4;
     column_ = warp % Config::warps_n * kVectors * 32 + (lane % 2 + lane / 4 % 4 * 2) * 4;
   }
 
@@ -109,10 +111,10 @@ class IeeeMatmul {
 
  private:
   static constexpr int kOwnChunks = Stage::kChunks / kSlices;
-  static constexpr int kUnrolled = smaller(kOwnChunks, 2);  // chunks that fit the instruction cache
+  static constexpr int kUnrolled = smaller(kOwnChunks, Config::unrolled_chunks);
 
   struct Operands {
-    Four a[2], b[kVectors];
+    Four a[kRows / 4], b[kVectors];
   };
 
   static INGOT_DEVICE u32 slice() { return thread_index() / kSliceThreads; }
@@ -120,18 +122,22 @@ class IeeeMatmul {
   INGOT_DEVICE Operands operands_at(u32 k) const {
     Operands operands;
     INGOT_UNROLL
-    for (int v = 0; v < 2; ++v) operands.a[v] = load_shared<Four>(k + Stage::place(row_ + v * 16, 0, 0));
+    for (int v = 0; v < kRows / 4; ++v)
+      operands.a[v] = load_shared<Four>(k + Stage::place(row_ + v * 16, 0, 0));
     INGOT_UNROLL
     for (int v = 0; v < kVectors; ++v)
       operands.b[v] = load_shared<Four>(k + Stage::place(Config::tile_m + column_ + v * 32, 0, 0));
     return operands;
   }
 
-  // To and fro, so that each multiply-add shares an operand with the one before it.
+  // To and fro, so that each multiply-add shares an operand with the one before it. ptxas keeps most of that
+  // order in runs of 8.
   INGOT_DEVICE void multiply(const Operands& operands) {
+    constexpr int kRun = kVectors == 2 ? 8 : kRows;
     INGOT_UNROLL
-    for (int turn = 0; turn < 32 * kVectors; ++turn) {
-      const int j = turn / 8, i = j % 2 == 0 ? turn % 8 : 7 - turn % 8;
+    for (int turn = 0; turn < kRows * 4 * kVectors; ++turn) {
+      const int run = turn / kRun, along = run % 2 == 0 ? turn % kRun : kRun - 1 - turn % kRun;
+      const int i = kRun == kRows ? along : run, j = kRun == kRows ? run : along;
       sums_[i][j] += operands.a[i / 4].lane[i % 4] * operands.b[j / 4].lane[j % 4];
     }
   }
@@ -144,12 +150,12 @@ class IeeeMatmul {
     float* parts = reinterpret_cast<float*>(shared_memory());
     sync_block();
     INGOT_UNROLL
-    for (int i = 0; i < 32 * kVectors; ++i)
-      parts[i * Config::threads + thread_index()] = sums_[i / 4 % 8][i / 32 * 4 + i % 4];
+    for (int i = 0; i < kRows * 4 * kVectors; ++i)
+      parts[i * Config::threads + thread_index()] = sums_[i / 4 % kRows][i / 4 / kRows * 4 + i % 4];
     sync_block();
     INGOT_ROLLED
-    for (u32 first = slice() * kTogether; first < 8 * kVectors; first += kSlices * kTogether) {
-      const Index m = m0 + row_ + first % 8 / 4 * 16 + first % 4, n = n0 + column_ + first / 8 * 32;
+    for (u32 first = slice() * kTogether; first < kRows * kVectors; first += kSlices * kTogether) {
+      const Index m = m0 + row_ + first % kRows / 4 * 16 + first % 4, n = n0 + column_ + first / kRows * 32;
       Four totals[kTogether] = {};
       INGOT_UNROLL
       for (int i = 0; i < kTogether * 4 * kSlices; ++i)
@@ -174,7 +180,7 @@ class IeeeMatmul {
 
   const Problem& problem_;
   u32 row_, column_;  // the lane's first, in the tile; its runs of four are 16 rows and 32 columns apart
-  float sums_[8][4 * kVectors] = {};
+  float sums_[kRows][4 * kVectors] = {};
 };
 
 template <class Config, class Problem>

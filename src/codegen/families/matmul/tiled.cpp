@@ -10,7 +10,8 @@ namespace {
 
 struct Tiles {
   int m, n, warps_m, warps_n, row_bytes, stages;
-  int slices = 0;  // of k, for ieee.cuh alone
+  int slices = 0;        // of k, for ieee.cuh alone
+  bool unrolls = false;  // four chunks of k and not two: fewer instructions run, but they crowd their cache
 
   int warps() const { return warps_m * warps_n * std::max(slices, 1); }
   int shared_bytes() const {
@@ -18,7 +19,9 @@ struct Tiles {
     return std::max(((m + n) * row_bytes + padding) * stages, m * n * 4 * slices);
   }
   int sums(int lanes) const { return m * n / warps_m / warps_n / lanes; }  // registers of a thread
-  std::string name() const { return formatted("{}x{}_warps{}_depth{}", m, n, warps(), row_bytes); }
+  std::string name() const {
+    return formatted("{}x{}_warps{}_depth{}{}", m, n, warps(), row_bytes, unrolls ? "_unrolled" : "");
+  }
 };
 
 constexpr std::array<Tiles, 14> kMmaTiles{{{128, 256, 2, 4, 64, 4},
@@ -35,24 +38,37 @@ constexpr std::array<Tiles, 14> kMmaTiles{{{128, 256, 2, 4, 64, 4},
                                            {32, 32, 2, 2, 128, 8},
                                            {128, 32, 4, 1, 128, 3},
                                            {64, 16, 4, 1, 128, 3}}};
-constexpr std::array<Tiles, 18> kIeeeTiles{{{128, 256, 4, 2, 64, 2, 1},
-                                            {256, 128, 8, 1, 64, 2, 1},
-                                            {128, 192, 4, 2, 128, 2, 1},
-                                            {128, 128, 4, 2, 64, 2, 1},
-                                            {128, 128, 4, 1, 64, 2, 1},
-                                            {128, 128, 4, 1, 128, 2, 2},
-                                            {128, 96, 4, 1, 128, 2, 2},
-                                            {128, 96, 4, 1, 64, 2, 1},
-                                            {256, 64, 8, 1, 64, 2, 1},
-                                            {128, 64, 4, 1, 64, 2, 1},
-                                            {64, 128, 2, 1, 256, 2, 4},
-                                            {64, 96, 2, 1, 256, 2, 4},
-                                            {64, 96, 2, 1, 128, 2, 2},
-                                            {64, 64, 2, 1, 128, 2, 4},
-                                            {32, 96, 1, 1, 256, 2, 8},
-                                            {32, 64, 1, 1, 256, 2, 8},
-                                            {128, 32, 4, 1, 128, 2, 1},
-                                            {32, 32, 1, 1, 256, 2, 8}}};
+constexpr std::array<Tiles, 29> kIeeeTiles{
+    {{128, 256, 4, 2, 64, 2, 1},
+     {128, 256, 4, 2, 64, 2, 1, true},
+     {128, 256, 4, 2, 128, 2, 1},
+     {256, 128, 8, 1, 64, 2, 1},
+     {128, 192, 4, 2, 128, 2, 1},
+     {128, 128, 4, 2, 64, 2, 1},
+     {128, 128, 4, 1, 64, 2, 1},
+     {128, 128, 4, 1, 128, 2, 2},
+     {128, 96, 4, 1, 128, 2, 2},
+     {128, 96, 4, 1, 64, 2, 1},
+     {256, 64, 8, 1, 64, 2, 1},
+     {128, 64, 4, 1, 64, 2, 1},
+     {64, 128, 2, 1, 256, 2, 4},
+     {64, 96, 2, 1, 256, 2, 4},
+     {64, 96, 2, 1, 128, 2, 2},
+     {64, 64, 2, 1, 128, 2, 4},
+     {32, 96, 1, 1, 256, 2, 8},
+     {32, 64, 1, 1, 256, 2, 8},
+     {128, 32, 4, 1, 128, 2, 1},
+     {32, 32, 1, 1, 256, 2, 8},
+     // Warps of 48 rows fill the GPU at the sizes between those of the others.
+     {192, 128, 4, 2, 64, 2, 1},
+     {192, 128, 4, 2, 64, 2, 1, true},
+     {192, 128, 4, 2, 128, 2, 1},
+     {192, 64, 4, 1, 64, 2, 1},
+     {192, 64, 4, 1, 128, 2, 2},
+     {96, 192, 2, 2, 128, 2, 2},
+     {96, 128, 2, 2, 64, 2, 1},
+     {96, 128, 2, 2, 128, 2, 2},
+     {48, 128, 1, 2, 256, 2, 4}}};
 // In 64 KiB. A tile's sides must each hold the rows that its threads copy at once.
 constexpr std::array<Tiles, 12> kMfmaTiles{{{256, 256, 2, 4, 64, 2},
                                             {256, 128, 2, 2, 64, 2},
@@ -123,8 +139,10 @@ double clocks_on_fma(const Machine& machine, DType /*dtype*/, const TileCounts& 
       1, rounds);
   const double sums = tiles.sums(32), chunks = tiles.row_bytes / 16.0,
                sharing = static_cast<double>(resident);
-  const double issued = chunks * tiles.warps_m * tiles.warps_n * (4 * sums + kLoad * (8 + sums / 8)) +
-                        chunks * (tiles.m + tiles.n) / 32 * kCopy;
+  const double lane_rows = tiles.m / 4.0 / tiles.warps_m;
+  const double issued =
+      chunks * tiles.warps_m * tiles.warps_n * (4 * sums + kLoad * (lane_rows + sums / lane_rows)) +
+      chunks * (tiles.m + tiles.n) / 32 * kCopy;
   const double k_tile = issued / 4 * (resident * tiles.warps() < 8 ? kLoneWarp : 1) + kBarrier / sharing;
   return kLaunch + static_cast<double>(rounds) * (static_cast<double>(counts.k_tiles) * k_tile +
                                                   (kFirstLoad + clocks_around_loop(tiles)) / sharing);
@@ -175,6 +193,7 @@ class TiledMatmul : public Matmul {
     writer.constant("tile_m", tiles.m), writer.constant("tile_n", tiles.n);
     writer.constant("warps_m", tiles.warps_m), writer.constant("warps_n", tiles.warps_n);
     writer.constant("row_bytes", tiles.row_bytes), writer.constant("stages", tiles.stages);
+    if (tiles.slices > 0) writer.constant("unrolled_chunks", tiles.unrolls ? 4 : 2);
     writer.flag("convolution", product.patches.has_value());
     const Names coordinates{"batch", "row", "column"};
     Names pixel{"image", "plane", "h", "w", "c"};

@@ -29,10 +29,20 @@ class TileLoader {
  public:
   typename Cores::template Copies<kRowsA + kRowsB> copies;
 
-  INGOT_DEVICE TileLoader(const Problem& problem, Index batch, Index m0, Index n0)
+  // Under split-k, `matrix` counts the parts of each batch's k.
+  INGOT_DEVICE TileLoader(const Problem& problem, Index matrix, Index m0, Index n0)
       : problem_(problem),
         place_(swizzled<Config::row_bytes>(thread_index() / kChunks, thread_index() % kChunks * 16)),
         k_(thread_index() % kChunks * kChunk) {
+    const Index batch = matrix / Config::split_k, part = matrix % Config::split_k;
+    steps_ = blocks_of<Index>(tap_pitch() * problem.taps(), kDepth);
+    if constexpr (Config::split_k > 1) {
+      // The cuts do not depend on the tile, so the tuner can compare the partial sums of its candidates.
+      constexpr Index kSteps = Config::split_bytes / Config::row_bytes;
+      const Index units = blocks_of(steps_, kSteps), first = units * part / Config::split_k * kSteps;
+      steps_ = smaller<Index>(units * (part + 1) / Config::split_k * kSteps, steps_) - first;
+      k_ += first * kDepth;
+    }
     if constexpr (Config::convolution) tap_ = k_ / tap_pitch(), k_ %= tap_pitch();
     // Rows past the end repeat the last: their results are never stored.
     INGOT_UNROLL
@@ -61,10 +71,12 @@ class TileLoader {
     }
   }
 
-  INGOT_DEVICE Index steps() const { return blocks_of<Index>(tap_pitch() * problem_.taps(), kDepth); }
+  INGOT_DEVICE Index steps() const { return steps_; }
 
   INGOT_DEVICE void load_next(u32 stage) {
-    const u32 bytes = tap_ < problem_.taps() ? bytes_before<Element>(k_, problem_.depth()) : 0;
+    u32 bytes = 16;
+    if constexpr (!Config::whole_steps)
+      bytes = tap_ < problem_.taps() ? bytes_before<Element>(k_, problem_.depth()) : 0;
     Index z = 0, y = 0, x = 0, a_shift = k_, b_shift = k_;
     if constexpr (Config::convolution) {
       using Window = typename Problem::Window;
@@ -107,7 +119,7 @@ class TileLoader {
   const Problem& problem_;
   u32 place_;
   Index a_[kRowsA], b_[kRowsB], front_[kRowsA] = {}, top_[kRowsA] = {}, left_[kRowsA] = {};
-  Index k_, tap_ = 0;
+  Index k_, tap_ = 0, steps_;
 };
 
 // 16 rows of sums pass through shared memory, so that each thread finishes whole vectors.

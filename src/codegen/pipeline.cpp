@@ -32,6 +32,7 @@ constexpr auto kStepPasses = std::to_array<StepPass>({
     {"group_steps", group_steps},
     // After grouping, which needs steps with equal ranges.
     {"refine_ranges", refine_ranges},
+    {"split_sums", split_sums},
     // Last, when the order is settled.
     {"prefetch_weights", prefetch_weights},
     {"alternate_directions", alternate_directions},

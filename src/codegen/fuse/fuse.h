@@ -16,5 +16,6 @@ void chain_matmuls(Program& program);
 void fuse_prologues(Program& program);
 void share_key_heads(Program& program);
 void project_attention(Program& program);
+void split_sums(Program& program);
 
 }  // namespace ingot::codegen

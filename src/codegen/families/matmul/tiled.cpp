@@ -1,8 +1,9 @@
 // Renders kernels/matmul/tiled.cuh, and ieee.cuh, which shares its loader.
+#include "codegen/families/matmul/tiled.h"
+
 #include <algorithm>
 #include <span>
 
-#include "codegen/families/matmul/product.h"
 #include "codegen/render/epilogue.h"
 
 namespace ingot::codegen {
@@ -162,87 +163,106 @@ TiledKernel kernel_for(const Product& product) {
   return {"matmul/sm80.cuh", "matmul", kMmaTiles, clocks_on_mma};
 }
 
-class TiledMatmul : public Matmul {
- public:
-  explicit TiledMatmul(const Product& of)
-      : Matmul({kernel_for(of).header, kernel_for(of).body, true, Grouping::TiledMatmul, 80}, of,
-               of.footprint()) {}
+Family tiled_family(const Product& product) {
+  return {kernel_for(product).header, kernel_for(product).body, true, Grouping::TiledMatmul, 80};
+}
 
-  Variants split(const Cuts& cuts) const override {
-    Variants variants = product.split_by_rows(cuts);
-    for (Variant& variant : variants) add_candidates(variant);
-    return variants;
-  }
-
-  Resources resources(const Candidate& candidate) const override {
-    const auto& tiles = candidate.as<Tiles>();
-    const Target& target = *product.machine.target;
-    const int threads = tiles.warps() * target.wave_threads;
-    // Left alone, the compiler would take the registers of a second block.
-    const bool is_light = product.machine.has_mfma() || (tiles.slices > 0 && tiles.sums(32) <= 64 &&
-                                                         tiles.row_bytes * (tiles.m + tiles.n) <= 16384);
-    const bool pairs = is_light && threads == 256 && 2 * tiles.shared_bytes() <= target.shared_bytes;
-    return {product.batches() * ceil_div(product.m(), tiles.m) * ceil_div(product.n(), tiles.n), threads,
-            tiles.shared_bytes(), 1, pairs ? 2 : 1};
-  }
-
-  Rendered render(const Candidate& candidate, const Hints& hints) const override {
-    const auto& tiles = candidate.as<Tiles>();
-    Writer writer(*this, candidate, hints);
-    render_element(writer, product.machine, product.a.dtype, {product.depth()});
-    writer.constant("tile_m", tiles.m), writer.constant("tile_n", tiles.n);
-    writer.constant("warps_m", tiles.warps_m), writer.constant("warps_n", tiles.warps_n);
-    writer.constant("row_bytes", tiles.row_bytes), writer.constant("stages", tiles.stages);
-    if (tiles.slices > 0) writer.constant("unrolled_chunks", tiles.unrolls ? 4 : 2);
-    writer.flag("convolution", product.patches.has_value());
-    const Names coordinates{"batch", "row", "column"};
-    Names pixel{"image", "plane", "h", "w", "c"};
-    if (product.a.layout.rank() < 5) pixel.erase(pixel.begin() + 1);
-    if (product.patches)
-      product.patches->render(writer, product.a, formatted("group_channels = {}", product.depth()));
-    writer.address_functions("a", product.a, product.patches ? pixel : coordinates);
-    writer.address_functions("b", product.b, coordinates);
-    writer.size_function("m", product.m());
-    writer.live_function(product.m());
-    writer.size_function("n", product.n());
-    writer.size_function("depth", product.depth());
-    writer.size_function("taps", product.taps());
-    const int lanes =
-        std::min(widest_lanes({product.epilogue.result}, product.n()), tiles.slices > 0 ? 4 : 8);
-    writer.lanes(lanes);
-    render_epilogue(writer, product.epilogue, coordinates, lanes);
-    return writer.finish();
-  }
-
- private:
-  void add_candidates(Variant& variant) const {
-    const Machine& machine = product.machine;
-    const DType dtype = product.a.dtype;
-    const Arithmetic arithmetic = machine.arithmetic_for(dtype);
-    const auto at = [&](const Size& size) { return size.evaluate(variant.sample); };
-    const int64_t batches = at(product.batches()), m = at(product.m()), n = at(product.n()),
-                  taps = at(product.taps()), depth = at(product.depth());
-    variant.problem = shared_from_this();
-    variant.key = formatted("{} {} {}x{}x{}x{}x{} operands={}", dtype, arithmetic, batches, m, n, taps, depth,
-                            product.epilogue.operands.size());
-    const TiledKernel kernel = kernel_for(product);
-    for (const Tiles& tiles : kernel.tiles) {
-      const bool spills = tiles.slices == 0 && arithmetic != Arithmetic::Tensor &&
-                          tiles.sums(machine.target->wave_threads) > 64;
-      const bool is_for_narrow_groups = tiles.warps_m > 1 && tiles.warps_n == 1 && tiles.n <= 32;
-      if (spills || (is_for_narrow_groups && n > tiles.n) ||
-          tiles.shared_bytes() > machine.target->shared_bytes)
-        continue;
-      const TileCounts counts{batches * blocks_of(m, tiles.m) * blocks_of(n, tiles.n),
-                              blocks_of(blocks_of(bytes_for(dtype, depth), 16) * 16 * taps, tiles.row_bytes)};
-      variant.candidates.push_back(
-          {tiles.name(), machine.seconds_of(kernel.clocks(machine, dtype, counts, tiles)), tiles});
-    }
-    variant.sort_candidates();
-  }
-};
+Footprint partial_footprint(Product product, const View& sums) {
+  product.epilogue = {.result = product.epilogue.result};
+  Footprint footprint = product.footprint();
+  std::erase_if(footprint.accesses, [](const Access& access) { return access.is_written; });
+  return footprint.write(sums);
+}
 
 }  // namespace
+
+TiledMatmul::TiledMatmul(const Product& of)
+    : Matmul(tiled_family(of), of, of.footprint()), epilogue_(of.epilogue) {}
+
+TiledMatmul::TiledMatmul(const Product& of, const View& sums)
+    : Matmul(tiled_family(of), of, partial_footprint(of, sums)),
+      split_k_(sums.layout.size(1).constant()),
+      epilogue_{.value = DType::F32, .result = sums.regrouped({{0, 1}, {2}, {3}})} {}
+
+Variants TiledMatmul::split(const Cuts& cuts) const {
+  Variants variants = product.split_by_rows(cuts);
+  for (Variant& variant : variants) add_candidates(variant);
+  return variants;
+}
+
+Resources TiledMatmul::resources(const Candidate& candidate) const {
+  const auto& tiles = candidate.as<Tiles>();
+  const Target& target = *product.machine.target;
+  const int threads = tiles.warps() * target.wave_threads;
+  // Left alone, the compiler would take the registers of a second block.
+  const bool is_light = product.machine.has_mfma() || (tiles.slices > 0 && tiles.sums(32) <= 64 &&
+                                                       tiles.row_bytes * (tiles.m + tiles.n) <= 16384);
+  const bool pairs = is_light && threads == 256 && 2 * tiles.shared_bytes() <= target.shared_bytes;
+  return {product.batches() * split_k_ * ceil_div(product.m(), tiles.m) * ceil_div(product.n(), tiles.n),
+          threads, tiles.shared_bytes(), 1, pairs ? 2 : 1};
+}
+
+Rendered TiledMatmul::render(const Candidate& candidate, const Hints& hints) const {
+  const auto& tiles = candidate.as<Tiles>();
+  Writer writer(*this, candidate, hints);
+  render_element(writer, product.machine, product.a.dtype, {product.depth()});
+  writer.constant("tile_m", tiles.m), writer.constant("tile_n", tiles.n);
+  writer.constant("warps_m", tiles.warps_m), writer.constant("warps_n", tiles.warps_n);
+  writer.constant("row_bytes", tiles.row_bytes), writer.constant("stages", tiles.stages);
+  writer.constant("split_k", split_k_), writer.constant("split_bytes", kSplitBytes);
+  if (tiles.slices > 0) writer.constant("unrolled_chunks", tiles.unrolls ? 4 : 2);
+  const Size tap_bytes = bytes_for(product.a.dtype, product.depth());
+  writer.flag("whole_steps",
+              divisible(tap_bytes, 16) && divisible(tap_bytes * product.taps(), tiles.row_bytes));
+  writer.flag("convolution", product.patches.has_value());
+  const Names coordinates{"batch", "row", "column"};
+  Names pixel{"image", "plane", "h", "w", "c"};
+  if (product.a.layout.rank() < 5) pixel.erase(pixel.begin() + 1);
+  if (product.patches)
+    product.patches->render(writer, product.a, formatted("group_channels = {}", product.depth()));
+  writer.address_functions("a", product.a, product.patches ? pixel : coordinates);
+  writer.address_functions("b", product.b, coordinates);
+  writer.size_function("m", product.m());
+  writer.live_function(product.m());
+  writer.size_function("n", product.n());
+  writer.size_function("depth", product.depth());
+  writer.size_function("taps", product.taps());
+  const int lanes = std::min(widest_lanes({epilogue_.result}, product.n()), tiles.slices > 0 ? 4 : 8);
+  writer.lanes(lanes);
+  render_epilogue(writer, epilogue_, coordinates, lanes);
+  return writer.finish();
+}
+
+void TiledMatmul::add_candidates(Variant& variant) const {
+  const Machine& machine = product.machine;
+  const DType dtype = product.a.dtype;
+  const Arithmetic arithmetic = machine.arithmetic_for(dtype);
+  const auto at = [&](const Size& size) { return size.evaluate(variant.sample); };
+  const int64_t batches = at(product.batches()), m = at(product.m()), n = at(product.n()),
+                taps = at(product.taps()), depth = at(product.depth());
+  variant.problem = shared_from_this();
+  variant.key = formatted("{} {} {}x{}x{}x{}x{} operands={}", dtype, arithmetic, batches, m, n, taps, depth,
+                          epilogue_.operands.size());
+  if (split_k_ > 1) variant.key += formatted(" split={}", split_k_);
+  variant.candidates.clear();
+  const int64_t bytes = blocks_of(bytes_for(dtype, depth), 16) * 16 * taps,
+                part_bytes =
+                    std::min(bytes, blocks_of(blocks_of(bytes, kSplitBytes), split_k_) * kSplitBytes);
+  const TiledKernel kernel = kernel_for(product);
+  for (const Tiles& tiles : kernel.tiles) {
+    const bool spills = tiles.slices == 0 && arithmetic != Arithmetic::Tensor &&
+                        tiles.sums(machine.target->wave_threads) > 64;
+    const bool is_for_narrow_groups = tiles.warps_m > 1 && tiles.warps_n == 1 && tiles.n <= 32;
+    if (spills || (is_for_narrow_groups && n > tiles.n) ||
+        tiles.shared_bytes() > machine.target->shared_bytes)
+      continue;
+    const TileCounts counts{batches * split_k_ * blocks_of(m, tiles.m) * blocks_of(n, tiles.n),
+                            blocks_of(part_bytes, tiles.row_bytes)};
+    variant.candidates.push_back({tiles.name() + (split_k_ > 1 ? formatted("_split{}", split_k_) : ""),
+                                  machine.seconds_of(kernel.clocks(machine, dtype, counts, tiles)), tiles});
+  }
+  variant.sort_candidates();
+}
 
 Variants lower_tiled_product(const Product& product) { return only<TiledMatmul>(product); }
 

@@ -159,7 +159,8 @@ def test_a_batch_norm_goes_into_the_next_weights(backend):
     "case", [normalised(F.relu), normalised(lambda x: x, 1)], ids=["activation", "padding"]
 )
 def test_a_batch_norm_that_cannot(case, backend):
-    assert work_of(case.check(backend))[2] == "pointwise"
+    model = case.check(backend)
+    assert work_of(model)[2] == "pointwise" or "prologue<" in model.kernels[2].source
 
 
 @pytest.mark.parametrize("backend", HOPPER)

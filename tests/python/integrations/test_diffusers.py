@@ -23,9 +23,9 @@ from accuracy import assert_accurate, assert_matches, randomize
 from backends import BACKENDS, CDNA, GPUS, HOPPER, home_of, on
 from harness import CPU, UNTIMED
 from ingot._compile import compile_with
-from ingot._integrations.diffusers.architecture import describe
 from ingot._integrations.diffusers.library import Library
-from ingot._integrations.diffusers.watch import Watch
+from ingot._integrations.modules.architecture import describe
+from ingot._integrations.modules.watch import Watch
 from ingot.diffusers import accelerate
 from pipelines import stable_diffusion, twin
 from small_graphs import affine_graph

@@ -9,7 +9,7 @@ import torch
 import transformers
 
 from ..._runtime.errors import CompileError
-from .architecture import is_patched
+from ..modules.architecture import is_patched
 from .calls import Calls, ControlNetCalls, DecoderCalls, EncoderCalls, Ranges, TextCalls, UNetCalls
 from .library import Library
 from .part import Component, Part

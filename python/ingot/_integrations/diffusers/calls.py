@@ -12,8 +12,7 @@ from diffusers.models.unets.unet_2d_condition import UNet2DConditionOutput
 from torch.utils import _pytree as pytree
 
 from ..._runtime.errors import CompileError, InputError
-
-Arguments = dict[str, Any]
+from ..modules.calls import Arguments
 
 
 @dataclasses.dataclass(frozen=True)

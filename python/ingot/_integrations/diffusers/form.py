@@ -4,29 +4,16 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-import re
 from typing import Any
 
 import torch
 from torch.export import Dim
-from torch.fx.experimental.symbolic_shapes import ConstraintViolationError
 from torch.utils import _pytree as pytree
 
 from ..._compile import compile_with
 from ..._runtime.model import Model
-from ..._torch import patches
-from .calls import Arguments, Axis, Calls
-
-
-def _allow_whole_ranges(check: Any, *args: Any, **kwargs: Any) -> None:
-    """torch.export refuses a range in which the U-Net's smallest level has a side of 1, or over which
-    diffusers branches. Ingot does not rely on that check: it guards what the trace assumes."""
-    try:
-        check(*args, **kwargs)
-    except ConstraintViolationError as error:
-        complaints = re.findall(r"^  - .*", str(error), re.MULTILINE)
-        if not all(re.search(r"satisfy the generated guard (\d+ <= |\S+ <= \d+$)", x) for x in complaints):
-            raise
+from ..modules.calls import Arguments, whole_ranges
+from .calls import Axis, Calls
 
 
 @dataclasses.dataclass(frozen=True)
@@ -66,7 +53,6 @@ class Form:
     def _range(self, axis: Axis) -> list[int]:
         return [-(-end >> axis.level) for end in self.dimensions[axis.dimension]]
 
-    @patches.CHECK_RANGES.applied(_allow_whole_ranges)
     def compile(self, module: torch.nn.Module, target: str, device: str | None) -> Model:
         dims: dict[str, Any] = {}
         formulas: dict[str, Any] = {}
@@ -92,13 +78,14 @@ class Form:
             return tensor
 
         arguments = pytree.tree_map_only(_Tensor, example, self.arguments)
-        return compile_with(
-            module,
-            kwargs=arguments,
-            dynamic_shapes=dynamic_shapes,
-            dims=formulas,
-            target=target,
-            precision=self.precision,
-            device=device,
-            with_weights=False,
-        )
+        with whole_ranges():
+            return compile_with(
+                module,
+                kwargs=arguments,
+                dynamic_shapes=dynamic_shapes,
+                dims=formulas,
+                target=target,
+                precision=self.precision,
+                device=device,
+                with_weights=False,
+            )

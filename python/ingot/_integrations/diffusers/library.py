@@ -16,7 +16,7 @@ import transformers
 from ... import _core, custom
 from ..._runtime.errors import FileError
 from ..._runtime.model import Model, load, load_beside
-from ..._runtime.tensors import device_name
+from ..modules.place import Place
 
 log = logging.getLogger("ingot")
 
@@ -24,22 +24,14 @@ log = logging.getLogger("ingot")
 class Library:
     def __init__(self, target: str | None, precision: str | None, device: Any, current: torch.device) -> None:
         """`current` is where the pipeline is."""
-        device = "" if device is None else device_name(device)
-        self._target = _core.resolve_target(target or "", precision or "", device)
-        # Listing GPUs opens their driver, which a later fork could not use.
-        listed = [] if self._target == "cpu" or device == "emulator" else _core.list_gpus()
-        gpus = {at: name for at, name, kind, _ in listed if self._target in _core.targets_for(kind)}
-        self._device = device or (
-            device_name(current) if device_name(current) in gpus else next(iter(gpus), "")
-        )
-        self._tuned_on = gpus.get(self._device) or gpus.get(f"{self._device}:0")
+        self._place = Place.choose(target, precision, device, current)
         self._models: weakref.WeakSet[Model] = weakref.WeakSet()
         self.precision = precision
-        self.home = torch.device(self._device.replace("hip", "cuda") if self._tuned_on else "cpu")
+        self.home = self._place.home
 
     def _load(self, path: Path) -> Model:
         neighbour = next(iter(self._models), None)
-        model = load_beside(path, neighbour) if neighbour else load(path, self._device)
+        model = load_beside(path, neighbour) if neighbour else load(path, self._place.device)
         self._models.add(model)
         return model
 
@@ -50,7 +42,9 @@ class Library:
                 return self._compile(name, Path(folder, "part.ingot"), compile_for)
         build = Path(_core.__file__).stat().st_mtime  # builds from a checkout share a version
         versions = [_core.version(), build, *(each.__version__ for each in (torch, diffusers, transformers))]
-        key = hashlib.sha256(repr([identity, versions, self._target, self._tuned_on]).encode()).hexdigest()
+        key = hashlib.sha256(
+            repr([identity, versions, self._place.target, self._place.gpu]).encode()
+        ).hexdigest()
         path = Path(_core.cache_directory(), "parts", f"{key}.ingot")
         with contextlib.suppress(FileError):  # it is missing or damaged
             return self._load(path)
@@ -58,7 +52,7 @@ class Library:
 
     def _compile(self, name: str, path: Path, compile_for: Callable[..., Model]) -> Model:
         log.info("compiling %s", name)
-        model = compile_for(self._target, self._device or None)
+        model = compile_for(self._place.target, self._place.device or None)
         try:
             path.parent.mkdir(parents=True, exist_ok=True)
             model.save(path, weights=False)

@@ -13,13 +13,14 @@ import torch
 from torch import nn
 from torch.utils import _pytree as pytree
 
-from ..._runtime.errors import CompileError, FileError, InputError
-from ..._runtime.model import Model, lend_weights
-from . import architecture, weights
-from .calls import Arguments, Calls
+from ..._runtime.errors import CompileError, FileError
+from ..._runtime.model import Model
+from ..modules import architecture, weights
+from ..modules.calls import Arguments, named, refuse_gradients
+from ..modules.watch import Watch
+from .calls import Calls
 from .form import Form
 from .library import Library
-from .watch import Watch
 
 log = logging.getLogger("ingot")
 
@@ -102,17 +103,12 @@ class Part:
         self._is_guess = True
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        given = self._named(args, kwargs)
+        given = named(self._signature, args, kwargs)
         arguments = self._calls.normalized(given)
         options = dict(arguments.pop("cross_attention_kwargs", {}))
         scale = float(options.pop("scale", 1))  # of LoRA
         arguments |= {"cross_attention_kwargs": options} if options else {}
-        if torch.is_grad_enabled() and pytree.tree_any_only(
-            torch.Tensor, lambda x: x.requires_grad, arguments
-        ):
-            raise InputError(
-                f"{self._name} is given a tensor that needs gradients, which Ingot does not compute"
-            )
+        refuse_gradients(self._name, arguments)
         dtype, home = self._component.dtype, self._component.home
 
         def converted(x: torch.Tensor) -> torch.Tensor:
@@ -141,13 +137,6 @@ class Part:
 
     def _is_current(self, scale: float) -> bool:
         return self._watch is not None and self._watch.is_current() and scale == self._scale
-
-    def _named(self, args: Any, kwargs: Any) -> Arguments:
-        """Without those that are at their defaults."""
-        parameters = self._signature.parameters
-        named = dict(zip(parameters, args, strict=False)) | kwargs
-        defaults = {name: parameters[name].default for name in named if name in parameters}
-        return {name: x for name, x in named.items() if x is not None and x is not defaults.get(name)}
 
     def _model(self, arguments: Arguments, dtype: torch.dtype, scale: float) -> Model | None:
         """None if PyTorch must run this call."""
@@ -204,12 +193,5 @@ class Part:
     def _set_weights(self, models: list[Model], names: set[str]) -> None:
         """The models borrow the tensors. One that is then written is set again before the next run."""
         self._watch = None
-        with torch.no_grad():
-            values = dict(
-                weights.values(self.module, self._scale, names if models else set(), self._component.home)
-            )
-        for model in models if values else ():
-            lend_weights(model, values)
-        # Lending a tensor looks like writing it, so the versions are read afterwards.
-        self._versions = weights.versions(self.module, self._scale)
+        self._versions = weights.lend(self.module, self._scale, names, self._component.home, models)
         self._watch = Watch(self.module)

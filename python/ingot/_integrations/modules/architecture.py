@@ -4,7 +4,7 @@ import collections
 import copy
 import enum
 import inspect
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -69,7 +69,7 @@ def _code(code: Any, path: str) -> str:
     return f"{home}.{name}"
 
 
-def _described(value: Any, path: str) -> Any:
+def _described(value: Any, path: str, code: Callable[[Any, str], str]) -> Any:
     if value is None or isinstance(value, (int, float, str, enum.Enum, torch.dtype)):
         return value
     if isinstance(value, (torch.Tensor, np.ndarray, np.generic)):
@@ -79,20 +79,20 @@ def _described(value: Any, path: str) -> Any:
     if isinstance(value, Mapping):
         # diffusers' configurations have each entry as an attribute too, and either can be written alone.
         entries = [*value.items(), *getattr(value, "__dict__", {}).items()]
-        described = [(str(key), _described(item, path)) for key, item in entries if key not in IGNORED]
+        described = [(str(key), _described(item, path, code)) for key, item in entries if key not in IGNORED]
         return sorted(described, key=lambda each: each[0])
     if isinstance(value, (list, tuple, set, frozenset, collections.deque)):
-        items = [_described(item, path) for item in value]
+        items = [_described(item, path, code) for item in value]
         return sorted(items, key=repr) if isinstance(value, (set, frozenset)) else items
     if inspect.isroutine(value) or inspect.isclass(value):
-        return _code(value, path)
+        return code(value, path)
     if isinstance(value, transformers.PretrainedConfig):
-        return _described(value.to_dict(), path), value._attn_implementation
-    kind = _code(type(value), path) if callable(value) else type(value).__qualname__
+        return _described(value.to_dict(), path, code), value._attn_implementation
+    kind = code(type(value), path) if callable(value) else type(value).__qualname__
     attributes = (
         ip_adapter.without_scales(value) if ip_adapter.is_processor(value) else getattr(value, "__dict__", {})
     )
-    return kind, _described(attributes, path)
+    return kind, _described(attributes, path, code)
 
 
 def _drops_out(module: Any) -> bool:
@@ -101,8 +101,11 @@ def _drops_out(module: Any) -> bool:
     return module.training and isinstance(rate, float) and rate > 0
 
 
-def describe(root: nn.Module) -> str:
-    """Equal for modules that compute the same from the same weights. Raises where that cannot be told."""
+def describe(root: nn.Module, code: Callable[[Any, str], str] = _code) -> str:
+    """Equal for modules that compute the same from the same weights. Raises where that cannot be told.
+
+    `code` names a class or function at a path. By default it refuses all but those of the known libraries.
+    """
     described = []
     for path, module, adapter in layers(root):
         for each in [module] if adapter is None else [module, adapter]:
@@ -116,27 +119,36 @@ def describe(root: nn.Module) -> str:
             )
         shapes = {name: (tuple(x.shape), x.is_floating_point()) for name, x in tensors(module).items()}
         constants = [module._buffers.get(name) for name in sorted(module._non_persistent_buffers_set)]
-        described.append((path, _described([module, constants], path), shapes))
+        described.append((path, _described([module, constants], path, code), shapes))
     return repr(sorted(described, key=lambda each: each[0]))
 
 
-def skeleton(module: Any, dtype: torch.dtype) -> nn.Module:
-    """A copy to trace, on the host and in `dtype`. Nothing writes its weights, so they take no memory."""
+def copy_of(module: Any) -> Any:
+    """Without adapters and in evaluation mode. It has layers of its own, which share the module's tensors."""
     module = module.get_base_layer() if is_adapted(module) else module
     twin = object.__new__(type(module))
     for name, value in vars(module).items():
-        if name not in ("forward", "_apply"):  # which Ingot has put in
-            vars(twin)[name] = copy.copy(value) if name in _TABLES else value
+        vars(twin)[name] = copy.copy(value) if name in _TABLES else value
     twin.training = False
-    for table in (twin._parameters, twin._buffers):
-        for name, x in table.items():
-            if x is None:
-                continue
-            kind = dtype if x.is_floating_point() else x.dtype
-            value = torch.empty(x.shape, dtype=kind) if name in tensors(module) else x.to("cpu", kind)
-            table[name] = nn.Parameter(value, requires_grad=False) if table is twin._parameters else value
-    if ip_adapter.is_processor(twin):
-        ip_adapter.trace_scales_as_weight(twin)
     for name, child in twin._modules.items():
-        twin._modules[name] = None if child is None else skeleton(child, dtype)
-    return twin  # type: ignore[no-any-return]
+        twin._modules[name] = None if child is None else copy_of(child)
+    return twin
+
+
+def skeleton(module: nn.Module, dtype: torch.dtype) -> nn.Module:
+    """A copy to trace, on the host and in `dtype`. Nothing writes its weights, so they take no memory."""
+    root: nn.Module = copy_of(module)
+    for _, twin, _ in list(layers(root)):
+        for name in ("forward", "_apply"):  # which Ingot has put in
+            vars(twin).pop(name, None)
+        weights = tensors(twin)
+        for table in (twin._parameters, twin._buffers):
+            for name, x in table.items():
+                if x is None:
+                    continue
+                kind = dtype if x.is_floating_point() else x.dtype
+                value: Any = torch.empty(x.shape, dtype=kind) if name in weights else x.to("cpu", kind)
+                table[name] = nn.Parameter(value, requires_grad=False) if table is twin._parameters else value
+        if ip_adapter.is_processor(twin):
+            ip_adapter.trace_scales_as_weight(twin)
+    return root

@@ -5,15 +5,16 @@ import itertools
 from typing import Any
 
 import torch
-from diffusers.models.attention_processor import IPAdapterAttnProcessor, IPAdapterAttnProcessor2_0
 from torch import nn
 from torch.utils import _pytree as pytree
 
 WEIGHT = "ip_adapter_scales"
+_PROCESSORS = ("IPAdapterAttnProcessor", "IPAdapterAttnProcessor2_0")
 
 
 def is_processor(module: object) -> bool:
-    return type(module) in (IPAdapterAttnProcessor, IPAdapterAttnProcessor2_0)
+    """By name, since diffusers may be absent."""
+    return type(module).__module__.startswith("diffusers.") and type(module).__name__ in _PROCESSORS
 
 
 def scales(module: Any) -> list[float]:

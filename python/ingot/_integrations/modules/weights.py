@@ -1,13 +1,14 @@
-"""A part's weights with its LoRA adapters merged in, and which of them have changed."""
+"""A module's weights with its LoRA adapters merged in, and which of them have changed."""
 
 import copy
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import nn
 
 from ..._runtime.errors import CompileError
+from ..._runtime.model import Model, lend_weights
 from ..._torch.export import explained
 from ..._torch.stamps import stamp
 from . import ip_adapter
@@ -108,3 +109,21 @@ def values(
         source = _merged(adapter, names, scale, device) if names else module
         for name, x in own.items():
             yield path + name, tensors(source)[name].detach().to(x.dtype).cpu()
+
+
+class _Loan(torch.Tensor):
+    """An alias for Ingot to hold. `Watch` takes a plain one for another library's, which might write to it,
+    and would keep a second copy of the weight to compare with."""
+
+
+def lend(
+    root: nn.Module, scale: float, wanted: set[str], device: torch.device, models: Sequence[Model]
+) -> dict[str, Any]:
+    """Lends these weights to the models, and gives the `versions` of all."""
+    with torch.no_grad():
+        found = values(root, scale, wanted if models else set(), device)
+        lent = {name: torch.Tensor._make_subclass(_Loan, x) for name, x in found}
+    for model in models if lent else ():
+        lend_weights(model, lent)
+    # Lending a tensor looks like writing it, so the versions are read afterwards.
+    return versions(root, scale)

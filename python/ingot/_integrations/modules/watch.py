@@ -82,7 +82,9 @@ class Watch:
         self._containers = Dictionaries([*_tables(root), *of_kind(dict)], of_kind(list))
         self._copies = [(x, copy.copy(x)) for x in of_kind(set, collections.deque, bytearray, np.ndarray)]
         self._tensors = (*root.parameters(), *root.buffers(), *of_kind(torch.Tensor))
-        self._lent = [(x, bytes_of(x).clone()) for x in lent(self._tensors)]
+        # What holds a tensor that needs gradients is an earlier result's graph: `__dlpack__` refuses it.
+        held = [x for x in lent(self._tensors) if not (x.requires_grad and x._use_count() > 1)]
+        self._lent = [(x, bytes_of(x).clone()) for x in held]
         self._stamps = Stamps(self._tensors)
 
     def is_current(self) -> bool:

@@ -1,6 +1,6 @@
 """Ingot compiles neural networks ahead of time into fused GPU kernels, and runs them."""
 
-from . import _core, custom, diffusers, layouts, packed
+from . import _core, custom, diffusers, layouts, packed, transformers
 from ._compile import compile
 from ._core.graph import Graph
 from ._operators import attention
@@ -36,4 +36,5 @@ __all__ = [
     "layouts",
     "load",
     "packed",
+    "transformers",
 ]

@@ -4,20 +4,31 @@ import argparse
 import importlib.util
 import itertools
 import os
+import re
+import sys
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import Any
 
 from .._compile import compile_with
+from .._integrations.transformers import require_libraries
 from .._runtime.errors import FileError
 from .._runtime.files import check_source, suffix_of, write_file
+from .._runtime.model import Model
 from .arguments import add_compiling, add_json, add_repeated
-from .outputs import SOURCES, bytes_text, check_output, print_json, shown
+from .outputs import MODELS, SOURCES, bytes_text, check_output, print_json, shown
+
+_HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
+_FILE_SUFFIXES = (*MODELS, ".pt", ".pth", ".ckpt", ".bin", ".gguf", ".json")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("source", help="a .onnx file, or a .pt2 file from torch.export.save")
-    parser.add_argument("-o", "--output", help="by default the source, with the suffix .ingot")
+    parser.add_argument(
+        "source",
+        help="a .onnx file, a .pt2 file from torch.export.save, or a Hugging Face model's name or folder",
+    )
+    parser.add_argument("-o", "--output", help="by default named after the source, with the suffix .ingot")
     add_compiling(parser)
     parser.add_argument("--device", help="the GPU to tune on, as cuda:N or hip:N")
     parser.add_argument("--no-weights", action="store_true", help="leave the weights out of the file")
@@ -56,13 +67,41 @@ def _files_of(source: str) -> Iterator[str | Path]:
         yield from ModelFile(source).data_files()
 
 
+def _is_pretrained(source: str) -> bool:
+    """Whether it is a folder, or a name on Hugging Face. A model's file that is missing is neither."""
+    if os.path.exists(source):
+        return os.path.isdir(source)
+    return bool(_HUB_NAME.fullmatch(source)) and suffix_of(source) not in _FILE_SUFFIXES
+
+
+def _compile_pretrained(source: str, **options: Any) -> Model:
+    require_libraries()
+    from transformers.utils import logging
+
+    from .._integrations.transformers.standalone import compile_model
+
+    if not sys.stderr.isatty():
+        logging.disable_progress_bar()
+    return compile_model(source, check=True, **options)
+
+
 def run(options: argparse.Namespace) -> None:
-    output = options.output or os.path.splitext(options.source)[0] + ".ingot"
-    check_source(options.source)
-    check_output(output, "-o", _files_of(options.source), SOURCES)
+    source, is_pretrained = options.source, _is_pretrained(options.source)
+    if is_pretrained:
+        output = options.output or os.path.basename(os.path.abspath(source)) + ".ingot"
+        check_output(
+            output,
+            "-o",
+            (x for x in Path(source).glob("*") if suffix_of(x) != ".ingot"),
+            (*SOURCES, ".safetensors"),
+        )
+    else:
+        output = options.output or os.path.splitext(source)[0] + ".ingot"
+        check_source(source)
+        check_output(output, "-o", _files_of(source), SOURCES)
     start = time.perf_counter()
-    model = compile_with(
-        options.source,
+    model = (_compile_pretrained if is_pretrained else compile_with)(
+        source,
         dims={name: (int(low), int(high)) for name, low, high in options.dim} or None,
         target=options.target,
         precision=options.precision,

@@ -93,6 +93,21 @@ def compiled(use):
         return path.read_bytes()
 
 
+def write_pretrained(name):
+    """A folder of that name, which transformers takes before the model on Hugging Face."""
+    import transformers
+
+    import tiny_transformers as tiny
+
+    if name.startswith("HuggingFaceTB/"):
+        parts = tiny.llama(max_position_embeddings=256), tiny.byte_tokenizer()
+    else:
+        kind = transformers.BertForSequenceClassification if "sst-2" in name else transformers.BertModel
+        parts = tiny.bert(kind), tiny.word_tokenizer()
+    for part in parts:
+        part.save_pretrained(name)
+
+
 def write_files(code, language):
     """Those that the code names. The model is written anew, since a page's blocks speak of different ones."""
     use = "c" if language == "c" else "serve" if "ingot serve" in code else "tools"
@@ -110,6 +125,9 @@ def write_files(code, language):
     for name in writers.keys() & re.findall(r"\w+\.\w+", code):
         if language == "sh" or language == "c" or not Path(name).exists():
             writers[name](Path(name))
+    for name in re.findall(r"\b(?:HuggingFaceTB|sentence-transformers|distilbert)/[\w.-]+", code):
+        if not Path(name).exists():
+            write_pretrained(name)
 
 
 def small_timm_model(name, **_):

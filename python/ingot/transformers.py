@@ -1,0 +1,74 @@
+"""Models of Hugging Face's transformers."""
+
+import os
+from collections.abc import Mapping, Sequence
+from typing import Any, TypeVar
+
+from ._integrations.transformers import require_libraries
+from ._runtime.model import Model
+
+__all__ = ["accelerate", "compile"]
+
+_Module = TypeVar("_Module")
+_Range = int | tuple[int, int]
+
+
+def accelerate(
+    module: _Module,
+    batch: _Range | None = None,
+    tokens: _Range | None = None,
+    *,
+    dims: Mapping[str, _Range] | None = None,
+    kwargs: Mapping[str, Any] | None = None,
+    target: str | None = None,
+    precision: str | None = None,
+    device: Any = None,
+    keep_fp32: Sequence[str] = (),
+    remove_padding: bool = False,
+    check: bool = True,
+) -> _Module:
+    """Compiles a model in place, and returns it. It may be inside a wrapper such as a SentenceTransformer.
+
+    Args:
+        batch: The inclusive range of the batch, or its upper end. By default up to 8.
+        tokens: The same for the length of the text. By default up to 2048, and never past the model's
+            positions. In generation it counts prompt and answer together.
+        dims: Ranges of other dimensions, such as `height`, `width` or `samples`.
+        kwargs: The arguments of a usual call, to compile for at once. By default they are guessed.
+        target, precision, device, keep_fp32, remove_padding, check: As for `ingot.compile`.
+    """
+    options = dict(locals())
+    require_libraries()
+    from ._integrations.transformers.accelerated import accelerate_all
+
+    accelerate_all(**options)
+    return module
+
+
+def compile(
+    module_or_name: Any,
+    batch: _Range | None = None,
+    tokens: _Range | None = None,
+    *,
+    tokenizer: Any = None,
+    dims: Mapping[str, _Range] | None = None,
+    kwargs: Mapping[str, Any] | None = None,
+    target: str | None = None,
+    precision: str | None = None,
+    device: Any = None,
+    keep_fp32: Sequence[str] = (),
+    remove_padding: bool = False,
+    check: bool = True,
+) -> Model:
+    """Compiles a model, its name on Hugging Face or its folder into an `ingot.Model`, to call or save.
+
+    Args:
+        tokenizer: A tokenizer, or its name or folder, to store with the model. By default the model's own.
+        The others are as for `accelerate`.
+    """
+    options = dict(locals())
+    require_libraries()
+    from ._integrations.transformers.standalone import compile_model
+
+    source = options.pop("module_or_name")
+    return compile_model(os.fspath(source) if isinstance(source, os.PathLike) else source, **options)

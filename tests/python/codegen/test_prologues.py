@@ -73,12 +73,17 @@ def test_slices_of_a_concatenation(backend):
 
 @pytest.mark.parametrize("backend", HOPPER)
 def test_overflow_is_reported_for_real_rows_alone(backend):
-    def function(x, w):
-        return F.linear((x - 300) * 300, w)
+    def function(x, identity, w):
+        x = F.linear(x, identity)  # in fp16, and with two readers
+        return F.linear((x - 300) * 300, w), F.linear(x, w)
 
     x = torch.full((5, 72), 300.0)
-    model = Case(function, [x], [weight(64, 72) / 100], torch.float32).compile(backend, precision="fp16")
-    assert not model(x).any()
+    model = Case(function, [x], [torch.eye(72), weight(64, 72) / 100], torch.float32).compile(
+        backend, precision="fp16"
+    )
+    assert any("report_prologue_overflow" in kernel.source for kernel in model.kernels)
+    assert not model(x)[0].any()
+    model.synchronize()
     x[4, 71] = 0
     with pytest.raises(ingot.Error, match="does not fit float16"):
         model(x), model.synchronize()

@@ -24,7 +24,8 @@ struct MatmulBlock {
   RingReuse ring_reuse = RingReuse::None;
   bool unrolls = false;  // if it has one small tile
   bool stores_directly =
-      false;  // for a single wave: TMA's stores would free the warps sooner, but land later
+      false;         // for a single wave: TMA's stores would free the warps sooner, but land later
+  int a_panels = 1;  // of a stage; 2 if a prologue makes halves from floats
   int prologue_operands = 0, prologue_columns = 0;  // the floats that a prologue keeps in shared memory
 };
 
@@ -50,7 +51,7 @@ struct MatmulLayout : MatmulBlock {
   // Under split-k the strips of all warps are dealt out to the blocks, so that each warp finishes few.
   int finished_strips = (warps * strips + split_k - 1) / split_k;
 
-  int a_bytes = tile_m * row_bytes, b_bytes = tile_n * row_bytes, loaded_bytes = a_bytes + b_bytes;
+  int a_bytes = a_panels * tile_m * row_bytes, b_bytes = tile_n * row_bytes, loaded_bytes = a_bytes + b_bytes;
   int stage_bytes = loaded_bytes + (splits_floats ? b_bytes : 0), ring_bytes = stages * stage_bytes;
   int strip_bytes = 16 * strip_width * result_bytes,
       strips_bytes = (warps * strip_buffers + split_k - 1) / split_k * strip_bytes;

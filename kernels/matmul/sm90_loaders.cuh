@@ -89,11 +89,16 @@ class MatrixLoader : public WeightLoader<Config, Problem> {
   }
 
   INGOT_DEVICE void load_a(u32 stage, u32 barrier) const {
-    const Coordinates at = this->a_at();
-    if constexpr (Config::layout.multicast_n > 1) {
-      tma_load_multicast(this->share_of_a(stage), problem_.a, at, barrier, scheduler_.sharers_of_a());
-    } else {
-      tma_load(this->share_of_a(stage), problem_.a, at, barrier);
+    constexpr int kPanels = Config::layout.a_panels;
+    Coordinates at = this->a_at();
+    INGOT_UNROLL
+    for (int panel = 0; panel < kPanels; ++panel, at.x += kPanel<Config> / kPanels) {
+      const u32 to = this->share_of_a(stage) + panel * Config::layout.tile_m * kRowBytes;
+      if constexpr (Config::layout.multicast_n > 1) {
+        tma_load_multicast(to, problem_.a, at, barrier, scheduler_.sharers_of_a());
+      } else {
+        tma_load(to, problem_.a, at, barrier);
+      }
     }
   }
 

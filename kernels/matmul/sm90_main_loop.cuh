@@ -208,11 +208,11 @@ class WgmmaLoop {
   }
 
   INGOT_DEVICE void multiply_stage(Sums& sums, RingPosition<kLayout.stages> ring, u32 k_tile) {
-    const u32 stage = shared_ + ring.stage * kLayout.stage_bytes,
-              offset = ring.stage * (kLayout.stage_bytes / 16);
+    const u32 offset = ring.stage * (kLayout.stage_bytes / 16);
     if constexpr (Prologue::exists) {
-      prologue_.multiply(sums, stage, moved(b_, offset), k_tile);
+      prologue_.multiply(sums, ring.stage, moved(b_, offset), k_tile);
     } else if constexpr (kLayout.splits_floats) {
+      const u32 stage = shared_ + ring.stage * kLayout.stage_bytes;
       barrier_wait(shared_ + kLayout.split_at + 8 * ring.stage, ring.parity);
       multiply_split<Options::panel_bytes / 32>(sums[0], stage + warp_ * 16 * kRowBytes,
                                                 stage + kLayout.a_bytes, lane_, k_tile > 0);

@@ -4,6 +4,7 @@
 #pragma once
 
 #include "arch/sm90_wgmma_held.cuh"
+#include "common/lanes.cuh"
 #include "matmul/sm90.cuh"
 
 namespace ingot {
@@ -41,41 +42,28 @@ class Prologue {
     }
   }
 
-  // `stage` is an address, and `b` its right operand's descriptor. Each 16 columns are multiplied while the
+  // `b` describes the stage's right operand. Each 16 columns are multiplied while the
   // next are made.
   INGOT_DEVICE void multiply(float (&sums)[kLayout.row_blocks][kLayout.tile_n / 2], u32 stage, u64 b,
                              u32 k_tile) {
-    const u32 rows =
-        stage + (warp_ / 4 % kLayout.tile_groups * kLayout.row_blocks * 4 + warp_ % 4) * 16 * kRowBytes;
     const bool is_last = first_k_tile_ + k_tile == Options::depth / kPanelWidth;
-    u32 a[kSteps][kLayout.row_blocks][4];
-    Columns columns[kSteps];
-    const auto load_step = [&](int step) {
-      INGOT_UNROLL
-      for (int block = 0; block < kLayout.row_blocks; ++block)
-        load_matrices(a[step][block],
-                      block_address<kPanelWidth>(rows + block * 64 * kRowBytes, lane_, step * 16));
-      INGOT_UNROLL
-      for (int c = 0; c < kOperands; ++c)
-        columns[step][c] = reinterpret_cast<const Vec<float, 4>*>(columns_of(c) + k_tile * kPanelWidth +
-                                                                  step * 16)[lane_ % 4];
-    };
-    load_step(0);
+    Inputs next = load_inputs(stage, k_tile, 0);
     INGOT_UNROLL
     for (int step = 0; step < kSteps; ++step) {
-      if (step + 1 < kSteps) load_step(step + 1);
+      const Inputs inputs = next;
+      if (step + 1 < kSteps) next = load_inputs(stage, k_tile, step + 1);
+      u32 a[kLayout.row_blocks][4];
       INGOT_UNROLL
-      for (int i = 0; i < 4 * kLayout.row_blocks; ++i) {
+      for (int i = 0; i < kPairs; ++i) {
         // TMA fills both operands with zeros past k, which the expression could turn into infinities.
         constexpr int kRest = Options::depth % kPanelWidth;
-        const bool is_past_k = kRest > 0 && step * 16 + i % 4 / 2 * 8 >= kRest && is_last;
-        apply(a[step][i / 4][i % 4], columns[step], i, is_past_k);
+        a[i / 4][i % 4] = apply(inputs, i, kRest > 0 && step * 16 + i % 4 / 2 * 8 >= kRest && is_last);
       }
       wgmma_fence();
       INGOT_UNROLL
       for (int block = 0; block < kLayout.row_blocks; ++block) {
         constexpr bool kTransposed = Config::MainLoop::transposed_b;
-        wgmma<Half, kTransposed>(sums[block], a[step][block],
+        wgmma<Half, kTransposed>(sums[block], a[block],
                                  moved(b, step * (kTransposed ? kNextRows : kNextColumns)),
                                  k_tile > 0 || step > 0);
       }
@@ -97,21 +85,56 @@ class Prologue {
   }
 
  private:
-  using Columns = Vec<float, 4>[kOperands + 1];  // a thread's four of 16
+  // Of 16 columns, a thread has four pairs in each row block: two rows 8 apart, in two places 8 apart.
+  static constexpr int kPairs = 4 * kLayout.row_blocks;
+  struct Inputs {
+    Vec<float, 2> pairs[kPairs];
+    Vec<float, 4> columns[kOperands + 1];
+  };
 
   static INGOT_DEVICE float* columns_of(int operand) {
     return reinterpret_cast<float*>(shared_memory() + kLayout.prologue_at) + operand * kColumns;
   }
 
-  // To the thread's pair `i`. It has four in each row block: two rows 8 apart, in two places 8 apart.
-  INGOT_DEVICE void apply(u32& pair, const Columns& columns, int i, bool is_past_k) {
-    const auto values = unpack_halves<Half>(pair);
+  INGOT_DEVICE Inputs load_inputs(u32 stage, u32 k_tile, int step) const {
+    using Input = typename Options::Input;
+    Inputs inputs;
+    INGOT_UNROLL
+    for (int block = 0; block < kLayout.row_blocks; ++block) {
+      const u32 row = (warp_ / 4 % kLayout.tile_groups * kLayout.row_blocks + block) * 64 + warp_ % 4 * 16;
+      const u32 rows = stage * kLayout.stage_bytes + row * kRowBytes;
+      u32 halves[4] = {};
+      if constexpr (is_half<Input>)
+        load_matrices(halves,
+                      block_address<kPanelWidth>(shared_address(shared_memory()) + rows, lane_, step * 16));
+      INGOT_UNROLL
+      for (int i = 0; i < 4; ++i) {
+        if constexpr (is_half<Input>) {
+          inputs.pairs[block * 4 + i] = unpack_halves<Input>(halves[i]);
+        } else {
+          const u32 byte = (step % 2 * 16 + i / 2 * 8 + lane_ % 4 * 2) * 4;
+          inputs.pairs[block * 4 + i] =
+              load_shared<Vec<float, 2>>(rows + (step / 2 * kLayout.tile_m + i % 2 * 8) * kRowBytes +
+                                         swizzled<kPanelWidth>(lane_ / 4 * kRowBytes + byte));
+        }
+      }
+    }
+    INGOT_UNROLL
+    for (int c = 0; c < kOperands; ++c)
+      inputs.columns[c] =
+          reinterpret_cast<const Vec<float, 4>*>(columns_of(c) + k_tile * kPanelWidth + step * 16)[lane_ % 4];
+    return inputs;
+  }
+
+  // The rounded results of one pair.
+  INGOT_DEVICE u32 apply(const Inputs& inputs, int i, bool is_past_k) {
     const auto results = each_lane<2>([&](int j) {
-      return problem_.prologue(values.lane[j], [&](int c) { return columns[c].lane[i % 4 / 2 * 2 + j]; });
+      return problem_.prologue(inputs.pairs[i].lane[j],
+                               [&](int c) { return inputs.columns[c].lane[i % 4 / 2 * 2 + j]; });
     });
     if constexpr (Options::reports_overflow)
       has_overflowed_[i / 4 * 2 + i % 2] |= overflows_f16(results) & !is_past_k;
-    pair = is_past_k ? 0 : pack_halves<Half>(results.lane[0], results.lane[1]);
+    return is_past_k ? 0 : pack_halves<Half>(results.lane[0], results.lane[1]);
   }
 
   const Problem& problem_;

@@ -26,11 +26,13 @@ bool takes_prologue(const Variant& variant) {
 // Each tile of columns repeats the work. It must stay below what a store and a load of the element cost.
 bool gains_from_prologue(const Product& product, const Prologue& prologue) {
   constexpr int64_t kUsualTile = 128, kMostInstructions = 28;
+  constexpr int kWiderLoad = 3;  // what fetching a float again costs, more than a half
   constexpr int64_t kMostOperands = 4, kMostFloats = 4096;  // in registers, and in shared memory
   const int64_t tiles = blocks_of(product.n().max() * (product.gate ? 2 : 1), kUsualTile);
   const auto operands = std::ssize(prologue.columns);
-  return tiles * prologue.instructions() <= kMostInstructions && operands <= kMostOperands &&
-         operands * product.depth().constant() <= kMostFloats;
+  return tiles * (prologue.instructions() + (is_half(prologue.input.dtype) ? 0 : kWiderLoad)) <=
+             kMostInstructions &&
+         operands <= kMostOperands && operands * product.depth().constant() <= kMostFloats;
 }
 
 // The same product, from the operands of the work that writes its left one.
@@ -42,20 +44,21 @@ std::optional<Product> with_prologue(Product fused, const Epilogue& work) {
   const std::vector<View>& operands = matrices->operands;
   const auto has_rows = [](const View& x) { return varies_along(x.layout, 0) || varies_along(x.layout, 1); };
   const auto is_like_a = [&](const View& x) {
-    return x.buffer != View::kNoBuffer && x.dtype == fused.a.dtype && tma_can_describe(x);
+    return x.buffer != View::kNoBuffer && has_tiled_kernels(x.dtype) && tma_can_describe(x);
   };
   auto input = std::ranges::find_if(operands, has_rows);
   if (input == operands.end()) input = std::ranges::find_if(operands, is_like_a);  // a single row
   if (input == operands.end() || !is_like_a(*input)) return std::nullopt;
 
-  Prologue prologue{work.expr, static_cast<size_t>(input - operands.begin()), {}, work.overflow_fault};
+  Prologue prologue{
+      work.expr, *input, static_cast<size_t>(input - operands.begin()), {}, work.overflow_fault};
   for (const View& operand : operands) {
     if (&operand == &*input) continue;
     if (has_rows(operand) || computed_type(operand.dtype) != "float") return std::nullopt;
     prologue.columns.push_back(operand.regrouped({{2}}));
   }
   if (!gains_from_prologue(fused, prologue)) return std::nullopt;
-  fused.a = *input, fused.prologue = std::move(prologue);
+  fused.a.buffer = View::kNoBuffer, fused.prologue = std::move(prologue);
   return fused;
 }
 

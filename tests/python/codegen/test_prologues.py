@@ -27,6 +27,10 @@ def with_runtime_scale(x, w, scale, shift):
     return F.linear(x[1:] * x[0] + shift, w) + x[1:, :64]
 
 
+def from_floats(x, w, scale, shift):
+    return F.linear((x.float().cumsum(0) * scale + shift).relu().to(w.dtype), w), x.float().cumsum(0)
+
+
 def gated(x, w, scale, shift):
     x = x * scale
     return F.silu(F.linear(x, w[:64])) * F.linear(x, w[64:])
@@ -58,6 +62,12 @@ def test_one_launch(name, backend):
     assert not any(kernel.spilled_bytes for kernel in model.kernels)
 
 
+@pytest.mark.parametrize("backend", HOPPER)
+def test_a_matrix_of_floats(backend):
+    model = case(from_floats, rows=130, depth=152).check(backend, "128x64")
+    assert [kernel.config["a_panels"] for kernel in model.kernels if "matmul" in kernel.name] == ["2"]
+
+
 def test_a_gate_shares_the_prologue():
     assert work_of(case(gated).compile(UNTIMED)) == ["matmul"]
 
@@ -73,16 +83,11 @@ def test_slices_of_a_concatenation(backend):
 
 @pytest.mark.parametrize("backend", HOPPER)
 def test_overflow_is_reported_for_real_rows_alone(backend):
-    def function(x, identity, w):
-        x = F.linear(x, identity)  # in fp16, and with two readers
-        return F.linear((x - 300) * 300, w), F.linear(x, w)
-
     x = torch.full((5, 72), 300.0)
-    model = Case(function, [x], [torch.eye(72), weight(64, 72) / 100], torch.float32).compile(
-        backend, precision="fp16"
-    )
+    made = Case(lambda x, w: F.linear((x - 300) * 300, w), [x], [weight(64, 72) / 100], torch.float32)
+    model = made.compile(backend, precision="fp16")
     assert any("report_prologue_overflow" in kernel.source for kernel in model.kernels)
-    assert not model(x)[0].any()
+    assert not model(x).any()
     model.synchronize()
     x[4, 71] = 0
     with pytest.raises(ingot.Error, match="does not fit float16"):

@@ -13,7 +13,7 @@ Footprint Product::footprint() const {
   if (norm) touched.read(norm->parts);
   if (moments) touched.write(moments->view);
   if (prologue) {
-    touched.read(prologue->columns).evaluate(prologue->expr);
+    touched.read(prologue->input).read(prologue->columns).evaluate(prologue->expr);
     touched.integers += prologue->overflow_fault != 0 ? 2 : 0;
   }
   return touched.count(live()).finish(epilogue).multiply(

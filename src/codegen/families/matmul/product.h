@@ -48,8 +48,9 @@ struct FoldedNorm {
 // Pointwise work on the left operand, which the kernel applies before it multiplies.
 struct Prologue {
   ir::Expr expr;
-  size_t input = 0;           // which of its operands the matrix is
-  std::vector<View> columns;  // the others, as [k]
+  View input;  // the matrix that it reads, in fp32 or halves; the product's `a` lies in no buffer
+  size_t input_operand = 0;
+  std::vector<View> columns;  // the other operands, as [k]
   int overflow_fault = 0;     // as in Epilogue
 
   // For each element, with its conversions.

@@ -65,7 +65,7 @@ void render_layout(Writer& writer, const MatmulBlock& block) {
        field("column_operands", block.column_operands), field("result_bytes", block.result_bytes),
        field("ring_reuse", formatted("RingReuse::{}", kReuses.at(static_cast<size_t>(block.ring_reuse)))),
        field("unrolls", block.unrolls), field("stores_directly", block.stores_directly),
-       field("prologue_operands", block.prologue_operands),
+       field("a_panels", block.a_panels), field("prologue_operands", block.prologue_operands),
        field("prologue_columns", block.prologue_columns)});
 }
 
@@ -89,6 +89,7 @@ void render_columns(Writer& writer, const std::string& name, const std::vector<V
 
 void render_prologue(Writer& writer, const Product& product, const Prologue& prologue) {
   writer.section("Prologue", [&] {
+    writer.alias("Input", stored_type(prologue.input.dtype));
     writer.constant("depth", product.depth().constant());
     writer.flag("loads_early", are_ready_early(product, prologue.columns));
     writer.flag("reports_overflow", prologue.overflow_fault != 0);
@@ -96,7 +97,7 @@ void render_prologue(Writer& writer, const Product& product, const Prologue& pro
   render_columns(writer, "prologue_columns", prologue.columns);
   Names operands;
   for (size_t i = 0; i < prologue.columns.size(); ++i) operands.push_back(formatted("column({})", i));
-  operands.insert(operands.begin() + static_cast<int64_t>(prologue.input), "value");
+  operands.insert(operands.begin() + static_cast<int64_t>(prologue.input_operand), "value");
   writer.function("float prologue(float value, const auto& column)",
                   render_expr(writer, prologue.expr, operands, product.a.dtype));
   if (prologue.overflow_fault == 0) return;
@@ -137,7 +138,8 @@ void render_maps(Writer& writer, const Product& product, const Staging& staging,
   if (product.patches) {
     render_patches(writer, product, *product.patches, a_rows);
   } else {
-    render_tensor_map(writer, "a", product.a, panel, a_rows);
+    render_tensor_map(writer, "a", product.prologue ? product.prologue->input : product.a,
+                      panel / layout.a_panels, a_rows);
   }
   if (keeps_result) return;
   const int b_rows = layout.gated ? layout.out_n : layout.tile_n / layout.multicast_m;
@@ -191,7 +193,8 @@ MatmulShape shape_at(const Product& product, const Staging& staging, const Symbo
           .epilogue_cost = instructions_in(product.epilogue.expr) + (product.moments ? 4 : 0),
           .normed = product.norm.has_value(),
           .prologue_cost = product.prologue ? product.prologue->instructions() : 0,
-          .prologue_operands = product.prologue ? static_cast<int>(product.prologue->columns.size()) : 0};
+          .prologue_operands = product.prologue ? static_cast<int>(product.prologue->columns.size()) : 0,
+          .a_panels = product.prologue && !is_half(product.prologue->input.dtype) ? 2 : 1};
 }
 
 Resources sm90_resources(const Product& product, const MatmulTiles& tiles) {
@@ -213,7 +216,8 @@ void render_sm90_product(Writer& writer, const Product& product, const Staging& 
                          const MatmulTiles& tiles, bool keeps_result) {
   const Epilogue& epilogue = product.epilogue;
   const MatmulLayout layout{tiles};
-  if (!layout.splits_floats) writer.round_mapped_floats();  // or wgmma would truncate them
+  if (!layout.splits_floats && !product.prologue)
+    writer.round_mapped_floats();  // or wgmma would truncate them
   writer.alias("Element", stored_type(product.a.dtype));
   render_layout(writer, tiles);
   writer.section("MainLoop", [&] { configure_main_loop(writer, product, keeps_result); });

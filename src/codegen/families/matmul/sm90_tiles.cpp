@@ -90,6 +90,7 @@ bool divide_shared_memory(const MatmulShape& shape, MatmulTiles& tiles) {
   };
   const int strips = MatmulLayout{tiles}.strips;
   tiles.column_operands = shape.column_operands, tiles.result_bytes = size_of(shape.dtype);
+  tiles.a_panels = shape.a_panels;
   if (shape.prologue_operands > 0) {
     tiles.prologue_operands = shape.prologue_operands;
     tiles.prologue_columns =
@@ -126,8 +127,9 @@ std::string to_string(const MatmulShape& shape) {
       shape.k_tiles * panel_width(shape.dtype), shape.transposed_b ? " transposed" : "",
       shape.tma_store ? "" : " scattered", shape.tile_operand ? " residual" : "", shape.gated ? " gated" : "",
       shape.epilogue_cost >= 8 && !shape.tile_operand ? " activation" : "",
-      shape.prologue_cost > 0 ? formatted(" prologue={},{}", shape.prologue_cost, shape.prologue_operands)
-                              : "",
+      shape.prologue_cost > 0
+          ? formatted(" prologue={},{},{}", shape.prologue_cost, shape.prologue_operands, shape.a_panels)
+          : "",
       shape.m, shape.normed ? " normed" : "", shape.column_operands, shape.epilogue_cost, shape.dtype);
 }
 
@@ -165,6 +167,7 @@ double estimate_seconds(const MatmulShape& shape, const MatmulTiles& tiles, cons
   const Machine& machine = shape.machine;
   const MatmulLayout layout{tiles};
   const double m = tiles.tile_m, n = tiles.tile_n, panel = panel_width(shape.dtype);
+  const double a_rows = m * tiles.a_panels;
   const int64_t blocks = tile_count(shape, tiles) * tiles.split_k;
   const double rounds = real(blocks_of(blocks, blocks_in_a_wave(machine, layout.cluster)));
   const double k_tiles = real(blocks_of(shape.k_tiles, tiles.split_k));
@@ -173,9 +176,9 @@ double estimate_seconds(const MatmulShape& shape, const MatmulTiles& tiles, cons
   // Each wgmma reads 64 rows of a, and all of b, from shared memory.
   constexpr double kSplitStage = 300;  // to split a, and to add the stage's sums
   const double products = tiles.splits_floats ? 3 : 1;
-  const double shared = (m + products * m * n / 64 + (products - 1) * n) * MatmulLayout::row_bytes /
+  const double shared = (a_rows + products * m * n / 64 + (products - 1) * n) * MatmulLayout::row_bytes /
                             machine.target->card.shared_rate +
-                        costs.store_row * (m + n);
+                        costs.store_row * (a_rows + n);
   const double product_clocks =
       std::max(products * m * n * MatmulLayout::row_bytes / machine.target->card.half_flops, shared) +
       (tiles.splits_floats ? kSplitStage / tiles.groups : 0);
@@ -188,9 +191,9 @@ double estimate_seconds(const MatmulShape& shape, const MatmulTiles& tiles, cons
   const auto fetched = [](double rows, double unshared, int sharers) {
     return rows * (unshared + (1 - unshared) / sharers);
   };
-  const double fetch =
-      (fetched(m, costs.unshared_a, tiles.multicast_n) + fetched(n, costs.unshared_b, tiles.multicast_m)) *
-      (costs.fetch_row + costs.fetch_row_busy * busy);
+  const double fetch = (fetched(a_rows, costs.unshared_a, tiles.multicast_n) +
+                        fetched(n, costs.unshared_b, tiles.multicast_m)) *
+                       (costs.fetch_row + costs.fetch_row_busy * busy);
   const double latency =
       costs.barriers + costs.load_latency / (tiles.stages - 1) / (rounds > 1 ? tiles.resident : 1);
   const bool starves = tiles.stages <= 3 && k_tiles > 3 && tiles.resident == 1;
@@ -204,8 +207,9 @@ double estimate_seconds(const MatmulShape& shape, const MatmulTiles& tiles, cons
   const double work = rounds * (loop + epilogue - costs.hidden_share * hidden) + hidden + cold_weights;
 
   constexpr double kUsualTaps = 9;
-  const double row_elements = real(shape.n * (shape.tile_operand ? 2 : 1)) +
-                              real(shape.k_tiles) * panel / (shape.convolution ? kUsualTaps : 1);
+  const double row_elements =
+      real(shape.n * (shape.tile_operand ? 2 : 1)) +
+      real(shape.k_tiles * tiles.a_panels) * panel / (shape.convolution ? kUsualTaps : 1);
   const double memory =
       real(shape.batches * shape.m) * row_elements * bits_of(shape.dtype) / 8 / costs.memory_bytes_per_clock;
   const bool blocks_next =

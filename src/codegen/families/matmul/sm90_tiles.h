@@ -20,6 +20,7 @@ struct MatmulShape {
   int epilogue_cost = 0;  // instructions for each element
   bool normed = false;
   int prologue_cost = 0, prologue_operands = 0;  // a cost of 0 means that there is none
+  int a_panels = 1;
 
   bool splits_floats() const { return machine.arithmetic_for(dtype) == Arithmetic::Tf32x3; }
 };

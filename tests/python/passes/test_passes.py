@@ -244,7 +244,7 @@ def test_scalars_are_not_taken_for_channels():
 
 def test_precision_converts_weights_when_they_are_set():
     model = ingot.compile(nn.Linear(256, 256), (randn(8, 256),), target="sm_90", precision="bf16")
-    assert [kernel.summary.split(",")[0] for kernel in model.kernels] == ["cast", "matmul + add"]
+    assert [kernel.summary.split(",")[0] for kernel in model.kernels] == ["matmul + add"]
     assert model.memory.weights == 256 * 256 * 2 + 256 * 4
 
 

@@ -57,13 +57,10 @@ class Accelerated:
         }
         self.residence = Residence(module, device)
         self.methods: dict[str, Method] = {}
-        self._steps: Model | None = None
-        self._generating: dict[Any, Callable[..., Any]] = {}  # what serves each of generation's entry points
         self._description: Any = None
         self._versions: dict[str, Any] = {}  # of the weights that every model has
         self._watch: Watch | None = None
         self._lock = threading.RLock()
-        self._is_inside = False  # of a call that has looked for changes already
 
     def start(self) -> None:
         """A failure leaves a plain PyTorch model."""
@@ -82,15 +79,13 @@ class Accelerated:
     def _forget(self) -> None:
         """The device memory goes now, not when the collector comes by."""
         self.methods.clear()
-        self._generating.clear()
-        self._steps = self._description = self._watch = None
+        self._description = self._watch = None
 
     def _build(self, is_first: bool) -> None:
         module = self._module
-        weights.versions(module, 1)  # it may move weights out of a mapped file, which the description sees
+        self._versions = weights.versions(module, 1)  # first, since it may copy weights out of a mapped file
         description = soundness.describe(module)
         self._forget()
-        self._versions = weights.versions(module, 1)
         for name in filter(_METHODS.fullmatch, dir(type(module))):
             compile_for = functools.partial(self._compile, name)
             self.methods[name] = Method(
@@ -98,10 +93,8 @@ class Accelerated:
             )
         if is_first and (self._example is not None or not module.can_generate()):
             self._prepare()
-        patches.remove(module)
         self.residence.settle()
-        # A model that was checked has a copy of the weights, and one on the GPU has had no host to share.
-        self._lend(self._models(), set(self._versions))
+        self._lend(self._models(), set(self._versions))  # only now is there memory on the host to share
         self._patch()
         self._description, self._watch = description, Watch(module)
 
@@ -117,6 +110,8 @@ class Accelerated:
             log.info("%s will be compiled at its first call", type(self._module).__name__)
 
     def _patch(self) -> None:
+        patches.remove(self._module)
+        self.residence.settle()
         own = vars(self._module)
         with patches.recorded(self._module):
             for name in self.methods:
@@ -154,7 +149,7 @@ class Accelerated:
         return self.methods[name](args, kwargs)
 
     def _is_current(self) -> bool:
-        return self._is_inside or (self._watch is not None and self._watch.is_current())
+        return self._watch is not None and self._watch.is_current()
 
     def _follow(self) -> None:
         """Brings the models up to date with the module."""
@@ -169,8 +164,7 @@ class Accelerated:
         self._watch = Watch(self._module)
 
     def _models(self) -> list[Model]:
-        models = [model for method in self.methods.values() for _, model in method.models]
-        return models if self._steps is None else [*models, self._steps]
+        return [model for method in self.methods.values() for _, model in method.models]
 
     def _lend(self, models: list[Model], names: set[str]) -> None:
         self._versions = weights.lend(self._module, 1, names, self._place.home, models)

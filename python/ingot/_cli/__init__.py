@@ -9,12 +9,13 @@ from collections.abc import Sequence
 from .. import _core
 from .._integrations.serve import command as serve
 from .._runtime.errors import Error
-from . import bench, compile, doctor, inspect, profile, run, verify
+from . import bench, compile, doctor, generate, inspect, profile, run, verify
 from .outputs import shown_lines
 
 _COMMANDS = {
     "compile": (compile, "compile a model into one .ingot file"),
     "run": (run, "run a compiled model"),
+    "generate": (generate, "answer a prompt with a compiled language model"),
     "bench": (bench, "time a compiled model"),
     "verify": (
         verify,

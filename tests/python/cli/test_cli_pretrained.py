@@ -23,6 +23,13 @@ def test_a_folder(cli):
     assert model(**inputs).logits == pytest.approx(module(**inputs).logits.detach(), abs=1e-4)
 
 
+def test_a_gpu_target_needs_no_gpu(cli):
+    bert().save_pretrained("m")
+    cli("compile m --target sm_80 --precision fp16 --remove-padding --dim batch=1:2 --dim tokens=8:8")
+    report = json.loads(cli("inspect m.ingot --json"))
+    assert report["target"] == "sm_80" and report["options"]["remove_padding"]
+
+
 def test_images_have_the_size_that_the_preprocessor_gives(cli):
     hf.Dinov2Model(hf.Dinov2Config(image_size=32, patch_size=8, **SMALL)).save_pretrained("dino")
     settings = {

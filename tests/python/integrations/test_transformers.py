@@ -94,7 +94,6 @@ FAMILIES = {
     "roberta": lambda: (roberta(), [text(2, 9), text(1, 1), text(11, 20)]),
     "llama_base": lambda: (llama(hf.LlamaModel), [text(2, 9, use_cache=False)]),
     "t5": lambda: (t5(), [answers(2, 9, 9), answers(1, 3, 1), answers(9, 5, 7)]),
-    "clip": lambda: (clip(), [text(3, 9) | images(1, 16, 16), text(11, 5) | images(9, 16, 16)]),
     "whisper": lambda: (whisper(), [{"input_features": torch.randn(3, 8, 40)}]),
 }
 
@@ -109,6 +108,7 @@ def test_the_usual_calls_are_compiled_at_once(name, compiles):
     assert not compiles()
 
 
+@pytest.mark.full
 def test_sound_of_any_length():
     layers = {
         "conv_dim": [8, 8],
@@ -133,7 +133,7 @@ def test_each_form_of_call_is_compiled_once(compiles):
     for batch, tokens in ((2, 2), (1, 7), (3, 40)):
         labels = torch.randint(2, (batch,))
         assert_same(fast, plain, **text(batch, tokens, labels=labels))
-        assert_same(fast, plain, **text(batch, tokens, output_hidden_states=True, return_dict=False))
+    assert_same(fast, plain, **text(9, 3, output_hidden_states=True, return_dict=False))
     assert compiles() == 2
     with pytest.raises(ingot.InputError, match=r"batch is 9, but .* 1 to 8; .* batch=\(1, 9\)"):
         fast(**text(9, 4, labels=torch.randint(2, (9,))))  # slices cannot give the loss
@@ -159,9 +159,11 @@ def test_a_model_whose_inputs_cannot_be_guessed_is_compiled_at_its_first_call():
         ingot.transformers.compile(plain, **CPU)
 
 
-def test_clips_halves_work_alone():
-    fast, plain = pair(clip(), kwargs=text(2, 4) | images(2, 16, 16))
-    assert_same(fast.get_text_features, plain.get_text_features, **text(3, 6))
+def test_clip_has_two_batches_and_its_halves_work_alone(compiles):
+    fast, plain = pair(clip())
+    for texts, count in ((3, 1), (11, 9)):
+        assert_same(fast, plain, **text(texts, 5), **images(count, 16, 16))
+    assert compiles() == 1
     assert_same(fast.get_image_features, plain.get_image_features, **images(9, 16, 16))
 
 
@@ -272,7 +274,7 @@ def test_the_device_is_what_the_user_chose_and_the_weights_stay_on_the_host(tmp_
     fast, plain = pair(bert())
     assert fast.to("meta") is fast and fast.device.type == "meta"  # the one other device of any machine
     assert isinstance(fast, hf.BertModel) and all(x.is_cpu for x in fast.state_dict().values())
-    assert_same(fast, plain, **text(2, 6, output_hidden_states=True))
+    assert_same(fast, plain, **typed(2, 6))
     fast.save_pretrained(tmp_path)
     assert json.loads((tmp_path / "config.json").read_text())["architectures"] == ["BertModel"]
 

@@ -31,4 +31,6 @@ class Place:
     @property
     def home(self) -> torch.device:
         """Where the models want their inputs."""
-        return torch.device(self.device.replace("hip", "cuda") if self.gpu else "cpu")
+        return (
+            torch.device("cuda", int(self.device.partition(":")[2] or 0)) if self.gpu else torch.device("cpu")
+        )

@@ -80,10 +80,13 @@ def with_usual_call(
     """Compiles for the likeliest call that the model takes. None if it takes none of the guesses."""
     with torch.device("cpu"):
         guesses = list(_guesses(module, ranges))
+    twin = patches.twin_for(module, "forward")
+    # Running the model may be slow, so the last guess is put to PyTorch only if it does not compile.
     for arguments in guesses:
-        try:
-            return compile_for(arguments)
-        except CompileError:
-            if _accepts(patches.twin_for(module, "forward"), arguments):
-                raise
+        if arguments is guesses[-1] or _accepts(twin, arguments):
+            try:
+                return compile_for(arguments)
+            except CompileError:
+                if _accepts(twin, arguments):
+                    raise
     return None

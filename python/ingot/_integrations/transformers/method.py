@@ -178,7 +178,8 @@ class Method:
             tried.append(form)
             try:
                 model = self._compiled(form, call)
-                begin_call(model, call.tensors)
+                if model.device is not None:  # a file for another machine cannot be asked
+                    begin_call(model, call.tensors)
             except CompileError as error:
                 errors.append(str(error))
             except InputError as error:

@@ -41,7 +41,8 @@ class Residence:
     def settle(self) -> None:
         move(self._module, torch.device("cpu"))
         if self._module.device != self.device:
-            patches.replace_class(self._module, device=property(lambda _: self.device))
+            device = self.device  # a class may outlive the model, so it must not refer to it
+            patches.replace_class(self._module, device=property(lambda _: device))
 
     def apply(self, function: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Any:
         """Stands in for `_apply`, through which `to`, `cuda` and `half` go."""

@@ -11,7 +11,7 @@ extern "C" {
 #endif
 
 /* It rises with each release that adds to this header. Nothing is ever changed or taken away. */
-#define INGOT_API_VERSION 1
+#define INGOT_API_VERSION 2
 
 typedef enum ingot_status {
   INGOT_OK = 0,
@@ -65,6 +65,7 @@ typedef struct ingot_memory_needs {
   int64_t weights; /* shared by all contexts */
   int64_t arena;   /* for each context */
   int64_t scratch; /* only while weights are set; an update takes up to `weights` more */
+  int64_t state;   /* for each context; since version 2 */
 } ingot_memory_needs;
 
 /* A source of device memory in place of the driver. Any thread that uses the model may call it, until the
@@ -76,6 +77,39 @@ typedef struct ingot_allocator {
   void (*release)(void* user, void* memory, size_t bytes);
   void* user;
 } ingot_allocator;
+
+typedef struct ingot_tokens {
+  const int64_t* ids;
+  size_t count;
+} ingot_tokens;
+
+/* How to generate. The members have the names and meanings of transformers' GenerationConfig. */
+typedef struct ingot_generation {
+  int64_t max_new_tokens; /* 0 leaves it to max_length */
+  int64_t max_length;     /* with the decoder's prompt; 0 stops after 20 new tokens */
+  int64_t min_new_tokens, min_length;
+  int do_sample;
+  double temperature, top_p, repetition_penalty;
+  int64_t top_k; /* 0 for all */
+  uint64_t seed;
+  ingot_tokens eos_token_id, suppress_tokens, begin_suppress_tokens, forced_eos_token_id;
+  int64_t pad_token_id, forced_bos_token_id, decoder_start_token_id; /* -1 for none */
+  /* Settings of the model that only transformers' loop has, such as "num_beams". Generating is refused until
+   * the caller has set this to NULL. */
+  const char* lacking;
+} ingot_generation;
+
+/* Tokens and masks are int64 [batch, length] on the host. A mask is 0 at padding, which a decoder needs on
+ * the left. All but `input` may be NULL. */
+typedef struct ingot_prompt {
+  const ingot_tensor* input; /* tokens, or what the encoder takes, such as audio features */
+  const ingot_tensor* mask;
+  const ingot_tensor* decoder_input; /* of an encoder-decoder; by default decoder_start_token_id */
+  const ingot_tensor* decoder_mask;
+} ingot_prompt;
+
+/* Gets each step's token for every sequence, or the padding for one that has ended. Returns 0 to stop. */
+typedef int (*ingot_token_callback)(void* user, const int64_t* tokens, size_t batch);
 
 typedef struct ingot_model ingot_model;
 
@@ -94,9 +128,14 @@ ingot_status ingot_load_with_allocator(const char* path, const char* device, con
                                        ingot_model** model);
 /* Reads a file and touches no device. The result answers questions, and cannot run. */
 ingot_status ingot_describe(const char* path, ingot_model** model);
-/* A model on the same kernels and weights with an arena of its own, whose calls can overlap the other's.
- * Free the two in any order. */
+/* A model on the same kernels and weights with an arena and state of its own, whose calls can overlap the
+ * other's. Free the two in any order. */
 ingot_status ingot_new_context(const ingot_model* model, ingot_model** context);
+/* A file may have several entry points over one set of weights and state, and a loaded model calls the first.
+ * This gives a model that calls another, in the same context. Free the two in any order. */
+ingot_status ingot_entry(const ingot_model* model, const char* name, ingot_model** entry);
+/* NULL if the index is out of range. */
+const char* ingot_entry_name(const ingot_model* model, size_t index);
 /* Waits for the model's work, and prints on stderr a fault that no call has reported. NULL is allowed. */
 void ingot_free(ingot_model* model);
 
@@ -119,6 +158,16 @@ ingot_status ingot_run(ingot_model* model, const ingot_tensor* inputs, size_t in
                        const ingot_tensor* outputs, size_t output_count, void* stream);
 /* Waits for every run so far, and reports a fault in any of them, such as an index out of range. */
 ingot_status ingot_synchronize(ingot_model* model);
+/* Gives this context's state its first values again, in the order of `stream`. */
+ingot_status ingot_reset(ingot_model* model, void* stream);
+
+/* Writes the model's own settings, to pass on or change. The model owns what they point to. */
+ingot_status ingot_generation_of(const ingot_model* model, ingot_generation* generation);
+/* Resets the state, and calls `callback` on this thread for each step. An encoder's input may be on the GPU,
+ * and is then read after the work on `stream`. */
+ingot_status ingot_generate(ingot_model* model, const ingot_prompt* prompt,
+                            const ingot_generation* generation, ingot_token_callback callback, void* user,
+                            void* stream);
 
 /* Replaces some or all weights by checkpoint name with copies of host tensors, in every context. Each run
  * sees all the old weights or all the new, and a failure changes nothing. */

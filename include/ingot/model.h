@@ -6,6 +6,7 @@
 
 #include "ingot/allocator.h"
 #include "ingot/error.h"
+#include "ingot/generation.h"
 #include "ingot/size.h"
 #include "ingot/tensor.h"
 #include "ingot/view.h"
@@ -28,6 +29,7 @@ struct DeviceMemory {
   int64_t weights = 0;  // shared by all contexts
   int64_t arena = 0;    // for each context
   int64_t scratch = 0;  // only while weights are set
+  int64_t state = 0;    // for each context
 };
 
 // A compiled model. Copies refer to the same one. Any thread may call it; its calls take turns.
@@ -37,8 +39,12 @@ class Model {
   static Model load(const std::string& path, const std::string& device = "", const Allocator& allocator = {});
   // Reads a file and touches no device. The result answers questions, and cannot run.
   static Model describe(const std::string& path);
-  // A model on the same kernels and weights with an arena of its own, whose calls can overlap this one's.
+  // A model on the same kernels and weights with an arena and state of its own, whose calls can overlap this
+  // one's.
   Model new_context() const;
+  // A file may have several entry points over one set of weights and state. A loaded model calls the first.
+  std::vector<std::string> entries() const;
+  Model entry(const std::string& name) const;  // in the same context
   void save(const std::string& path, bool weights = true) const;
 
   std::vector<Port> inputs() const;
@@ -55,6 +61,14 @@ class Model {
            void* stream = nullptr);
   // Waits for every run so far, and throws for a fault in any of them, such as an index out of range.
   void synchronize();
+  // Gives this context's state its first values again, in the order of `stream`.
+  void reset(void* stream = nullptr);
+
+  GenerationOptions generation_options() const;  // the model's own, to pass on or change
+  // Gives the decoder's prompt and the new tokens, as int64 [batch, length]. It resets the state first. An
+  // encoder's input may be on the GPU, and is then read after the work on `stream`.
+  HostTensor generate(const Prompt& prompt, const GenerationOptions& options,
+                      const TokenCallback& callback = {}, void* stream = nullptr);
 
   // Replaces some or all weights by checkpoint name with copies, in every context. Each run sees all the old
   // weights or all the new, and a failure changes nothing.

@@ -116,6 +116,17 @@ INGOT_DEVICE void tma_load(u32 to, const TensorMap& map, Coordinates at, u32 bar
       : "memory");
 }
 
+// For what is not read again soon: L2 gives it up before anything else.
+INGOT_DEVICE void tma_load_once(u32 to, const TensorMap& map, Coordinates at, u32 barrier) {
+  asm volatile(
+      "{.reg .b64 policy; createpolicy.fractional.L2::evict_first.b64 policy;"
+      " cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+      " [%0], [%1, {%2, %3, %4, %5}], [%6], policy;}"
+      :
+      : "r"(to), "l"(&map), "r"(at.x), "r"(at.y), "r"(at.z), "r"(at.w), "r"(barrier)
+      : "memory");
+}
+
 // To the same address and barrier in each block whose rank's bit is set.
 INGOT_DEVICE void tma_load_multicast(u32 to, const TensorMap& map, Coordinates at, u32 barrier, u16 ranks) {
   asm volatile(

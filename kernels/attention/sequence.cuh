@@ -19,13 +19,23 @@ struct Sequence {
       head = task % heads;
       locate_slot(problem, task / heads);
     } else {
-      queries = problem.queries(), keys = problem.keys();
-      const u32 runs = blocks_of<u32>(queries, kQueries);
+      const u32 runs = blocks_of<u32>(problem.queries(), kQueries);
       // Later queries go first: under a causal mask they take longest.
       first_query = (runs - 1 - task % runs) * kQueries;
       head = task / runs % heads;
-      batch = task / runs / heads;
+      if constexpr (Config::placed) wait_for_earlier_kernels();
+      locate_whole(problem, task / runs / heads);
     }
+  }
+
+  // All but the head and the run, of a sequence that is not packed.
+  template <class Problem>
+  INGOT_DEVICE void locate_whole(const Problem& problem, u32 sequence) {
+    batch = sequence, queries = problem.queries(), keys = problem.keys();
+    constexpr i64 kFar = 1 << 30;
+    if constexpr (Config::placed)
+      shift_ = static_cast<int>(
+          warp_uniform(static_cast<u32>(maximum(minimum(problem.place(batch), kFar), -kFar))));
   }
 
   INGOT_DEVICE bool is_idle() const { return Config::packed && first_query >= queries; }
@@ -41,6 +51,7 @@ struct Sequence {
 
   // The band. Either end may lie outside the keys.
   INGOT_DEVICE int place(u32 query) const {
+    if constexpr (Config::placed) return static_cast<int>(query) + shift_;
     return static_cast<int>(Config::from_end ? query + keys - queries : query);
   }
   INGOT_DEVICE int first_key(u32 query) const {
@@ -53,6 +64,7 @@ struct Sequence {
 
  private:
   static constexpr u32 kBadOffset = ~0U;  // see offsets.cuh
+  int shift_ = 0;                         // of a placed band
 
   // The host does not know the lengths, so it launches slots: span s gets those from start / kQueries + s on,
   // which is enough for any lengths and leaves at most one idle. The spans are the sequences, after one for

@@ -63,6 +63,23 @@ Value add_weight(Graph& graph, const std::vector<std::string>& names, const std:
   return Value(ir::weight(graph.ir().weights.emplace_back(weight)));
 }
 
+// `first` is a weight, or null for zeros.
+Value add_state(Graph& graph, const std::string& name, const std::string& dtype, const Shape& shape,
+                const Value* first) {
+  graph.ir().states.push_back({ir::input(name, parse_dtype(dtype), shape), nullptr,
+                               first != nullptr ? first->ir()->as<ir::op::Weight>()->name : ""});
+  return Value(graph.ir().states.back().now);
+}
+
+void update_state(Graph& graph, const Value& state, const Value& next) {
+  const ir::Value& now = state.ir();
+  const ir::Scope scope(graph.ir(), now->as<ir::op::Input>()->name);
+  // Another shape is left for the verifier to name.
+  const bool is_alike = next.ir()->rank() == now->rank() && product(now->shape) == product(next.ir()->shape);
+  std::ranges::find(graph.ir().states, now, &ir::State::now)->next =
+      is_alike ? ir::conform(next.ir(), now->shape) : next.ir();
+}
+
 Value conform(Graph& graph, const Value& x, const Shape& shape, const std::string& layer) {
   const ir::Scope scope(graph.ir(), layer);
   return Value(ir::conform(x.ir(), shape));
@@ -148,6 +165,11 @@ void bind_import(nb::module_& module) {
   module.def("add_jagged", &add_jagged);
   module.def("add_weight", &add_weight, "graph"_a, "names"_a, "dtype"_a, "shape"_a, "swappable"_a,
              "value"_a.none());
+  module.def("add_state", &add_state, "graph"_a, "name"_a, "dtype"_a, "shape"_a, "first"_a.none());
+  module.def("update_state", &update_state);
+  module.def("ignore_padded_queries", [](Graph& graph) { graph.ir().ignores_padded_queries = true; });
+  module.def("guards_of",
+             [](const Graph& graph) { return transformed(graph.ir().guards, std::mem_fn(&Guard::text)); });
   module.def("add_guard", [](Graph& graph, const Condition& condition, const std::string& text) {
     ir::add_guard(graph.ir(), {condition, text});
   });

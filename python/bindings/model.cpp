@@ -2,6 +2,7 @@
 
 #include "base/format.h"
 #include "compiler/api.h"
+#include "runtime/generator.h"
 #include "runtime/layout.h"
 #include "tensor.h"
 #include "threads.h"
@@ -92,8 +93,35 @@ void set_weights(Engine& engine, const nb::iterable& named_tensors, bool borrows
   engine.set_weights(update, on_device, std::bit_cast<gpu::Stream>(stream));
 }
 
+// `tensors` has the prompt's by name. The callback gets a list of tokens.
+nb::object generate(Engine& engine, const nb::dict& tensors, bool is_encoded, const std::string& settings,
+                    const nb::object& callback, uintptr_t stream) {
+  Borrowed borrowed{.gpu = gpu_kind(engine)};
+  const auto view = [&](const char* name) -> std::optional<TensorView> {
+    if (!tensors.contains(name)) return std::nullopt;
+    borrowed.add(tensors[name], "argument", name, false);
+    return borrowed.views.back();
+  };
+  const Prompt prompt{view("input").value(), view("mask"), view("decoder_input"), view("decoder_mask"),
+                      is_encoded};
+  std::function<bool(std::vector<int64_t>)> call;
+  if (!callback.is_none()) call = nb::cast<decltype(call)>(callback);
+  const TokenCallback on_tokens = [&](std::span<const int64_t> tokens) {
+    return !call || call({tokens.begin(), tokens.end()});
+  };
+  HostTensor sequences;
+  {
+    const WithoutGil unlocked;
+    sequences = engine.generate(prompt, runtime::parse_generation_options(settings), on_tokens,
+                                std::bit_cast<gpu::Stream>(stream));
+  }
+  return lend(view_of(sequences), sequences.data);
+}
+
+using PythonEntry = std::tuple<std::string, const Graph*, std::map<std::string, std::string>>;
+
 // Only the keywords that are given are set, so the defaults are those of the C++ options.
-std::shared_ptr<Engine> compile(const Graph& graph, const nb::kwargs& keywords) {
+std::shared_ptr<Engine> compile(const std::vector<PythonEntry>& entries, const nb::kwargs& keywords) {
   compiler::Request request;
   compiler::Options& options = request.options;
   compiler::Progress progress;
@@ -124,9 +152,11 @@ std::shared_ptr<Engine> compile(const Graph& graph, const nb::kwargs& keywords) 
     }
   };
   // Another thread may go on building once the GIL is released.
-  const ir::Graph snapshot = graph.ir();  // NOLINT(performance-unnecessary-copy-initialization)
+  std::vector<compiler::Entry> snapshot;
+  snapshot.reserve(entries.size());
+  for (const auto& [name, graph, metadata] : entries) snapshot.push_back({name, graph->ir(), metadata});
   const WithoutGil unlocked;
-  return compiler::make_engine(snapshot, request);
+  return compiler::make_engine(std::move(snapshot), request);
 }
 
 }  // namespace
@@ -142,6 +172,11 @@ void bind_model(nb::module_& core) {
   nb::class_<Engine>(core, "Engine")
       .def("begin_call", &begin_call, nb::keep_alive<0, 1>())
       .def("new_context", &Engine::new_context, Unlocked())
+      .def("entry", &Engine::entry)
+      .def(
+          "reset", [](Engine& self, uintptr_t stream) { self.reset(std::bit_cast<gpu::Stream>(stream)); },
+          Unlocked())
+      .def("generate", &generate, nb::arg(), nb::arg(), nb::arg(), nb::arg().none(), nb::arg())
       .def("empty", &empty)
       .def("to_device", &to_device)
       .def("synchronize", &Engine::synchronize, Unlocked())
@@ -149,7 +184,11 @@ void bind_model(nb::module_& core) {
       .def("set_weights_from_files", &Engine::set_weights_from_files, Unlocked())
       .def("save", &Engine::save, Unlocked())
       .def_prop_ro("device", [](const Engine& self) { return self.placement().name; })
-      .def_prop_ro("plan", &Engine::plan);
+      .def_prop_ro("plan", &Engine::plan)
+      .def_prop_ro("head", [](const Engine& self) -> const plan::Plan& { return self.plans()[0]; })
+      .def_prop_ro("entries", [](const Engine& self) {
+        return transformed(self.plans(), std::mem_fn(&plan::Plan::entry));
+      });
 
   core.def("compile", &compile);
   core.def(

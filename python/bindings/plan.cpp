@@ -93,7 +93,8 @@ nb::dict dims(const Plan& plan) {
 }
 
 nb::tuple memory(const Plan& plan) {
-  return nb::make_tuple(plan.persistent_bytes, plan.arena_bytes, plan.peak_live_bytes, plan.scratch_bytes);
+  return nb::make_tuple(plan.persistent_bytes, plan.arena_bytes, plan.peak_live_bytes, plan.scratch_bytes,
+                        plan.state_bytes);
 }
 
 std::vector<std::vector<int64_t>> input_shapes(const Plan& plan,
@@ -129,6 +130,13 @@ nb::dict joining(const Plan& plan, bool assumes_independence) {
 void bind_plan(nb::module_& core) {
   nb::class_<Plan>(core, "Plan")
       .def_ro("target", &Plan::target)
+      .def_ro("entry", &Plan::entry)
+      .def_prop_ro("states",
+                   [](const Plan& self) {
+                     return describe(transformed(self.states, [](const plan::State& each) {
+                       return plan::Port{each.name, each.dtype, each.shape};
+                     }));
+                   })
       .def_ro("metadata", &Plan::metadata)
       .def_ro("graph_text", &Plan::graph_text)
       .def_prop_ro("inputs", [](const Plan& self) { return describe(self.inputs); })

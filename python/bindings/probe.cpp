@@ -19,7 +19,7 @@ Graph holding(ir::Graph graph) {
 
 Graph graph_in_file(const std::string& path) {
   const plan::File file = plan::read_file(path);
-  ir::Graph graph = compiler::without_overflow_checks(ir::deserialize(file.plan.graph));
+  ir::Graph graph = compiler::without_overflow_checks(ir::deserialize(file.plans[0].graph));
   if (graph.weights.size() != file.weights.size())
     throw Error(ErrorKind::File, "the graph and the plan of '" + path + "' have different weights");
   for (size_t i = 0; i < file.weights.size(); ++i) graph.weights[i].value = file.weights[i];
@@ -83,7 +83,7 @@ std::shared_ptr<runtime::Engine> engine_of_graph(const Graph& graph, const std::
                                                  const std::string& precision, const std::string& device,
                                                  const std::map<std::string, std::string>& metadata) {
   return compiler::make_engine(
-      graph.ir(),
+      {{"forward", graph.ir()}},
       {{.target = target, .precision = precision, .optimize = false, .is_stored = true}, device, metadata});
 }
 

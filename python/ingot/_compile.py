@@ -15,7 +15,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from . import _core
-from ._runtime.build import build, choose_target, option_text, progress
+from ._runtime.build import Entry, build, choose_target, option_text, progress
 from ._runtime.errors import CompileError
 from ._runtime.files import check_source, path_text
 from ._runtime.model import Model, plan_of
@@ -44,12 +44,15 @@ def _declared_layers(module: Any, precision: str) -> Iterator[str]:
                 yield glob.escape(path)
 
 
-def _kept_layers(source: Any, graph: _core.graph.Graph, precision: str, asked: Sequence[str]) -> list[str]:
+def _kept_layers(
+    source: Any, graphs: list[_core.graph.Graph], precision: str, asked: Sequence[str]
+) -> list[str]:
     """What the caller asks for, and what a module declares for itself."""
     kept = [asked] if isinstance(asked, str) else [str(layer) for layer in asked]
     if hasattr(source, "named_modules"):
         declared = dict.fromkeys(_declared_layers(source, precision))
-        kept += [path for path in declared if path not in kept and _core.probe.has_layer(graph, path)]
+        found = (path for path in declared if any(_core.probe.has_layer(graph, path) for graph in graphs))
+        kept += [path for path in found if path not in kept]
     return kept
 
 
@@ -133,6 +136,7 @@ def compile_with(
     remove_padding: bool = False,
     check: bool = False,
     with_weights: bool = True,
+    keeps_state: bool = True,
     dump: Callable[[str, str], None] | None = None,
     notes: Mapping[str, str] | None = None,
     optimize: bool = True,
@@ -140,7 +144,7 @@ def compile_with(
     shortlist: int | None = None,
 ) -> Model:
     """`compile`, which can also leave a module's weights unset, give `dump` each stage's name and graph, and
-    keep `notes` in the file's metadata.
+    keep `notes` in the file's metadata. `keeps_state` is false where the module's own buffers stay in use.
 
     The last three options are for tests: to skip the passes, pick candidates, or limit how many are timed.
     """
@@ -148,7 +152,7 @@ def compile_with(
     chosen = choose_target(target, precision, device)
     started = time.monotonic()
     graph, metadata, example = transcribe(source, args, kwargs, dynamic_shapes, dims, with_weights, chosen)
-    kept = _kept_layers(source, graph, precision, keep_fp32)
+    kept = _kept_layers(source, [graph], precision, keep_fp32)
     # So that `ingot verify` can compile the source again in the same way.
     recipe = {"precision": precision, "keep_fp32": kept, "remove_padding": bool(remove_padding)}
     metadata = {**metadata, **(notes or {}), "options": json.dumps(recipe)}
@@ -170,9 +174,39 @@ def compile_with(
                 )
             # Without its padding, the model is meant to differ from the module there.
             comparison.finish(model, None if remove_padding else lambda part: build_with(part, shortlist=0))
+    if model.state and not keeps_state:
+        raise CompileError(
+            f"forward writes the buffer '{model.state[0].name.removeprefix('state.')}', which PyTorch's "
+            "code would no longer see; compile this model with ingot.compile, which keeps state"
+        )
     if not precision:
         _suggest_precision(model)
     return model
+
+
+def compile_entries(
+    module: Any,
+    make_entries: Callable[[str], tuple[list[Entry], Mapping[str, str]]],
+    *,
+    target: str | None = None,
+    precision: str | None = None,
+    device: Any = None,
+    keep_fp32: Sequence[str] = (),
+    **options: Any,
+) -> Model:
+    """Several entry points over a module's weights. `make_entries` traces them for a precision, and gives the
+    metadata. The other options are those of `_core.compile`."""
+    from ._torch.patches import tracer_lock
+
+    precision = option_text(precision)
+    chosen = choose_target(target, precision, device)
+    with _running_pytorch(chosen), tracer_lock():
+        entries, metadata = make_entries(precision)
+    kept = _kept_layers(module, [entry.graph for entry in entries], precision, keep_fp32)
+    device = option_text(_device_of_examples(chosen, list(module.parameters())) if device is None else device)
+    options |= {"precision": precision, "keep_fp32": kept, "metadata": metadata}
+    with progress() as report:
+        return build(entries, target=chosen, device=device, progress=report, **options)
 
 
 def compile(

@@ -21,6 +21,7 @@ constexpr auto kStepPasses = std::to_array<StepPass>({
     {"fuse_norm_inputs", fuse_norm_inputs},
     {"store_cell_moments", store_cell_moments},
     {"chain_matmuls", chain_matmuls},
+    {"fuse_cache_steps", fuse_cache_steps},
     {"share_key_heads", share_key_heads},
     {"stream_weights", stream_weights},
     // After the passes that give a linear layer another kernel.
@@ -33,6 +34,7 @@ constexpr auto kStepPasses = std::to_array<StepPass>({
     // After grouping, which needs steps with equal ranges.
     {"refine_ranges", refine_ranges},
     {"split_sums", split_sums},
+    {"commit_states", commit_states, false},
     // Last, when the order is settled.
     {"prefetch_weights", prefetch_weights},
     {"alternate_directions", alternate_directions},
@@ -63,6 +65,7 @@ void write_plan(const Program& program, plan::Plan& plan) {
     const int buffer = program.weights[i];
     plan.weights[i].buffer = buffer >= 0 && plan.buffers[buffer].bytes > 0 ? buffer : -1;
   }
+  for (size_t i = 0; i < plan.states.size(); ++i) plan.states[i].buffer = program.states[i].place.buffer;
   render_plan(program, find_dependencies(program, plan.buffers), plan);
 }
 

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "base/format.h"
+#include "compiler/generation.h"
 #include "gpu/gpus.h"
 #include "ingot/compile.h"
 
@@ -43,7 +44,7 @@ std::string resolve_target(const std::string& target, const std::string& precisi
   return std::string(default_target(device.starts_with("hip") ? Vendor::Amd : Vendor::Nvidia).name);
 }
 
-std::shared_ptr<runtime::Engine> make_engine(const ir::Graph& graph, Request request) {
+std::shared_ptr<runtime::Engine> make_engine(std::vector<Entry> entries, Request request) {
   Options& options = request.options;
   options.target = resolve_target(options.target, options.precision, request.device);
   runtime::Placement placement = runtime::place(options.target, request.device);
@@ -52,21 +53,20 @@ std::shared_ptr<runtime::Engine> make_engine(const ir::Graph& graph, Request req
 
   if (request.metadata.contains("parameters"))
     options.parameters = std::stoul(request.metadata["parameters"]);
-  plan::Plan plan = compile(graph, options);
-  plan.metadata.merge(request.metadata);
-  auto weights = transformed(graph.weights, [](const ir::Weight& weight) { return weight.value; });
-  return std::make_shared<runtime::Engine>(plan::File{std::move(plan), std::move(weights)},
-                                           std::move(placement), request.poison);
+  if (request.metadata.contains("generation")) add_generation_entries(entries);
+  entries.at(0).metadata.merge(request.metadata);
+  return std::make_shared<runtime::Engine>(compile(std::move(entries), options), std::move(placement),
+                                           request.poison);
 }
 
 }  // namespace compiler
 
 Model compile(const Graph& graph, const CompileOptions& options) {
-  return Model(compiler::make_engine(graph.ir(), {{.target = options.target,
-                                                   .precision = options.precision,
-                                                   .keep_fp32 = options.keep_fp32,
-                                                   .remove_padding = options.remove_padding},
-                                                  options.device}));
+  return Model(compiler::make_engine({{"forward", graph.ir()}}, {{.target = options.target,
+                                                                  .precision = options.precision,
+                                                                  .keep_fp32 = options.keep_fp32,
+                                                                  .remove_padding = options.remove_padding},
+                                                                 options.device}));
 }
 
 }  // namespace ingot

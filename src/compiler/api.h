@@ -9,8 +9,8 @@ namespace ingot::compiler {
 struct Request {
   Options options;  // `timer` is chosen here
   std::string device;
-  // For the plan. Under the key "parameters" is a number: so many of the last inputs take no room in the
-  // arena.
+  // For the first plan. Under the key "parameters" is a number: so many of the last inputs take no room in
+  // the arena.
   std::map<std::string, std::string> metadata;
   bool poison = false;
 };
@@ -18,6 +18,7 @@ struct Request {
 // The target that a request comes to. It refuses what is not supported, before any work is done.
 std::string resolve_target(const std::string& target, const std::string& precision,
                            const std::string& device);
-std::shared_ptr<runtime::Engine> make_engine(const ir::Graph& graph, Request request);
+// With the key "generation" in its metadata, the model also gets the entries that generating needs.
+std::shared_ptr<runtime::Engine> make_engine(std::vector<Entry> entries, Request request);
 
 }  // namespace ingot::compiler

@@ -4,7 +4,9 @@
 #include "base/interrupt.h"
 #include "codegen/lower/lower.h"
 #include "codegen/pipeline.h"
+#include "compiler/link.h"
 #include "ir/rules.h"
+#include "passes/layer_patterns.h"
 #include "passes/passes.h"
 #include "tune/binaries.h"
 #include "tune/compilers.h"
@@ -37,6 +39,12 @@ plan::Plan describe(const ir::Graph& graph, const std::string& target) {
   for (const auto& [name, value] : graph.outputs) plan.outputs.push_back({name, value->dtype, value->shape});
   for (const ir::Weight& weight : graph.weights)
     plan.weights.push_back({weight.names, weight.dtype, weight.shape, weight.swappable});
+  for (const ir::State& state : graph.states) {
+    const auto is_first = [&](const ir::Weight& weight) { return weight.names[0] == state.first; };
+    const auto first =
+        state.first.empty() ? -1 : std::ranges::find_if(graph.weights, is_first) - graph.weights.begin();
+    plan.states.push_back({state.name(), state.now->dtype, state.now->shape, static_cast<int>(first)});
+  }
   plan.graph = ir::serialize(graph);
   plan.graph_text = to_string(graph);
   return plan;
@@ -70,30 +78,37 @@ codegen::Machine machine_for(const Target& target, const Options& options) {
   return machine;
 }
 
+tune::Options tuning_of(const Options& options) {
+  return {options.timer, options.shortlist.value_or(kShortlist), options.choose, options.progress};
+}
+
+// `plan.faults` has those of the entries before it.
 void add_kernels(const ir::Graph& graph, const Target& target, const Options& options, plan::Plan& plan) {
   const auto observe = [&](const std::string& stage, const codegen::Program& now) {
     check_interrupt();
     if (options.dump) options.dump(stage + ".steps", to_string(now));
   };
   codegen::Program program =
-      codegen::lower(graph, machine_for(target, options), options.parameters, options.optimize);
+      codegen::lower(graph, machine_for(target, options), options.parameters, options.optimize, plan.faults);
   codegen::run_step_passes(program, options.optimize, observe);
-  const tune::Options tuning{options.timer, options.shortlist.value_or(kShortlist), options.choose,
-                             options.progress};
-  tune::choose_candidates(program, graph.guards, tuning);
+  tune::choose_candidates(program, graph.guards, tuning_of(options));
   observe("tune", program);
   codegen::write_plan(program, plan);
-  std::vector<plan::Kernel*> kernels;
-  for (plan::Kernel& kernel : plan.kernels) kernels.push_back(&kernel);
-  tune::compile_all(kernels, target, "compiling kernels", tuning);
 }
 
-}  // namespace
+passes::Abilities abilities_of(const Target* target, const ir::Graph& graph) {
+  if (target == nullptr) return {};
+  // With state, the kernels for few rows compute the norms, and every entry reads the same prepared weights.
+  return {target->has_wgmma && graph.states.empty(), target->cores == MatrixCores::Mma, target->has_wgmma};
+}
 
-plan::Plan compile(const ir::Graph& source, const Options& options) {
-  ir::Graph graph = source;
+plan::Plan compile_entry(Entry entry, const Options& options, std::vector<std::string> faults) {
+  ir::Graph& graph = entry.graph;
   const Target* target = find_target(options.target);
   if (target == nullptr) refuse_device_code(graph);
+  if (!graph.states.empty() && (graph.jagged || options.remove_padding))
+    fail(ErrorKind::Compile,
+         "a model with state can take neither nested tensors nor remove_padding; pad its inputs");
   const auto observe = [&](const std::string& stage, const ir::Graph& now) {
     check_interrupt();
     if (options.dump) options.dump(stage + ".graph", to_string(now));
@@ -106,16 +121,50 @@ plan::Plan compile(const ir::Graph& source, const Options& options) {
     ir::verify(graph);
   }
   if (options.optimize)
-    passes::optimize(
-        graph, conversion_of(options), options.remove_padding,
-        target != nullptr
-            ? passes::Abilities{target->has_wgmma, target->cores == MatrixCores::Mma, target->has_wgmma}
-            : passes::Abilities{},
-        observe);
+    passes::optimize(graph, conversion_of(options), options.remove_padding, abilities_of(target, graph),
+                     observe);
   plan::Plan plan = describe(graph, options.target);
+  plan.entry = entry.name, plan.metadata = std::move(entry.metadata), plan.faults = std::move(faults);
   if (!counted.empty()) plan.metadata["counted_outputs"] = as_json(counted);
   if (target != nullptr) add_kernels(graph, *target, options, plan);
   return plan;
+}
+
+// A layer to keep need be in only one of several entries.
+Options options_for(const Entry& entry, const std::vector<Entry>& entries, Options options) {
+  if (entries.size() == 1) return options;
+  if (options.dump)
+    options.dump = [dump = options.dump, name = entry.name](const auto& stage, const auto& text) {
+      dump(name + "-" + stage, text);
+    };
+  if (entry.keeps_types) options.precision.clear(), options.keep_fp32.clear(), options.remove_padding = false;
+  std::erase_if(options.keep_fp32, [&](const std::string& pattern) {
+    const auto has_it = [&](const Entry& each) { return passes::has_layer(each.graph, pattern); };
+    return !has_it(entry) && std::ranges::any_of(entries, has_it);
+  });
+  return options;
+}
+
+}  // namespace
+
+plan::File compile(std::vector<Entry> entries, const Options& options) {
+  if (entries.size() > 1) share_declarations(entries);
+  plan::File file;
+  for (const Entry& entry : entries) {
+    file.plans.push_back(
+        compile_entry(entry, options_for(entry, entries, options),
+                      file.plans.empty() ? std::vector<std::string>{} : file.plans.back().faults));
+  }
+  link(file.plans);
+  if (const Target* target = find_target(options.target)) {
+    std::vector<plan::Kernel*> kernels;
+    for (plan::Plan& plan : file.plans) {
+      for (plan::Kernel& kernel : plan.kernels) kernels.push_back(&kernel);
+    }
+    tune::compile_all(kernels, *target, "compiling kernels", tuning_of(options));
+  }
+  file.weights = transformed(entries.at(0).graph.weights, std::mem_fn(&ir::Weight::value));
+  return file;
 }
 
 std::string kernel_compiler_version(const std::string& target) {

@@ -5,7 +5,7 @@
 
 #include "gpu/device.h"
 #include "ir/graph.h"
-#include "plan/plan.h"
+#include "plan/file.h"
 
 namespace ingot::compiler {
 
@@ -34,8 +34,15 @@ struct Options {
   size_t parameters = 0;   // so many of the last inputs will be plan::Storage::Caller
 };
 
-// Plan::weights has the order of Graph::weights, whose values the caller hands to the runtime.
-plan::Plan compile(const ir::Graph& graph, const Options& options);
+struct Entry {
+  std::string name;
+  ir::Graph graph;
+  std::map<std::string, std::string> metadata;  // for its plan
+  bool keeps_types = false;                     // whatever the precision
+};
+
+// The plans of one model, with the values of its weights.
+plan::File compile(std::vector<Entry> entries, const Options& options);
 
 // "NVRTC 13.0 (/path/libnvrtc.so.13)". Throws an Error with the remedy if there is none.
 std::string kernel_compiler_version(const std::string& target);

@@ -186,6 +186,8 @@ class CudaDevice final : public Device, public std::enable_shared_from_this<Cuda
       cu_.check(cu_.cuFuncSetAttribute(function->handle, which, value), action);
     };
     if (kernel.shared_bytes > 0) set(CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, kernel.shared_bytes);
+    if (kernel.skips_l1)
+      set(CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT, CU_SHAREDMEM_CARVEOUT_MAX_SHARED);
     if (kernel.cluster > 8) set(CU_FUNC_ATTRIBUTE_NON_PORTABLE_CLUSTER_SIZE_ALLOWED, 1);
     return function;
   }
@@ -253,9 +255,8 @@ class CudaDevice final : public Device, public std::enable_shared_from_this<Cuda
     if (status != CUDA_SUCCESS) cu_.raise(status, launching(launch));
   }
 
-  // The graph is one chain. The driver launches a chain in constant time, and each kernel waits for the one
-  // before it, so by induction for all of them. It is not captured from a stream, since another thread's
-  // cudaDeviceSynchronize would fail during a capture.
+  // Each kernel waits for those that it follows, so by induction for all before them. The graph is not
+  // captured from a stream, since another thread's cudaDeviceSynchronize would fail during a capture.
   Executable build(const std::vector<BoundLaunch>& launches) override {
     constexpr std::string_view kAction = "build a graph";
     if (launches.empty()) return nullptr;
@@ -269,8 +270,9 @@ class CudaDevice final : public Device, public std::enable_shared_from_this<Cuda
       CUgraphEdgeData edge{};
       if (each.is_dependent)
         edge = {CU_GRAPH_KERNEL_NODE_PORT_PROGRAMMATIC, 0, CU_GRAPH_DEPENDENCY_TYPE_PROGRAMMATIC};
-      if (!built->nodes.empty())
-        cu_.check(cu_.cuGraphAddDependencies_v2(graph, &built->nodes.back(), &node, &edge, 1), kAction);
+      const auto position = static_cast<int>(built->nodes.size());
+      for (const int earlier : each.after.value_or(std::vector(std::min(position, 1), position - 1)))
+        cu_.check(cu_.cuGraphAddDependencies_v2(graph, &built->nodes.at(earlier), &node, &edge, 1), kAction);
       built->functions.push_back(each.function);
       built->nodes.push_back(node);
     }

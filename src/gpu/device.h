@@ -6,6 +6,7 @@
 #include <functional>
 #include <map>
 #include <memory>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -54,6 +55,8 @@ struct BoundLaunch {
   bool is_dependent = false;  // it may overlap the launch before it on its stream, and waits by itself
   // All that it may touch, for the emulator to enforce. Empty allows any allocation.
   std::vector<Extent> extents;
+  // In a graph: the earlier launches that it must follow, by position. By default the one before it.
+  std::optional<std::vector<int>> after;
   const char* label = nullptr;  // for profilers
 };
 
@@ -93,7 +96,8 @@ class Device {
   // Makes the many calls in `work` cheaper: the thread enters the device's context once for them all.
   virtual void batch(const std::function<void()>& work) { work(); }
   virtual void launch(const BoundLaunch& launch, Stream stream) = 0;
-  // Replaying has the effect of launching them in order.
+  // Replaying has the effect of launching them in order, though those that need not follow each other may
+  // overlap.
   virtual Executable build(const std::vector<BoundLaunch>& launches) = 0;
   // Gives one of those launches new arguments. Replays that are already enqueued keep the old, which HIP does
   // not promise, so it is for NVIDIA's GPUs only.

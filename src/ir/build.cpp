@@ -156,6 +156,10 @@ Value scatter(op::Scatter op, const Value& data, const Value& updates, std::vect
   return make(std::move(op), std::move(indices));
 }
 
+Value overwrite(op::Overwrite op, const Value& data, const Value& updates, const Value& indices) {
+  return make(op, {data, updates, indices});
+}
+
 Value sort(const Value& x, int axis, bool descending, const Size& count) {
   return make(op::Sort{resolve_axis(axis, x->rank()), descending, count}, {x});
 }

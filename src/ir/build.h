@@ -27,6 +27,7 @@ Value concat(std::vector<Value> parts, int axis);
 Value gather(const Value& data, std::vector<Value> indices, bool wrap_negative);  // broadcasts the indices
 Value blend(const Value& data, const Value& weights, std::vector<Value> indices, int tap_axes);  // likewise
 Value scatter(op::Scatter op, const Value& data, const Value& updates, std::vector<Value> indices);
+Value overwrite(op::Overwrite op, const Value& data, const Value& updates, const Value& indices);
 Value sort(const Value& x, int axis, bool descending, const Size& count);
 Value reduce(Reduction kind, const Value& x, std::vector<int> axes);
 Value scan(Reduction kind, const Value& x, int axis);

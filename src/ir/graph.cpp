@@ -37,6 +37,11 @@ void verify_names(const Graph& graph) {
     if (!input->is<op::Input>()) fail(ErrorKind::Compile, "a {} is listed as an input", name_of(input->op));
     expect_new(inputs, input->as<op::Input>()->name, "inputs");
   }
+  for (const State& state : graph.states) {
+    if (!state.now->is<op::Input>())
+      fail(ErrorKind::Compile, "a {} is listed as state", name_of(state.now->op));
+    expect_new(inputs, state.name(), "inputs or states");
+  }
   for (const Weight& weight : graph.weights) {
     if (weight.names.empty()) fail(ErrorKind::Compile, "a weight of shape {} has no name", weight.shape);
     for (const std::string& name : weight.names) expect_new(weights, name, "weights");
@@ -66,6 +71,15 @@ void verify_weight(const std::unordered_map<std::string_view, const Weight*>& we
     refuse("weight '{}' is {}{}, but is read as {}{}", name, found->dtype, found->shape, node.dtype,
            node.shape);
   }
+}
+
+void verify_state(const std::unordered_map<std::string_view, const Weight*>& weights, const State& state) {
+  const Node& now = *state.now;
+  if (state.next && (state.next->dtype != now.dtype || state.next->shape != now.shape)) {
+    refuse("state '{}' is {}{}, and cannot become {}{}; keep its type and shape", state.name(), now.dtype,
+           now.shape, state.next->dtype, state.next->shape);
+  }
+  if (!state.first.empty()) verify_weight(weights, {op::Weight{state.first}, {}, now.dtype, now.shape});
 }
 
 }  // namespace
@@ -100,10 +114,19 @@ LayerScope::LayerScope(std::vector<std::string> layers)
 LayerScope::~LayerScope() { current_layers = std::move(outer_); }
 const std::vector<std::string>& LayerScope::current() { return current_layers; }
 
+std::vector<Value> leaves_of(const Graph& graph) {
+  std::vector<Value> leaves = graph.inputs;
+  for (const State& state : graph.states) leaves.push_back(state.now);
+  return leaves;
+}
+
 std::vector<Value> roots_of(const Graph& graph) {
   std::vector<Value> roots = transformed(graph.counted, std::mem_fn(&Counted::count));
   roots.insert(roots.end(), graph.checks.begin(), graph.checks.end());
   for (const Output& output : graph.outputs) roots.push_back(output.value);
+  for (const State& state : graph.states) {
+    if (state.next) roots.push_back(state.next);
+  }
   return roots;
 }
 
@@ -111,6 +134,9 @@ void map_roots(Graph& graph, const std::function<Value(const Value&)>& map) {
   for (Counted& counted : graph.counted) counted.count = map(counted.count);
   for (Value& check : graph.checks) check = map(check);
   for (Output& output : graph.outputs) output.value = map(output.value);
+  for (State& state : graph.states) {
+    if (state.next) state.next = map(state.next);
+  }
 }
 
 std::vector<Value> topological_order(const Graph& graph) {
@@ -134,15 +160,32 @@ std::vector<Value> topological_order(const Graph& graph) {
   return order;
 }
 
+std::vector<Value> overwrites_in_place(const Graph& graph) {
+  if (graph.states.empty()) return {};
+  std::unordered_map<Value, int> uses;
+  for (const Value& root : roots_of(graph)) ++uses[root];
+  for (const Value& node : topological_order(graph)) {
+    for (const Value& operand : node->operands()) ++uses[operand];
+  }
+  std::vector<Value> found;
+  for (const auto& [now, next, first] : graph.states) {
+    if (next && next->is<op::Overwrite>() && next->inputs[0] == now && uses[now] == 1) found.push_back(next);
+  }
+  return found;
+}
+
 void verify(const Graph& graph) {
-  if (graph.outputs.empty()) fail(ErrorKind::Compile, "the graph has no output; give it at least one");
+  if (graph.outputs.empty() && graph.states.empty())
+    fail(ErrorKind::Compile, "the graph has no output; give it at least one");
   verify_names(graph);
   for (const Guard& guard : graph.guards) verify_symbols(graph, guard.condition.margin);
   std::unordered_map<std::string_view, const Weight*> weights;
   for (const Weight& weight : graph.weights) weights[weight.names[0]] = &weight;
-  const std::unordered_set<Value> inputs(graph.inputs.begin(), graph.inputs.end());
+  for (const State& state : graph.states) verify_state(weights, state);
+  const std::vector<Value> given = leaves_of(graph);
+  const std::unordered_set<Value> inputs(given.begin(), given.end());
   std::vector<Value> nodes = topological_order(graph);
-  nodes.insert(nodes.end(), graph.inputs.begin(), graph.inputs.end());
+  nodes.insert(nodes.end(), given.begin(), given.end());
   for (const Value& node : nodes) {
     const LayerScope scope(node->layers);
     for (const Size& size : sizes_in(*node)) verify_symbols(graph, size);

@@ -109,24 +109,40 @@ struct Jagged {
   Value offsets;  // an input
 };
 
+// A tensor that lives from one run to the next. Its sizes hold from a reset until the next one.
+struct State {
+  Value now;          // an op::Input, which Graph::inputs does not list
+  Value next;         // null if the run leaves it as it is
+  std::string first;  // the weight that a reset copies; empty for zeros
+
+  const std::string& name() const { return now->as<op::Input>()->name; }
+};
+
 struct Graph {
-  std::vector<Symbol> symbols;  // those that the inputs' shapes give, and the jagged one
+  std::vector<Symbol> symbols;  // those that the shapes of inputs and state give, and the jagged one
   std::vector<Guard> guards;
   std::vector<Value> inputs;    // op::Input nodes, used or not
   std::vector<Weight> weights;  // used or not, so that a whole checkpoint can be set
   std::vector<Output> outputs;
+  std::vector<State> states;
   std::vector<Counted> counted;
   std::vector<Value> checks;  // computed for their faults alone
   std::optional<Jagged> jagged;
   SymbolValues example;  // sizes that a call is likely to have, for some symbols. Only speed depends on them
+  // Nothing that matters comes from a query whose mask hides every key, as it does at a prompt's padding.
+  bool ignores_padded_queries = false;
 };
 
-// What must be computed: the counts, the checks, then the outputs.
+// What a run is given: the inputs, then the state.
+std::vector<Value> leaves_of(const Graph& graph);
+// What must be computed: the counts, the checks, the outputs, then the next state.
 std::vector<Value> roots_of(const Graph& graph);
 // Replaces each of those.
 void map_roots(Graph& graph, const std::function<Value(const Value&)>& map);
 // The nodes that the roots need, in their order and each after its operands. It depends on structure alone.
 std::vector<Value> topological_order(const Graph& graph);
+// The Overwrite nodes that can change their state where it lies, since nothing else reads what it held.
+std::vector<Value> overwrites_in_place(const Graph& graph);
 // What make_node cannot see: every input, weight and symbol is declared, and names are unique.
 void verify(const Graph& graph);
 std::string to_string(const Graph& graph);

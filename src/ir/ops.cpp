@@ -13,10 +13,10 @@ const OpTraits& traits_of(const Op& op) {
   // clang-format off
   static constexpr auto kTraits = std::to_array<OpTraits>({
       {"input"}, {"weight"}, {"iota"}, {"pointwise"}, {"reshape"}, {"permute"}, {"slice"}, {"broadcast"},
-      {"pad", true}, {"concat"}, {"gather", true}, {"blend", true}, {"scatter", true}, {"sort", true},
-      {"reduce", true}, {"scan", true}, {"normalize", true}, {"matmul", true}, {"convolution", true},
-      {"pool", true}, {"search", true}, {"check_offsets"}, {"reduce_sequences", true}, {"attention"},
-      {"suppress", true}, {"roi_align", true}, {"check", true}, {"custom"}});
+      {"pad", true}, {"concat"}, {"gather", true}, {"blend", true}, {"scatter", true}, {"overwrite"},
+      {"sort", true}, {"reduce", true}, {"scan", true}, {"normalize", true}, {"matmul", true},
+      {"convolution", true}, {"pool", true}, {"search", true}, {"check_offsets"}, {"reduce_sequences", true},
+      {"attention"}, {"suppress", true}, {"roi_align", true}, {"check", true}, {"custom"}});
   // clang-format on
   static_assert(kTraits.size() == std::variant_size_v<Op>);
   return kTraits.at(op.index());

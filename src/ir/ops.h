@@ -30,13 +30,16 @@ struct Window {
 
 // The keys that a query sees: so many before and after its own place. Query i has the place i, or with
 // `from_end`, i + keys - queries. A causal mask is an `after` of 0.
+//
+// In a cache, only the run knows where the keys end. A band from the end is then `placed`: the place of query
+// i is i plus an input.
 struct Band {
   static constexpr int64_t kAll = -1;
   int64_t before = kAll, after = kAll;
-  bool from_end = false;
+  bool from_end = false, placed = false;
 
   bool is_open() const { return before == kAll && after == kAll; }
-  INGOT_ATTRIBUTES(Band, before, after, from_end)
+  INGOT_ATTRIBUTES(Band, before, after, from_end, placed)
 };
 
 namespace op {
@@ -130,6 +133,15 @@ struct Scatter {
   INGOT_ATTRIBUTES(Scatter, kind, sides, wrap_negative)
 };
 
+// Inputs: data, updates, and integer indices [n]. The updates have the data's shape, but n along the axis,
+// and replace its slices there; of equal indices the last wins. An index out of range is an error of the run,
+// and makes the first slice NaN. Importers make it of floats that are state, where it can work in place.
+struct Overwrite {
+  int axis = 0;
+  bool wrap_negative = false;
+  INGOT_ATTRIBUTES(Overwrite, axis, wrap_negative)
+};
+
 // The I64 positions of the first `count` elements in a stable sort along the axis. NaN is the greatest.
 struct Sort {
   int axis = 0;
@@ -216,6 +228,7 @@ struct ReduceSequences {
 //   v           always              [batch, heads, keys, dv]                            as q
 //   2 offsets   if packed           [batch + 1], for the queries and then for the keys  I32
 //   layout      if block_size > 0   [batch, heads, blocks of queries, blocks of keys]   Bool or U8
+//   place       if band.placed      [batch]                                             I64
 //   operands    as `score` needs    [batch, heads, queries, keys]                       any
 //
 // If packed, q, k and v hold all sequences in a batch of 1, and each sequence attends to itself. For the
@@ -238,7 +251,8 @@ struct Attention {
 
   bool is_packed() const { return !longest.empty(); }
   int layout_input() const { return is_packed() ? 5 : 3; }
-  int first_score_input() const { return layout_input() + (block_size > 0 ? 1 : 0); }
+  int place_input() const { return layout_input() + (block_size > 0 ? 1 : 0); }
+  int first_score_input() const { return place_input() + (band.placed ? 1 : 0); }
   INGOT_ATTRIBUTES(Attention, scale, band, longest, block_size, score, zeroed)
 };
 
@@ -277,11 +291,11 @@ struct Custom {
 
 }  // namespace op
 
-using Op =
-    std::variant<op::Input, op::Weight, op::Iota, op::Pointwise, op::Reshape, op::Permute, op::Slice,
-                 op::Broadcast, op::Pad, op::Concat, op::Gather, op::Blend, op::Scatter, op::Sort, op::Reduce,
-                 op::Scan, op::Normalize, op::MatMul, op::Convolution, op::Pool, op::Search, op::CheckOffsets,
-                 op::ReduceSequences, op::Attention, op::Suppress, op::RoiAlign, op::Check, op::Custom>;
+using Op = std::variant<op::Input, op::Weight, op::Iota, op::Pointwise, op::Reshape, op::Permute, op::Slice,
+                        op::Broadcast, op::Pad, op::Concat, op::Gather, op::Blend, op::Scatter, op::Overwrite,
+                        op::Sort, op::Reduce, op::Scan, op::Normalize, op::MatMul, op::Convolution, op::Pool,
+                        op::Search, op::CheckOffsets, op::ReduceSequences, op::Attention, op::Suppress,
+                        op::RoiAlign, op::Check, op::Custom>;
 
 std::string name_of(const Op& op);  // "matmul"; stored files use these names
 bool takes_epilogue(const Op& op);  // whether its kernels can apply one to their result

@@ -80,7 +80,7 @@ std::string to_string(const Graph& graph) {
   }
   for (const Guard& guard : graph.guards) text += formatted("guard {}\n", guard.text);
   Names names;
-  for (const auto& nodes : {graph.inputs, topological_order(graph)}) {
+  for (const auto& nodes : {leaves_of(graph), topological_order(graph)}) {
     for (const Value& node : nodes) {
       if (names.emplace(node.get(), formatted("%{}", names.size())).second) text += print_node(*node, names);
     }
@@ -89,6 +89,10 @@ std::string to_string(const Graph& graph) {
     text += formatted("dim {} = {}, at most {}\n", symbol.name, names.at(count.get()), bound);
   for (const Output& output : graph.outputs) {
     text += formatted("output '{}' = {}\n", without_controls(output.name), names.at(output.value.get()));
+  }
+  for (const State& state : graph.states) {
+    text += formatted("state '{}' = {}\n", without_controls(state.name()),
+                      names.at((state.next ? state.next : state.now).get()));
   }
   return text;
 }

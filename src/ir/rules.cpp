@@ -212,6 +212,18 @@ struct Rules {
     return {data.dtype, data.shape};
   }
 
+  Type operator()(const op::Overwrite& op) const {
+    expect_inputs(3);
+    const Node &data = *node.inputs[0], &indices = *node.inputs[2];
+    expect_axes({op.axis}, data.rank());
+    if (!is_float(data.dtype) || !is_integer(indices.dtype) || indices.rank() != 1)
+      illegal("expected floats, and a vector of integers");
+    Shape updates = data.shape;
+    updates[op.axis] = indices.shape[0];
+    expect_type(1, data.dtype, updates);
+    return {data.dtype, data.shape};
+  }
+
   Type operator()(const op::Sort& op) const {
     const Node& x = only_input();
     expect_axes({op.axis}, x.rank());
@@ -345,6 +357,10 @@ struct Rules {
       if (op.longest.size() != 2 || q[0] != 1) illegal("packed operands need a batch of 1, and two lengths");
       for (const int i : {3, 4}) expect_offsets(*node.inputs[i]);
       expect_equal("the numbers of offsets", node.inputs[3]->shape[0], node.inputs[4]->shape[0]);
+    }
+    if (op.band.placed) {
+      if (op.is_packed() || !op.band.from_end) illegal("only a dense band from the end can be placed");
+      expect_type(op.place_input(), DType::I64, {q[0]});
     }
     const Shape scores = scores_shape(node);
     if (op.block_size != 0) {

@@ -14,6 +14,7 @@ constexpr int kVersion = 1;
 void fields(auto& field, Graph& object) {
   INGOT_FIELDS(symbols, guards, weights, inputs, checks, counted, outputs);
 }
+void fields(auto& field, State& object) { INGOT_FIELDS(now, next, first); }
 void fields(auto& field, Weight& object) { INGOT_FIELDS(names, dtype, shape, swappable); }
 void fields(auto& field, Node& object) { INGOT_FIELDS(inputs, dtype, shape, layers); }
 void fields(auto& field, Epilogue& object) { INGOT_FIELDS(expr, operands); }
@@ -46,12 +47,13 @@ class Writer {
  public:
   Json graph(const Graph& graph) {
     Json json{{"version", kVersion}, {"nodes", Json::array()}};
-    for (const auto& nodes : {graph.inputs, topological_order(graph)}) {
+    for (const auto& nodes : {leaves_of(graph), topological_order(graph)}) {
       for (const Value& value : nodes) {
         if (ids_.emplace(value, ids_.size()).second) json["nodes"].push_back(node(*value));
       }
     }
     json.update(write(graph));
+    json["states"] = write(graph.states);
     return json;
   }
 
@@ -79,7 +81,7 @@ class Writer {
   static Json write(double value) {
     return std::isfinite(value) ? Json(value) : Json(formatted("{}", value));
   }
-  Json write(const Value& value) const { return ids_.at(value); }
+  Json write(const Value& value) const { return value ? Json(ids_.at(value)) : Json(); }
   Json write(const Expr& expr) const { return write(expr.instructions); }
 
   Json write(const Instruction& instruction) const {
@@ -138,6 +140,11 @@ class Reader {
     for (const char* list : {"symbols", "counted"}) read(json.at(list), symbols_);
     for (const Json& x : json.at("nodes")) nodes_.push_back(node(x));
     auto graph = get<Graph>(json);
+    for (const Json& state : json.value("states", Json::array())) {
+      const Json& next = state.at("next");
+      graph.states.push_back(
+          {get<Value>(state.at("now")), next.is_null() ? nullptr : get<Value>(next), state.at("first")});
+    }
     verify(graph);
     return graph;
   }

@@ -15,7 +15,7 @@ namespace {
 bool can_overflow(const Node& node) {
   if (node.dtype != DType::F16 || node.is_leaf() || node.is<op::Custom>()) return false;
   if (!node.epilogue.expr.empty()) return true;
-  if (only_copies(node) || node.is<op::Attention>()) return false;
+  if (only_copies(node) || node.is<op::Attention>() || node.is<op::Overwrite>()) return false;
   if (const auto* norm = node.as<op::Normalize>()) return norm->kind == op::Normalize::Kind::LogSoftmax;
   return !node.is<op::Gather>() || node.inputs[0]->dtype != DType::F16;
 }

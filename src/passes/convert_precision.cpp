@@ -23,7 +23,8 @@ class Converter {
   Value convert(const Value& old, Node node) {
     if (old->is_leaf() || old->is_constant) return old;
     if (old->is_view()) return apply_view(*old, node.inputs[0]);
-    if (old->is<op::Custom>()) {  // its code is written for its types
+    // Custom code is written for its types, and state keeps its own.
+    if (old->is<op::Custom>() || old->is<op::Overwrite>()) {
       for (size_t i = 0; i < node.inputs.size(); ++i)
         node.inputs[i] = converted(node.inputs[i], old->inputs[i]->dtype);
     } else if (computed_as(node.dtype) == DType::F32) {

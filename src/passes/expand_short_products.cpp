@@ -1,7 +1,7 @@
 // A product of a few terms that would leave a tile all but empty becomes pointwise work, which reads its
-// operands in any layout. That serves a batch of tiny matrices, and a linear layer across a few heads or
-// channels that are not the innermost axis. The same products are summed in fp32, so only their order
-// changes.
+// operands in any layout. That serves an outer product, a batch of tiny matrices, and a linear layer across a
+// few heads or channels that are not the innermost axis. The same products are summed in fp32, so only their
+// order changes.
 #include "ir/rules.h"
 #include "passes/norm_folding.h"
 #include "passes/rewrite.h"
@@ -57,8 +57,8 @@ Value across_outer_axis(const Value& node, int64_t terms) {
 Value of_tiny_matrices(const Value& node, int64_t terms) {
   constexpr int64_t kMostResults = 512, kFewestMatrices = 512;
   const int last = node->rank() - 1;
-  if ((node->shape[last] * node->shape[last - 1]).max() > kMostResults ||
-      product({node->shape.begin(), node->shape.end() - 2}).max() < kFewestMatrices)
+  if (terms > 1 && ((node->shape[last] * node->shape[last - 1]).max() > kMostResults ||
+                    product({node->shape.begin(), node->shape.end() - 2}).max() < kFewestMatrices))
     return node;
   return sum_of_products(terms, node->dtype, [&](int64_t i) {
     return std::array{one_along(node->inputs[0], last, i),
@@ -77,7 +77,9 @@ void expand_short_products(Graph& graph) {
     if (!terms.is_constant() || terms == 0 || terms.max() > kMostTerms ||
         computed_as(node->inputs[0]->dtype) != DType::F32)
       return node;
-    return is_layer ? across_outer_axis(node, terms.constant()) : of_tiny_matrices(node, terms.constant());
+    const bool is_outer = terms == 1 && node->is<op::MatMul>();
+    return is_layer && !is_outer ? across_outer_axis(node, terms.constant())
+                                 : of_tiny_matrices(node, terms.constant());
   });
 }
 

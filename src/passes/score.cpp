@@ -40,9 +40,11 @@ std::optional<Choice> choice_of(const ExprBuilder& builder, int index) {
 
 }  // namespace
 
-Score::Score(const Value& attention, const Reader& read)
+Score::Score(const Value& attention, const Reader& read, bool hides_low)
     : op(*attention->as<op::Attention>()),
       layout(op.block_size > 0 ? attention->inputs[op.layout_input()] : nullptr),
+      place(op.band.placed ? attention->inputs[op.place_input()] : nullptr),
+      hides_low_(hides_low),
       node_(attention),
       raw_(input("score", computed_as(attention->inputs[0]->dtype), scores_shape(*attention))),
       core_(builder.operand(raw_)) {
@@ -63,6 +65,10 @@ void Score::add_mask(Stage mask, bool shows) {
     mask.instruction = choice->condition;
     shows = shows == (choice->then != 0);
   }
+  if (hides_low_ && mask.number <= hiding_fill(mask.dtype)) {
+    mask.number = kHidden;
+    if (op.zeroed == op::Attention::Zeroed::None) op.zeroed = op::Attention::Zeroed::Hidden;
+  }
   if (mask.number == kHidden) mask.kind = Kind::Keep;
   const Instruction instruction = builder.instruction(mask.instruction);
   if (mask.kind == Kind::Keep && instruction.fn == (shows ? Fn::And : Fn::Or)) {
@@ -70,6 +76,27 @@ void Score::add_mask(Stage mask, bool shows) {
   } else {
     if (!shows) mask.instruction = builder.apply(Fn::Not, DType::Bool, {mask.instruction});
     stages.push_back(mask);
+  }
+}
+
+void Score::add_addend(int addend, DType dtype) {
+  const Instruction instruction = builder.instruction(addend);
+  const std::optional<Choice> choice = choice_of(builder, addend);
+  if (choice && choice->condition >= 0 && (choice->then == 0) != (choice->otherwise == 0)) {
+    // The mask may have been made in a narrower type than the scores, whose lowest number it then has.
+    add_mask({Kind::Lower, choice->condition, choice->then + choice->otherwise,
+              hides_low_ && instruction.dtype == DType::F16 ? DType::F16 : dtype},
+             choice->then == 0);
+  } else if (hides_low_ && instruction.fn == Fn::Add) {  // as T5's bias and mask
+    for (const int part : instruction.arguments) add_addend(part, dtype);
+  } else if (const auto fill = hides_low_ && instruction.fn == Fn::Select
+                                   ? choice_of(builder, instruction.arguments[2])
+                                   : std::nullopt;
+             fill && fill->condition < 0 && fill->then <= hiding_fill(instruction.dtype)) {
+    add_mask({Kind::Keep, instruction.arguments[0], fill->then, instruction.dtype}, true);
+    add_addend(instruction.arguments[1], dtype);
+  } else if (!choice || choice->condition >= 0 || choice->then != 0) {
+    stages.push_back({Kind::Add, addend});
   }
 }
 
@@ -89,11 +116,8 @@ bool Score::peel() {
 
   if (instruction.fn == Fn::Select && is_number) {
     add_mask({Kind::Keep, instruction.arguments[0], number, instruction.dtype}, !is_last);
-  } else if (instruction.fn == Fn::Add && choice && (choice->then == 0) != (choice->otherwise == 0)) {
-    add_mask({Kind::Lower, choice->condition, choice->then + choice->otherwise, instruction.dtype},
-             choice->then == 0);
   } else if (instruction.fn == Fn::Add) {
-    if (!is_number || number != 0) stages.push_back({Kind::Add, other});
+    add_addend(other, instruction.dtype);
   } else if ((instruction.fn == Fn::Mul || (instruction.fn == Fn::Div && !is_last)) && number > 0 &&
              std::isfinite(number)) {
     stages.push_back({Kind::Scale, -1, instruction.fn == Fn::Mul ? number : 1 / number});
@@ -134,6 +158,7 @@ Value Score::to_node() {
   Node node = *node_;
   node.inputs.resize(op.layout_input());
   if (layout) node.inputs.push_back(layout);
+  if (place) node.inputs.push_back(place);
   node.inputs.insert(node.inputs.end(), operands.begin() + 1, operands.end());
   node.op = std::move(result);
   return make_node(std::move(node));

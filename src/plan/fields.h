@@ -7,7 +7,8 @@
 
 namespace ingot::plan {
 
-inline constexpr std::array<std::string_view, 4> kStorageNames{"arena", "persistent", "scratch", "caller"};
+inline constexpr std::array<std::string_view, 5> kStorageNames{"arena", "persistent", "scratch", "caller",
+                                                               "state"};
 inline constexpr std::array<std::string_view, 4> kArgumentNames{"pointer", "integer", "error_word",
                                                                 "tensor_map"};
 
@@ -28,6 +29,8 @@ void fields(auto& field, Port& object) { INGOT_FIELDS(name, dtype, shape, order,
 
 void fields(auto& field, Weight& object) { INGOT_FIELDS(names, dtype, shape, swappable, buffer); }
 
+void fields(auto& field, State& object) { INGOT_FIELDS(name, dtype, shape, first, buffer); }
+
 void fields(auto& field, Pointer& object) { INGOT_FIELDS(buffer, offset); }
 
 void fields(auto& field, Integer& object) { INGOT_FIELDS(value, bytes); }
@@ -47,6 +50,7 @@ void fields(auto& field, Kernel& object) {
   field("binary", Blob{object.binary});
   field("ptx", Blob{object.ptx});
   field("config", Optional<std::vector<Setting>>{object.config});
+  field("skips_l1", Optional<bool>{object.skips_l1});
 }
 
 void fields(auto& field, Edge& object) { INGOT_FIELDS(launch, dependent); }
@@ -66,6 +70,9 @@ void fields(auto& field, Plan& object) {
   field("symbols", object.symbols);  // before any size, which is parsed over them
   INGOT_FIELDS(target, guards, inputs, outputs, weights, metadata, buffers, arena_bytes, persistent_bytes,
                scratch_bytes, peak_live_bytes, kernels, headers, strided_copy, prepare, run, faults);
+  field("entry", Optional<std::string>{object.entry});
+  field("states", Optional<std::vector<State>>{object.states});
+  field("state_bytes", Optional<int64_t>{object.state_bytes});
   field("graph", Blob{object.graph});
   field("graph_text", Blob{object.graph_text});
 }

@@ -18,7 +18,8 @@ namespace {
 using Tensors = std::map<std::string, HostTensor>;
 using Strings = std::map<std::string, std::string>;
 
-constexpr std::string_view kFormat = "1";
+constexpr std::string_view kFormat = "2";  // it only adds keys to format 1
+constexpr size_t kMostPlans = 256;
 constexpr std::string_view kBlobPrefix = "ingot/";
 
 template <class T>
@@ -97,7 +98,13 @@ size_t index_of(const Json& json, const std::array<std::string_view, N>& names) 
 
 class Reader {
  public:
-  Reader(const Tensors& tensors, const std::vector<Symbol>& symbols) : tensors_(tensors), symbols_(symbols) {}
+  explicit Reader(const Tensors& tensors) : tensors_(tensors) {}
+
+  void read_plan(const Json& json, Plan& plan) {
+    symbols_ = &plan.symbols;
+    sizes_.clear();
+    read(json, plan);
+  }
 
   template <class T>
   void read(const Json& json, T& value) {
@@ -147,7 +154,7 @@ class Reader {
       return;
     }
     const auto [known, is_new] = sizes_.try_emplace(json.get<std::string>());
-    if (is_new) known->second = parse_size(known->first, symbols_);
+    if (is_new) known->second = parse_size(known->first, *symbols_);
     size = known->second;
   }
 
@@ -158,7 +165,7 @@ class Reader {
 
  private:
   const Tensors& tensors_;
-  const std::vector<Symbol>& symbols_;
+  const std::vector<Symbol>* symbols_ = nullptr;
   std::set<std::string_view> blobs_read_;
   std::unordered_map<std::string, Size> sizes_;  // every layer repeats the same few
 };
@@ -175,8 +182,8 @@ void check_format(Strings& metadata) {
   if (!metadata.contains("ingot.format")) {
     fail(ErrorKind::File, "it holds no compiled model; if these are weights, pass the path to set_weights");
   }
-  if (metadata["ingot.format"] != kFormat) {
-    fail(ErrorKind::File, "it has format {}, and this Ingot reads format {}; update Ingot",
+  if (metadata["ingot.format"] != kFormat && metadata["ingot.format"] != "1") {
+    fail(ErrorKind::File, "it has format {}, and this Ingot reads formats 1 and {}; update Ingot",
          metadata["ingot.format"], kFormat);
   }
 }
@@ -199,11 +206,14 @@ File decode(Safetensors contents, Checksums checksums) {
   check_format(contents.metadata);
   if (checksums == Checksums::Check) check_sums(contents);
   const Json plans = Json::parse(contents.metadata["ingot.plans"]);
-  if (plans.size() != 1) fail(ErrorKind::File, "it has {} plans, which needs a newer Ingot", plans.size());
+  if (plans.size() > kMostPlans)
+    fail(ErrorKind::File, "it has {} plans, and the limit is {}", plans.size(), kMostPlans);
   File file;
-  Reader(contents.tensors, file.plan.symbols).read(plans.at(0), file.plan);
-  validate(file.plan);
-  for (const Weight& weight : file.plan.weights) {
+  Reader reader(contents.tensors);
+  for (const Json& plan : plans.get_ref<const Json::array_t&>())
+    reader.read_plan(plan, file.plans.emplace_back());
+  validate(file.plans);
+  for (const Weight& weight : file.plans[0].weights) {
     const std::string& name = weight.names.front();
     const HostTensor& value = file.weights.emplace_back(contents.tensors[name]);
     if (value.data ? value.dtype != weight.dtype || value.shape != weight.shape : !weight.swappable) {
@@ -237,23 +247,24 @@ File read_file(const FileBytes& file, Checksums checksums) {
   }
 }
 
-void write_file(const std::string& path, const Plan& plan, const std::vector<HostTensor>& weights) {
+void write_file(const std::string& path, const std::vector<Plan>& plans,
+                const std::vector<HostTensor>& weights) {
   Safetensors contents;
   // The lists of fields take mutable structs, for the reader's sake. The writer changes nothing.
-  const Json json = Writer(contents.tensors).write(const_cast<Plan&>(plan), formatted("{}0", kBlobPrefix));
+  const Json json = Writer(contents.tensors).write(const_cast<std::vector<Plan>&>(plans), "ingot");
   for (size_t i = 0; i < weights.size(); ++i) {
-    const std::string& name = plan.weights.at(i).names.front();
+    const std::string& name = plans.at(0).weights.at(i).names.front();
     if (name.starts_with(kBlobPrefix) || name == "__metadata__") {
       fail(ErrorKind::File, "cannot write '{}': the file format reserves the name '{}'; rename that weight",
            path, name);
     }
     if (weights[i].data) contents.tensors[name] = weights[i];
   }
-  const std::string plans = dump(Json::array({json})), sums = dump(checksums_of(contents.tensors));
+  const std::string text = dump(json), sums = dump(checksums_of(contents.tensors));
   contents.metadata = {{"ingot.format", std::string(kFormat)},
-                       {"ingot.plans", plans},
+                       {"ingot.plans", text},
                        {"ingot.checksums", sums},
-                       {"ingot.checksum", checksum(plans + sums)}};
+                       {"ingot.checksum", checksum(text + sums)}};
   write_safetensors(path, contents);
 }
 

@@ -7,8 +7,8 @@
 namespace ingot::plan {
 
 struct File {
-  Plan plan;
-  std::vector<HostTensor> weights;  // in the order of Plan::weights; the data of those left out is null
+  std::vector<Plan> plans;
+  std::vector<HostTensor> weights;  // in the order of the first plan's; the data of those left out is null
 };
 
 enum class Checksums { Check, Ignore };  // a fuzzer would never get past them
@@ -16,6 +16,7 @@ enum class Checksums { Check, Ignore };  // a fuzzer would never get past them
 // Checks version, checksums and the plan.
 File read_file(const std::string& path);
 File read_file(const FileBytes& file, Checksums checksums);
-void write_file(const std::string& path, const Plan& plan, const std::vector<HostTensor>& weights);
+void write_file(const std::string& path, const std::vector<Plan>& plans,
+                const std::vector<HostTensor>& weights);
 
 }  // namespace ingot::plan

@@ -12,17 +12,18 @@
 
 namespace ingot::plan {
 
-// The three blocks of device memory, and the caller's own.
+// The blocks of device memory, and the caller's own.
 enum class Storage {
   Arena,       // activations, inputs and outputs: one for each execution context
   Persistent,  // weights as the run reads them
   Scratch,     // weights as the checkpoint has them, and intermediates: it exists only while preparing
   Caller,      // inputs that take no room in the arena, such as a module's parameters under torch.compile
+  State,       // what lives from one run to the next: one for each execution context
 };
 
 // Whether it changes from run to run, and so does not exist while weights are prepared.
 inline bool holds_activations(Storage storage) {
-  return storage == Storage::Arena || storage == Storage::Caller;
+  return storage != Storage::Persistent && storage != Storage::Scratch;
 }
 
 // Offsets are multiples of 256. Sizes hold for the largest shape.
@@ -48,6 +49,15 @@ struct Weight {
   std::vector<int64_t> shape;
   bool swappable = true;  // the others are always saved
   int buffer = -1;        // -1 if nothing reads it
+};
+
+// Dense at the start of its buffer, at the sizes that hold until the next reset.
+struct State {
+  std::string name;
+  DType dtype = DType::F32;
+  Shape shape;
+  int first = -1;  // the weight that a reset copies, which is then Persistent; -1 for zeros
+  int buffer = -1;
 };
 
 struct Pointer {
@@ -100,6 +110,8 @@ struct Kernel {
   std::string ptx;              // for GPUs too new for the binary; only sm_80 has it
   int spilled_bytes = 0;        // of registers, in the binary; it only informs
   std::vector<Setting> config;  // for people
+  // Its multiprocessor may give all that it can to shared memory. Later kernels can then start beside it.
+  bool skips_l1 = false;
 
   // For the kernel compiler. Files hold neither.
   std::vector<std::string> includes;  // paths under kernels/
@@ -135,18 +147,22 @@ struct StridedCopy {
   std::array<int64_t, kMaxRank> sizes, source_strides, destination_strides;
 };
 
+// One entry point. A model's first plan also has what they all share: weights, prepare plan, headers and
+// faults.
 struct Plan {
+  std::string entry = "forward";
   std::string target;  // "cpu", or a row of target/target.cpp
   std::vector<Symbol> symbols;
   std::vector<Guard> guards;
   std::vector<Port> inputs, outputs;
   std::vector<Weight> weights;
+  std::vector<State> states;
   std::string graph;                            // the optimised graph, serialised: all that `cpu` executes
   std::string graph_text;                       // the same, for people
   std::map<std::string, std::string> metadata;  // for front ends, such as the structure of Python's outputs
 
   std::vector<Buffer> buffers;
-  int64_t arena_bytes = 0, persistent_bytes = 0, scratch_bytes = 0;
+  int64_t arena_bytes = 0, persistent_bytes = 0, scratch_bytes = 0, state_bytes = 0;
   int64_t peak_live_bytes = 0;  // the least that any arena could be
   std::vector<Kernel> kernels;
   std::map<std::string, std::string> headers;  // what the sources include, by path under kernels/
@@ -157,7 +173,10 @@ struct Plan {
 };
 
 // Checks every index and every buffer's place, so that the runtime can rely on them.
-void validate(const Plan& plan);
+void validate(const std::vector<Plan>& plans);
+
+// Those that the shapes of its state depend on.
+std::vector<Symbol> state_symbols(const Plan& plan);
 
 // By buffer: whether a caller's tensor can stand in for it. It must be one port's alone, and an input's must
 // stay as the caller left it.

@@ -3,6 +3,7 @@
 #include <set>
 
 #include "base/format.h"
+#include "base/lists.h"
 #include "base/overloaded.h"
 #include "base/types.h"
 #include "plan/plan.h"
@@ -23,7 +24,8 @@ const Buffer& buffer_at(const Plan& plan, int index, std::string_view subject) {
 }
 
 void validate_buffers(const Plan& plan) {
-  const std::array blocks{plan.arena_bytes, plan.persistent_bytes, plan.scratch_bytes, kMostBytes};
+  const std::array blocks{plan.arena_bytes, plan.persistent_bytes, plan.scratch_bytes, kMostBytes,
+                          plan.state_bytes};
   for (const int64_t bytes : blocks)
     require(bytes >= 0 && bytes <= kMostBytes, "memory", "has an impossible size");
   std::vector<std::pair<int64_t, int64_t>> weights;
@@ -33,7 +35,9 @@ void validate_buffers(const Plan& plan) {
     require(offset >= 0 && offset <= kMostBytes && offset % 256 == 0 && bytes >= 0 &&
                 (bytes == 0 || bytes <= block - offset),
             formatted("buffer {}", i), "is misaligned or outside its block");
-    if (storage == Storage::Persistent && bytes > 0) weights.emplace_back(offset, offset + bytes);
+    // A plan that only reads them may have two names for one.
+    if (storage == Storage::Persistent && bytes > 0 && !(plan.weights.empty() && plan.prepare.empty()))
+      weights.emplace_back(offset, offset + bytes);
   }
   std::sort(weights.begin(), weights.end());
   for (size_t i = 1; i < weights.size(); ++i)
@@ -48,8 +52,27 @@ void validate_port(const Plan& plan, const Port& port) {
               std::is_permutation(axes.begin(), axes.end(), port.order.begin(), port.order.end()),
           port.name, "has an order that is no permutation of its axes");
   if (plan.target == "cpu") return;
-  require(holds_activations(buffer_at(plan, port.buffer, port.name).storage), port.name,
-          "is outside the arena");
+  const Storage storage = buffer_at(plan, port.buffer, port.name).storage;
+  require(storage == Storage::Arena || storage == Storage::Caller, port.name, "is outside the arena");
+}
+
+void validate_state(const Plan& plan, const State& state, const Plan& head) {
+  const std::vector<int64_t> largest = transformed(state.shape, [](const Size& size) { return size.max(); });
+  const std::optional<int64_t> bytes = checked_bytes_for(state.dtype, largest);
+  require(bytes && bytes <= kMostBytes &&
+              std::ranges::all_of(state.shape, [](const Size& size) { return size.min() >= 0; }),
+          state.name, "has an impossible shape");
+  if (state.first != -1) {
+    require(state.first >= 0 && state.first < std::ssize(head.weights), state.name, "starts as no weight");
+    const Weight& first = head.weights[state.first];
+    require(first.dtype == state.dtype && Shape(first.shape.begin(), first.shape.end()) == state.shape &&
+                (plan.target == "cpu" ||
+                 buffer_at(head, first.buffer, state.name).storage == Storage::Persistent),
+            state.name, "differs from the weight that it starts as");
+  }
+  if (plan.target == "cpu") return require(state.buffer == -1, state.name, "has a buffer on the CPU");
+  const Buffer& buffer = buffer_at(plan, state.buffer, state.name);
+  require(buffer.storage == Storage::State && bytes <= buffer.bytes, state.name, "does not fit its buffer");
 }
 
 // A buffer in the caller's memory has an address only through its input.
@@ -112,9 +135,7 @@ void validate_launches(const Plan& plan, const std::vector<Launch>& launches, St
   }
 }
 
-}  // namespace
-
-void validate(const Plan& plan) {
+void validate_plan(const Plan& plan) {
   require(plan.symbols.size() <= kMostSymbols, "symbols", "are too many");
   std::set<std::string_view> names;
   for (const Symbol& symbol : plan.symbols) {
@@ -135,6 +156,40 @@ void validate(const Plan& plan) {
   validate_launches(plan, plan.prepare, Storage::Arena);
   validate_launches(plan, plan.run, Storage::Scratch);
   if (plan.target != "cpu") validate_callers_buffers(plan);
+}
+
+}  // namespace
+
+void validate(const std::vector<Plan>& plans) {
+  require(!plans.empty(), "plans", "has none");
+  const Plan& head = plans[0];
+  std::set<std::string_view> entries;
+  std::map<std::string_view, const State*> states;
+  for (const Plan& plan : plans) {
+    validate_plan(plan);
+    require(entries.insert(plan.entry).second, plan.entry, "names two entries");
+    require(plan.target == head.target && plan.arena_bytes == head.arena_bytes &&
+                plan.persistent_bytes == head.persistent_bytes && plan.state_bytes == head.state_bytes &&
+                (&plan == &head || (plan.weights.empty() && plan.prepare.empty())),
+            plan.entry, "does not share the first entry's target, weights and memory");
+    for (const State& state : plan.states) {
+      validate_state(plan, state, head);
+      const State& same = *states.emplace(state.name, &state).first->second;
+      require(same.dtype == state.dtype && same.shape == state.shape, state.name, "differs between entries");
+    }
+  }
+}
+
+std::vector<Symbol> state_symbols(const Plan& plan) {
+  std::vector<Symbol> symbols;
+  for (const State& state : plan.states) {
+    for (const Size& size : state.shape) {
+      for (const Symbol& symbol : size.symbols()) {
+        if (!contains(symbols, symbol)) symbols.push_back(symbol);
+      }
+    }
+  }
+  return symbols;
 }
 
 std::vector<bool> lendable_buffers(const Plan& plan) {

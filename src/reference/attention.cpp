@@ -13,13 +13,31 @@ struct Task {
   int64_t batch, head, first_query, rows;
   int64_t queries, keys;                           // of the sequence
   int64_t matrix, query_start = 0, key_start = 0;  // where that lies in the operands
+  int64_t shift = 0;                               // from a query to its place in the band
 };
 
-std::vector<Task> tasks_of(const ir::op::Attention& op, const Call& call) {
+// Any place this far out hides as much as one further out.
+std::vector<int64_t> places_of(const ir::op::Attention& op, const Call& call) {
+  constexpr int64_t kFar = int64_t{1} << 60;
+  return transformed(integers_of(call.inputs[op.place_input()]),
+                     [&](int64_t place) { return std::clamp(place, -kFar, kFar); });
+}
+
+// The keys up to the last that any query may see, so that the rest of a cache costs nothing.
+int64_t live_keys(const ir::op::Attention& op, const Call& call) {
+  const int64_t keys = call.inputs[1].shape[2];
+  if (!op.band.placed || op.band.after == ir::Band::kAll || call.shape[0] == 0) return keys;
+  const int64_t end = std::ranges::max(places_of(op, call)) + call.shape[2] + std::min(op.band.after, keys);
+  return std::min(std::max<int64_t>(end, 1), keys);
+}
+
+std::vector<Task> tasks_of(const ir::op::Attention& op, const Call& call, int64_t keys) {
   constexpr int64_t kRows = 256;
   const int64_t heads = call.shape[1];
   std::vector<Task> tasks;
+  const std::vector<int64_t> places = op.band.placed ? places_of(op, call) : std::vector<int64_t>{};
   const auto add = [&](Task task) {
+    task.shift = op.band.placed ? places[task.batch] : op.band.from_end ? task.keys - task.queries : 0;
     for (; task.head < heads; ++task.head, ++task.matrix) {
       for (task.first_query = 0; task.first_query < task.queries && task.keys > 0;
            task.first_query += kRows) {
@@ -39,7 +57,7 @@ std::vector<Task> tasks_of(const ir::op::Attention& op, const Call& call) {
     }
   } else {
     for (int64_t i = 0; i < call.shape[0]; ++i)
-      add({.batch = i, .queries = call.shape[2], .keys = call.inputs[1].shape[2], .matrix = i * heads});
+      add({.batch = i, .queries = call.shape[2], .keys = keys, .matrix = i * heads});
   }
   return tasks;
 }
@@ -61,8 +79,7 @@ void rescore(const ir::op::Attention& op, const Call& call, const Task& task, co
     Expression(op.score, operands, call.symbols).evaluate(0, scores.elements(), Elements(changed), 0);
   }
   for (int64_t row = 0; row < task.rows; ++row) {
-    const int64_t query = task.first_query + row,
-                  place = query + (op.band.from_end ? task.keys - task.queries : 0);
+    const int64_t query = task.first_query + row, place = query + task.shift;
     std::vector<int64_t> blocks;
     if (op.block_size > 0)
       blocks =
@@ -80,9 +97,11 @@ template <class T>
 Tensor attention(const ir::op::Attention& op, const Call& call) {
   Tensor result = call.allocate();
   std::fill_n(result.data<T>(), result.elements(), T{0});
-  const Tensor q = dense(call.inputs[0], result.dtype), k = dense(call.inputs[1], result.dtype);
-  const Tensor v = dense(call.inputs[2].permuted({0, 1, 3, 2}), result.dtype);
-  const std::vector<Task> tasks = tasks_of(op, call);
+  const int64_t live = live_keys(op, call);
+  const Tensor q = dense(call.inputs[0], result.dtype),
+               k = dense(call.inputs[1].sliced(2, 0, live), result.dtype);
+  const Tensor v = dense(call.inputs[2].sliced(2, 0, live).permuted({0, 1, 3, 2}), result.dtype);
+  const std::vector<Task> tasks = tasks_of(op, call, live);
   parallel_for(std::ssize(tasks), [&](int64_t i) {
     const Task& task = tasks[i];
     const int64_t first_row = task.query_start + task.first_query, keys = task.keys;

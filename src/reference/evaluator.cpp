@@ -3,7 +3,9 @@
 
 #include <algorithm>
 #include <mutex>
+#include <span>
 #include <unordered_map>
+#include <unordered_set>
 
 #include "base/format.h"
 #include "base/interrupt.h"
@@ -21,8 +23,9 @@ std::vector<Tensor> look_up(const std::vector<ir::Value>& nodes, const Values& v
   return transformed(nodes, [&](const ir::Value& node) { return values.at(node.get()); });
 }
 
-Tensor evaluate_node(const ir::Node& node, const Values& values, const SymbolValues& symbols) {
-  Call call{node, look_up(node.inputs, values), runtime::evaluate(node.shape, symbols), symbols};
+Tensor evaluate_node(const ir::Node& node, const Values& values, const SymbolValues& symbols,
+                     bool is_in_place) {
+  Call call{node, look_up(node.inputs, values), runtime::evaluate(node.shape, symbols), symbols, is_in_place};
   if (std::ranges::any_of(call.shape, [](int64_t size) { return size < 0; })) {
     call.refuse(formatted("the inputs are too small: its result {} would be {}", node.shape, call.shape));
   }
@@ -41,8 +44,9 @@ Tensor evaluate_node(const ir::Node& node, const Values& values, const SymbolVal
 // Nodes in the order to evaluate them, each with the values that nothing after it needs.
 class Sequence {
  public:
-  Sequence(std::vector<ir::Value> nodes, const std::vector<ir::Value>& kept)
-      : nodes_(std::move(nodes)), released_(nodes_.size()) {
+  Sequence(std::vector<ir::Value> nodes, const std::vector<ir::Value>& kept,
+           const std::vector<ir::Value>& in_place = {})
+      : nodes_(std::move(nodes)), in_place_(in_place.begin(), in_place.end()), released_(nodes_.size()) {
     std::unordered_map<const ir::Node*, size_t> last_use;
     for (size_t i = 0; i < nodes_.size(); ++i) {
       for (const ir::Value& operand : nodes_[i]->operands()) last_use[operand.get()] = i;
@@ -56,7 +60,7 @@ class Sequence {
   void run(Values& values, SymbolValues symbols, const std::vector<ir::Counted>& counted = {}) const {
     for (size_t i = 0; i < nodes_.size(); ++i) {
       check_interrupt();
-      Tensor result = evaluate_node(*nodes_[i], values, symbols);
+      Tensor result = evaluate_node(*nodes_[i], values, symbols, in_place_.contains(nodes_[i]));
       for (const ir::Counted& dimension : counted) {
         if (dimension.count == nodes_[i]) symbols[dimension.symbol.name] = integers_of(result).at(0);
       }
@@ -67,6 +71,7 @@ class Sequence {
 
  private:
   std::vector<ir::Value> nodes_;
+  std::unordered_set<ir::Value> in_place_;
   std::vector<std::vector<const ir::Node*>> released_;
 };
 
@@ -76,9 +81,9 @@ std::vector<ir::Value> nodes_where_constant_is(bool constant, const ir::Graph& g
   return nodes;
 }
 
-// The outputs, and whatever these nodes read.
+// The roots, and whatever these nodes read.
 std::vector<ir::Value> needed_by(const std::vector<ir::Value>& nodes, const ir::Graph& graph) {
-  std::vector<ir::Value> needed = transformed(graph.outputs, std::mem_fn(&ir::Output::value));
+  std::vector<ir::Value> needed = roots_of(graph);
   for (const ir::Value& node : nodes) {
     for (const ir::Value& operand : node->operands()) needed.push_back(operand);
   }
@@ -89,7 +94,7 @@ class GraphEvaluator final : public runtime::Evaluator {
  public:
   explicit GraphEvaluator(ir::Graph graph)
       : graph_(std::move(graph)),
-        run_(nodes_where_constant_is(false, graph_), needed_by({}, graph_)),
+        run_(nodes_where_constant_is(false, graph_), needed_by({}, graph_), overwrites_in_place(graph_)),
         prepare_(nodes_where_constant_is(true, graph_), needed_by(run_.nodes(), graph_)) {}
 
   void set_weights(const std::vector<HostTensor>& weights) override {
@@ -104,12 +109,12 @@ class GraphEvaluator final : public runtime::Evaluator {
   void prepare() override { constants(); }
 
   std::vector<HostTensor> run(const std::vector<HostTensor>& inputs, const SymbolValues& symbols) override {
-    if (inputs.size() != graph_.inputs.size()) {
-      fail(ErrorKind::Input, "the graph has {} inputs, not {}", graph_.inputs.size(), inputs.size());
-    }
+    const std::vector<ir::Value> leaves = leaves_of(graph_);
+    if (inputs.size() != leaves.size())
+      fail(ErrorKind::Input, "the graph has {} inputs, not {}", leaves.size(), inputs.size());
     Values values = constants();
     for (size_t i = 0; i < inputs.size(); ++i) {
-      const ir::Node& input = *graph_.inputs[i];
+      const ir::Node& input = *leaves[i];
       if (inputs[i].dtype != input.dtype || inputs[i].shape != runtime::evaluate(input.shape, symbols)) {
         fail(ErrorKind::Input, "input '{}' is {}{}, but must be {}{}", input.as<ir::op::Input>()->name,
              inputs[i].dtype, inputs[i].shape, input.dtype, input.shape);
@@ -117,15 +122,34 @@ class GraphEvaluator final : public runtime::Evaluator {
       values[&input] = Tensor::of(inputs[i]);
     }
     run_.run(values, symbols, graph_.counted);
-    std::vector<HostTensor> outputs;
-    for (const ir::Output& output : graph_.outputs) {
-      const Tensor& value = values.at(output.value.get());
-      copy(value, Tensor::of(outputs.emplace_back(HostTensor::allocate(value.dtype, value.shape))));
-    }
+    std::vector<HostTensor> outputs = transformed(
+        graph_.outputs, [&](const ir::Output& output) { return fresh_copy(values.at(output.value.get())); });
+    store_states(values, std::span(inputs).subspan(graph_.inputs.size()));
     return outputs;
   }
 
  private:
+  static HostTensor fresh_copy(const Tensor& value) {
+    HostTensor result = HostTensor::allocate(value.dtype, value.shape);
+    copy(value, Tensor::of(result));
+    return result;
+  }
+
+  // A next value may be a view of any state, so those are all copied before one is stored.
+  void store_states(const Values& values, std::span<const HostTensor> states) const {
+    std::vector<std::pair<Tensor, Tensor>> stores;
+    for (size_t i = 0; i < states.size(); ++i) {
+      const ir::Value& next = graph_.states[i].next;
+      if (!next) continue;
+      const Tensor& value = values.at(next.get());
+      if (value.storage.get() == states[i].data.get() && next->is<ir::op::Overwrite>()) continue;
+      const auto holds_it = [&](const HostTensor& state) { return state.data.get() == value.storage.get(); };
+      stores.emplace_back(std::ranges::any_of(states, holds_it) ? Tensor::of(fresh_copy(value)) : value,
+                          Tensor::of(states[i]));
+    }
+    for (const auto& [from, to] : stores) copy(from, to);
+  }
+
   Tensor weight(const ir::Node& node) const {
     const std::string& name = node.as<ir::op::Weight>()->name;
     const auto found = weights_.find(name);

@@ -77,4 +77,14 @@ Tensor evaluate(const ir::op::Scatter& op, const Call& call) {
   return result;
 }
 
+Tensor evaluate(const ir::op::Overwrite& op, const Call& call) {
+  std::vector<int64_t> indices = integers_of(call.inputs[2]);
+  for (int64_t& index : indices) index = call.checked_index(index, call.shape[op.axis], op.wrap_negative);
+  Tensor result = call.is_in_place ? call.inputs[0] : Tensor::allocate(call.node.dtype, call.shape);
+  if (!call.is_in_place) copy(call.inputs[0], result);
+  for (int64_t i = 0; i < std::ssize(indices); ++i)
+    copy(call.inputs[1].sliced(op.axis, i, 1), result.sliced(op.axis, indices[i], 1));
+  return result;
+}
+
 }  // namespace ingot::reference

@@ -13,6 +13,7 @@ struct Call {
   std::vector<Tensor> inputs;
   Sizes shape;  // of the result
   const SymbolValues& symbols;
+  bool is_in_place = false;  // it may change its first input
 
   Tensor allocate() const { return Tensor::allocate(lane_of(inputs.at(0).dtype), shape); }
   // An Input error that names the layer.
@@ -39,6 +40,7 @@ Tensor evaluate(const ir::Expr& expr, const Call& call);
 // indexed.cpp
 Tensor evaluate(const ir::op::Blend& op, const Call& call);
 Tensor evaluate(const ir::op::Scatter& op, const Call& call);
+Tensor evaluate(const ir::op::Overwrite& op, const Call& call);
 
 // detection.cpp
 Tensor evaluate(const ir::op::Suppress& op, const Call& call);

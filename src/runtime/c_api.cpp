@@ -2,6 +2,7 @@
 #include <deque>
 
 #include "base/format.h"
+#include "base/overloaded.h"
 #include "base/types.h"
 #include "ingot/ingot.h"
 #include "runtime/engine.h"
@@ -14,6 +15,8 @@ struct ingot_model {
   ingot_memory_needs memory{};
   std::vector<ingot::plan::Port> weight_ports;
   std::deque<std::vector<int64_t>> shapes;  // that the ports point to
+  ingot::GenerationOptions generation;
+  std::string lacking;
 };
 
 namespace ingot::runtime {
@@ -91,11 +94,14 @@ ingot_status open_model(ingot_model** model, const Open& open) noexcept {
     auto opened = std::make_unique<ingot_model>();
     opened->engine = open();
     const plan::Plan& plan = opened->engine->plan();
-    opened->weight_ports = settable_weights(plan);
+    const plan::Plan& head = opened->engine->plans()[0];
+    opened->weight_ports = settable_weights(head);
     opened->inputs = describe(plan.inputs, opened->shapes);
     opened->outputs = describe(plan.outputs, opened->shapes);
     opened->weights = describe(opened->weight_ports, opened->shapes);
-    opened->memory = {plan.persistent_bytes, plan.arena_bytes, plan.scratch_bytes};
+    opened->memory = {head.persistent_bytes, head.arena_bytes, head.scratch_bytes, head.state_bytes};
+    if (head.metadata.contains("generation")) opened->generation = opened->engine->generation_options();
+    opened->lacking = join(opened->generation.lacking, ", ");
     *model = opened.release();
   });
 }
@@ -105,6 +111,30 @@ Allocator allocator_of(const ingot_allocator& given) {
   required(given.release, "allocator->release");
   return {[given](size_t bytes) { return given.allocate(given.user, bytes); },
           [given](void* memory, size_t bytes) { given.release(given.user, memory, bytes); }};
+}
+
+// Calls `pair` with each member of one and its like in the other, but for those that they hold differently.
+template <class C, class Cpp, class Pair>
+void pair_settings(C& c, Cpp& cpp, const Pair& pair) {
+  pair(c.max_new_tokens, cpp.max_new_tokens), pair(c.max_length, cpp.max_length);
+  pair(c.min_new_tokens, cpp.min_new_tokens), pair(c.min_length, cpp.min_length);
+  pair(c.do_sample, cpp.do_sample), pair(c.temperature, cpp.temperature), pair(c.top_p, cpp.top_p);
+  pair(c.repetition_penalty, cpp.repetition_penalty), pair(c.top_k, cpp.top_k), pair(c.seed, cpp.seed);
+  pair(c.eos_token_id, cpp.eos_token_id), pair(c.forced_eos_token_id, cpp.forced_eos_token_id);
+  pair(c.suppress_tokens, cpp.suppress_tokens), pair(c.begin_suppress_tokens, cpp.begin_suppress_tokens);
+  pair(c.pad_token_id, cpp.pad_token_id), pair(c.forced_bos_token_id, cpp.forced_bos_token_id);
+  pair(c.decoder_start_token_id, cpp.decoder_start_token_id);
+}
+
+GenerationOptions options_of(const ingot_generation& given) {
+  GenerationOptions options;
+  pair_settings(given, options,
+                Overloaded{[](const auto& from, auto& to) { to = from; },
+                           [](const ingot_tokens& from, std::vector<int64_t>& to) {
+                             if (from.count > 0) to.assign(required(from.ids, "ids"), from.ids + from.count);
+                           }});
+  if (given.lacking != nullptr) options.lacking = {given.lacking};
+  return options;
 }
 
 }  // namespace
@@ -138,6 +168,16 @@ ingot_status ingot_describe(const char* path, ingot_model** model) {
 
 ingot_status ingot_new_context(const ingot_model* model, ingot_model** context) {
   return open_model(context, [&] { return required(model, "model")->engine->new_context(); });
+}
+
+ingot_status ingot_entry(const ingot_model* model, const char* name, ingot_model** entry) {
+  return open_model(entry, [&] { return required(model, "model")->engine->entry(required(name, "name")); });
+}
+
+const char* ingot_entry_name(const ingot_model* model, size_t index) {
+  return model != nullptr && index < model->engine->plans().size()
+             ? model->engine->plans()[index].entry.c_str()
+             : nullptr;
 }
 
 void ingot_free(ingot_model* model) { delete model; }
@@ -184,6 +224,41 @@ ingot_status ingot_run(ingot_model* model, const ingot_tensor* inputs, size_t in
 
 ingot_status ingot_synchronize(ingot_model* model) {
   return guarded([&] { required(model, "model")->engine->synchronize(); });
+}
+
+ingot_status ingot_reset(ingot_model* model, void* stream) {
+  return guarded([&] { required(model, "model")->engine->reset(stream); });
+}
+
+ingot_status ingot_generation_of(const ingot_model* model, ingot_generation* generation) {
+  return guarded([&] {
+    required(model, "model")->engine->generation_options();  // which refuses a model that has none
+    pair_settings(*required(generation, "generation"), model->generation,
+                  Overloaded{[](auto& to, const auto& from) { to = from; },
+                             [](ingot_tokens& to, const std::vector<int64_t>& from) {
+                               to = {from.data(), from.size()};
+                             }});
+    generation->lacking = model->lacking.empty() ? nullptr : model->lacking.c_str();
+  });
+}
+
+ingot_status ingot_generate(ingot_model* model, const ingot_prompt* prompt,
+                            const ingot_generation* generation, ingot_token_callback callback, void* user,
+                            void* stream) {
+  return guarded([&] {
+    Engine& engine = *required(model, "model")->engine;
+    const auto view = [&](const ingot_tensor* tensor) {
+      return tensor != nullptr ? std::optional(views_of(engine, tensor, 1)[0]) : std::nullopt;
+    };
+    const TensorView input =
+        views_of(engine, required(required(prompt, "prompt")->input, "prompt->input"), 1)[0];
+    required(callback, "callback");
+    engine.generate(
+        {input, view(prompt->mask), view(prompt->decoder_input), view(prompt->decoder_mask)},
+        options_of(*required(generation, "generation")),
+        [&](std::span<const int64_t> tokens) { return callback(user, tokens.data(), tokens.size()) != 0; },
+        stream);
+  });
 }
 
 ingot_status ingot_set_weights(ingot_model* model, const char* const* names, const ingot_tensor* tensors,

@@ -86,7 +86,7 @@ void DeviceWeights::update_aside(const Preparation& work, const std::vector<Weig
 
   const gpu::Memory second = device.allocate(total);
   const gpu::Drain drain(device, stream_.get());
-  std::vector<gpu::Address> buffers = loaded_.place_buffers(0, memory_.address);
+  std::vector<gpu::Address> buffers = loaded_.place_buffers({.persistent = memory_.address});
   for (size_t i = 0; i < written.size(); ++i) buffers[written[i]] = second.address + places[i];
   // A launch may write only a part of a buffer.
   for (const auto& [offset, aside, bytes] : stretches)
@@ -105,7 +105,8 @@ void DeviceWeights::update_aside(const Preparation& work, const std::vector<Weig
 void DeviceWeights::update_in_place(const Preparation& work, const std::vector<WeightValue>& values) {
   const auto locks = stop_readers();
   const auto write = [&](const std::vector<WeightValue>& chosen) {
-    prepare(loaded_, work, chosen, loaded_.place_buffers(0, memory_.address), stream_.get(), poison_);
+    prepare(loaded_, work, chosen, loaded_.place_buffers({.persistent = memory_.address}), stream_.get(),
+            poison_);
     is_whole_ = true;
   };
   const bool was_whole = std::exchange(is_whole_, false);

@@ -16,7 +16,8 @@ class Evaluator {
   virtual void set_weights(const std::vector<HostTensor>& weights) = 0;
   // Computes what depends on weights alone, which the first run would otherwise do.
   virtual void prepare() = 0;
-  // The outputs are fresh memory. Several threads may run at once.
+  // The last inputs are the state, which it changes in place. The outputs are fresh memory. Several threads
+  // may run at once.
   virtual std::vector<HostTensor> run(const std::vector<HostTensor>& inputs, const SymbolValues& symbols) = 0;
 };
 

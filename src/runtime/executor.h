@@ -16,6 +16,7 @@ struct Call {
   std::span<const TensorView> inputs, outputs;
   SymbolValues symbols;
   gpu::Stream stream = nullptr;
+  size_t entry = 0;
 };
 
 struct Timing {
@@ -29,13 +30,18 @@ class Context {
   virtual ~Context() = default;
 
   virtual void run(const Call& call) = 0;
+  // Gives the state its first values, after the runs so far. They have `settled` these of its dimensions.
+  virtual void reset(const SymbolValues& settled, gpu::Stream stream) = 0;
+  // The same for a new context. It waits, and stays out of any capture of the caller's.
+  virtual void start() { reset({}, nullptr); }
   // Waits for every run so far, and reports a fault in any of them.
   virtual void synchronize() {}
+  virtual bool has_fault() const { return false; }  // for `synchronize` to report; it does not wait
   // Each launch's share of a run. The call needs no outputs.
   virtual std::vector<Timing> profile(const Call& /*call*/) { return {}; }
 };
 
-// A plan and its weights on one device. The plan outlives it, and it outlives its contexts.
+// A model's plans and weights on one device. The plans outlive it, and it outlives its contexts.
 class Executor {
  public:
   virtual ~Executor() = default;
@@ -47,8 +53,8 @@ class Executor {
   virtual std::unique_ptr<Context> new_context(std::shared_ptr<Arena> arena) = 0;
 };
 
-std::unique_ptr<Executor> make_cpu_executor(const plan::Plan& plan);
-std::unique_ptr<Executor> make_gpu_executor(const plan::Plan& plan, std::shared_ptr<gpu::Device> device,
-                                            bool poison);
+std::unique_ptr<Executor> make_cpu_executor(std::span<const plan::Plan> plans);
+std::unique_ptr<Executor> make_gpu_executor(std::span<const plan::Plan> plans,
+                                            const std::shared_ptr<gpu::Device>& device, bool poison);
 
 }  // namespace ingot::runtime

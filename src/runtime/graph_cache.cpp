@@ -1,6 +1,7 @@
 #include "runtime/graph_cache.h"
 
 #include <algorithm>
+#include <set>
 
 #include "base/parallel.h"
 #include "target/target.h"
@@ -17,6 +18,20 @@ constexpr int kFewestInGraph = 4, kMostUpdatesForPort = 4;
 
 bool can_update_graphs(const plan::Plan& plan) { return target_named(plan.target).vendor == Vendor::Nvidia; }
 
+// Gives the launches that happen their edges, so that independent branches run side by side. `active` has
+// their indices in the plan. A launch that is skipped hands its edges on.
+void connect(const plan::Plan& plan, const std::vector<size_t>& active,
+             std::vector<gpu::BoundLaunch>& launches) {
+  std::vector<std::set<int>> ends(plan.run.size());  // what a launch that follows this one must wait for
+  for (size_t index = 0, position = 0; position < active.size(); ++index) {
+    for (const plan::Edge& edge : plan.run[index].after)
+      ends[index].insert(ends[edge.launch].begin(), ends[edge.launch].end());
+    if (index != active[position]) continue;
+    launches[position].after.emplace(ends[index].begin(), ends[index].end());
+    ends[index] = {static_cast<int>(position++)};
+  }
+}
+
 }  // namespace
 
 bool gains_from_graph(const LoadedPlan& loaded, size_t launches) {
@@ -29,16 +44,18 @@ LaunchGraph::LaunchGraph(const LoadedPlan& loaded, const SymbolValues& symbols, 
   gpu::Binder binder(*loaded.device, loaded.sizes);
   binder.sizes.set_symbols(symbols);
   std::vector<gpu::BoundLaunch> launches;
+  std::vector<size_t> active;
   std::vector<int> uses(plan.buffers.size());
   loaded.for_each_active(binder, [&](size_t index) {
     const plan::Launch& launch = plan.run[index];
     Movable& movable = movable_.emplace_back(Movable{launches.size(), &launch});
     loaded.bind(index, binder, bindings, movable.bound, &movable.references);
-    launches.push_back(movable.bound);
+    launches.push_back(movable.bound), active.push_back(index);
     for (const auto* buffers : {&launch.reads, &launch.writes}) {
       for (const int buffer : *buffers) ++uses[buffer];
     }
   });
+  connect(plan, active, launches);
   graph_ = loaded.device->build(launches);
 
   const int most_updates = can_update_graphs(plan) ? kMostUpdatesForPort : 0;

@@ -33,13 +33,14 @@ std::vector<bool> dependent_launches(const plan::Plan& plan) {
 
 }  // namespace
 
-LoadedPlan::LoadedPlan(const plan::Plan& source, std::shared_ptr<gpu::Device> on)
+LoadedPlan::LoadedPlan(const plan::Plan& source, const std::map<std::string, std::string>& headers,
+                       std::shared_ptr<gpu::Device> on)
     : plan(source),
       device(std::move(on)),
       lendable(lendable_buffers(plan)),
       has_parameters(std::ranges::any_of(plan.buffers, is_callers)),
       is_dependent_(dependent_launches(plan)) {
-  for (const plan::Kernel& kernel : plan.kernels) functions.push_back(device->load(kernel, plan.headers));
+  for (const plan::Kernel& kernel : plan.kernels) functions.push_back(device->load(kernel, headers));
   for (const plan::Launch& launch : plan.run) {
     conditions_.push_back(sizes.add(launch.when.margin));
     forms_.emplace_back(launch, functions[launch.kernel], sizes);
@@ -47,10 +48,10 @@ LoadedPlan::LoadedPlan(const plan::Plan& source, std::shared_ptr<gpu::Device> on
   }
 }
 
-std::vector<gpu::Address> LoadedPlan::place_buffers(gpu::Address arena, gpu::Address persistent) const {
-  const std::array blocks{arena, persistent, gpu::Address{0}, gpu::Address{0}};
+std::vector<gpu::Address> LoadedPlan::place_buffers(const Blocks& blocks) const {
+  const std::array starts{blocks.arena, blocks.persistent, gpu::Address{0}, gpu::Address{0}, blocks.state};
   return transformed(plan.buffers, [&](const plan::Buffer& buffer) {
-    return blocks.at(static_cast<size_t>(buffer.storage)) + buffer.offset;
+    return starts.at(static_cast<size_t>(buffer.storage)) + buffer.offset;
   });
 }
 

@@ -5,12 +5,19 @@
 
 namespace ingot::runtime {
 
+// Where the blocks of device memory are.
+struct Blocks {
+  gpu::Address arena = 0, persistent = 0, state = 0;
+  bool operator==(const Blocks&) const = default;
+};
+
 // A plan's kernels, loaded on a device. It never changes, so any number of contexts can share it.
 struct LoadedPlan {
-  LoadedPlan(const plan::Plan& source, std::shared_ptr<gpu::Device> on);
+  LoadedPlan(const plan::Plan& source, const std::map<std::string, std::string>& headers,
+             std::shared_ptr<gpu::Device> on);
 
   // The address of each buffer, given those of the blocks. Scratch and callers' tensors are left out.
-  std::vector<gpu::Address> place_buffers(gpu::Address arena, gpu::Address persistent) const;
+  std::vector<gpu::Address> place_buffers(const Blocks& blocks) const;
 
   // Calls `visit` with the index of each launch of Plan::run that happens at the binder's symbols.
   template <class Visit>
@@ -30,7 +37,8 @@ struct LoadedPlan {
   std::vector<gpu::Function> functions;  // by index in Plan::kernels
   SizeTable sizes;                       // of Plan::run
   std::vector<bool> lendable;            // by buffer: a caller's tensor can stand in for it
-  // Kernels read buffers of Storage::Caller before they wait, as they do weights.
+  // Kernels read buffers of Storage::Caller, and what earlier runs left in State, before they wait, as they
+  // do weights.
   const bool has_parameters;
 
  private:

@@ -25,15 +25,23 @@ Model Model::describe(const std::string& path) { return Model(runtime::Engine::l
 
 Model Model::new_context() const { return Model(engine_->new_context()); }
 
+std::vector<std::string> Model::entries() const {
+  return transformed(engine_->plans(), std::mem_fn(&plan::Plan::entry));
+}
+
+Model Model::entry(const std::string& name) const { return Model(engine_->entry(name)); }
+
 void Model::save(const std::string& path, bool weights) const { engine_->save(path, weights); }
 
 std::vector<Port> Model::inputs() const { return public_ports(engine_->plan().inputs); }
 std::vector<Port> Model::outputs() const { return public_ports(engine_->plan().outputs); }
-std::vector<Port> Model::weights() const { return public_ports(runtime::settable_weights(engine_->plan())); }
+std::vector<Port> Model::weights() const {
+  return public_ports(runtime::settable_weights(engine_->plans()[0]));
+}
 
 DeviceMemory Model::device_memory() const {
-  const plan::Plan& plan = engine_->plan();
-  return {plan.persistent_bytes, plan.arena_bytes, plan.scratch_bytes};
+  const plan::Plan& plan = engine_->plans()[0];
+  return {plan.persistent_bytes, plan.arena_bytes, plan.scratch_bytes, plan.state_bytes};
 }
 
 std::vector<std::vector<int64_t>> Model::output_shapes(const std::vector<TensorView>& inputs) const {
@@ -55,6 +63,15 @@ void Model::run(const std::vector<TensorView>& inputs, const std::vector<TensorV
 }
 
 void Model::synchronize() { engine_->synchronize(); }
+
+void Model::reset(void* stream) { engine_->reset(stream); }
+
+GenerationOptions Model::generation_options() const { return engine_->generation_options(); }
+
+HostTensor Model::generate(const Prompt& prompt, const GenerationOptions& options,
+                           const TokenCallback& callback, void* stream) {
+  return engine_->generate(prompt, options, callback, stream);
+}
 
 void Model::set_weights(const Weights& weights) {
   Weights copies = weights;

@@ -32,12 +32,14 @@ void check_tensor(std::string_view role, const plan::Port& port, const TensorVie
 
 }  // namespace
 
-Signature::Signature(const plan::Plan& plan) : plan_(plan) {
+Signature::Signature(const plan::Plan& plan)
+    : of_state(state_symbols(plan)), left_to_state(of_state), plan_(plan) {
   std::vector<Symbol> unknown;
   for (const plan::Port& port : plan.inputs) {
     for (const Size& size : port.shape) {
       for (const Symbol& symbol : size.symbols()) {
         if (!contains(unknown, symbol)) unknown.push_back(symbol);
+        std::erase(left_to_state, symbol);
       }
     }
   }
@@ -111,11 +113,10 @@ void Signature::refuse_size(size_t input, size_t axis, int64_t size, const Symbo
        expected, size, expected.evaluate(symbols), join(causes, " and "));
 }
 
-SymbolValues Signature::solve(std::span<const TensorView> inputs) const {
+SymbolValues Signature::solve(std::span<const TensorView> inputs, SymbolValues symbols) const {
   check_count("input", plan_.inputs, inputs.size());
   for (size_t i = 0; i < inputs.size(); ++i) check_tensor("input", plan_.inputs[i], inputs[i]);
 
-  SymbolValues symbols;
   for (const Equation& equation : equations_) {
     const int64_t value = solve(equation, inputs[equation.input].shape[equation.axis], symbols);
     symbols.emplace(equation.symbol.name, value);

@@ -13,8 +13,12 @@ class Signature {
   explicit Signature(const plan::Plan& plan);
 
   // It reads types and shapes, never data.
-  SymbolValues solve(std::span<const TensorView> inputs) const;
+  // `symbols` has those that are `left_to_state`.
+  SymbolValues solve(std::span<const TensorView> inputs, SymbolValues symbols = {}) const;
   void check_outputs(std::span<const TensorView> outputs, const SymbolValues& symbols) const;
+
+  const std::vector<Symbol> of_state;
+  std::vector<Symbol> left_to_state;  // those of them that no input gives
 
  private:
   // The size of one input's axis is slope*symbol + offset, where those two use only earlier symbols.

@@ -41,7 +41,7 @@ class RunTimer {
     for (const auto& [storage, offset, bytes] : plan.buffers) {
       const int64_t start =
           kErrorWordBytes + (storage == plan::Storage::Persistent ? plan.arena_bytes : 0) + offset;
-      bindings_.buffers.push_back(storage == plan::Storage::Caller ? std::exchange(end, end + bytes) : start);
+      bindings_.buffers.push_back(storage >= plan::Storage::Caller ? std::exchange(end, end + bytes) : start);
     }
     memory_ = Noise(device).buffer(DType::F16, end);
     bindings_.error_word = memory_.address;

@@ -50,7 +50,7 @@ class PlanFile : public ::testing::Test {
   void SetUp() override {
     const HostTensor weight = HostTensor::allocate(DType::I16, {3});
     std::memcpy(weight.data.get(), "abcdef", 6);
-    plan::write_file(path_, example_plan(), {weight});
+    plan::write_file(path_, {example_plan()}, {weight});
     bytes_ = plan::read_bytes(path_).bytes;
   }
   void TearDown() override { std::remove(path_.c_str()); }
@@ -66,13 +66,13 @@ class PlanFile : public ::testing::Test {
 
 TEST_F(PlanFile, KeepsEverything) {
   const plan::File file = plan::read_file(path_);
-  const plan::Launch& launch = file.plan.run.at(1);
+  const plan::Launch& launch = file.plans[0].run.at(1);
   EXPECT_EQ(launch.grid[0], ceil_div(Size(kBatch), 3));
   EXPECT_EQ(std::get<plan::TensorMap>(launch.arguments.at(3)).sizes, (Shape{8, Size(kBatch)}));
   EXPECT_FALSE(launch.after.at(0).dependent);
-  EXPECT_EQ(file.plan.kernels.at(0).binary, std::string("\0\xff", 2));
+  EXPECT_EQ(file.plans[0].kernels.at(0).binary, std::string("\0\xff", 2));
   EXPECT_EQ(plan::bytes_of(file.weights.at(0)), "abcdef");
-  plan::write_file(path_, file.plan, file.weights);
+  plan::write_file(path_, file.plans, file.weights);
   EXPECT_EQ(plan::read_bytes(path_).bytes, bytes_);
 }
 
@@ -91,8 +91,8 @@ TEST_F(PlanFile, RefusesEveryDamagedByte) {
 }
 
 TEST_F(PlanFile, RefusesALaterFormat) {
-  bytes_.replace(bytes_.find("\"ingot.format\":\"1\""), 18, "\"ingot.format\":\"2\"");
-  EXPECT_THAT(load(bytes_), HasSubstr("it has format 2, and this Ingot reads format 1; update Ingot"));
+  bytes_.replace(bytes_.find("\"ingot.format\":\"2\""), 18, "\"ingot.format\":\"3\"");
+  EXPECT_THAT(load(bytes_), HasSubstr("it has format 3, and this Ingot reads formats 1 and 2; update Ingot"));
 }
 
 TEST_F(PlanFile, RefusesNumbersThatWouldWrap) {
@@ -138,7 +138,7 @@ TEST(Validate, RefusesBadIndicesAndPlaces) {
   for (const auto& damage : damages) {
     plan::Plan plan = example_plan();
     damage(plan);
-    EXPECT_THAT(failure_of([&] { plan::validate(plan); }), HasSubstr("the plan is invalid"));
+    EXPECT_THAT(failure_of([&] { plan::validate({plan}); }), HasSubstr("the plan is invalid"));
   }
 }
 

@@ -62,6 +62,10 @@ inline void tma_load(u32 to, const TensorMap& map, Coordinates at, u32 barrier) 
   emulator::tma_load({&map, {at.x, at.y, at.z, at.w}, to}, barrier);
 }
 
+inline void tma_load_once(u32 to, const TensorMap& map, Coordinates at, u32 barrier) {
+  tma_load(to, map, at, barrier);
+}
+
 inline void tma_load_multicast(u32 to, const TensorMap& map, Coordinates at, u32 barrier, u16 ranks) {
   emulator::tma_load_multicast({&map, {at.x, at.y, at.z, at.w}, to}, barrier, ranks);
 }

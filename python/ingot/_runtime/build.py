@@ -5,9 +5,9 @@ import functools
 import importlib.util
 import sys
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from .. import _core
 from .._core.graph import Graph
@@ -71,10 +71,17 @@ def choose_target(target: object, precision: str, device: object) -> str:
     return chosen
 
 
-def build(graph: Graph, /, **options: Any) -> Model:
+class Entry(NamedTuple):
+    name: str
+    graph: Graph
+    metadata: Mapping[str, str] = {}
+
+
+def build(source: Graph | list[Entry], /, **options: Any) -> Model:
     """The options are those of `_core.compile`."""
     locate_nvrtc()
-    return Model(_core.compile(graph, poison=model.poison, **options))
+    entries = source if isinstance(source, list) else [Entry("forward", source)]
+    return Model(_core.compile([tuple(each) for each in entries], poison=model.poison, **options))
 
 
 def _with_own_errors(name: str, method: Callable[..., Any]) -> Callable[..., Any]:

@@ -5,21 +5,23 @@ from __future__ import annotations
 import atexit
 import contextlib
 import dataclasses
+import functools
 import json
 import os
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NoReturn, overload
 
 import numpy as np
 
 from .. import _core
+from . import generation
 from .errors import DeviceError, FileError, InputError, WeightError
 from .files import path_text
 from .streams import on_side_stream, stream_handle
 from .structure import Signature
 from .tensors import Library, check_writable, corner, library_of
-from .weights import set_from_tensors
+from .weights import current_stream_on, set_from_tensors
 
 _Path = str | os.PathLike[str]
 
@@ -62,6 +64,7 @@ class Memory:
     arena: int  # inputs, outputs and activations
     peak_live: int  # the least that any arena could be
     scratch: int  # held only while weights are set
+    state: int = 0  # for each context
 
 
 def in_order(role: str, tensors: object, names: list[str], *, partial: bool = False) -> list[Any]:
@@ -176,8 +179,41 @@ class Model:
         return outputs
 
     def new_context(self) -> Model:
-        """A model on the same kernels and weights with an arena of its own, so both can run at once."""
+        """A model on the same kernels and weights with its own arena and state, so both can run at once."""
         return Model(self._engine.new_context())
+
+    def entry(self, name: str) -> Model:
+        """Another of `entries`, in the same context."""
+        return Model(self._engine.entry(name))
+
+    def reset(self) -> None:
+        """Gives this context's state its first values again, after the work on PyTorch's current stream."""
+        self._engine.reset(current_stream_on(self._engine.device))
+
+    def generate(self, inputs: Any = None, /, **kwargs: Any) -> Any:
+        """As transformers' `generate`, and with a `seed`. For models from `ingot.transformers.compile`."""
+        if self._stored_generation is None:
+            raise InputError(
+                "the model does not generate; compile a model that does with ingot.transformers.compile"
+            )
+        if not (lacking := generation.needs_transformers(self._stored_generation, kwargs)):
+            return generation.generate(self._engine, self._stored_generation, inputs, kwargs)
+        try:
+            shell = self._shell
+        except ImportError as error:
+            raise InputError(
+                f"generating with {', '.join(lacking)} takes transformers' own loop; run: pip install "
+                "'ingot-compiler[transformers]'"
+            ) from error
+        return shell(inputs, kwargs)
+
+    @functools.cached_property
+    def _stored_generation(self) -> Any:
+        return json.loads(metadata_of(self).get(generation.KEY, "null"))
+
+    @functools.cached_property
+    def _shell(self) -> Callable[[Any, dict[str, Any]], Any]:
+        return generation.shell_of(Model(self._engine))
 
     def synchronize(self) -> None:
         """Waits for every call so far, and raises for a fault in any, such as an index out of range."""
@@ -227,6 +263,21 @@ class Model:
         ]
 
     @property
+    def entries(self) -> list[str]:
+        """The entry points, which share weights and state. A loaded model calls the first."""
+        return self._engine.entries
+
+    @property
+    def state(self) -> list[Port]:
+        """What this entry point keeps from one call to the next."""
+        return [Port(*port) for port in self._engine.plan.states]
+
+    @property
+    def generation(self) -> generation.Generation | None:
+        """None unless the model generates."""
+        return self._stored_generation and generation.describe(self._stored_generation)
+
+    @property
     def dims(self) -> dict[str, tuple[int, int]]:
         """The inclusive range of each dynamic dimension."""
         return self._engine.plan.dims
@@ -250,7 +301,7 @@ class Model:
 
     @property
     def memory(self) -> Memory:
-        return Memory(*self._engine.plan.memory)
+        return Memory(*self._engine.head.memory)
 
     @property
     def graph_text(self) -> str:
@@ -275,6 +326,16 @@ def load_beside(path: _Path, neighbour: Model) -> Model:
 def plan_of(model: Model) -> _core.Plan:
     """What was compiled, to read."""
     return model._engine.plan
+
+
+def metadata_of(model: Model) -> dict[str, str]:
+    return model._engine.head.metadata
+
+
+def run_generation(
+    model: Model, prompt: Mapping[str, Any], settings: Mapping[str, Any], on_tokens: Any, is_encoded: bool
+) -> Any:
+    return generation.run_loop(model._engine, prompt, settings, on_tokens, is_encoded=is_encoded)
 
 
 def begin_call(model: Model, inputs: list[Any], stream: int = 0) -> _core.Call:

@@ -35,7 +35,7 @@ def _for_device(tensor: Any, declared: str) -> Any:
 
 def _placed(engine: _core.Engine, weights: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
     """One at a time, so that a checkpoint on another GPU is not held twice on the host."""
-    declared = {name: dtype for names, dtype, _ in engine.plan.weights for name in names}
+    declared = {name: dtype for names, dtype, _ in engine.head.weights for name in names}
     for name, tensor in weights.items():
         _check(name, tensor)
         if not is_torch(tensor):
@@ -46,7 +46,7 @@ def _placed(engine: _core.Engine, weights: Mapping[str, Any]) -> Iterator[tuple[
             yield name, tensor.detach().cpu()
 
 
-def _current_stream(device: str) -> int:
+def current_stream_on(device: str) -> int:
     """PyTorch's on that device. If PyTorch has not started the GPU's runtime, it has no tensor there."""
     torch, ordinal = sys.modules.get("torch"), device.partition(":")[2]
     if torch is None:
@@ -55,4 +55,4 @@ def _current_stream(device: str) -> int:
 
 
 def set_from_tensors(engine: _core.Engine, weights: Mapping[str, Any]) -> None:
-    engine.set_weights(_placed(engine, weights), False, _current_stream(engine.device))
+    engine.set_weights(_placed(engine, weights), False, current_stream_on(engine.device))

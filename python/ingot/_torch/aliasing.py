@@ -82,6 +82,13 @@ def mutates_visibly(program: ExportedProgram) -> bool:
     return any(aliases.is_seen(write, aliases.sharing(target)) for write, target in aliases.writes)
 
 
+def buffers_in_writes(program: ExportedProgram) -> list[str]:
+    """Those that an in-place operator may reach."""
+    aliases = _Aliases(program)
+    reached = {node.name for _, target in aliases.writes for node in aliases.sharing(target)}
+    return [name for node, name in program.graph_signature.inputs_to_buffers.items() if node in reached]
+
+
 def _returns_its_input(node: Node) -> bool:
     name, named = str(node.target), named_arguments(node, node.args, node.kwargs)
     if re.match(r"aten\.(feature_|alpha_)*dropout_?\.", name):

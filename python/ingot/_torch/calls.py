@@ -20,6 +20,7 @@ from .fingerprint import fingerprint
 from .lower import lower
 from .nodes import tensors_in
 from .snapshot import MISSING, Place, Snapshot
+from .state import written_buffers
 from .watch import Keys, map_dicts, stateful
 
 _MOST_CALLS = 8
@@ -142,16 +143,17 @@ def _is_replaced_tensor(place: Place, key: Any) -> bool:
 
 
 def refuse_state(export: Export, program: ExportedProgram) -> None:
-    """A cache that only memoises passes, and so does a value that no call reads."""
-    if not export.watch.changed:
+    """Buffers pass, as do a cache that only memoises and a value that no call reads."""
+    changed = [name for name in export.watch.changed if name not in written_buffers(program)]
+    if not changed:
         return
     calls = _LaterCalls(export)
     try:
         if _agree(export, program, calls):
             return
     except CompileError as error:
-        raise stateful(list(dict.fromkeys(calls.hidden or export.watch.changed))) from error
-    raise stateful(export.watch.changed)
+        raise stateful(list(dict.fromkeys(calls.hidden or changed))) from error
+    raise stateful(changed)
 
 
 def _reorderings(count: int) -> Iterator[Callable[[list[Any]], list[Any]]]:

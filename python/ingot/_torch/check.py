@@ -35,6 +35,7 @@ from .nodes import nodes_of, tensors_in
 from .patches import tracer_lock
 from .replay import PerturbedReplay, Replay, downstream, is_discontinuous, is_unspecified
 from .snapshot import preserved, python_generators
+from .state import buffers_restored, user_outputs
 from .trace import Example
 
 # By the coarsest arithmetic in the model. Smaller differences are not looked into.
@@ -54,12 +55,12 @@ class _Stopped(BaseException):
     """Ends a run. A model's own `except Exception` must not catch it."""
 
 
-class _Supervised(TorchFunctionMode):
+class Supervised(TorchFunctionMode):
     """Makes PyTorch repeatable and stoppable. Any mode also turns nn.Transformer's fast path off."""
 
-    def __init__(self, stop: threading.Event) -> None:
+    def __init__(self, stop: threading.Event | None = None) -> None:
         super().__init__()
-        self._stop = stop
+        self._stop = stop or threading.Event()
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if self._stop.is_set():
@@ -115,7 +116,7 @@ class Check:
         self._devices = {tensor.device for tensor in tensors_in([weights, example.leaves])}
         self._streams = [torch.cuda.current_stream(each) for each in self._devices if each.type == "cuda"]
         self._default_device = torch.get_default_device()
-        self._results: list[Any] = self._program.graph.output_node().args[0]
+        self._results = user_outputs(self._program, self._program.graph.output_node().args[0])
         self._lock = tracer_lock()  # another compile may trace this module, or set the same flags
         self._has_begun, self._stop = threading.Event(), threading.Event()
         self._traced: list[Any] | None = None
@@ -170,7 +171,7 @@ class Check:
                 kernels = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
                 stack.enter_context(sdpa_kernel(kernels))
             stack.enter_context(preserved(self._example.module))
-            stack.enter_context(_Supervised(self._stop))
+            stack.enter_context(Supervised(self._stop))
             yield
 
     def _leaves(self) -> list[Any]:
@@ -178,8 +179,10 @@ class Check:
 
     def _call(self) -> list[Any]:
         args, kwargs = pytree.tree_unflatten(self._leaves(), self._example.structure)
-        outputs = pytree.tree_leaves(self._example.module(*args, **kwargs))
-        return [x.clone() if isinstance(x, torch.Tensor) else x for x in outputs]  # a later call may reuse it
+        with buffers_restored(self._example.module, self._program):
+            outputs = pytree.tree_leaves(self._example.module(*args, **kwargs))
+            # A later call may reuse it.
+            return [x.clone() if isinstance(x, torch.Tensor) else x for x in outputs]
 
     def _run_all(self) -> None:
         if any(device.type == "meta" for device in self._devices):
@@ -269,6 +272,8 @@ class Check:
             ):
                 raise CompileError(f"on the example inputs, {error}") from None
             return None
+        finally:
+            model.reset()
         return outputs if inputs else None
 
     def _overflows(self) -> set[Node]:

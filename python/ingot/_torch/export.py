@@ -51,6 +51,8 @@ from .symbols import is_in_torch, sizes_as_integers
 from .vision import whole_detection_operators
 from .watch import Watch, stateful
 
+_CACHE_REMEDY = "\nto generate, use ingot.transformers.compile; for one forward pass, pass use_cache=False"
+
 
 @dataclasses.dataclass
 class Branch:
@@ -168,7 +170,7 @@ def _reason(error: Exception) -> str:
         )
     if changed := re.search(r"Constant (\S+) is mutated", str(error)):
         return str(stateful([changed[1]]))
-    remedy = "\nset use_cache=False in the model's configuration" if "cache_utils" in str(error) else ""
+    remedy = _CACHE_REMEDY if "cache_utils" in str(error) else ""
     return f"{type(error).__name__}: {error}{remedy}"
 
 
@@ -247,6 +249,7 @@ class Export:
             whole_detection_operators(),
             recorded_branches() as branches,
         ):
+            self.watch.branches = branches
             dynamic_shapes = name_keywords(module, bound, dynamic_shapes)
             warnings.filterwarnings("ignore", "The tensor attributes? .* assigned during export")
             self.program = torch.export.export(

@@ -12,6 +12,7 @@ from torch.fx import Node
 from torch.fx.node import map_arg
 
 from .nodes import branch_of, bytes_of, example_of, is_size, named_arguments
+from .state import written_buffers
 
 # These do nothing where they keep the type and the shape.
 _IDENTITIES = re.compile(
@@ -75,4 +76,7 @@ def fingerprint(program: ExportedProgram, prefix: str = "") -> list[str]:
             inputs.append(_of_constant(program.constants[spec.target or ""]))
         else:
             inputs.append(f"weight {str(spec.target).removeprefix(prefix)}")
-    return _of_graph(program.graph, inputs)
+    digests = _of_graph(program.graph, inputs)
+    if count := len(written_buffers(program)):  # their next values come first
+        return [_digest(each, digests[:count]) for each in digests[count:]]
+    return digests

@@ -7,7 +7,6 @@ from typing import Any
 
 import torch
 from torch.export import ExportedProgram
-from torch.export.graph_signature import OutputKind
 from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
@@ -15,9 +14,10 @@ from .. import custom
 from .._core import graph as core
 from .._runtime.errors import CompileError
 from . import patches
-from .aliasing import explicit_aliases, mutates_visibly
+from .aliasing import buffers_in_writes, explicit_aliases, mutates_visibly
 from .export import Branch, conditions_of, explained, recorded_branches, tracing
 from .nodes import aten, is_size, layers_of, nodes_of
+from .state import refuse_other_writes, refuse_shared_writes
 
 # Arithmetic on floats that come from sizes is done on tensors of rank 0.
 FLOAT_ARITHMETIC: dict[Any, Any] = {
@@ -93,16 +93,6 @@ def _refuse_missing(program: ExportedProgram) -> None:
         )
 
 
-def _refuse_state(program: ExportedProgram) -> None:
-    specs = program.graph_signature.output_specs
-    if changed := [spec.target or spec.kind.name for spec in specs if spec.kind != OutputKind.USER_OUTPUT]:
-        raise CompileError(
-            f"the model changes {changed[:3]}{' and more' if len(changed) > 3 else ''} in place, but a "
-            "compiled model keeps no state and never writes to its inputs; call .eval() on the module, or "
-            "work on a clone"
-        )
-
-
 def decompositions() -> Any:
     """PyTorch's decompositions of the operators that the importer lacks."""
     table: Any = torch.export.default_decompositions()
@@ -117,6 +107,7 @@ def lower(program: ExportedProgram) -> tuple[ExportedProgram, list[str]]:
     branches: list[Branch] = []
     # Decomposing traces the whole program again, so it is left out where it is not needed.
     if not all(map(is_known, nodes_of(program.graph_module))) or mutates_visibly(program):
+        refuse_shared_writes(program, buffers_in_writes(program))
         with (
             explained("decompose the model's operators"),
             tracing(),
@@ -126,7 +117,7 @@ def lower(program: ExportedProgram) -> tuple[ExportedProgram, list[str]]:
             recorded_branches() as branches,
         ):
             program = program.run_decompositions(decompositions())
-    _refuse_state(program)
+    refuse_other_writes(program)
     _refuse_missing(program)
     # Decompositions test for sizes of 0 and 1 only to save work.
     return program, conditions_of([each for each in branches if not each.is_settled()])

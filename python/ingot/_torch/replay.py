@@ -12,6 +12,7 @@ from torch.utils import _pytree as pytree
 
 from .lower import custom_name
 from .nodes import aten, branch_of, example_of, is_size, named_arguments, nodes_of, tensors_in
+from .state import held_tensors, user_outputs
 
 # The least change in an operand may change the result by a whole step, or decide a tie.
 _STEPPED = re.compile(
@@ -95,12 +96,12 @@ class Replay(torch.fx.Interpreter):
         self._program, self._observe = program, observe
 
     def outputs(self, leaves: Sequence[Any]) -> list[Any]:
-        given, held = iter(leaves), {**self._program.constants, **self._program.state_dict}
+        given, held = iter(leaves), held_tensors(self._program)
         specs = self._program.graph_signature.input_specs
         inputs = [
             next(given) if spec.kind == InputKind.USER_INPUT else held[spec.target or ""] for spec in specs
         ]
-        return list(self.run(*inputs, enable_io_processing=False))
+        return user_outputs(self._program, self.run(*inputs, enable_io_processing=False))
 
     def run_node(self, n: Node) -> Any:
         result = (

@@ -4,6 +4,7 @@ import ast
 import functools
 import operator
 import re
+import sys
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -216,6 +217,8 @@ class Sizes:
         return core.minimum(core.maximum(self._parse(condition_text(condition)).margin + 1, 0), 1)
 
     def always_holds(self, text: str) -> bool:
+        if text.endswith(f" <= {sys.maxsize}"):  # an open slice asks it, and the margin may not fit 64 bits
+            return True
         try:
             return bool(self._parse(text).always)
         except UnsupportedSizeError:

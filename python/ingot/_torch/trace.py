@@ -102,6 +102,7 @@ def trace(
     dynamic_shapes: Any,
     dims: Mapping[str, Any] | None,
     with_weights: bool,
+    kind: type[Transcriber] = Transcriber,
 ) -> tuple[Graph, dict[str, str], Example | None]:
     """Imports an `nn.Module`, an `ExportedProgram` or a .pt2 file, as a graph and its metadata.
 
@@ -133,7 +134,7 @@ def trace(
             ".pt2 file, or an ingot.Graph"
         )
 
-    transcriber = Transcriber(program, dims)
+    transcriber = kind(program, dims)
     positional, trees = transcriber.add_inputs(export)
     paths, example, ordered = [], None, set[Keys]()
     if export:
@@ -147,7 +148,7 @@ def trace(
             strided |= path.export.strided_inputs
         if paths[0].export is not export:
             export, decomposed = paths[0].export, paths[0].decomposed
-            transcriber = Transcriber(paths[0].program, dims)
+            transcriber = kind(paths[0].program, dims)
             transcriber.add_inputs(export)
     transcriber.set_examples(examples)
     transcriber.add_weights(with_values=with_weights)

@@ -21,8 +21,9 @@ from .._runtime.tensors import lend, type_name
 from .examples import Jagged, stored_order
 from .export import Export
 from .lower import FLOAT_ARITHMETIC, IGNORED, custom_name, layer_of, place_of
-from .nodes import aten, branch_of, is_size
+from .nodes import aten, branch_of, bytes_of, is_size
 from .sizes import Sizes, UnsupportedSizeError, condition_text
+from .state import held_tensors, user_outputs, written_buffers
 from .views import as_view
 
 
@@ -211,6 +212,7 @@ class Transcriber(OperatorTranscriber):
         self.program = program
         self.input_shapes: dict[int, Sequence[int | core.Size]] = {}  # by flat position
         self.jagged: tuple[core.Size, int] | None = None  # the dimension, and the port of its offsets
+        self._states: dict[str, core.Value] = {}
 
     def add_inputs(self, export: Export | None) -> tuple[list[str], dict[str, structure.Tree]]:
         specs = self.program.graph_signature.input_specs
@@ -303,6 +305,8 @@ class Transcriber(OperatorTranscriber):
         for names in tied.values():
             weights.update(dict.fromkeys(names, self._add_weight(names, state[names[0]], True, with_values)))
         settable = {names[0]: state[names[0]] for names in tied.values()}
+        for name in written_buffers(self.program):
+            weights[name] = self._states[name] = self._add_state(name, weights.get(name))
         for spec in self.program.graph_signature.input_specs:
             if spec.kind == InputKind.USER_INPUT or not self.nodes[spec.arg.name].users:
                 continue
@@ -322,8 +326,17 @@ class Transcriber(OperatorTranscriber):
                 weights[spec.target] = value
             self.values[spec.arg.name] = weights[spec.target]
 
+    def _add_state(self, name: str, first: core.Value | None) -> core.Value:
+        """A buffer outside the state dict cannot be set, so its zeros, as in a cache, need not be stored."""
+        buffer = held_tensors(self.program)[name]
+        if first is None and not buffer.is_meta and bytes_of(buffer).any():
+            first = self._add_weight([name], buffer, False, True)
+        return core.add_state(self.graph, f"state.{name}", type_name(buffer.dtype), buffer.shape, first)
+
     def add_outputs(self) -> structure.Tree:
-        flat = [spec.arg for spec in self.program.graph_signature.output_specs]
+        for name, node in written_buffers(self.program).items():
+            core.update_state(self.graph, self._states[name], self.values[node])
+        flat = [spec.arg for spec in user_outputs(self.program, self.program.graph_signature.output_specs)]
         names: dict[int, str] = {}
         tree = structure.describe(_with_ports(flat, self.program.call_spec.out_spec, "output"), "", names)
         tensors = [argument for argument in flat if isinstance(argument, TensorArgument)]

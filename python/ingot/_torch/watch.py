@@ -76,8 +76,9 @@ def _model_frame() -> Any:
 def stateful(names: list[str]) -> CompileError:
     listed = ", ".join(f"'{name}'" for name in names[:3]) + (" and more" if len(names) > 3 else "")
     return CompileError(
-        f"forward changes {listed}, which a later call can read, but a compiled model keeps no state; take "
-        "that as an argument, and return its new value"
+        f"forward changes {listed}, which a later call can read, but a compiled model keeps no state other "
+        "than buffers; keep it in a tensor from register_buffer, or take it as an argument and return its "
+        "new value"
     )
 
 
@@ -89,8 +90,10 @@ class Watch(TorchFunctionMode):
         self.changed: list[str] = []  # the attributes that the call left changed
         self.iterated: set[Keys] = set()  # the dicts among the inputs whose order it may have seen
         self.reads_strides = False
+        self.branches: list[Any] = []  # that the trace has taken so far
         self._module, self._marks_views = module, marks_views
         self._depth = 0
+        self._buffers = {id(buffer): name for name, buffer in module.named_buffers()}
 
     @contextlib.contextmanager
     def installed(self) -> Iterator[None]:
@@ -120,7 +123,21 @@ class Watch(TorchFunctionMode):
             return None
         self.__enter__()  # type: ignore[no-untyped-call]
         self._snapshot = Snapshot(module)
+        if self._follow_buffers(module):
+            self._snapshot = Snapshot(module)
         return map_dicts(self._watched, args), {k: map_dicts(self._watched, v) for k, v in kwargs.items()}
+
+    def _follow_buffers(self, module: torch.nn.Module) -> bool:
+        """The tracer replaces buffers, but not where other objects hold them, as a static cache does."""
+        held = [
+            (place, key, name)
+            for place in self._snapshot.places
+            for key, value in place.contents.items()
+            if (name := self._buffers.get(id(value)))
+        ]
+        for place, key, name in held:
+            place.set(key, module.get_buffer(name))
+        return bool(held)
 
     def _after(self, *_: Any) -> None:
         self._depth -= 1
@@ -144,7 +161,10 @@ class Watch(TorchFunctionMode):
             raise stateful([path])
         if name in _READS_STRIDES and _model_frame() is sys._getframe(1):
             self.reads_strides = True
+        known = len(self.branches)
         result = func(*args, **kwargs)
+        if self._marks_views and name == "contiguous":  # whether a size is 1 decides only if it copies
+            self.branches[known:] = [each for each in self.branches[known:] if not each.is_settled()]
         if self._marks_views and (name == "contiguous" or (name == "to" and "memory_format" in kwargs)):
             order = kwargs.get("memory_format", torch.contiguous_format)
             if result is args[0] and order not in (None, torch.preserve_format):

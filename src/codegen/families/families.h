@@ -22,6 +22,7 @@ struct NodeContext {
 };
 
 Variants lower_pointwise(const Epilogue& epilogue);
+Variants lower_copy(const View& from, const View& to);
 // A concatenation as a view whose reader picks the part that has each element.
 View inline_concatenation(const std::vector<View>& parts, int axis, const Shape& shape);
 Variants lower_op(const ir::op::Attention& op, const NodeContext& context);
@@ -33,6 +34,8 @@ Variants lower_op(const ir::op::Custom& op, const NodeContext& context);
 Variants lower_op(const ir::op::Gather& op, const NodeContext& context);
 Variants lower_op(const ir::op::MatMul& op, const NodeContext& context);
 Variants lower_op(const ir::op::Normalize& op, const NodeContext& context);
+// The result must hold the data already.
+Variants lower_op(const ir::op::Overwrite& op, const NodeContext& context);
 Variants lower_op(const ir::op::Pad& op, const NodeContext& context);
 Variants lower_op(const ir::op::Pool& op, const NodeContext& context);
 Variants lower_op(const ir::op::Reduce& op, const NodeContext& context);

@@ -14,6 +14,7 @@ void fuse_norm_inputs(Program& program);
 void store_cell_moments(Program& program);
 void chain_matmuls(Program& program);
 void fuse_prologues(Program& program);
+void fuse_cache_steps(Program& program);
 void share_key_heads(Program& program);
 void project_attention(Program& program);
 void split_sums(Program& program);

@@ -9,14 +9,6 @@
 namespace ingot::codegen {
 namespace {
 
-// How many neighbouring heads are the same one.
-int64_t repeats_of(const View& view) {
-  const Axis& heads = view.layout.axes[1];
-  return !heads.empty() && heads.back().stride == 0 && heads.back().size.is_constant()
-             ? heads.back().size.constant()
-             : 1;
-}
-
 // [batch, heads, rows, columns] as [batch, heads / group, group * rows, columns].
 std::optional<View> with_heads_as_rows(const View& view, int64_t group) {
   const Shape shape = view.layout.shape();
@@ -28,8 +20,8 @@ std::optional<Attention> shared(Attention attention) {
   constexpr int64_t kFewQueries = 32;  // half of the smallest tile
   const ir::op::Attention& op = attention.op;
   // The last query of a causal band from the end sees every key.
-  const bool sees_all =
-      op.band.is_open() || (op.band.from_end && op.band.before == ir::Band::kAll && attention.queries() == 1);
+  const bool sees_all = op.band.is_open() || (op.band.from_end && !op.band.placed &&
+                                              op.band.before == ir::Band::kAll && attention.queries() == 1);
   const int64_t group = repeats_of(attention.inputs[1]);
   if (group == 1 || repeats_of(attention.inputs[2]) != group || attention.queries().max() > kFewQueries ||
       !sees_all || op.is_packed() || op.block_size > 0)

@@ -79,12 +79,14 @@ using Wishes = std::unordered_map<Value, Layout>;
 
 class Lowering {
  public:
-  Lowering(const BoundedGraph& bounded, const Machine& machine, bool inlines, Wishes wishes = {})
+  Lowering(const BoundedGraph& bounded, const Machine& machine, bool inlines, const Names& faults,
+           Wishes wishes = {})
       : graph_(bounded.graph),
         counted_rows_(bounded.rows),
         order_(ir::topological_order(graph_)),
+        in_place_(ir::overwrites_in_place(graph_)),
         to_inline_(inlines ? nodes_to_inline(graph_) : std::unordered_set<Value>{}),
-        program_{machine, graph_.symbols, graph_.example},
+        program_{.machine = machine, .symbols = graph_.symbols, .example = graph_.example, .faults = faults},
         wishes_(std::move(wishes)) {}
 
   const Wishes& wishes() const { return wishes_; }
@@ -99,14 +101,15 @@ class Lowering {
     }
     program_.weights.assign(graph_.weights.size(), -1);
     for (size_t i = 0; i < graph_.weights.size(); ++i) weights_[graph_.weights[i].names[0]] = i;
+    for (const Value& node : order_) {
+      for (const Value& operand : node->operands()) ++uses_[operand];
+    }
+    for (const ir::State& state : graph_.states) add_state(state);
     std::vector<View> outputs;
     for (const ir::Output& output : graph_.outputs) {
       outputs.push_back(program_.allocate(output.value->dtype, dense(output.value->shape), false));
       program_.outputs.push_back(outputs.back().buffer);
       request(output.value, outputs.back());
-    }
-    for (const Value& node : order_) {
-      for (const Value& operand : node->operands()) ++uses_[operand];
     }
     std::for_each(order_.rbegin(), order_.rend(), [&](const Value& node) { hand_on_request(node); });
 
@@ -118,10 +121,46 @@ class Lowering {
       node_ = graph_.outputs[i].value;
       ensure_in(outputs[i], views_.at(node_));
     }
+    for (size_t i = 0; i < graph_.states.size(); ++i) end_state(graph_.states[i].next, program_.states[i]);
     return std::move(program_);
   }
 
  private:
+  // Where nothing reads the old value, the next one is written straight into its place.
+  void add_state(const ir::State& state) {
+    const Value& now = state.now;
+    View place = program_.allocate(now->dtype, dense(now->shape));
+    program_.buffers[place.buffer].is_state = true;
+    const int first = state.first.empty() ? -1 : lower_weight(state.first, *now).buffer;
+    program_.states.push_back({state.name(), place, std::nullopt, first});
+    if (state.next && !contains(order_, now)) {
+      request(state.next, place);
+    } else {
+      place.is_parameter = !contains(in_place_, state.next);
+    }
+    inputs_[state.name()] = place;
+  }
+
+  void end_state(const Value& next, State& state) {
+    if (!next || views_.at(next) == inputs_.at(state.name)) return;
+    node_ = next;
+    const View& value = views_.at(next);
+    if (!inputs_.at(state.name).is_parameter) return ensure_in(state.place, value);
+    // Another state may be stored first.
+    const bool is_apart = value.buffer != View::kNoBuffer && !program_.buffers[value.buffer].is_state;
+    state.next = is_apart ? value : copy(value, dense(next->shape));
+  }
+
+  View lower_overwrite(const Value& node) {
+    const View& data = views_.at(node->inputs[0]);
+    View result = contains(in_place_, node) ? data : program_.allocate(node->dtype, dense(node->shape));
+    ensure_in(result, data);
+    // Its size is that of the updates.
+    emit(lower_kernel(node, result), result.with(dense(node->inputs[1]->shape)),
+         formatted("overwrite, {}", node->inputs[1]->shape), node);
+    return result;
+  }
+
   void request(const Value& value, const View& place) {
     if (value->is_constant == place.is_weight) places_.try_emplace(value, place);
   }
@@ -205,10 +244,7 @@ class Lowering {
 
   void ensure_in(const View& place, const View& value) {
     if (place == value || product(place.layout.shape()) == 0) return;
-    ir::Expr identity;
-    identity.operand(0, value.dtype);
-    emit(lower_pointwise({identity, std::nullopt, {value}, place}), place,
-         formatted("copy, {}", place.layout.shape()));
+    emit(lower_copy(value, place), place, formatted("copy, {}", place.layout.shape()));
   }
 
   // Some of its columns were copied, perhaps only because its rows are not aligned.
@@ -246,10 +282,10 @@ class Lowering {
     return result;
   }
 
-  View lower_weight(const Value& node) {
-    int& buffer = program_.weights[weights_.at(node->as<op::Weight>()->name)];
-    if (buffer < 0) buffer = program_.allocate(node->dtype, dense(node->shape), true).buffer;
-    return {buffer, node->dtype, dense(node->shape), true};
+  View lower_weight(const std::string& name, const ir::Node& like) {
+    int& buffer = program_.weights[weights_.at(name)];
+    if (buffer < 0) buffer = program_.allocate(like.dtype, dense(like.shape), true).buffer;
+    return {buffer, like.dtype, dense(like.shape), true};
   }
 
   View lower_view(const Value& node) {
@@ -283,8 +319,11 @@ class Lowering {
   }
 
   int add_fault(const ir::Node& node, const std::string& message) {
-    program_.faults.push_back(ir::in_layer(node, message));
-    return static_cast<int>(program_.faults.size());
+    Names& faults = program_.faults;
+    const std::string text = ir::in_layer(node, message);
+    const auto place = std::ranges::find(faults, text) - faults.begin();
+    if (place == std::ssize(faults)) faults.push_back(text);
+    return static_cast<int>(place) + 1;
   }
 
   Variants lower_kernel(const Value& node, const View& result) {
@@ -317,7 +356,8 @@ class Lowering {
 
   View lower(const Value& node) {
     if (const auto* input = node->as<op::Input>()) return inputs_.at(input->name);
-    if (node->is<op::Weight>()) return lower_weight(node);
+    if (const auto* weight = node->as<op::Weight>()) return lower_weight(weight->name, *node);
+    if (node->is<op::Overwrite>()) return lower_overwrite(node);
     if (node->is<op::Iota>()) return {View::kNoBuffer, node->dtype, dense(node->shape), true};
     if (node->is_view()) return lower_view(node);
     if (const auto* joined = node->as<op::Concat>()) {
@@ -346,7 +386,7 @@ class Lowering {
 
   const ir::Graph& graph_;
   const std::unordered_map<Value, size_t>& counted_rows_;
-  std::vector<Value> order_;
+  std::vector<Value> order_, in_place_;
   std::unordered_set<Value> to_inline_;
   Program program_;
   Wishes wishes_;
@@ -360,12 +400,13 @@ class Lowering {
 
 }  // namespace
 
-Program lower(const ir::Graph& graph, const Machine& machine, size_t parameters, bool inlines) {
+Program lower(const ir::Graph& graph, const Machine& machine, size_t parameters, bool inlines,
+              const Names& faults) {
   const BoundedGraph bounded = with_bounds(graph);
-  Lowering first(bounded, machine, inlines);
+  Lowering first(bounded, machine, inlines, faults);
   Program program = first.run(parameters);
   return first.wishes().empty() ? program
-                                : Lowering(bounded, machine, inlines, first.wishes()).run(parameters);
+                                : Lowering(bounded, machine, inlines, faults, first.wishes()).run(parameters);
 }
 
 }  // namespace ingot::codegen

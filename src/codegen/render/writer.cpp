@@ -296,6 +296,8 @@ Rendered Writer::finish() const {
       .shared_bytes = shared_bytes,
       .cluster = cluster,
       .config = settings_,
+      .skips_l1 =
+          problem_.family.skips_l1 || contains(transformed(fields_, std::mem_fn(&Field::type)), "TensorMap"),
       .includes = {std::string(problem_.family.header)},
       .has_users_code = footprint.has_users_code};
   kernel.config.push_back({"Index", wide_ ? "u64" : "u32"});

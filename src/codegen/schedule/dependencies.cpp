@@ -1,5 +1,6 @@
 // A step follows the writers of what it reads, and every user of a buffer whose memory it takes over. Steps
-// that write parts of one buffer need no order, since no element is written twice.
+// that write parts of one buffer need no order, since no element is written twice. One that writes state also
+// follows the readers of the old value.
 #include <algorithm>
 
 #include "codegen/schedule/schedule.h"
@@ -23,6 +24,7 @@ std::vector<bool> hazards_of(const Program& program, const Uses& uses,
   };
   for (const int buffer : program.steps[step].buffers(false)) add(uses.writers[buffer]);
   for (const int buffer : program.steps[step].buffers(true)) {
+    if (program.buffers[buffer].is_state) add(uses.readers[buffer]);
     for (int other = 0; other < std::ssize(places); ++other) {
       if (other != buffer && share_memory(places[buffer], places[other]))
         add(uses.readers[other]), add(uses.writers[other]);

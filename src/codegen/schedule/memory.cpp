@@ -95,12 +95,19 @@ void plan_memory(const Program& program, plan::Plan& plan) {
   const std::vector<Lifetime> preparing = lifetimes_in(program, true);
   for (const int input : program.inputs) running[input].include(kStart);
   for (const int output : program.outputs) running[output].include(kEnd);
+  for (const State& state : program.states) {
+    running[state.place.buffer].include(kStart);
+    if (state.first >= 0) running[state.first].include(kStart);
+  }
 
   plan.buffers.assign(buffers.size(), {});  // a place that was asked for and not taken stays empty
   std::vector<Lifetime> arena, scratch;
   for (size_t i = 0; i < buffers.size(); ++i) {
     if (!running[i].is_used()) {
       if (preparing[i].is_used()) scratch.push_back(preparing[i]);
+    } else if (buffers[i].is_state) {
+      plan.buffers[i] = {plan::Storage::State, plan.state_bytes, running[i].bytes};
+      plan.state_bytes += running[i].bytes;
     } else if (buffers[i].is_parameter) {
       plan.buffers[i] = {plan::Storage::Caller, 0, running[i].bytes};
     } else if (buffers[i].is_weight) {
@@ -114,6 +121,21 @@ void plan_memory(const Program& program, plan::Plan& plan) {
   plan.peak_live_bytes = peak_of(arena);
   plan.arena_bytes = pack(arena, plan::Storage::Arena, plan);
   plan.scratch_bytes = pack(scratch, plan::Storage::Scratch, plan);
+}
+
+void plan_scratch(plan::Plan& plan) {
+  std::vector<Lifetime> lifetimes;
+  for (const plan::Buffer& buffer : plan.buffers)
+    lifetimes.push_back({static_cast<int>(lifetimes.size()), buffer.bytes});
+  for (int64_t time = 0; time < std::ssize(plan.prepare); ++time) {
+    for (const auto* buffers : {&plan.prepare[time].reads, &plan.prepare[time].writes}) {
+      for (const int buffer : *buffers) lifetimes[buffer].include(time);
+    }
+  }
+  std::erase_if(lifetimes, [&](const Lifetime& each) {
+    return !each.is_used() || plan.buffers[each.buffer].storage != plan::Storage::Scratch;
+  });
+  plan.scratch_bytes = pack(lifetimes, plan::Storage::Scratch, plan);
 }
 
 }  // namespace ingot::codegen

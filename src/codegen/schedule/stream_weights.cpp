@@ -1,31 +1,72 @@
-// With up to 16 rows, a large linear layer only streams its weights, and tiles of 64 rows would slow that.
-// Such sizes get a kernel of their own. Small layers keep theirs, which can share a launch and prefetch for
-// the next.
-#include "codegen/families/matmul/product.h"
+// With up to 16 rows, a linear layer only streams its weights, and tiles of 64 rows would slow that. Such
+// sizes get a kernel of their own. On Hopper it also computes the gate, and a norm that it is the first to
+// read.
+//
+// Small layers keep their tiles, which can share a launch and prefetch for the next. But a model with state
+// goes a step at a time through one long chain of such layers, and so streams them all.
+#include "codegen/families/matmul/streamed.h"
 #include "codegen/schedule/schedule.h"
 
 namespace ingot::codegen {
 namespace {
 
-bool gains_from_streaming(const Product& product) {
+bool is_large(const Product& product) {
   constexpr int64_t kLeastBytes = 8 << 20;
-  return product.is_plain_half_layer() && !product.machine.has_mfma() && product.m().min() <= kFewRows &&
-         bytes_for(product.b.dtype, product.n() * product.depth()).constant() >= kLeastBytes;
+  return bytes_for(product.b.dtype, product.n() * product.depth()).constant() >= kLeastBytes;
+}
+
+// Gives the step another problem for the fewest rows that its last variant has, up to `most`.
+void take_rows(Step& step, std::shared_ptr<const Problem> problem, int64_t most, const Size& rows) {
+  Variant& rest = step.variants.back();
+  const Variant few{std::move(problem), rest.when, rest.least, most};
+  if (rows.max() <= most) {
+    rest = few;
+  } else {
+    rest.least = most + 1;
+    step.variants.insert(step.variants.end() - 1, few);
+  }
+}
+
+// True if no rows are left.
+bool take_norm(Program& program, const Uses& uses, size_t index, const Product& product) {
+  const int buffer = product.a.buffer;
+  if (uses.writers[buffer].size() != 1 || uses.readers[buffer][0] != index) return false;
+  Step &writer = program.steps[uses.writers[buffer][0]], &step = program.steps[index];
+  const auto* norm = writer.as<RowNorm>();
+  if (norm == nullptr || writer.variants[0].least > 0 ||
+      norm->epilogue.result != product.a.regrouped({{0, 1}, {2}}))
+    return false;
+  const auto is_there = [&](const Access& access) { return access.view.buffer == buffer; };
+  // What the norm keeps of its input will be stored later than now.
+  const auto is_read_sooner = [&](const View& kept) {
+    return std::ranges::any_of(uses.readers[kept.buffer], [&](size_t reader) { return reader <= index; });
+  };
+  const int most = most_normalized_rows(*norm);
+  if (most < std::max<int64_t>(product.m().min(), 1) || (norm->kept && is_read_sooner(*norm->kept)) ||
+      std::ranges::count_if(product.footprint().accesses, is_there) != 1)
+    return false;
+  const bool is_stored = uses.readers[buffer].size() > 1 || uses.is_output[buffer];
+  take_rows(step, streamed_of(product, InputNorm{*norm, is_stored}), most, product.m());
+  ir::add_layers(step.layers, writer.layers);
+  writer.variants[0].least = most + 1;
+  if (product.m().max() <= most) writer.variants.clear();
+  return product.m().max() <= most || most == kFewRows;
 }
 
 }  // namespace
 
 void stream_weights(Program& program) {
-  for (Step& step : program.steps) {
-    Variant& first = step.variants[0];
-    const auto* matmul = first.as<Matmul>();
-    if (matmul == nullptr || step.prepares() || !gains_from_streaming(matmul->product)) continue;
-    const Variant few{few_rows_of(matmul->product), first.when, 0, kFewRows};
-    if (matmul->product.m().max() <= kFewRows) {
-      first = few;
-    } else {
-      first.least = kFewRows + 1;
-      step.variants.insert(step.variants.begin(), few);
+  const Uses uses(program);
+  for (size_t index = 0; index < program.steps.size(); ++index) {
+    Step& step = program.steps[index];
+    const auto* matmul = step.as<Matmul>();
+    if (matmul == nullptr || step.prepares() || matmul->product.m().min() > kFewRows) continue;
+    const Product product = matmul->product;
+    if (can_stream(product) && (is_large(product) || !program.states.empty())) {
+      if (!take_norm(program, uses, index, product))
+        take_rows(step, streamed_of(product), kFewRows, product.m());
+    } else if (product.is_plain_half_layer() && !product.machine.has_mfma() && is_large(product)) {
+      take_rows(step, few_rows_of(product), kFewRows, product.m());
     }
   }
 }

@@ -65,7 +65,7 @@ struct View {
   DType dtype = DType::F32;
   Layout layout;
   bool is_weight = false;     // the buffer does not change from run to run
-  bool is_parameter = false;  // an input that has its value before the first kernel of a run starts
+  bool is_parameter = false;  // an input or state that has its value before a run's first kernel starts
   std::shared_ptr<const Inlined> inlined;
 
   View with(Layout other) const {

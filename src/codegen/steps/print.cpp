@@ -1,4 +1,4 @@
-// The steps as text, for --dump-passes. Activations are a0, a1, ... and weights w0, w1, ..., by buffer.
+// The steps as text, for --dump-passes. By buffer, activations are a0, a1, ..., weights w0 and state s0.
 #include "base/format.h"
 #include "codegen/steps/step.h"
 
@@ -7,8 +7,10 @@ namespace {
 
 std::string names_of(const Program& program, const auto& buffers) {
   std::vector<std::string> names;
-  for (const int buffer : buffers)
-    names.push_back(formatted("{}{}", program.buffers[buffer].is_weight ? 'w' : 'a', buffer));
+  for (const int index : buffers) {
+    const Buffer& buffer = program.buffers[index];
+    names.push_back(formatted("{}{}", buffer.is_weight ? 'w' : buffer.is_state ? 's' : 'a', index));
+  }
   return join(names, " ");
 }
 

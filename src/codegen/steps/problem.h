@@ -84,7 +84,8 @@ struct Family {
   std::string_view header, body;
   bool is_tuned = false;  // it has a cost model
   Grouping grouping = Grouping::Never;
-  int registers = 0;  // about as many as a thread takes, if it can be grouped
+  int registers = 0;      // about as many as a thread takes, if it can be grouped
+  bool skips_l1 = false;  // as in plan::Kernel. One that loads by TMA does in any case
 };
 
 struct Resources {

@@ -34,6 +34,10 @@ Uses::Uses(const Program& program)
     for (const int buffer : program.steps[i].buffers(true)) writers[buffer].push_back(i);
   }
   for (const int buffer : program.outputs) is_output[buffer] = true;
+  for (const State& state : program.states) {
+    is_output[state.place.buffer] = true;
+    if (state.next) is_output[state.next->buffer] = true;
+  }
 }
 
 void in_layers(const std::vector<std::string>& layers, const std::function<void()>& work) {

@@ -27,15 +27,25 @@ struct Buffer {
   int64_t bytes = 0;                             // at the largest sizes
   Size used_bytes;                               // at a call's sizes, without padding
   bool is_weight = false, is_parameter = false;  // as in View
+  bool is_state = false;
 };
 
-// No element of a buffer is written twice in a run, though several steps may each write a part of one.
+struct State {
+  std::string name;
+  View place;
+  std::optional<View> next;  // until commit_states has added the step that copies it
+  int first = -1;            // the buffer of the weight that a reset copies
+};
+
+// No element of a buffer is written twice in a run, though several steps may each write a part of one. Only
+// an Overwrite replaces elements, and it reads the buffer too, which orders it.
 struct Program {
   Machine machine;
   std::vector<Symbol> symbols;
   SymbolValues example;  // as in the graph
   std::vector<Buffer> buffers;
   std::vector<int> inputs, outputs, weights;  // their buffers, in the graph's order; -1 for an unused weight
+  std::vector<State> states;
   std::vector<Step> steps;
   std::vector<std::string> faults;
 
@@ -49,7 +59,7 @@ struct Uses {
   explicit Uses(const Program& program);
 
   std::vector<std::vector<size_t>> readers, writers;
-  std::vector<bool> is_output;
+  std::vector<bool> is_output;  // or state, now or next: something after the run reads it
 };
 
 // Puts the first layer's name before the errors of `work`.

@@ -43,6 +43,7 @@ void verify(const Program& program) {
       if (buffer >= 0) has_values[buffer] = true;
     }
   }
+  for (const State& state : program.states) has_values[state.place.buffer] = true;
   for (const Step& step : program.steps) {
     for (const Variant& variant : step.variants) {
       const Footprint& footprint = variant.problem->footprint;

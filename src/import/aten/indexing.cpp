@@ -185,6 +185,8 @@ Table indexing_rows() {
        [](Op op) { return scatter_reduce(op, op["index"].tensor(), op["src"].tensor()); }},
       {"index_reduce", [](Op op) { return scatter_reduce(op, spread_index(op), op["source"].tensor()); }},
       {"index_add", index_add},
+      {"index_copy",
+       [](Op op) { return index_copy(op.x(), dim(op), op["index"].tensor(), op["source"].tensor()); }},
       {"masked_scatter", masked_scatter},
 
       {"sort sort.stable", sort},

@@ -23,6 +23,28 @@ Value add_product(Op op) {
   return build(scaled + times(broadcast_to(op.x(), product->shape), op["beta"]), dtype);
 }
 
+// On a GPU, recurrent cells trace to fused operators. This gives one gate of a side, with its bias.
+Term cell_gate(Op op, const std::string& side, int index) {
+  const Size& width = op[2].tensor()->shape.at(1);
+  const Term gate = narrow(op[side + "_gates"].tensor(), 1, index * width, width);
+  const Value shift = op[side + "_bias"].tensor_or_null();
+  return shift ? gate + narrow(shift, 0, index * width, width) : gate;
+}
+
+Term both_gates(Op op, int index) { return cell_gate(op, "input", index) + cell_gate(op, "hidden", index); }
+
+std::vector<Value> gru_cell(Op op) {
+  const Term reset = call(Fn::Sigmoid, {both_gates(op, 0)}), update = call(Fn::Sigmoid, {both_gates(op, 1)});
+  const Term fresh = call(Fn::Tanh, {cell_gate(op, "input", 2) + reset * cell_gate(op, "hidden", 2)});
+  return {build(fresh + update * (op["hx"].tensor() - fresh)), nullptr};
+}
+
+std::vector<Value> lstm_cell(Op op) {
+  const auto opening = [&](int index) { return call(Fn::Sigmoid, {both_gates(op, index)}); };
+  const Value cell = build(opening(1) * op["cx"].tensor() + opening(0) * call(Fn::Tanh, {both_gates(op, 2)}));
+  return {build(opening(3) * call(Fn::Tanh, {cell})), cell, nullptr};
+}
+
 Value scaled_dot_product_attention(Op op) {
   if (op["dropout_p"].number() > 0) refuse("attention has dropout; call .eval() on the module");
   return scaled_attention(op.x(), op["key"].tensor(), op["value"].tensor(), op["attn_mask"].tensor_or_null(),
@@ -120,6 +142,8 @@ Table layer_rows() {
                                          ir::computed_as(op.x()->dtype));
          return ir::cast(vector_norm(differences, op["p"].number(), {-1}, false), op.x()->dtype);
        }},
+      {"_thnn_fused_gru_cell", gru_cell},
+      {"_thnn_fused_lstm_cell", lstm_cell},
       {"scaled_dot_product_attention", scaled_dot_product_attention},
       // PyTorch's decomposition of this gives the attention weights in place of their logsumexp.
       {"_scaled_dot_product_flash_attention_for_cpu",

@@ -92,6 +92,7 @@ Value sorted_positions(const Value& x, int axis, bool descending, const Size& co
 Value scatter_elements(const Value& x, int axis, const Value& indices, const Value& updates, Merge merge,
                        bool wrap_negative);
 // x, with the elements that `index` would take replaced. The updates broadcast to those.
+Value index_copy(const Value& x, int axis, const Value& indices, const Value& updates);
 Value index_put(const Value& x, const std::vector<Value>& indices, const Value& updates, Merge merge);
 
 // selections.cpp: results whose size depends on the data. It is a new dimension of the graph, which

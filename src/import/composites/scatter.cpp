@@ -60,6 +60,20 @@ Value restored(const Value& result, const Value& x, const Axes& order) {
   return ir::permute(ir::reshape(result, ir::permute(x, order)->shape), ir::inverse(order));
 }
 
+// Null unless x is state, which can then be written in place.
+Value overwritten_state(const Value& x, int axis, const Value& indices, const Value& updates,
+                        bool wrap_negative) {
+  const ir::Graph& graph = Scope::graph();
+  const Size count = product(indices->shape);
+  if (std::ranges::find(graph.states, x, &ir::State::now) == graph.states.end() || !is_float(x->dtype) ||
+      product(x->shape).min() == 0 || is_counted(graph, count))
+    return nullptr;
+  Shape shape = x->shape;
+  shape[axis] = count;
+  return ir::overwrite({axis, wrap_negative}, x, ir::cast(ir::reshape(updates, shape), x->dtype),
+                       ir::reshape(indices, {count}));
+}
+
 }  // namespace
 
 Value sorted_positions(const Value& x, int axis, bool descending, const Size& count) {
@@ -109,6 +123,17 @@ Value scatter_elements(const Value& x, int axis, const Value& indices, const Val
       x, batch);
 }
 
+Value index_copy(const Value& x, int axis, const Value& indices, const Value& updates) {
+  if (x->rank() == 0) return ir::reshape(index_copy(unsqueeze(x, 0), 0, indices, updates), {});
+  axis = axis_of(x, axis);
+  Shape shape = x->shape;
+  shape[axis] = product(indices->shape);
+  const Value slices = conform(updates->rank() == 0 ? unsqueeze(updates, 0) : updates, shape);
+  if (Value state = overwritten_state(x, axis, indices, slices, false)) return state;
+  const Value spread = broadcast_to(along(ir::reshape(indices, {shape[axis]}), axis, x->rank()), shape);
+  return scatter_elements(x, axis, spread, slices, Merge::Assign, false);
+}
+
 Value index_put(const Value& x, const std::vector<Value>& indices, const Value& updates, Merge merge) {
   const bool by_one_mask = indices.size() == 1 && indices[0] && is_mask(indices[0]);
   if (by_one_mask && merge == Merge::Assign && product(updates->shape) == 1) {
@@ -128,6 +153,9 @@ Value index_put(const Value& x, const std::vector<Value>& indices, const Value& 
   Value own = updates;
   while (own->rank() > std::ssize(shape) && own->shape[0] == 1) own = squeeze(own, {0});
   own = broadcast_to(own, shape);
+  if (count == 1 && merge == Merge::Assign && indexing.place == indexing.order[0]) {
+    if (Value state = overwritten_state(x, indexing.place, indexing.indices[0], own, true)) return state;
+  }
   for (int i = 0; i < rank; ++i) own = move_axis(own, indexing.place + i, i);
 
   const Shape sides(data->shape.begin(), data->shape.begin() + count);

@@ -97,7 +97,7 @@ class Contexts : public OnMock {
     mock_cuda.kernels["copy"] = each_element([](int& to, int from) { to = from; });
     mock_cuda.kernels["add"] = each_element([](int& to, int from) { to += from; });
     mock_cuda.kernels["check"] = each_element([](int& fault, int from) { fault = from < 0 ? 1 : 0; });
-    plan::write_file(path_, adding_plan(), {{}, {}});
+    plan::write_file(path_, {adding_plan()}, {{}, {}});
   }
   ~Contexts() override { std::remove(path_.c_str()); }
 
@@ -147,7 +147,7 @@ TEST_F(Contexts, FreeingReportsAFaultThatNoCallHas) {
   plan.run.back().kernel = 2;
   plan.run.back().arguments[0] = plan::ErrorWord{};
   plan.run.back().arguments[2] = plan::Integer{1, 8};
-  plan::write_file(path_, plan, {{}, {}});
+  plan::write_file(path_, {plan}, {{}, {}});
   for (const bool asks : {false, true}) {
     Handle model = load();
     const int64_t n = 1;
@@ -168,7 +168,7 @@ TEST_F(Contexts, AnInputOfTheCallersTakesMemoryOnlyIfItMustBeCopied) {
   plan::Plan plan = adding_plan();
   plan.buffers[0].storage = Storage::Caller;
   plan.run.insert(plan.run.begin(), 5, plan::Launch(plan.run[0]));
-  plan::write_file(path_, plan, {{}, {}});
+  plan::write_file(path_, {plan}, {{}, {}});
   const Handle model = load();
   const size_t free_before = mock_cuda.free_bytes;
   EXPECT_EQ(added(model), 22);
@@ -178,7 +178,7 @@ TEST_F(Contexts, AnInputOfTheCallersTakesMemoryOnlyIfItMustBeCopied) {
   EXPECT_EQ(free_before - mock_cuda.free_bytes, kBytes);
 
   plan.buffers[1].storage = Storage::Caller;
-  plan::write_file(path_, plan, {{}, {}});
+  plan::write_file(path_, {plan}, {{}, {}});
   EXPECT_THAT(failure_of([&] { plan::read_file(path_); }), HasSubstr("not an input that is only read"));
 }
 

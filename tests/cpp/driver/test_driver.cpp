@@ -58,7 +58,7 @@ class Driver : public OnMock {
   Driver() { mock_cuda.kernels["twice"] = twice; }
 
   static std::unique_ptr<Engine> make(const std::string& device = "", plan::Plan plan = doubling_plan()) {
-    return std::make_unique<Engine>(plan::File{std::move(plan)}, runtime::place("sm_90", device));
+    return std::make_unique<Engine>(plan::File{{std::move(plan)}}, runtime::place("sm_90", device));
   }
 
   // The driver's log of one call.

@@ -28,11 +28,11 @@ bool make_tensors(const std::vector<plan::Port>& ports, const SymbolValues& symb
 
 void load_and_run(std::string_view bytes) {
   plan::File file = plan::read_file({.bytes = bytes}, plan::Checksums::Ignore);
-  if (file.plan.target == "cpu") {
-    ir::deserialize(file.plan.graph);  // to evaluate it could take any time
+  if (file.plans[0].target == "cpu") {
+    ir::deserialize(file.plans[0].graph);  // to evaluate it could take any time
     return;
   }
-  runtime::Placement placement = runtime::place(file.plan.target, "cuda:0");
+  runtime::Placement placement = runtime::place(file.plans[0].target, "cuda:0");
   runtime::Engine engine(std::move(file), std::move(placement));
   const SymbolValues symbols = runtime::largest_symbols(engine.plan());
   std::vector<HostTensor> tensors;

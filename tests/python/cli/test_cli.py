@@ -194,9 +194,16 @@ def test_dump_passes_writes_the_steps_after_each_of_their_passes(cli, tmp_path):
     steps = {x.name[3:].removesuffix(".steps.txt"): x.read_text() for x in files if ".steps." in x.name}
     assert list(steps) == [
         *("lower", "fuse_gates", "fold_norms", "fuse_squeeze_excite", "fuse_row_statistics"),
-        *("fuse_norm_inputs", "store_cell_moments", "chain_matmuls", "share_key_heads", "stream_weights"),
-        *("split_keys", "split_ranges", "project_attention", "group_steps", "refine_ranges"),
-        *("prefetch_weights", "alternate_directions", "tune"),
+        *("fuse_norm_inputs", "store_cell_moments", "chain_matmuls", "fuse_cache_steps", "share_key_heads"),
+        *(
+            "stream_weights",
+            "fuse_prologues",
+            "split_keys",
+            "split_ranges",
+            "project_attention",
+            "group_steps",
+        ),
+        *("refine_ranges", "split_sums", "commit_states", "prefetch_weights", "alternate_directions", "tune"),
     ]
     assert all(".graph." in file.name for file in files[: -len(steps)])
     assert next(name for name, text in steps.items() if "\n  norm (" not in text) == "fold_norms"

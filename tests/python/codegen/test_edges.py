@@ -12,7 +12,7 @@ from safetensors.numpy import save_file
 from torch.export import Dim
 
 import ingot
-from backends import on
+from backends import GPUS, on
 from harness import Case, randn
 from ingot._runtime.model import plan_of
 
@@ -131,3 +131,12 @@ def test_the_flow_of_data_alone_is_too_little(tmp_path):
     assert bits(reordered(model, tmp_path / "m.ingot", max, flow_of_data), *case.inputs) != bits(
         model, *case.inputs
     )
+
+
+@pytest.mark.parametrize("gpu", GPUS)
+def test_a_graph_with_branches_gives_the_bits_of_one_launch_after_another(gpu):
+    model = branchy(dynamic=[{0: Dim("rows", min=2, max=1100)}]).check(gpu)
+    for rows in (3, 130, 1100):
+        x = randn(rows, 64).half()
+        first = bits(model, x)  # a shape gets its graph once it has come again
+        assert all(bits(model, x) == first for _ in range(300))

@@ -116,7 +116,7 @@ def test_it_is_a_safetensors_file(tmp_path):
     ingot.compile(affine_graph(), target="sm_90", device="emulator").save(tmp_path / "m.ingot")
     with safetensors.safe_open(tmp_path / "m.ingot", "numpy") as file:
         assert_array_equal(file.get_tensor("fc.weight"), affine_weights()["fc.weight"])
-        assert file.metadata()["ingot.format"] == "1"
+        assert file.metadata()["ingot.format"] == "2"
         (plan,) = json.loads(file.metadata()["ingot.plans"])
         assert plan["target"] == "sm_90"
         assert all(file.get_tensor(k["binary"]).tobytes().startswith(b"\x7fELF") for k in plan["kernels"])

@@ -87,5 +87,6 @@ class Form:
                 target=target,
                 precision=self.precision,
                 device=device,
+                keeps_state=False,
                 with_weights=False,
             )

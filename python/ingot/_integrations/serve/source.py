@@ -60,6 +60,12 @@ class Source:
     def read(cls, path: str | os.PathLike[str], weights: Sequence[str | os.PathLike[str]] = ()) -> Source:
         path = os.path.abspath(path_text(path))
         model = Model(_core.load_without_device(path))
+        if any(model.entry(name).state for name in model.entries):
+            raise FileError(
+                f"cannot serve '{path}': the model keeps state between calls, so each request would see "
+                "what others left; take the state as an input and return its new value, or embed the model "
+                "in your own server with a context for each client"
+            )
         checkpoints = [os.path.abspath(path_text(each)) for each in weights]
         digests = {each: _digest(each) for each in checkpoints}
         return cls(

@@ -34,7 +34,7 @@ Size twice_visible_pairs(const ir::Band& band, const Size& queries, const Size& 
          (limits(band.before) ? twice_below(shift - band.before) : 0);
 }
 
-// Sequences of equal length, and a scattered layout.
+// Sequences of equal length, a scattered layout, and a cache that is half full after the queries.
 std::vector<Content> contents_at(const Attention& attention, const SymbolValues& at) {
   std::vector<Content> contents;
   const int64_t sequences = std::max<int64_t>(attention.sequences().evaluate(at), 1);
@@ -50,6 +50,10 @@ std::vector<Content> contents_at(const Attention& attention, const SymbolValues&
                                          UINT64_MAX / kBlocksPerVisible};
                         }});
   }
+  if (attention.op.band.placed) {
+    const int64_t place = (attention.keys() - attention.queries()).evaluate(at) / 2;
+    contents.push_back({attention.inputs[attention.op.place_input()], [=](int64_t) { return place; }});
+  }
   return contents;
 }
 
@@ -61,10 +65,20 @@ std::string key_at(const Attention& attention, const SymbolValues& at) {
       attention.runs_on_wgmma() ? "wgmma" : to_string(attention.machine.arithmetic_for(attention.dtype())),
       attention.dtype(), work.heads, work.queries, work.keys, attention.head_size().max(),
       attention.value_size().max(), op.band.before, op.band.after, op.block_size,
-      op.score.instructions.size(), op.is_packed() ? " packed" : "");
+      op.score.instructions.size(),
+      op.is_packed()   ? " packed"
+      : op.band.placed ? " placed"
+                       : "");
 }
 
 }  // namespace
+
+int64_t repeats_of(const View& view) {
+  const Axis& heads = view.layout.axes[1];
+  return !heads.empty() && heads.back().stride == 0 && heads.back().size.is_constant()
+             ? heads.back().size.constant()
+             : 1;
+}
 
 bool Attention::runs_on_wgmma() const {
   return machine.has_wgmma_for(dtype()) && result.dtype == dtype() && tma_can_describe(result) &&

@@ -81,6 +81,11 @@ Variants tiled_attention(const Attention& attention);
 Variants plain_attention(const Attention& attention);
 Variants merge_splits(const Attention& attention);
 
+// How many neighbouring heads of keys or values are the same one.
+int64_t repeats_of(const View& view);
+
+// The members that kernels/attention/sequence.cuh needs.
+void render_sequences(Writer& writer, const Attention& attention);
 // The members that kernels/attention/query_block.cuh needs. `writes` is whether it stores results itself.
 void render_query_block(Writer& writer, const Attention& attention, int tile_keys, bool writes);
 

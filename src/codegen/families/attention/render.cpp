@@ -22,25 +22,7 @@ void render_common(Writer& writer, const Attention& attention) {
   const ir::op::Attention& op = attention.op;
   const DType dtype = attention.dtype();
   const std::string number = computed_type(dtype);
-  writer.typed(number, "scale", literal(op.scale, dtype));
-  writer.constant("before", std::min(op.band.before, kLongestSequence));
-  writer.constant("after", std::min(op.band.after, kLongestSequence));
-  writer.constant("block_size", std::min(op.block_size, kLongestSequence));
-  writer.flag("from_end", op.band.from_end);
-  writer.flag("packed", op.is_packed());
-  render_zeroed(writer, op.zeroed);
-  writer.size_function("heads", attention.heads());
-  writer.size_function("head_size", attention.head_size());
-  writer.size_function("value_size", attention.value_size());
-  if (op.is_packed()) {
-    writer.size_function("sequences", attention.sequences());
-    writer.live_function(attention.queries());
-    render_element_function(writer, "query_offset", attention.inputs[3], {"i"});
-    render_element_function(writer, "key_offset", attention.inputs[4], {"i"});
-  } else {
-    writer.size_function("queries", attention.queries());
-    writer.size_function("keys", attention.keys());
-  }
+  render_sequences(writer, attention);
   if (op.block_size > 0)
     render_element_function(writer, "block", attention.inputs[op.layout_input()],
                             {"batch", "head", "row", "column"});
@@ -61,6 +43,35 @@ void render_split(Writer& writer, const Attention& attention) {
 }
 
 }  // namespace
+
+void render_sequences(Writer& writer, const Attention& attention) {
+  const ir::op::Attention& op = attention.op;
+  writer.typed(computed_type(attention.dtype()), "scale", literal(op.scale, attention.dtype()));
+  writer.constant("before", std::min(op.band.before, kLongestSequence));
+  writer.constant("after", std::min(op.band.after, kLongestSequence));
+  writer.constant("block_size", std::min(op.block_size, kLongestSequence));
+  writer.flag("from_end", op.band.from_end);
+  writer.flag("placed", op.band.placed);
+  writer.flag("packed", op.is_packed());
+  render_zeroed(writer, op.zeroed);
+  writer.size_function("heads", attention.heads());
+  writer.size_function("head_size", attention.head_size());
+  writer.size_function("value_size", attention.value_size());
+  if (op.is_packed()) {
+    writer.size_function("sequences", attention.sequences());
+    writer.live_function(attention.queries());
+    render_element_function(writer, "query_offset", attention.inputs[3], {"i"});
+    render_element_function(writer, "key_offset", attention.inputs[4], {"i"});
+  } else {
+    writer.size_function("queries", attention.queries());
+    writer.size_function("keys", attention.keys());
+  }
+  if (op.band.placed) {
+    writer.function(
+        "i64 place(Index batch)",
+        {formatted("return {}.lane[0];", writer.load(attention.inputs[op.place_input()], {"batch"}, 1))});
+  }
+}
 
 void render_query_block(Writer& writer, const Attention& attention, int tile_keys, bool writes) {
   writer.constant("tile_keys", tile_keys);

@@ -124,6 +124,7 @@ Rendered Grouped::render(const Candidate& candidate, const Hints& hints) const {
   for (size_t i = 0; i < parts_.size(); ++i) {
     parts.push_back(parts_[i]->render(candidate.as<std::vector<Candidate>>()[i], hints));
     includes.emplace(parts_[i]->family.header);
+    kernel.skips_l1 = parts.back().kernel.skips_l1;
   }
   kernel.includes = {includes.begin(), includes.end()};
 

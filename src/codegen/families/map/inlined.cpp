@@ -41,6 +41,8 @@ View view_of_inlined(Inlined inlined, DType dtype, const Shape& shape) {
   return {.dtype = dtype, .layout = dense(shape), .inlined = std::make_shared<Inlined>(std::move(inlined))};
 }
 
+}  // namespace
+
 View inline_elements(const Footprint& inputs, const Elements& elements, const Epilogue& epilogue) {
   const auto render = [=](Writer& writer, int lanes) {
     return render_inlined(writer, elements, epilogue, lanes);
@@ -48,8 +50,6 @@ View inline_elements(const Footprint& inputs, const Elements& elements, const Ep
   return view_of_inlined({inputs, elements.unit, render}, epilogue.result.dtype,
                          epilogue.result.layout.shape());
 }
-
-}  // namespace
 
 View Inlinable::inlined() const {
   Footprint inputs = footprint;

@@ -92,6 +92,12 @@ Variants lower_pointwise(const Epilogue& given) {
   return lower_elements(name, {.unit = elements}, epilogue, map_lanes(epilogue, elements));
 }
 
+Variants lower_copy(const View& from, const View& to) {
+  ir::Expr identity;
+  identity.operand(0, from.dtype);
+  return lower_pointwise({identity, std::nullopt, {from}, to});
+}
+
 Variants lower_op(const ir::op::Pad& op, const NodeContext& context) {
   const View& input = context.inputs[0];
   const Epilogue& epilogue = context.epilogue;

@@ -32,6 +32,8 @@ class Inlinable : public Described {
   const Epilogue epilogue;
 };
 
+// What the epilogue makes of the elements, for a reader to compute. `inputs` is all that both read.
+View inline_elements(const Footprint& inputs, const Elements& elements, const Epilogue& epilogue);
 // As lower_map, but the problem is Inlinable. `extra` renders further members of its own kernel.
 Variants lower_elements(std::string name, Elements elements, const Epilogue& epilogue, int lanes,
                         const std::function<void(Writer&)>& extra = nullptr);

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "codegen/families/map/map.h"
 #include "codegen/families/norm/group_norm.h"
 #include "codegen/families/reduce/reduce.h"
 #include "codegen/render/epilogue.h"
@@ -75,6 +76,28 @@ Rendered RowNorm::render(const Candidate& candidate, const Hints& hints) const {
   render_epilogue(writer, epilogue, {"row", "at"}, lanes_);
   if (kept) writer.write_function(*kept, {"row", "at"}, lanes_, 0, "keep");
   return writer.finish();
+}
+
+std::optional<View> inline_across_lanes(const NormOfRows& norm) {
+  const Size length = norm.input.layout.size(1);
+  if (norm.op.kind != ir::op::Normalize::Kind::Rms || norm.value == NormOfRows::Value::Sum || norm.kept ||
+      !length.is_constant() || length != 8 * power_of_two(length.max() / 8, 32) ||
+      !has_tiled_kernels(norm.input.dtype))
+    return std::nullopt;
+  const auto value = [=](Writer& writer, int lanes) {
+    return Names{
+        formatted("const Index row = i / {0}, column = i % {0};", length),
+        formatted("const auto own = widen_lanes({});", writer.load(norm.input, {"row", "column"}, lanes)),
+        "float sum = 0;",
+        "for (const float value : own.lane) sum += value * value;",
+        formatted("sum = combine_threads<Sum<float>, {}>(sum);", length.max() / lanes),
+        formatted("const float factor = rsqrt(sum / {} + {});", length, literal(norm.op.epsilon, DType::F32)),
+        formatted("return each_lane<{}>([&](int j) {{ return {}; }});", lanes,
+                  norm.value == NormOfRows::Value::Factor ? "factor" : "own.lane[j] * factor")};
+  };
+  Footprint inputs = footprint_of(norm);
+  std::erase_if(inputs.accesses, [](const Access& access) { return access.is_written; });
+  return inline_elements(inputs, {inputs, length, value}, norm.epilogue);
 }
 
 Variants lower_op(const ir::op::Normalize& op, const NodeContext& context) {

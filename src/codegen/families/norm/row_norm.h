@@ -33,4 +33,8 @@ class RowNorm : public Problem, public NormOfRows {
   int team_;         // threads for each row
 };
 
+// An RMS norm of short rows as a view. A whole warp must read it together, with each row in neighbouring
+// lanes that take 8 elements each.
+std::optional<View> inline_across_lanes(const NormOfRows& norm);
+
 }  // namespace ingot::codegen

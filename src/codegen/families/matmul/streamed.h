@@ -1,0 +1,21 @@
+// A linear layer of few rows on Hopper: kernels/matmul/streamed.cuh.
+#pragma once
+
+#include "codegen/families/matmul/product.h"
+#include "codegen/families/norm/row_norm.h"
+
+namespace ingot::codegen {
+
+// A norm whose result is the layer's input, and which the layer's kernel computes.
+struct InputNorm {
+  NormOfRows norm;
+  bool is_stored = false;  // for other readers
+};
+
+bool can_stream(const Product& product);
+// The most rows for which the kernel can compute this norm; 0 if none.
+int most_normalized_rows(const NormOfRows& norm);
+// For ranges of at most kFewRows.
+std::shared_ptr<const Problem> streamed_of(const Product& product, const std::optional<InputNorm>& norm = {});
+
+}  // namespace ingot::codegen

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, TypeVar
 
 from ._integrations.transformers import require_libraries
+from ._runtime import generation as _generation
 from ._runtime.model import Model
 
 __all__ = ["accelerate", "compile"]
@@ -72,3 +73,12 @@ def compile(
 
     source = options.pop("module_or_name")
     return compile_model(os.fspath(source) if isinstance(source, os.PathLike) else source, **options)
+
+
+def _shell_of(model: Model) -> Any:
+    from ._integrations.transformers.loop import shell_of
+
+    return shell_of(model)
+
+
+_generation.shell_of = _shell_of

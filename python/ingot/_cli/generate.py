@@ -151,7 +151,7 @@ class _Answer:
 
 
 def run(options: argparse.Namespace) -> None:
-    model: Any = load(options.model, options.device)
+    model = load(options.model, options.device)
     generation = model.generation
     if generation is None:
         raise InputError(f"'{options.model}' is not a model that generates; use `ingot run`")

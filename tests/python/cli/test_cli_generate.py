@@ -2,6 +2,8 @@
 
 import io
 import json
+import subprocess
+import sys
 import types
 from unittest import mock
 
@@ -13,7 +15,7 @@ from ingot._cli import main
 from ingot._compile import compile_with
 from ingot._integrations.transformers.notes import notes_for
 from small_graphs import affine_graph
-from tiny_transformers import byte_tokenizer
+from tiny_transformers import byte_tokenizer, llama
 
 ANSWER = " né\x1b 世"
 
@@ -35,8 +37,23 @@ def scripted(cli):
     facts = types.SimpleNamespace(tokens=64, is_encoder_decoder=False, input_name="input_ids", lacking=[])
     script = mock.Mock(side_effect=generate, facts=facts)
     script.prompt = lambda: tokenizer.decode(script.call_args.args[0][0])
-    with mock.patch.multiple(ingot.Model, create=True, generate=script, generation=facts):
+    with mock.patch.multiple(ingot.Model, generate=script, generation=facts):
         yield script
+
+
+def test_from_a_folder_to_an_answer_without_pytorch(cli):
+    module, tokenizer = llama(), byte_tokenizer()
+    for each in (module, tokenizer):
+        each.save_pretrained("chat")
+    cli("compile chat --target cpu")
+    messages = [{"role": "user", "content": "Why?"}]
+    inputs = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_tensors="pt")
+    ids = module.generate(**inputs, max_new_tokens=12)[0, inputs["input_ids"].shape[1] :]
+    absent = "import sys; sys.modules.update(torch=None, transformers=None, jinja2=None)"
+    program = f"{absent}; from ingot._cli import main; sys.exit(main())"
+    command = [sys.executable, "-c", program, "generate", "chat.ingot", "Why?", "-n", "12", "--json"]
+    report = json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout)
+    assert report["text"] == tokenizer.decode(ids, skip_special_tokens=True)
 
 
 def test_the_answer_goes_to_stdout_and_the_speed_to_stderr(scripted, capsys):

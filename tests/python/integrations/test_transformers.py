@@ -301,9 +301,15 @@ def test_sentence_transformers(tmp_path, compiles):
     assert not compiles()
 
 
-def test_a_decoder_without_its_cache():
+def test_a_decoder_generates_with_its_current_weights_and_runs_without_its_cache():
     fast, plain = pair(llama())
+    prompt = text(1, 2, attention_mask=torch.ones(1, 2, dtype=torch.int64), max_new_tokens=6)
+    assert_same(fast.generate, plain.generate, **prompt)
     assert_same(fast, plain, **text(2, 9, use_cache=False))
+    plain.load_state_dict(llama().state_dict())
+    fast.load_state_dict(plain.state_dict())
+    assert_same(fast.generate, plain.generate, **prompt)
+    assert_same(accelerate(fast, tokens=8, **CPU).generate, plain.generate, **prompt)
 
 
 def test_compile_gives_a_model_to_save(tmp_path):

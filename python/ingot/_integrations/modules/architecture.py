@@ -123,15 +123,15 @@ def describe(root: nn.Module, code: Callable[[Any, str], str] = _code) -> str:
     return repr(sorted(described, key=lambda each: each[0]))
 
 
-def copy_of(module: Any) -> Any:
-    """Without adapters and in evaluation mode. It has layers of its own, which share the module's tensors."""
-    module = module.get_base_layer() if is_adapted(module) else module
+def copy_of(module: Any, keeps_adapters: bool = False) -> Any:
+    """In evaluation mode. It has layers of its own, which share the module's tensors."""
+    module = module.get_base_layer() if is_adapted(module) and not keeps_adapters else module
     twin = object.__new__(type(module))
     for name, value in vars(module).items():
         vars(twin)[name] = copy.copy(value) if name in _TABLES else value
     twin.training = False
     for name, child in twin._modules.items():
-        twin._modules[name] = None if child is None else copy_of(child)
+        twin._modules[name] = None if child is None else copy_of(child, keeps_adapters)
     return twin
 
 

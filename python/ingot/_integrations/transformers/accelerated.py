@@ -19,11 +19,12 @@ from ..modules import weights
 from ..modules.calls import Arguments
 from ..modules.place import Place
 from ..modules.watch import Watch
-from . import examples, patches, soundness
+from . import examples, loop, patches, soundness
 from .form import Call, Form
 from .method import Method
 from .ranges import Ranges
 from .residence import Residence, move
+from .steps import compile_steps
 
 log = logging.getLogger("ingot")
 
@@ -57,10 +58,13 @@ class Accelerated:
         }
         self.residence = Residence(module, device)
         self.methods: dict[str, Method] = {}
+        self._steps: Model | None = None  # of generation
+        self._generating: dict[tuple[Any, str], Callable[..., Any]] = {}  # its methods, by layer and name
         self._description: Any = None
         self._versions: dict[str, Any] = {}  # of the weights that every model has
         self._watch: Watch | None = None
         self._lock = threading.RLock()
+        self._is_inside = False  # of a call that has looked for changes already
 
     def start(self) -> None:
         """A failure leaves a plain PyTorch model."""
@@ -74,12 +78,13 @@ class Accelerated:
     def stop(self) -> None:
         """Leaves the weights on the host."""
         patches.remove(self._module)
+        self._generating.clear()
         self._forget()
 
     def _forget(self) -> None:
         """The device memory goes now, not when the collector comes by."""
         self.methods.clear()
-        self._description = self._watch = None
+        self._steps = self._description = self._watch = None
 
     def _build(self, is_first: bool) -> None:
         module = self._module
@@ -93,8 +98,13 @@ class Accelerated:
             )
         if is_first and (self._example is not None or not module.can_generate()):
             self._prepare()
+        check = None
+        if module.can_generate():
+            self._steps, check = compile_steps(module, self._ranges, {}, self._options, self.residence.settle)
         self.residence.settle()
         self._lend(self._models(), set(self._versions))  # only now is there memory on the host to share
+        if check:
+            check()
         self._patch()
         self._description, self._watch = description, Watch(module)
 
@@ -117,6 +127,33 @@ class Accelerated:
             for name in self.methods:
                 own[name] = self._stand_in(name)
             own["_apply"], own["__reduce_ex__"] = self._apply, _refuse_copy
+        self._generating.clear()
+        if self._steps is None:
+            return
+        module = self._module
+        stepping = loop.Stepping(module, self._steps, module.forward)
+        patches.replace_class(module, **loop.members(patches.own_class(module)))
+        with patches.recorded(module):
+            own[loop.STEPPING] = stepping
+            for place, method in {**stepping.methods(module), (module, "generate"): module.generate}.items():
+                self._generating[place] = method
+                vars(place[0])[place[1]] = self._following(*place)
+
+    def _following(self, layer: Any, name: str) -> Callable[..., Any]:
+        """A method of generation that looks for changes first, and not again for each token."""
+
+        @functools.wraps(self._generating[layer, name], updated=())
+        def following(*args: Any, **kwargs: Any) -> Any:
+            with self._lock:
+                if not self._is_current():
+                    self._follow()
+                was_inside, self._is_inside = self._is_inside, True
+                try:
+                    return self._generating[layer, name](*args, **kwargs)
+                finally:
+                    self._is_inside = was_inside
+
+        return following
 
     def _apply(self, *args: Any, **kwargs: Any) -> Any:
         return self.residence.apply(*args, **kwargs)
@@ -149,7 +186,7 @@ class Accelerated:
         return self.methods[name](args, kwargs)
 
     def _is_current(self) -> bool:
-        return self._watch is not None and self._watch.is_current()
+        return self._is_inside or (self._watch is not None and self._watch.is_current())
 
     def _follow(self) -> None:
         """Brings the models up to date with the module."""
@@ -164,7 +201,8 @@ class Accelerated:
         self._watch = Watch(self._module)
 
     def _models(self) -> list[Model]:
-        return [model for method in self.methods.values() for _, model in method.models]
+        models = [model for method in self.methods.values() for _, model in method.models]
+        return models if self._steps is None else [*models, self._steps]
 
     def _lend(self, models: list[Model], names: set[str]) -> None:
         self._versions = weights.lend(self._module, 1, names, self._place.home, models)

@@ -89,6 +89,7 @@ class Form:
                 twin,
                 kwargs=call.replaced(examples),
                 dynamic_shapes=dynamic_shapes,
+                keeps_state=False,
                 with_weights=options["check"],  # which needs them
                 **options,
             )

@@ -15,6 +15,7 @@ from ..modules import architecture
 
 _RECORD = "_ingot_patches"  # in each layer that has any: their names
 _CLASS = "_ingot_class"  # in a subclass that stands in for the model's class: that class
+_MEMBERS = "_ingot_members"  # in the same: what it overrides
 
 
 def own_class(module: nn.Module) -> Any:
@@ -25,20 +26,20 @@ def replace_class(module: nn.Module, **members: Any) -> None:
     """With a subclass of the same name. A property, unlike a method, cannot be replaced in one object."""
     kind = own_class(module)
     names = {"__module__": kind.__module__, "__qualname__": kind.__qualname__, _CLASS: kind}
-    module.__class__ = type(kind)(kind.__name__, (kind,), names | members)
+    earlier = vars(type(module)).get(_MEMBERS, {})
+    members = earlier | members
+    module.__class__ = type(kind)(kind.__name__, (kind,), names | members | {_MEMBERS: members})
 
 
 @contextlib.contextmanager
-def recorded(module: nn.Module) -> Iterator[list[tuple[nn.Module, str]]]:
-    """Takes each attribute that is set meanwhile for a patch. At the end the list says where they are."""
+def recorded(module: nn.Module) -> Iterator[None]:
+    """Takes each attribute that is set meanwhile for a patch."""
     before = [(layer, dict(vars(layer))) for layer in module.modules()]
-    found: list[tuple[nn.Module, str]] = []
     try:
-        yield found
+        yield
     finally:
         for layer, earlier in before:
             names = [name for name, x in vars(layer).items() if name not in earlier or earlier[name] is not x]
-            found += [(layer, name) for name in names]
             if names:
                 vars(layer)[_RECORD] = (*earlier.get(_RECORD, ()), *names)
 
@@ -50,9 +51,9 @@ def remove(module: nn.Module) -> None:
     module.__class__ = own_class(module)
 
 
-def plain_copy(module: nn.Module) -> Any:
+def plain_copy(module: nn.Module, keeps_adapters: bool = False) -> Any:
     """It shares the model's tensors. The outermost hooks stay behind, since they run around `forward`."""
-    twin = architecture.copy_of(module)
+    twin = architecture.copy_of(module, keeps_adapters)
     remove(twin)
     twin._forward_pre_hooks.clear()
     twin._forward_hooks.clear()

@@ -16,6 +16,7 @@ from . import examples, loading, patches, soundness
 from .method import Method
 from .notes import notes_for
 from .ranges import Ranges
+from .steps import compile_steps
 
 
 def _module_of(source: Any) -> Any:
@@ -88,11 +89,17 @@ def compile_model(
         dims = {**loading.image_sides(module.name_or_path), **(dims or {})}
     ranges = Ranges.parse(module, batch, tokens, dims)
     tokenizer = _tokenizer_of(module, tokenizer)
-    model = _compile_forward(module, ranges, kwargs, tokenizer, options | {"notes": notes_for(tokenizer)})
+    notes, generates = notes_for(tokenizer), module.can_generate() and kwargs is None
+    if generates:
+        model, check = compile_steps(module, ranges, notes, options)
+    else:
+        model = _compile_forward(module, ranges, kwargs, tokenizer, options | {"notes": notes})
     names, host = set(weights.versions(module, 1)), torch.device("cpu")
     if isinstance(source, str):  # nobody else has the module, so nothing will write to it
         weights.lend(module, 1, names, host, [model])
     else:
         with torch.no_grad():
             model.set_weights(dict(weights.values(module, 1, names, host)))
+    if generates:
+        check()
     return model

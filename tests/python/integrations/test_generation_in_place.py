@@ -27,6 +27,10 @@ def only_even(_, scores):
     return scores.index_fill(1, torch.arange(1, scores.shape[1], 2), -torch.inf)
 
 
+# A processor may have attributes under any name. Whisper's for timestamps has such a number.
+only_even.eos_token_id, only_even.min_tokens_to_keep = 2, 1
+
+
 @pytest.mark.parametrize(
     ("family", "settings", "is_on_device"),
     [

@@ -57,8 +57,10 @@ def stored_with(module: Any, output_class: str, batch: int, tokens: int) -> dict
 def _setting_of(rule: Any, mask: torch.Tensor, found: dict[str, Any]) -> dict[str, Any] | None:
     """What a logits processor comes to. None if the runtime's loop would do anything else."""
     kind, stops, prompt = type(rule), found.get("eos_token_id"), mask.shape[1]
-    is_plain_cut = getattr(rule, "min_tokens_to_keep", 0) == 1 and rule.filter_value == -math.inf
-    ends_alike = hasattr(rule, "eos_token_id") and rule.eos_token_id.flatten().tolist() == stops
+    cuts = kind in (processors.TopKLogitsWarper, processors.TopPLogitsWarper)
+    is_plain_cut = cuts and rule.min_tokens_to_keep == 1 and rule.filter_value == -math.inf
+    delays = kind in (processors.MinLengthLogitsProcessor, processors.MinNewTokensLengthLogitsProcessor)
+    ends_alike = delays and rule.eos_token_id.flatten().tolist() == stops
     if kind is processors.RepetitionPenaltyLogitsProcessor:
         ignored = torch.as_tensor(0 if rule.prompt_ignore_length is None else rule.prompt_ignore_length).cpu()
         return {"repetition_penalty": rule.penalty} if (ignored == mask.argmax(1)).all() else None

@@ -81,7 +81,9 @@ def build(source: Graph | list[Entry], /, **options: Any) -> Model:
     """The options are those of `_core.compile`."""
     locate_nvrtc()
     entries = source if isinstance(source, list) else [Entry("forward", source)]
-    return Model(_core.compile([tuple(each) for each in entries], poison=model.poison, **options))
+    return Model(
+        _core.compile([(x.name, x.graph, x.metadata) for x in entries], poison=model.poison, **options)
+    )
 
 
 def _with_own_errors(name: str, method: Callable[..., Any]) -> Callable[..., Any]:

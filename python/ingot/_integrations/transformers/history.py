@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import dataclasses
 import threading
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -101,7 +102,7 @@ class HistoryLayer(cache_utils.DynamicLayer):  # type: ignore[misc]
     def __init__(self, steps: Steps, history: History) -> None:
         super().__init__()
         self.history, self.is_initialized = history, True
-        self._steps = lambda: steps  # a copy of the cache shares a function
+        self._steps: Callable[[], Steps] = lambda: steps  # a copy of the cache shares a function
 
     def update(self, *_: Any, **__: Any) -> Any:
         raise InputError("this cache was filled by an accelerated model, and only that model can continue it")

@@ -157,7 +157,7 @@ class Stepping:
             new = [
                 torch.cat(each, 1) for each in zip((past.ids, past.mask, past.positions), new, strict=True)
             ]
-        return History(*new, encoded)
+        return History(new[0], new[1], new[2], encoded)
 
     def _encoded(self, past: History | None, given: dict[str, Any]) -> tuple[torch.Tensor, ...]:
         source, mask, outputs = (
@@ -198,7 +198,7 @@ class Stepping:
         whole = {f"{self._prefix}input_ids": history.ids, f"{self._prefix}attention_mask": history.mask}
         whole |= {"position_ids": history.positions} if self._takes_positions else {}
         whole |= {"attention_mask": history.encoded[1]} if len(history.encoded) > 1 else {}
-        arguments = {name: x.to(ids.device) for name, x in whole.items()}
+        arguments: dict[str, Any] = {name: x.to(ids.device) for name, x in whole.items()}
         arguments |= {"encoder_outputs": history.encoded[:1]} if self._is_pair else {}
         given.pop("cache_position", None)
         result = plain(**given | arguments | {"use_cache": False, "return_dict": True})
@@ -228,7 +228,11 @@ class Stepping:
         mask, positions = given.pop(f"{self._prefix}attention_mask", None), given.pop("position_ids", None)
         prompt = {"input": ids.cpu().long(), "mask": None if mask is None else mask.cpu().long()}
         wants = ("output_scores", "output_logits", "output_attentions", "output_hidden_states")
-        real = torch.ones_like(prompt["input"]) if prompt["mask"] is None else prompt["mask"]
+        real = (
+            torch.ones(ids.shape, dtype=torch.long, device="cpu")
+            if prompt["mask"] is None
+            else prompt["mask"]
+        )
         chosen = settings.for_device_loop(rules, stops, config, real)
         if (
             chosen is None

@@ -12,9 +12,10 @@ from torch.utils import _pytree as pytree
 from transformers import cache_utils
 from transformers.modeling_outputs import BaseModelOutput
 
-from ..._compile import Entry, compile_entries
+from ..._compile import compile_entries
 from ..._core import graph as core
 from ..._runtime import structure
+from ..._runtime.build import Entry
 from ..._runtime.errors import CompileError
 from ..._runtime.model import Model
 from ..._runtime.tensors import type_name

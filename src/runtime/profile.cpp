@@ -30,6 +30,37 @@ struct Cutting {
   }
 };
 
+// So that a length or a sum does not grow with each repeat of the run. Large tensors are left as they are:
+// copying them would empty L2, and a cache is only written at the same places again.
+class SavedState {
+ public:
+  SavedState(const LoadedPlan& loaded, const gpu::Bindings& bindings, gpu::Stream stream)
+      : device_(*loaded.device), stream_(stream) {
+    constexpr int64_t kMostBytes = 1 << 20;
+    for (const plan::State& state : loaded.plan.states) {
+      const int64_t bytes = loaded.plan.buffers[state.buffer].bytes;
+      if (bytes == 0 || bytes > kMostBytes) continue;
+      copies_.push_back({bindings.buffers[state.buffer], device_.allocate(bytes), bytes});
+      device_.copy(copies_.back().memory.address, copies_.back().place, bytes, stream_);
+    }
+  }
+
+  void restore() const {
+    for (const auto& [place, memory, bytes] : copies_) device_.copy(place, memory.address, bytes, stream_);
+  }
+
+ private:
+  struct Copy {
+    gpu::Address place;
+    gpu::Memory memory;
+    int64_t bytes;
+  };
+
+  gpu::Device& device_;
+  gpu::Stream stream_;
+  std::vector<Copy> copies_;
+};
+
 }  // namespace
 
 std::vector<Timing> time_launches(const LoadedPlan& loaded, const Call& call, const gpu::Bindings& bindings) {
@@ -42,10 +73,12 @@ std::vector<Timing> time_launches(const LoadedPlan& loaded, const Call& call, co
   loaded.for_each_active(binder, [&](size_t index) { timings.push_back({static_cast<int>(index)}); });
 
   const gpu::Executable whole = device.build(bound);
+  const SavedState state(loaded, bindings, call.stream);
+  const gpu::Drain drain(device, call.stream);  // before the copies of the state go
   const auto take = [&](Cutting& cutting) {
-    copy_inputs(loaded, call, bindings);
+    copy_inputs(loaded, call, bindings), state.restore();
     device.replay(whole, call.stream);  // keeps the device busy while the host enqueues the pieces
-    copy_inputs(loaded, call, bindings);
+    copy_inputs(loaded, call, bindings), state.restore();
     const std::vector<double> seconds = device.time(cutting.graphs, call.stream);
     for (size_t i = 0; i < seconds.size(); ++i) cutting.takes[i].push_back(seconds[i]);
     return std::accumulate(seconds.begin(), seconds.end(), 0.0);

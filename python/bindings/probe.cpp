@@ -4,6 +4,7 @@
 #include <cstring>
 
 #include "compiler/api.h"
+#include "ir/build.h"
 #include "passes/layer_patterns.h"
 #include "plan/file.h"
 #include "threads.h"
@@ -17,13 +18,16 @@ Graph holding(ir::Graph graph) {
   return holder;
 }
 
-Graph graph_in_file(const std::string& path) {
+// One for each entry.
+std::vector<Graph> graphs_in_file(const std::string& path) {
   const plan::File file = plan::read_file(path);
-  ir::Graph graph = compiler::without_overflow_checks(ir::deserialize(file.plans[0].graph));
-  if (graph.weights.size() != file.weights.size())
-    throw Error(ErrorKind::File, "the graph and the plan of '" + path + "' have different weights");
-  for (size_t i = 0; i < file.weights.size(); ++i) graph.weights[i].value = file.weights[i];
-  return holding(std::move(graph));
+  return transformed(file.plans, [&](const plan::Plan& plan) {
+    ir::Graph graph = compiler::without_overflow_checks(ir::deserialize(plan.graph));
+    if (graph.weights.size() != file.weights.size())
+      throw Error(ErrorKind::File, "the graph and the plan of '" + path + "' have different weights");
+    for (size_t i = 0; i < file.weights.size(); ++i) graph.weights[i].value = file.weights[i];
+    return holding(std::move(graph));
+  });
 }
 
 // Calls `visit` for each weight of `graph` that has a value of the same name, type and shape in `other`.
@@ -65,6 +69,17 @@ std::vector<std::string> differing_weights(Graph& graph, const Graph& source) {
   return names;
 }
 
+// State keeps its type, so the next call reads it as it would be stored.
+Graph widened(const Graph& graph) {
+  ir::Graph wide = compiler::widened(graph.ir());
+  for (ir::State& state : wide.states) {
+    if (!state.next) continue;
+    const ir::LayerScope scope(state.next->layers);
+    state.next = ir::cast(state.next, state.now->dtype);
+  }
+  return holding(std::move(wide));
+}
+
 auto describe_probed(const Graph& graph) {
   return transformed(compiler::probed_values(graph.ir()), [](const compiler::Probed& x) {
     return nb::make_tuple(x.node->layers, ir::name_of(x.node->op), to_string(x.node->dtype), x.sources,
@@ -79,11 +94,15 @@ std::vector<std::string> families_of(const Graph& graph, const std::vector<std::
   return patterns;
 }
 
-std::shared_ptr<runtime::Engine> engine_of_graph(const Graph& graph, const std::string& target,
-                                                 const std::string& precision, const std::string& device,
+std::shared_ptr<runtime::Engine> engine_of_graph(const Graph& graph,
+                                                 const std::map<std::string, const Graph*>& others,
+                                                 const std::string& target, const std::string& precision,
+                                                 const std::string& device,
                                                  const std::map<std::string, std::string>& metadata) {
+  std::vector<compiler::Entry> entries{{"forward", graph.ir()}};
+  for (const auto& [name, other] : others) entries.push_back({name, other->ir()});
   return compiler::make_engine(
-      {{"forward", graph.ir()}},
+      std::move(entries),
       {{.target = target, .precision = precision, .optimize = false, .is_stored = true}, device, metadata});
 }
 
@@ -91,7 +110,7 @@ std::shared_ptr<runtime::Engine> engine_of_graph(const Graph& graph, const std::
 
 void bind_probe(nb::module_& core) {
   nb::module_ probe = core.def_submodule("probe");
-  probe.def("graph_in_file", &graph_in_file)
+  probe.def("graphs_in_file", &graphs_in_file)
       .def("graph_of_plan", &graph_of_plan)
       .def("fill_unset", &fill_unset)
       .def("differing_weights", &differing_weights)
@@ -99,7 +118,7 @@ void bind_probe(nb::module_& core) {
                            const std::string& pattern) { return passes::has_layer(graph.ir(), pattern); })
       .def("families_of", &families_of)
       .def("values", &describe_probed)
-      .def("widened", [](const Graph& graph) { return holding(compiler::widened(graph.ir())); })
+      .def("widened", &widened)
       .def("compared_with_widened",
            [](const Graph& graph) { return holding(compiler::compared_with_widened(graph.ir())); })
       .def("cut_at",

@@ -204,7 +204,8 @@ def compile_entries(
         entries, metadata = make_entries(precision)
     kept = _kept_layers(module, [entry.graph for entry in entries], precision, keep_fp32)
     device = option_text(_device_of_examples(chosen, list(module.parameters())) if device is None else device)
-    options |= {"precision": precision, "keep_fp32": kept, "metadata": metadata}
+    recipe = {"precision": precision, "keep_fp32": kept}
+    options |= {**recipe, "metadata": {**metadata, "options": json.dumps(recipe)}}
     with progress() as report:
         return build(entries, target=chosen, device=device, progress=report, **options)
 

@@ -49,8 +49,9 @@ def _dumper(folder: Path) -> Callable[[str, str], None]:
     try:
         folder.mkdir(parents=True, exist_ok=True)
         # An earlier compile may have had other passes, under other numbers.
-        for stale in [*folder.glob("[0-9][0-9]-*.graph.txt"), *folder.glob("[0-9][0-9]-*.steps.txt")]:
-            stale.unlink()
+        for file in list(folder.iterdir()):
+            if re.fullmatch(r"\d{2,3}-.*\.(graph|steps)\.txt", file.name):
+                file.unlink()
     except OSError as error:
         raise FileError(
             f"cannot dump passes into '{folder}': {error.strerror}; name another folder"

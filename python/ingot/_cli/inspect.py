@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import re
 from pathlib import Path
 from typing import Any
 
@@ -11,12 +12,13 @@ from .._runtime.files import path_text, write_file
 from .._runtime.model import Model
 from .._tools import page
 from .._tools.contents import contents_of
-from .arguments import add_json, positive_integer
+from .arguments import add_entry, add_json, entry_of, positive_integer
 from .outputs import MODELS, bytes_text, check_output, print_json, shown, shown_lines, table
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", help="a .ingot file")
+    add_entry(parser)
     views = parser.add_mutually_exclusive_group()
     views.add_argument(
         "--source",
@@ -34,13 +36,32 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_json(parser)
 
 
+def _port_text(port: dict[str, Any]) -> str:
+    return f"{port['name']}: {port['dtype']} [{', '.join(map(str, port['shape']))}]"
+
+
+def _state_lines(ports: list[dict[str, Any]]) -> list[str]:
+    """Tensors that differ only in the number of their layer share a line."""
+    alike: dict[str, list[dict[str, Any]]] = {}
+    for port in ports:
+        pattern = re.sub(r"\.\d+\.", ".*.", port["name"])
+        alike.setdefault(_port_text({**port, "name": pattern}), []).append(port)
+    return [f"{text}, {len(x)} times" if len(x) > 1 else _port_text(x[0]) for text, x in alike.items()]
+
+
 def _overview(contents: dict[str, Any]) -> str:
     rows = [("target", contents["target"])]
+    if generation := contents["generation"]:
+        rows.append(
+            ("generates", f"up to {generation['tokens']} tokens, in batches of up to {generation['batch']}")
+        )
+    if others := [name for name in contents["entries"] if name != contents["entry"]]:
+        rows.append(("entry", f"{contents['entry']}; --entry shows {', '.join(others)}"))
     rows += [("dimension", f"{name}: {low} to {high}") for name, (low, high) in contents["dims"].items()]
     rows += [("guard", guard) for guard in contents["guards"]]
     for role in ("input", "output"):
-        for port in contents[f"{role}s"]:
-            rows.append((role, f"{port['name']}: {port['dtype']} [{', '.join(map(str, port['shape']))}]"))
+        rows += [(role, _port_text(port)) for port in contents[f"{role}s"]]
+    rows += [("state", line) for line in _state_lines(contents["state"])]
     rows.append(("weights", f"{len(contents['weights'])} tensors, {contents['weight_elements']:,} elements"))
     if contents["target"] == "cpu":
         return table(rows)
@@ -48,6 +69,7 @@ def _overview(contents: dict[str, Any]) -> str:
     rows += [
         ("memory", f"{memory['weights']} of weights, and {memory['scratch']} while they load"),
         ("", f"{memory['arena']} of arena, for a peak of {memory['peak_live']} live"),
+        *([("", f"{memory['state']} of state")] if contents["memory"]["state"] else []),
         ("launches", f"{len(contents['launches'])} at the largest shape"),
     ]
     for launch in contents["launches"]:
@@ -79,6 +101,8 @@ def _write_page(model: Model, options: argparse.Namespace) -> str:
     output = options.html or str(Path(options.model).with_suffix(".html"))
     check_output(output, "--html", filter(None, [options.model, options.profile]), MODELS)
     profile = _read_profile(options.profile) if options.profile else None
+    if not options.entry and isinstance(profile, dict) and profile.get("entry") in model.entries:
+        model = model.entry(profile["entry"])
     write_file(output, page.render(model, Path(options.model).name, profile).encode())
     return output
 
@@ -86,7 +110,7 @@ def _write_page(model: Model, options: argparse.Namespace) -> str:
 def run(options: argparse.Namespace) -> None:
     if options.profile and options.html is None:
         raise InputError("--profile adds times to the page; give --html with it")
-    model = Model(_core.load_without_device(path_text(options.model)))
+    model = entry_of(Model(_core.load_without_device(path_text(options.model))), options.entry)
     report: dict[str, Any]
     if options.html is not None:
         report = {"file": _write_page(model, options)}

@@ -65,6 +65,10 @@ def bytes_text(count: float) -> str:
     return f"{count} bytes"
 
 
+def prompt_text(tokens: int | None) -> str:
+    return "" if tokens is None else f", after a prompt of {tokens} tokens"
+
+
 def shapes_text(shapes: dict[str, list[int]]) -> str:
     return shown(", ".join(f"{name} {shape}" for name, shape in shapes.items()))
 

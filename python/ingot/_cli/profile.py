@@ -7,8 +7,17 @@ from typing import Any
 
 from .._runtime.files import write_file
 from .._tools.profiling import chrome_trace, profile_of
-from .arguments import add_timing, inputs_for, load_model, positive_integer, positive_number, shapes_of
-from .outputs import MODELS, check_output, files_read, print_json, shapes_text, shown, table
+from .arguments import (
+    add_timing,
+    entry_of,
+    load_model,
+    positive_integer,
+    positive_number,
+    shapes_of,
+    timed_call,
+    title_of,
+)
+from .outputs import MODELS, check_output, files_read, print_json, prompt_text, shapes_text, table
 
 _MOST_LAYERS = 3  # in a row of the table
 
@@ -56,17 +65,18 @@ def _tables(report: dict[str, Any], top: int | None) -> str:
 
 
 def run(options: argparse.Namespace) -> None:
-    model = load_model(options)
+    model = entry_of(load_model(options), options.entry)
     if options.trace:
         check_output(options.trace, "--trace", files_read(options, model), MODELS)
-    inputs = inputs_for(model, options, {name: int(size) for name, size in options.dim})
-    report = profile_of(model, inputs, options.runs, options.peak_tflops, options.peak_gbps)
+    inputs, rewind, prompt = timed_call(model, options)
+    report = profile_of(model, inputs, options.runs, options.peak_tflops, options.peak_gbps, rewind)
     if options.trace:
         write_file(options.trace, json.dumps(chrome_trace(report)).encode())
     if options.json:
-        print_json({"inputs": shapes_of(inputs), **report})
+        print_json({"inputs": shapes_of(inputs), "prompt_tokens": prompt, **report})
         return
-    print(f"{shown(options.model)} on {report['gpu']}: {shapes_text(shapes_of(inputs))}\n")
+    given = shapes_text(shapes_of(inputs)) + prompt_text(prompt)
+    print(f"{title_of(model, options.model)} on {report['gpu']}: {given}\n")
     print(_tables(report, options.top))
     if model.device == "emulator":
         print("\nThe emulator's times say nothing about a GPU's.")

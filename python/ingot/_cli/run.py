@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from .._runtime.errors import InputError
 from .._runtime.tensor_files import read_inputs, to_numpy, write_outputs
 from .arguments import add_running, load_model
 from .outputs import PROGRAMS, check_output, files_read, print_json, shown
@@ -19,6 +20,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(options: argparse.Namespace) -> None:
     model = load_model(options)
+    if model.generation and not options.input:
+        raise InputError(
+            f"'{options.model}' is a model that generates; use `ingot generate`, or run its entry "
+            f"{model.entries[0]} once, with {[port.name for port in model.inputs]} from --input"
+        )
     if options.output:
         check_output(options.output, "-o", files_read(options, model), PROGRAMS)
     results = model.run(read_inputs(options.input, model.inputs))

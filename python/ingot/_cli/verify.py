@@ -8,11 +8,23 @@ from typing import Any
 
 from .._runtime.errors import InputError
 from .._runtime.files import suffix_of
+from .._runtime.model import plan_of
 from .._tools.diagnosis import Cure, Finding, diagnose
 from .._tools.subject import Recipe, Subject
 from .._tools.values import OutputError
-from .arguments import add_compiling, add_repeated, add_running, inputs_for, positive_number, shapes_of
-from .outputs import SOURCES, print_json, shapes_text, shell_word, shown, table
+from .arguments import (
+    add_compiling,
+    add_entry,
+    add_repeated,
+    add_running,
+    follows_prompt,
+    inputs_for,
+    positive_number,
+    prompt_for,
+    shapes_of,
+    title_of,
+)
+from .outputs import SOURCES, print_json, prompt_text, shapes_text, shell_word, shown, table
 
 MISMATCH = 3  # the exit status
 _USUAL_SIZE = 8  # the reference runs on the CPU, where the largest shape could take many minutes
@@ -23,6 +35,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--source", metavar="FILE", help="the .onnx or .pt2 file that a .ingot file came from"
     )
+    add_entry(parser, usual="the first")
     add_compiling(parser)
     add_repeated(
         parser,
@@ -46,8 +59,10 @@ def _subject(options: argparse.Namespace) -> Subject:
     bounds = {name: (int(low), int(high)) for name, low, high in options.dim if high}
     recipe = Recipe(options.precision or "", tuple(options.keep_fp32), options.remove_padding)
     if suffix_of(options.model) in SOURCES:
-        if options.source:
-            raise InputError(f"'{options.model}' is a source itself; leave out --source")
+        if options.source or options.entry:
+            raise InputError(
+                f"'{options.model}' is a source itself; leave out --{'source' if options.source else 'entry'}"
+            )
         if suffix_of(options.model) == ".onnx" and importlib.util.find_spec("onnx"):
             from .._onnx.dims import implied_bounds
 
@@ -64,7 +79,9 @@ def _subject(options: argparse.Namespace) -> Subject:
         raise InputError(
             "--dim NAME=MIN:MAX bounds a source; give --source, or size the inputs by --dim NAME=SIZE"
         )
-    return Subject.of_file(options.model, options.source, bounds, options.device, options.weights)
+    return Subject.of_file(
+        options.model, options.source, bounds, options.device, options.weights, options.entry
+    )
 
 
 def _error_row(error: OutputError, tolerance: float) -> list[str]:
@@ -84,11 +101,11 @@ def _error_row(error: OutputError, tolerance: float) -> list[str]:
     ]
 
 
-def _advice(cure: Cure, has_source: bool) -> str:
+def _advice(cure: Cure, lacks_source: bool) -> str:
     flags = " ".join(map(shell_word, cure.flags))
     if cure.confirmed:
         return f"Compile with: {flags}\nThe greatest error is then {cure.error:.2e}."
-    return f"Try: {flags}" + ("" if has_source else "\nWith --source, verify would test and refine this.")
+    return f"Try: {flags}" + ("\nWith --source, verify would test and refine this." if lacks_source else "")
 
 
 def _finding_json(finding: Finding) -> dict[str, Any]:
@@ -101,12 +118,18 @@ def _finding_json(finding: Finding) -> dict[str, Any]:
 def run(options: argparse.Namespace) -> int:
     subject = _subject(options)
     model = subject.model
+    if not model.outputs:
+        raise InputError(f"the entry {options.entry} has no output to compare; choose another with --entry")
     sizes = _sizes(options)
     if suffix_of(options.model) == ".onnx":  # a dimension that had only a size is static now
         sizes = {name: size for name, size in sizes.items() if name in model.dims}
     inputs = inputs_for(model, options, sizes, _USUAL_SIZE)
+    length = None
+    if model.generation and follows_prompt(model):
+        length = min(_USUAL_SIZE, model.generation.tokens // 2)
+        subject = dataclasses.replace(subject, prompt=prompt_for(model, inputs, sizes, length, _USUAL_SIZE))
     tolerance = options.tolerance or subject.usual_tolerance()
-    errors, finding = diagnose(subject, inputs, tolerance)
+    errors, finding, calls = diagnose(subject, inputs, tolerance)
     for each in errors:
         if finding is None and 0 < each.not_compared == math.prod(each.shape):
             raise InputError(
@@ -119,6 +142,8 @@ def run(options: argparse.Namespace) -> int:
             {
                 "ok": finding is None,
                 "device": model.device,
+                "entry": plan_of(model).entry,
+                "calls": calls,
                 "reference": "source" if has_source else "file",
                 "inputs": shapes_of(inputs),
                 "made_up_inputs": not options.input,
@@ -129,16 +154,19 @@ def run(options: argparse.Namespace) -> int:
         )
         return MISMATCH if finding else 0
     reference = "its source" if has_source else "its own graph"
-    print(f"{shown(options.model)} on {model.device}, against {reference} in fp32 on the CPU")
-    print(f"{'inputs' if options.input else 'made-up inputs'}: {shapes_text(shapes_of(inputs))}\n")
+    print(f"{title_of(model, options.model)} on {model.device}, against {reference} in fp32 on the CPU")
+    call = f", in call {calls}{prompt_text(length)}" if model.state else ""
+    print(f"{'inputs' if options.input else 'made-up inputs'}: {shapes_text(shapes_of(inputs))}{call}\n")
     rows = [["output", "type", "error", "max diff", ""], *(_error_row(each, tolerance) for each in errors)]
     print(table(rows, right=(2, 3)), end="\n\n")
     if finding is None:
         print(f"Every output is within {tolerance:g}.")
         if not options.input:
             print("An overflow depends on the data, so also try real inputs, with --input.")
+        if len(model.entries) > 1:
+            print("That is one entry of the file. `ingot inspect` lists the others, for --entry.")
         return 0
     print(f"The tolerance is {tolerance:g}. {shown(finding.text)}")
     if finding.cure:
-        print(_advice(finding.cure, has_source))
+        print(_advice(finding.cure, not has_source and model.generation is None))
     return MISMATCH

@@ -328,8 +328,13 @@ def plan_of(model: Model) -> _core.Plan:
     return model._engine.plan
 
 
+def head_of(model: Model) -> _core.Plan:
+    """The first entry's plan, which has the weights and the metadata of all."""
+    return model._engine.head
+
+
 def metadata_of(model: Model) -> dict[str, str]:
-    return model._engine.head.metadata
+    return head_of(model).metadata
 
 
 def run_generation(

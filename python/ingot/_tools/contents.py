@@ -6,7 +6,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from .._runtime.model import Model, plan_of
+from .._runtime.model import Model, head_of, plan_of
 from .subject import recipe_of
 
 
@@ -22,16 +22,20 @@ def launches_of(model: Model, sizes: Mapping[str, int]) -> list[dict[str, Any]]:
 
 
 def contents_of(model: Model, sizes: Mapping[str, int] | None = None) -> dict[str, Any]:
-    plan = plan_of(model)
+    plan, weights = plan_of(model), head_of(model).weights
     return {
         "target": model.target,
+        "entry": plan.entry,
+        "entries": model.entries,
+        "generation": model.generation and dataclasses.asdict(model.generation),
         "options": dataclasses.asdict(recipe_of(model)),
         "dims": model.dims,
         "guards": plan.guards,
         "inputs": [dataclasses.asdict(port) for port in model.inputs],
         "outputs": [dataclasses.asdict(port) for port in model.outputs],
-        "weights": [{"names": names, "dtype": dtype, "shape": shape} for names, dtype, shape in plan.weights],
-        "weight_elements": sum(math.prod(shape) for _, _, shape in plan.weights),
+        "state": [dataclasses.asdict(port) for port in model.state],
+        "weights": [{"names": names, "dtype": dtype, "shape": shape} for names, dtype, shape in weights],
+        "weight_elements": sum(math.prod(shape) for _, _, shape in weights),
         "memory": dataclasses.asdict(model.memory),
         "launches": launches_of(model, sizes or {}),
     }

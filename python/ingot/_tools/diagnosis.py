@@ -8,8 +8,8 @@ from typing import Any, TypeVar
 
 from .._core import probe
 from .._core.graph import Graph
-from .._runtime.errors import Error, is_overflow
-from .._runtime.model import Model
+from .._runtime.errors import Error, InputError, is_overflow
+from .._runtime.model import Model, in_order
 from .._runtime.tensor_files import to_numpy
 from .subject import Recipe, Subject
 from .values import FLOAT16_MAX, OutputError, Value, compare, harmful, measure, suspects
@@ -64,23 +64,26 @@ class _Case:
 
     def __init__(self, subject: Subject, inputs: Mapping[str, Any], tolerance: float) -> None:
         self.subject, self.tolerance = subject, tolerance
-        results = _unless_overflow(lambda: subject.model.run(inputs))
         # By position from here on, since a source may name them otherwise.
-        self.inputs = [inputs[port.name] for port in subject.model.inputs]
+        self.inputs = in_order("input", inputs, [port.name for port in subject.model.inputs])
+        results = _unless_overflow(lambda: self._outputs(subject.model))
         self.is_refused = results is None
         if results is None:
             # The same graph without its checks shows what the overflow does to the outputs.
             self.got = self._outputs(subject.on_cpu(subject.graph, subject.model))
         else:
-            self.got = [to_numpy(output) for output in results.values()]
+            self.got = results
         self.expected = self._outputs(subject.reference())
 
     def _outputs(self, model: Model) -> list[Any]:
-        return [to_numpy(output) for output in model.run(self.inputs)]
+        return [to_numpy(output) for output in self.subject.run(model, self.inputs)]
 
     def errors(self, outputs: Sequence[Any]) -> list[OutputError]:
         triples = zip(self.subject.model.outputs, outputs, self.expected, strict=True)
         return [compare(port.name, port.dtype, got, expected) for port, got, expected in triples]
+
+    def is_right(self) -> bool:
+        return not self.is_refused and all(each.is_within(self.tolerance) for each in self.errors(self.got))
 
     def _worst(self, model: Model) -> float:
         outputs = _unless_overflow(lambda: self._outputs(model))
@@ -259,11 +262,22 @@ class _Case:
         return Finding("kernel", text, layer, others)
 
 
+def _has_room(subject: Subject, inputs: list[Any]) -> bool:
+    """One call may fill a cache."""
+    try:
+        subject.run(subject.reference(), inputs)
+    except InputError:
+        return False
+    return True
+
+
 def diagnose(
     subject: Subject, inputs: Mapping[str, Any], tolerance: float
-) -> tuple[list[OutputError], Finding | None]:
-    """Each output's error, and a finding unless all are within the tolerance."""
+) -> tuple[list[OutputError], Finding | None, int]:
+    """Each output's error, a finding unless all are within the tolerance, and the call that those are of."""
     case = _Case(subject, inputs, tolerance)
-    errors = case.errors(case.got)
-    is_right = not case.is_refused and all(each.is_within(tolerance) for each in errors)
-    return errors, None if is_right else case.explain()
+    if subject.model.state and case.is_right():  # only a second call shows what the first has stored
+        again = dataclasses.replace(subject, calls=2)
+        if _has_room(again, case.inputs):
+            case = _Case(again, inputs, tolerance)
+    return case.errors(case.got), None if case.is_right() else case.explain(), case.subject.calls

@@ -49,11 +49,13 @@ function showFacts() {
   const kernels = Object.keys(data.sources).length;
   replace(byId("facts"), terms([
     ["target", [data.target, options.precision].filter(Boolean).join(", ")],
+    ["entry", data.entries.length > 1 && shown(data.entry)],
     ["kept in fp32", lines(options.keep_fp32.map(shown))],
     ["dimensions", Object.entries(data.dims).map(([name, [low, high]]) => `${name}: ${low} to ${high}`).join(", ")],
     ["guards", lines(data.guards)],
     ["inputs", lines(data.inputs.map(port))],
     ["outputs", lines(data.outputs.map(port))],
+    ["state", data.state.length && `${data.state.length} tensors`],
     ["weights", `${data.weights} tensors, ${data.weight_elements.toLocaleString("en")} elements`],
     ["memory", launches.length && `${bytesText(memory.weights)} of weights; ${bytesText(memory.arena)} of arena, ` +
       `for a peak of ${bytesText(memory.peak_live)} live`],

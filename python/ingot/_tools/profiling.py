@@ -2,30 +2,42 @@
 
 import dataclasses
 import statistics
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from .. import _core
 from .._runtime.errors import DeviceError
-from .._runtime.model import Model, begin_call, in_order, to_device
+from .._runtime.model import Model, begin_call, in_order, plan_of, to_device
 from .contents import launches_of
 from .roofline import peaks_of, rates_of
 from .subject import recipe_of
 
 
 def profile_of(
-    model: Model, inputs: Mapping[str, Any], runs: int, tflops: float | None, gbps: float | None
+    model: Model,
+    inputs: Mapping[str, Any],
+    runs: int,
+    tflops: float | None,
+    gbps: float | None,
+    rewind: Callable[[], None] = lambda: None,
 ) -> dict[str, Any]:
-    """Each time is the median of `runs`. `tflops` and `gbps` replace the GPU's published peaks."""
+    """Each time is the median of `runs`. `tflops` and `gbps` replace the GPU's published peaks.
+
+    A measurement resets the state, so `rewind` gives it the values to start from before each.
+    """
     if model.target == "cpu":
         raise DeviceError(
             "a model for the target 'cpu' has no kernels to profile; compile it with --target for a GPU, "
             "or time it whole with `ingot bench`"
         )
     tensors = in_order("input", inputs, [port.name for port in model.inputs])
+    rewind()
     call = begin_call(model, [to_device(model, tensor) for tensor in tensors])
     call.profile(0)  # the first loads the kernels
-    samples = [dict(call.profile(0)) for _ in range(runs)]
+    samples = []
+    for _ in range(runs):
+        rewind()
+        samples.append(dict(call.profile(0)))
     model.synchronize()
 
     gpu = next(
@@ -39,6 +51,7 @@ def profile_of(
     return {
         "device": model.device,
         "gpu": gpu,
+        "entry": plan_of(model).entry,
         "sizes": call.symbols,
         "runs": runs,
         "peaks": dataclasses.asdict(peaks),

@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import json
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 from .._compile import compile_with, transcribe
 from .._core import probe
@@ -12,7 +13,7 @@ from .._core.graph import Graph
 from .._runtime.build import locate_nvrtc
 from .._runtime.errors import CompileError, InputError
 from .._runtime.files import path_text
-from .._runtime.model import Model, fill_unset, load, plan_of
+from .._runtime.model import Model, fill_unset, load, metadata_of, plan_of
 
 # By the coarsest arithmetic in the model. A sound BERT stays several times below them.
 _TOLERANCES = {"bfloat16": 5e-2, "float16": 1e-2, "tf32": 1e-2}
@@ -31,7 +32,7 @@ class Recipe:
 
 
 def recipe_of(model: Model) -> Recipe:
-    stored = json.loads(plan_of(model).metadata.get("options", "{}"))
+    stored = json.loads(metadata_of(model).get("options", "{}"))
     return Recipe(
         stored.get("precision", ""), tuple(stored.get("keep_fp32", ())), stored.get("remove_padding", False)
     )
@@ -41,15 +42,21 @@ def _imported(path: str, bounds: Bounds) -> Graph:
     return transcribe(path, (), None, None, dict(bounds) or None, True)[0]
 
 
+def _with_weights(model: Model, weights: Sequence[str]) -> Model:
+    if weights:
+        model.set_weights(weights)
+    return model
+
+
 @dataclasses.dataclass(frozen=True)
 class Subject:
     model: Model
     graph: Graph  # as optimised, with the model's weights
     source: Graph | None  # as imported
     weights: Sequence[str]  # checkpoints that replace weights in every model made here
-
-    def __post_init__(self) -> None:
-        self._with_weights(self.model)
+    prefill: Graph | None = None  # for an entry that follows a prompt
+    prompt: Sequence[Mapping[str, Any]] = ()  # the inputs of each call of that
+    calls: int = 1  # from a reset, of which the last is compared
 
     @staticmethod
     def of_source(
@@ -62,14 +69,23 @@ class Subject:
     ) -> Subject:
         source = _imported(path, bounds)
         model = compile_with(source, target=target, device=device, **vars(recipe))
-        return Subject(model, probe.graph_of_plan(plan_of(model), source), source, weights)
+        return Subject(
+            _with_weights(model, weights), probe.graph_of_plan(plan_of(model), source), source, weights
+        )
 
     @staticmethod
     def of_file(
-        path: str, source_path: str | None, bounds: Bounds, device: str | None, weights: Sequence[str]
+        path: str,
+        source_path: str | None,
+        bounds: Bounds,
+        device: str | None,
+        weights: Sequence[str],
+        entry: str | None = None,
     ) -> Subject:
         model = load(path, device)
-        graph, source = probe.graph_in_file(path_text(path)), None
+        model = model.entry(entry) if entry else model
+        graphs = dict(zip(model.entries, probe.graphs_in_file(path_text(path)), strict=True))
+        graph, source = graphs[plan_of(model).entry], None
         if source_path is not None:
             try:
                 source = _imported(source_path, {**model.dims, **bounds})
@@ -77,7 +93,7 @@ class Subject:
                 # A model that was compiled from a module has other names for its dimensions.
                 source = _imported(source_path, bounds)
             fill_unset(model, graph, source)
-        return Subject(model, graph, source, weights)
+        return Subject(_with_weights(model, weights), graph, source, weights, graphs.get("prefill"))
 
     @property
     def recipe(self) -> Recipe:
@@ -92,22 +108,28 @@ class Subject:
         asked = {"fp16": "float16", "bf16": "bfloat16"}.get(self.recipe.precision, self.recipe.precision)
         return max(_TOLERANCES.get(each or "", _FP32_TOLERANCE) for each in (asked, self.half_type()))
 
-    def _with_weights(self, model: Model) -> Model:
-        if self.weights:
-            model.set_weights(self.weights)
-        return model
+    def run(self, model: Model, inputs: list[Any]) -> list[Any]:
+        """Every model starts from the same state, whatever it has run before."""
+        model.reset()
+        for chunk in self.prompt:
+            model.entry("prefill").run(chunk)
+        return [model.run(inputs) for _ in range(self.calls)][-1]
 
     def on_cpu(self, graph: Graph, outputs_like: Model | None = None) -> Model:
         """Evaluates a graph as it is."""
         metadata = plan_of(outputs_like).metadata if outputs_like else {}
         counted = {key: metadata[key] for key in ("counted_outputs",) if key in metadata}
-        return self._with_weights(Model(probe.engine(graph, "cpu", "", "cpu", counted)))
+        others = {"prefill": probe.widened(self.prefill)} if self.prefill and self.prompt else {}
+        return _with_weights(Model(probe.engine(graph, others, "cpu", "", "cpu", counted)), self.weights)
 
     def on_device(self, graph: Graph) -> Model:
         """Runs a graph as it is, where and how the model runs."""
         locate_nvrtc()
-        engine = probe.engine(graph, self.model.target, self.recipe.precision, self.model.device or "", {})
-        return self._with_weights(Model(engine))
+        others = {"prefill": self.prefill} if self.prefill and self.prompt else {}
+        engine = probe.engine(
+            graph, others, self.model.target, self.recipe.precision, self.model.device or "", {}
+        )
+        return _with_weights(Model(engine), self.weights)
 
     def unfused(self) -> tuple[Graph, Model]:
         """The source before any pass, unless it needs them to remove padding, which changes the results."""
@@ -133,5 +155,7 @@ class Subject:
         """The source, compiled in another way."""
         assert self.source is not None
         target, device = ("cpu", "cpu") if on_cpu else (self.model.target, self.model.device)
-        model = self._with_weights(compile_with(self.source, target=target, device=device, **vars(recipe)))
+        model = _with_weights(
+            compile_with(self.source, target=target, device=device, **vars(recipe)), self.weights
+        )
         return model, probe.graph_of_plan(plan_of(model), self.source)

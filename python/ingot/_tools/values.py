@@ -70,7 +70,7 @@ def measure(subject: Subject, graph: Graph, inputs: list[Any]) -> list[Value]:
     described = probe.values(graph)
     if not described:
         return []
-    results = subject.on_cpu(probe.compared_with_widened(graph)).run(inputs)
+    results = subject.run(subject.on_cpu(probe.compared_with_widened(graph)), inputs)
     values = []
     for description, result in zip(described, results, strict=True):
         differences, squares, peak, lost = to_numpy(result).tolist()

@@ -17,10 +17,11 @@ import safetensors.numpy
 from numpy.testing import assert_allclose, assert_array_equal
 
 import ingot
-from backends import BACKENDS
+from backends import BACKENDS, HOPPER
 from small_graphs import affine, affine_graph, affine_weights, rows
 
 FIXTURES = Path(__file__).parents[2] / "fixtures"
+WITH_STATE = [folder for folder in sorted(FIXTURES.glob("format*")) if folder.name != "format1"]
 
 
 def test_a_loaded_model_is_the_saved_one(backend, tmp_path):
@@ -52,6 +53,31 @@ def test_stored_files_still_run(folder, backend):
         model(stored["ids"] + 24, stored["image"])
     model.set_weights({"head.weight": np.zeros((24, 64), np.float32), "head.bias": np.ones(24, np.float32)})
     assert_array_equal(model(stored["ids"], stored["image"])["tags"], 1)
+
+
+@pytest.mark.parametrize("backend", [BACKENDS[0], *HOPPER])
+@pytest.mark.parametrize("folder", WITH_STATE, ids=lambda folder: folder.name)
+def test_stored_files_still_keep_state(folder, backend):
+    model = ingot.load(folder / f"stream_{backend['target']}.ingot", backend["device"])
+    stored = np.load(folder / "stream.npz")
+    for _ in range(2):
+        assert_allclose([model(x) for x in stored["inputs"]], stored["outputs"], atol=1e-5)
+        model.reset()
+
+
+@pytest.mark.parametrize("backend", [BACKENDS[0], *HOPPER])
+@pytest.mark.parametrize("folder", WITH_STATE, ids=lambda folder: folder.name)
+def test_stored_files_still_generate(folder, backend):
+    model = ingot.load(folder / f"generator_{backend['target']}.ingot", backend["device"])
+    stored = np.load(folder / "generator.npz")
+    sequences, mask, expected = stored["sequences"], stored["mask"], stored["logits"]
+    prompt = sequences[:, :4]
+    # Each of these takes another entry to choose its tokens, and leaves only the likeliest.
+    for settings in ({}, {"do_sample": True, "top_k": 1}, {"do_sample": True, "top_k": 0, "top_p": 0.0}):
+        assert_array_equal(model.generate(prompt, attention_mask=mask, **settings), sequences)
+    model.reset()
+    logits = [model.entry("prefill")(prompt, mask), model.entry("decode")(sequences[:, 4:5])]
+    assert_allclose(logits, expected[:2], atol=5e-3 * np.abs(expected).max())
 
 
 @pytest.mark.parametrize("backend", BACKENDS[:3])

@@ -212,7 +212,7 @@ def measure(job: Job, lock: Path, compiled: threading.Barrier) -> dict[str, floa
         size, before = sum(x.nbytes for x in module.parameters()) / 1e6, host_mb()
         with turns.compiling() as seconds:
             timings = (_ingot if job.side == "ingot" else _peer)(module, job)
-            found = {"compile": seconds(), "model_mb": size, "torch_mb": torch.cuda.memory_reserved() / 1e6}
+            found = {"compile": seconds(), "model_mb": size, "torch_mb": torch.cuda.memory_allocated() / 1e6}
     finally:
         compiled.wait()
     if job.side == "ingot":

@@ -111,8 +111,10 @@ class Choice {
 ir::Graph reordering(const ir::Graph& decode, const Size& batch) {
   ir::Graph graph{.symbols = decode.symbols, .inputs = {ir::input("rows", DType::I64, {batch})}};
   for (const ir::State& state : decode.states) {
+    // A copy of the cache would take as much of the arena.
     if (state.next && state.now->rank() > 1)
-      graph.states.push_back({state.now, ir::gather(state.now, graph.inputs, false)});
+      graph.states.push_back(
+          {state.now, batch == 1 ? state.now : ir::gather(state.now, graph.inputs, false)});
   }
   return graph;
 }

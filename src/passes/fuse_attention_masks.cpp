@@ -94,7 +94,8 @@ std::optional<Affine> linear_of(const ExprBuilder& builder, int index) {
     const Value x = builder.operand_at(index);
     const std::optional<int> axis = coordinate_axis(x);
     if (axis >= kQueryAxis) return Affine{kKeyAxis - *axis, *axis - kQueryAxis};
-    return is_per_sequence(x) ? std::optional(Affine{.lengths = {{x, 1}}}) : std::nullopt;
+    if (!is_per_sequence(x)) return std::nullopt;
+    return Affine{.lengths = {{x, 1}}};
   }
   const auto a = linear_of(builder, instruction.arguments.front()),
              b = linear_of(builder, instruction.arguments.back());

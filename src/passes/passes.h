@@ -40,6 +40,7 @@ void simplify(ir::Graph& graph);
 void recognize_attention(ir::Graph& graph);
 void recognize_norms(ir::Graph& graph);
 void recognize_gelu(ir::Graph& graph);
+void hoist_slices(ir::Graph& graph);
 void transpose_linears(ir::Graph& graph);
 void sink_views(ir::Graph& graph);
 void gather_within_rows(ir::Graph& graph);

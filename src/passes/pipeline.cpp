@@ -41,6 +41,7 @@ void optimize(ir::Graph& graph, const std::optional<Precision>& precision, bool 
       {"recognize_attention", recognize_attention},
       {"recognize_norms", recognize_norms},
       {"recognize_gelu", recognize_gelu},
+      {"hoist_slices", [](ir::Graph& g) { hoist_slices(g), simplify(g); }, !removes_padding},
       {"transpose_linears", transpose_linears, abilities.reads_transposed},
       {"sink_views", sink_views},
       {"gather_within_rows", gather_within_rows},

@@ -4,7 +4,6 @@
 #include <cstring>
 
 #include "compiler/api.h"
-#include "ir/build.h"
 #include "passes/layer_patterns.h"
 #include "plan/file.h"
 #include "threads.h"
@@ -69,17 +68,6 @@ std::vector<std::string> differing_weights(Graph& graph, const Graph& source) {
   return names;
 }
 
-// State keeps its type, so the next call reads it as it would be stored.
-Graph widened(const Graph& graph) {
-  ir::Graph wide = compiler::widened(graph.ir());
-  for (ir::State& state : wide.states) {
-    if (!state.next) continue;
-    const ir::LayerScope scope(state.next->layers);
-    state.next = ir::cast(state.next, state.now->dtype);
-  }
-  return holding(std::move(wide));
-}
-
 auto describe_probed(const Graph& graph) {
   return transformed(compiler::probed_values(graph.ir()), [](const compiler::Probed& x) {
     return nb::make_tuple(x.node->layers, ir::name_of(x.node->op), to_string(x.node->dtype), x.sources,
@@ -118,7 +106,7 @@ void bind_probe(nb::module_& core) {
                            const std::string& pattern) { return passes::has_layer(graph.ir(), pattern); })
       .def("families_of", &families_of)
       .def("values", &describe_probed)
-      .def("widened", &widened)
+      .def("widened", [](const Graph& graph) { return holding(compiler::widened(graph.ir())); })
       .def("compared_with_widened",
            [](const Graph& graph) { return holding(compiler::compared_with_widened(graph.ir())); })
       .def("cut_at",

@@ -97,6 +97,12 @@ ir::Graph without_overflow_checks(ir::Graph graph) {
 
 ir::Graph widened(ir::Graph graph) {
   ir::map_roots(graph, [twins = wide_twins(graph)](const Value& root) { return twins.at(root); });
+  // State keeps its type, so the next call reads it as it would be stored.
+  for (ir::State& state : graph.states) {
+    if (!state.next) continue;
+    const ir::LayerScope scope(state.next->layers);
+    state.next = ir::cast(state.next, state.now->dtype);
+  }
   return graph;
 }
 

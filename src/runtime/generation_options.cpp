@@ -6,16 +6,20 @@ namespace ingot::runtime {
 
 GenerationOptions parse_generation_options(const std::string& json) {
   GenerationOptions object;
+  std::string subject = "the generation settings are malformed";
   try {
     const Json given = Json::parse(json);
     const auto field = [&](const char* key, auto& member) {
-      if (given.contains(key) && !given.at(key).is_null()) given.at(key).get_to(member);
+      if (!given.contains(key) || given.at(key).is_null()) return;
+      subject = formatted("{} cannot be {}", key, given.at(key).dump());
+      given.at(key).get_to(member);
     };
     INGOT_FIELDS(max_new_tokens, max_length, min_new_tokens, min_length, do_sample, temperature, top_p,
                  repetition_penalty, top_k, seed, eos_token_id, suppress_tokens, begin_suppress_tokens,
                  forced_eos_token_id, pad_token_id, forced_bos_token_id, decoder_start_token_id, lacking);
   } catch (const Json::exception& error) {
-    fail(ErrorKind::Input, "the generation settings are malformed: {}", error.what());
+    const std::string_view message = error.what();  // it starts with the library's [code]
+    fail(ErrorKind::Input, "{}: {}", subject, message.substr(message.find(']') + 2));
   }
   return object;
 }

@@ -126,8 +126,7 @@ class Generator::Loop {
     if (room < std::max<int64_t>(options_.max_new_tokens, 1)) {
       fail(ErrorKind::Input,
            "the prompt has {} tokens{}, but the model was compiled for {} in all; ask for fewer, or compile "
-           "it for "
-           "more tokens",
+           "it for more tokens",
            prompt_.length,
            options_.max_new_tokens > 0 ? formatted(" and max_new_tokens is {}", options_.max_new_tokens) : "",
            memory_.longest_);

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import argparse
 import importlib.util
+import os
 import re
 import sys
 import time
+import warnings
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -150,6 +152,13 @@ class _Answer:
             print(safe.encode(encoding, "replace").decode(encoding), end="", flush=True)
 
 
+def _start_transformers(model: Model, prompt: Any) -> None:
+    """Its import is no part of the speed, and its warnings advise on Python code."""
+    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+    warnings.filterwarnings("ignore", module="transformers")
+    model.generate(prompt[:, -1:], max_new_tokens=1)
+
+
 def run(options: argparse.Namespace) -> None:
     model = load(options.model, options.device)
     generation = model.generation
@@ -168,6 +177,8 @@ def run(options: argparse.Namespace) -> None:
     answer = _Answer(Decoder(text.tokenizer, ids if continues else ()), not options.json)
     settings = _settings(options) | {"max_new_tokens": most}
     prompt, is_streamed = np.array([ids], np.int64), "num_beams" not in generation.lacking
+    if generation.lacking:
+        _start_transformers(model, prompt)
     start = time.perf_counter()
     result = model.generate(prompt, streamer=answer if is_streamed else None, **settings)
     seconds = time.perf_counter() - start

@@ -220,6 +220,7 @@ def test_refusals_leave_the_model_usable():
         ({"input_ids": ids[0]}, r"\[batch, length\]"),
         ({"input_ids": ids, "attention_mask": inputs["attention_mask"].flip(1)}, "on the left"),
         ({**inputs, "do_sample": True, "temperature": 0}, "temperature is 0"),
+        ({**inputs, "temperature": "hot"}, 'temperature cannot be "hot": type must be number'),
         ({**inputs, "streamer": Impatient()}, "generating already"),
     ]:
         with pytest.raises(ingot.InputError, match=message):

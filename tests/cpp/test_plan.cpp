@@ -134,11 +134,32 @@ TEST(Validate, RefusesBadIndicesAndPlaces) {
       [](auto& plan) { plan.buffers.push_back(plan.buffers[1]); },
       [](auto& plan) { plan.symbols.push_back(kBatch); },
       [](auto& plan) { plan.prepare = plan.run; }};
-  plan::validate(example_plan());
+  plan::validate({example_plan()});
   for (const auto& damage : damages) {
     plan::Plan plan = example_plan();
     damage(plan);
     EXPECT_THAT(failure_of([&] { plan::validate({plan}); }), HasSubstr("the plan is invalid"));
+  }
+}
+
+TEST(Validate, RefusesEntriesThatDisagree) {
+  plan::Plan first = example_plan();
+  first.state_bytes = 256;
+  first.buffers.push_back({plan::Storage::State, 0, 16});
+  first.states = {{"count", DType::I32, {4}, -1, static_cast<int>(first.buffers.size()) - 1}};
+  plan::Plan second = first;
+  second.entry = "step", second.weights.clear(), second.prepare.clear();
+  plan::validate({first, second});
+  const std::vector<std::pair<std::function<void(plan::Plan&)>, std::string>> damages{
+      {[](auto& plan) { plan.entry = "forward"; }, "names two entries"},
+      {[](auto& plan) { plan.state_bytes = 512; }, "does not share"},
+      {[](auto& plan) { plan.states[0].shape = {5}; }, "does not fit its buffer"},
+      {[](auto& plan) { plan.states[0].shape = {3}; }, "differs between entries"},
+      {[](auto& plan) { plan.states[0].first = 7; }, "starts as no weight"}};
+  for (const auto& [damage, message] : damages) {
+    plan::Plan damaged = second;
+    damage(damaged);
+    EXPECT_THAT(failure_of([&] { plan::validate({first, damaged}); }), HasSubstr(message));
   }
 }
 

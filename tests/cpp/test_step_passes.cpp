@@ -193,11 +193,11 @@ TEST_F(SplitRanges, ARangeEndsAtTheExample) {
   EXPECT_TRUE(launched(program, graph.example).at(0).is_exact);
 }
 
-TEST_F(SplitRanges, ItAloneRunsWithoutOptimising) {
+TEST_F(SplitRanges, ItRunsWithoutOptimising) {
   Program program = lowered({linear(input({32, 64}), 64)});
   Names stages;
   run_step_passes(program, false, [&](const std::string& name, const Program&) { stages.push_back(name); });
-  EXPECT_THAT(stages, ElementsAre("lower", "split_ranges"));
+  EXPECT_THAT(stages, ElementsAre("lower", "split_ranges", "commit_states"));
   ASSERT_EQ(program.steps.at(0).variants.size(), 1);
   EXPECT_GT(program.steps[0].variants[0].candidates.size(), 1);
 }

@@ -23,6 +23,7 @@ struct CUgraphNode_st {
   std::string name;
   std::vector<char> parameters;
   std::string description;
+  std::vector<int> after;
 };
 struct CUgraph_st {
   std::deque<CUgraphNode_st> nodes;
@@ -267,7 +268,8 @@ CUresult cuGraphKernelNodeSetAttribute(CUgraphNode node, CUkernelNodeAttrID,
 
 CUresult cuGraphAddDependencies_v2(CUgraph, const CUgraphNode* from, const CUgraphNode* to,
                                    const CUgraphEdgeData* edge, size_t) {
-  if ((*from)->position + 1 != (*to)->position) return CUDA_ERROR_INVALID_VALUE;
+  if ((*from)->position >= (*to)->position) return CUDA_ERROR_INVALID_VALUE;
+  (*to)->after.push_back(static_cast<int>((*from)->position));
   if (edge->type == CU_GRAPH_DEPENDENCY_TYPE_PROGRAMMATIC) (*to)->description += ", dependent";
   return done();
 }
@@ -303,9 +305,9 @@ CUresult cuGraphInstantiateWithFlags(CUgraphExec* executable, CUgraph graph, uns
 }
 
 CUresult cuGraphLaunch(CUgraphExec executable, CUstream stream) {
-  if (is_logged()) mock_cuda.replayed.clear();
+  if (is_logged()) mock_cuda.replayed.clear(), mock_cuda.edges.clear();
   for (const CUgraphNode_st& node : reinterpret_cast<CUgraph>(executable)->nodes) {
-    if (is_logged()) mock_cuda.replayed.push_back(node.description);
+    if (is_logged()) mock_cuda.replayed.push_back(node.description), mock_cuda.edges.push_back(node.after);
     if (!node.parameters.empty()) mock_cuda.kernels.at(node.name)(node.parameters.data());
   }
   return done("replay" + on(stream) + " of cuda:" + std::to_string(mock_contexts.back()));

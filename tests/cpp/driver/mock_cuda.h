@@ -23,8 +23,9 @@ struct MockCuda {
   bool logs = true;
   std::vector<std::string> log;  // with NVTX ranges as "{ label" and "}", if `traces` is on too
   bool traces = false;
-  std::vector<std::string> replayed;  // the nodes of the last graph
-  int objects = 0;                    // of all kinds, that are not yet released
+  std::vector<std::string> replayed;    // the nodes of the last graph
+  std::vector<std::vector<int>> edges;  // for each of those, the nodes that it waits for
+  int objects = 0;                      // of all kinds, that are not yet released
 };
 
 extern thread_local std::vector<int> mock_contexts;  // the stack of current ones, by device

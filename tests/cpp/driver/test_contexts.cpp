@@ -182,6 +182,30 @@ TEST_F(Contexts, AnInputOfTheCallersTakesMemoryOnlyIfItMustBeCopied) {
   EXPECT_THAT(failure_of([&] { plan::read_file(path_); }), HasSubstr("not an input that is only read"));
 }
 
+TEST_F(Contexts, EachHasItsOwnState) {
+  // Each run adds `b` to the state, and the state to its result.
+  plan::Plan plan = adding_plan();
+  const int total = static_cast<int>(plan.buffers.size());
+  plan.buffers.push_back({Storage::State, 0, kBytes});
+  plan.state_bytes = 1024;
+  plan.states = {{"total", DType::I32, {kLength}, -1, total}};
+  plan::Launch count = plan.run[1], report = plan.run[1];
+  count.arguments[0] = report.arguments[1] = plan::Pointer{total};
+  count.writes = report.reads = {total};
+  plan.run.insert(plan.run.end(), {count, report});
+  plan::write_file(path_, {plan}, {{}, {}});
+  const Handle shared = load();
+  const auto count_up = [&](uintptr_t stream) {
+    const Handle own = new_context(shared);
+    for (int i = 0; i < 100; ++i) {
+      EXPECT_EQ(added(own, kLength, INGOT_DEVICE, stream), 32 + i % 10 * 10);
+      EXPECT_TRUE(i % 10 < 9 || ingot_reset(own.get(), std::bit_cast<void*>(stream)) == INGOT_OK);
+    }
+  };
+  const std::jthread one(count_up, 1), other(count_up, 2);
+  for (int i = 0; i < 100; ++i) EXPECT_EQ(added(shared), 32 + i * 10);
+}
+
 TEST_F(Contexts, EveryRunSeesOneSetOfWeights) {
   const Handle shared = load();
   std::atomic<int> swaps = 0, running = 8, wrong = 0;

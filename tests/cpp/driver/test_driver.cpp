@@ -154,6 +154,17 @@ TEST_F(Driver, SkippedLaunchesPassOnTheirEdges) {
   EXPECT_THAT(call(*engine, 0), ElementsAre("record on 0"));
 }
 
+TEST_F(Driver, AGraphLeavesBranchesSideBySide) {
+  plan::Plan plan = doubling_plan();
+  plan.run[3].after = {{0, false}};
+  plan.run[4].after = {{2, false}, {3, false}};
+  const auto engine = make("", plan);
+  warm_call(*engine, 100);
+  EXPECT_EQ(mock_cuda.edges, (std::vector<std::vector<int>>{{}, {0}, {1}, {0}, {2, 3}}));
+  warm_call(*engine, 7);
+  EXPECT_EQ(mock_cuda.edges, (std::vector<std::vector<int>>{{}, {0}, {0}, {1, 2}}));
+}
+
 TEST_F(Driver, RareShapesLeaveNothingBehind) {
   const auto engine = make();
   const int before = mock_cuda.objects;

@@ -22,10 +22,25 @@ class QueryBlock : public Sequence<Config, kQueries> {
   u32 tiles;             // to visit
   u32 first_column = 0;  // of the values, which several blocks share where registers cannot hold a row
 
+  // The index of this block's work. Under a causal mask a head's first tasks take longest. Head by head, the
+  // last head would start those as the others end. So as many heads as L2 can serve take theirs in turns.
+  template <class Problem>
+  static INGOT_DEVICE u32 own_index(const Problem& problem) {
+    if constexpr (Config::rows_in_l2 == 0) {
+      return block_index();
+    } else {
+      const u32 runs = blocks_of<u32>(problem.queries(), kQueries) * Config::value_parts;
+      const u32 all = problem.all_heads(), fitting = blocks_of<u32>(Config::rows_in_l2, problem.queries());
+      const u32 together = blocks_of<u32>(all, blocks_of<u32>(all, fitting));
+      const u32 first = block_index() / runs / together * together, count = smaller(together, all - first);
+      const u32 turn = block_index() - first * runs;
+      return (first + turn % count) * runs + turn / count;
+    }
+  }
+
   // `warp` counts from the first that works on these queries.
   template <class Problem>
-  INGOT_DEVICE explicit QueryBlock(const Problem& problem, u32 index = block_index(),
-                                   u32 warp = thread_index() / Lanes::width)
+  INGOT_DEVICE QueryBlock(const Problem& problem, u32 index, u32 warp = thread_index() / Lanes::width)
       : warp_(warp) {
     u32 task = index / Config::value_parts, part = 0;
     first_column = index % Config::value_parts * Config::value_size;

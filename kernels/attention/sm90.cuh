@@ -31,6 +31,7 @@ class AttentionBlock {
   using Layout = AttentionLayout<Config>;
   using Half = typename Config::Half;
   static constexpr int kQueries = Config::groups * 64, kKeys = Config::tile_keys;
+  using Block = QueryBlock<Config, kQueries>;
 
  public:
   INGOT_DEVICE explicit AttentionBlock(const Problem& problem)
@@ -38,7 +39,8 @@ class AttentionBlock {
         shared_(shared_address(shared_memory())),
         warp_(warp_uniform(thread_index() / 32)),
         lane_(thread_index() % 32),
-        block_(problem, problem.backwards() ? block_count() - 1 - block_index() : block_index()) {}
+        block_(problem, problem.backwards() ? block_count() - 1 - block_index() : Block::own_index(problem)) {
+  }
 
   INGOT_DEVICE void run() {
     if (block_.is_idle()) return;
@@ -241,7 +243,7 @@ class AttentionBlock {
 
   const Problem& problem_;
   u32 shared_, warp_, lane_;
-  QueryBlock<Config, kQueries> block_;
+  Block block_;
 };
 
 template <class Config, class Problem>

@@ -50,7 +50,8 @@ INGOT_DEVICE void tiled_attention(const Problem& problem) {
   using Values = PaddedTile<Config, kKeys, Config::value_size>;
   static_assert(Queries::bytes + 2 * (Keys::bytes + Values::bytes) <=
                 Config::shared_bytes - Config::list_bytes);
-  QueryBlock<Config, kQueries, Lanes> block(problem);
+  using Block = QueryBlock<Config, kQueries, Lanes>;
+  Block block(problem, Block::own_index(problem));
   if (block.is_idle()) return;
   Queries queries;
   typename Cores::template Copies<Keys::slots + Values::slots> copies;

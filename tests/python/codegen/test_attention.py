@@ -118,3 +118,9 @@ def test_layout_helpers():
     assert np.array_equal(drawn, layouts.random(1000, 32, 3, heads=2, seed=7))
     with pytest.raises(ingot.InputError, match="some of the 4 blocks"):
         layouts.global_blocks(64, 16, [4])
+
+
+@pytest.mark.parametrize(("batch", "heads", "size"), [(1, 5, 16), (7, 5, 512)], ids=str)
+def test_causal_heads_that_take_turns_all_run(backend, batch, heads, size):
+    """L2 holds all the heads of the first case. The second has two sections, of 18 and 17."""
+    check(backend, *qkv(batch, heads, 260, 260, size), causal=True)

@@ -36,6 +36,17 @@ void render_common(Writer& writer, const Attention& attention) {
       op.score.empty() ? Names{"return scaled;"} : render_expr(writer, op.score, operands, dtype));
 }
 
+// How many keys of different heads L2 holds with their values. Zero where the order of tasks does not matter.
+int64_t rows_in_l2(const Attention& attention) {
+  constexpr int64_t kBytes = 16 << 20, kFewQueries = 256;
+  const ir::op::Attention& op = attention.op;
+  if (op.band.before != ir::Band::kAll || op.band.after == ir::Band::kAll || op.is_packed() ||
+      attention.parts || attention.queries().max() <= kFewQueries)
+    return 0;
+  return kBytes / bytes_for(attention.dtype(), (attention.head_size() + attention.value_size()).max()) *
+         std::min<int64_t>(repeats_of(attention.inputs[1]), 64);
+}
+
 void render_split(Writer& writer, const Attention& attention) {
   writer.size_function("splits", attention.splits);
   writer.member(
@@ -81,6 +92,8 @@ void render_query_block(Writer& writer, const Attention& attention, int tile_key
   writer.constant("list_bytes", attention.list_bytes(tile_keys));
   writer.flag("has_score", attention.has_score());
   writer.flag("split", attention.parts.has_value());
+  writer.constant("rows_in_l2", rows_in_l2(attention));
+  if (rows_in_l2(attention) > 0) writer.size_function("all_heads", attention.batches() * attention.heads());
   render_common(writer, attention);
   if (attention.parts) render_split(writer, attention);
   if (!writes) return;

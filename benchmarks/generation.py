@@ -66,6 +66,7 @@ class Job:
     tokens: int = CACHE  # a larger cache is for the long prompt
 
 
+_PEER_PREFILL = Job("Llama-3.2-1B", "peer", 1, LONG_PROMPT)
 JOBS = {
     "gpt2": [Job("GPT-2", side) for side in ("ingot", "peer")],
     "smollm2": [Job("SmolLM2-135M", side) for side in ("ingot", "peer")],
@@ -74,7 +75,8 @@ JOBS = {
     "batch": [Job("Llama-3.2-1B", side, 32) for side in ("ingot", "peer")],
     "llama-8b": [Job("Llama-3.1-8B", side) for side in ("ingot", "peer")],
     "whisper": [Job("Whisper-small", side, 1, 448) for side in ("ingot", "peer")],
-    "prefill": [Job("Llama-3.2-1B", "ingot", 1, 16384), Job("Llama-3.2-1B", "peer", 1, LONG_PROMPT)],
+    "prefill": [Job("Llama-3.2-1B", "ingot", 1, LONG_PROMPT + NEW_TOKENS), _PEER_PREFILL],
+    "long-cache": [Job("Llama-3.2-1B", "ingot", 1, 16384), _PEER_PREFILL],
 }
 Timings = Callable[[], dict[str, float]]
 
@@ -141,15 +143,18 @@ def _errors(
 def _ingot(module: Any, job: Job) -> Timings:
     ingot.transformers.accelerate(module, batch=job.batch, tokens=job.tokens)
 
-    def whole(inputs: torch.Tensor, count: int) -> float:
-        return _wall_ms(lambda: module.generate(inputs, max_new_tokens=count, min_new_tokens=count).cpu())
+    def whole(inputs: torch.Tensor, count: int, caller: Any = module) -> float:
+        return _wall_ms(lambda: caller.generate(inputs, max_new_tokens=count, min_new_tokens=count).cpu())
 
     def timings() -> dict[str, float]:
         if module.config.is_encoder_decoder:
             return {"whole": whole(_audio(), WHISPER_TOKENS)}
         ids = _prompt(job.batch, (CACHE - NEW_TOKENS) // 2)  # so the cache is half full on average
         found = {"token": (whole(ids, NEW_TOKENS + 1) - whole(ids, 1)) / NEW_TOKENS}
-        return found | ({"prefill": whole(_prompt(1, LONG_PROMPT), 1)} if job.tokens > CACHE else {})
+        if job.tokens > CACHE:
+            prompt, model = _prompt(1, LONG_PROMPT), getattr(module, loop.STEPPING).steps.model
+            found |= {"prefill": whole(prompt.cpu(), 1, model), "in_transformers": whole(prompt, 1)}
+        return found
 
     return timings
 
@@ -226,7 +231,7 @@ def measure(job: Job, lock: Path, compiled: threading.Barrier) -> dict[str, floa
 
 
 def _report(names: list[str], results: dict[Job, dict[str, float]]) -> str:
-    times, memory, speedups = [], [], []
+    times, memory, speedups, remarks = [], [], [], []
     for name in names:
         (job, ours), (_, theirs) = ((each, results[each]) for each in JOBS[name])
         key = next(each for each in ("whole", "prefill", "token") if each in theirs)
@@ -236,6 +241,11 @@ def _report(names: list[str], results: dict[Job, dict[str, float]]) -> str:
             "token": "A token",
         }
         speedups += [theirs[key] / ours[key]] if key == "token" else []
+        if key == "prefill":
+            remarks += [
+                f"With a cache for {job.tokens}, prefill through transformers' generate takes "
+                f"{ours['in_transformers']:.2f} ms."
+            ]
         row = {"Model": job.model, "Batch": str(job.batch), "Work": work[key]}
         row |= {
             "Time (ms)": f"{ours[key]:.3f} / {theirs[key]:.3f}",
@@ -257,7 +267,7 @@ def _report(names: list[str], results: dict[Job, dict[str, float]]) -> str:
     lines = ["Pairs are Ingot / torch.compile.", "", *table(times), ""]
     if speedups:
         lines += [f"A token's speedup is {statistics.geometric_mean(speedups):.2f} in geometric mean.", ""]
-    return "\n".join([*lines, "Ingot's memory, in MB:", "", *table(memory)])
+    return "\n".join([*lines, *remarks, "", "Ingot's memory, in MB:", "", *table(memory)])
 
 
 def main() -> None:
@@ -268,7 +278,8 @@ def main() -> None:
         parser.error(f"there is no workload {min(unknown)}")
     if not torch.cuda.is_available():
         parser.error("PyTorch finds no GPU")
-    jobs, context = [job for name in names for job in JOBS[name]], multiprocessing.get_context("spawn")
+    jobs = list(dict.fromkeys(job for name in names for job in JOBS[name]))
+    context = multiprocessing.get_context("spawn")
     with (
         tempfile.TemporaryDirectory() as folder,
         context.Manager() as manager,

@@ -105,6 +105,8 @@ class QueryBlock : public Sequence<Config, kQueries> {
         }
         if constexpr (at_edge.value) {
           each_score([&](float& score, u32 query, int key) {
+            if constexpr (Config::hides_keys)
+              score = problem.score(score, this->batch, this->head, 0, smaller<u32>(key, final_key));
             if (state == kHidden || key > this->last_key(query) ||
                 (Config::before >= 0 && key < this->first_key(query)))
               score = -infinity();
@@ -113,7 +115,7 @@ class QueryBlock : public Sequence<Config, kQueries> {
       }
     };
     const int first = static_cast<int>(tile_key);
-    if (kind == kMixed || (is_last && keys % kKeys != 0) ||
+    if (has_hidden_key(problem, tile_key) || kind == kMixed || (is_last && keys % kKeys != 0) ||
         (Config::after >= 0 &&
          first + int{kKeys} > this->place(smaller(warp_query, last_query)) + Config::after) ||
         (Config::before >= 0 && first < this->first_key(warp_query + 15))) {
@@ -156,6 +158,17 @@ class QueryBlock : public Sequence<Config, kQueries> {
   // At the end of shared memory: the number of tiles to visit, then 4 * tile + kind for each.
   static INGOT_DEVICE u16* list() {
     return reinterpret_cast<u16*>(shared_memory() + Config::shared_bytes - Config::list_bytes);
+  }
+
+  // Most tiles have no padding. The warp finds that with a few loads, and then spares every score the test.
+  template <class Problem>
+  INGOT_DEVICE bool has_hidden_key(const Problem& problem, u32 tile_key) const {
+    if constexpr (!Config::hides_keys) return false;
+    float least = 0;
+    INGOT_UNROLL
+    for (u32 i = 0; i < kKeys; i += 32)
+      least += problem.score(0, batch, head, 0, smaller(tile_key + i + thread_index() % 32, keys - 1));
+    return ballot(least != 0) != 0;
   }
 
   template <class Problem>

@@ -326,11 +326,25 @@ class Lowering {
     return static_cast<int>(place) + 1;
   }
 
+  // A table that is read many times over and across its rows, as a rotary embedding's, is transposed once.
+  View table_in_order(const View& view, const View& result) {
+    constexpr int64_t kFewestRepeats = 8, kWorthALaunch = 1 << 20;
+    const int64_t elements = product(view.layout.shape()).max();
+    if (elements < kWorthALaunch || elements / kFewestRepeats < view.layout.distinct_elements().max() ||
+        !graph_.counted.empty() || !is_transposed(view) ||
+        !is_vector(result.layout, result.layout.rank() - 1, 2))
+      return view;
+    const Layout table = distinct_modes(view.layout);
+    return copy(view.with(table), dense(table.shape())).with(compacted(view.layout));
+  }
+
   Variants lower_kernel(const Value& node, const View& result) {
     const int overflow = node->overflow.empty() ? 0 : add_fault(*node, node->overflow);
-    if (const auto* pointwise = node->as<op::Pointwise>())
-      return lower_pointwise(
-          {pointwise->expr, std::nullopt, views_of(node->inputs), result, live_of(node), overflow});
+    if (const auto* pointwise = node->as<op::Pointwise>()) {
+      std::vector<View> operands = views_of(node->inputs);
+      for (View& operand : operands) operand = table_in_order(operand, result);
+      return lower_pointwise({pointwise->expr, std::nullopt, operands, result, live_of(node), overflow});
+    }
     const NodeContext context{program_.machine,
                               node,
                               views_of(node->inputs),

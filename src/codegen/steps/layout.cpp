@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <numeric>
+#include <utility>
 
 #include "base/lists.h"
 
@@ -87,6 +88,28 @@ Layout pitched(const Shape& shape, int alignment) {
   padded.back() = round_up(shape.back(), alignment);
   Layout layout = dense(padded);
   layout.axes.back() = coalesced({{shape.back(), 1}});
+  return layout;
+}
+
+Layout distinct_modes(const Layout& layout) {
+  Layout result{layout.offset};
+  for (const Axis& axis : layout.axes) {
+    for (const Mode& mode : axis) {
+      if (mode.stride != 0) result.axes.push_back({mode});
+    }
+  }
+  return result;
+}
+
+Layout compacted(Layout layout) {
+  Size stride = 1;
+  for (auto axis = layout.axes.rbegin(); axis != layout.axes.rend(); ++axis) {
+    for (auto mode = axis->rbegin(); mode != axis->rend(); ++mode) {
+      if (mode->stride != 0) mode->stride = std::exchange(stride, stride * mode->size);
+    }
+    *axis = coalesced(*axis);
+  }
+  layout.offset = 0;
   return layout;
 }
 

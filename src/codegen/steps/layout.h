@@ -37,6 +37,11 @@ Layout dense(const Shape& shape, const std::vector<int>& order = {});
 // Row-major, with each row starting at a multiple of `alignment`.
 Layout pitched(const Shape& shape, int alignment);
 
+// An axis for each mode that does not repeat an element.
+Layout distinct_modes(const Layout& layout);
+// The same tensor, where the elements of `distinct_modes` lie in row-major order.
+Layout compacted(Layout layout);
+
 // Axis i of the result merges the axes in groups[i].
 Layout regroup(const Layout& layout, const std::vector<std::vector<int>>& groups);
 Layout permute(const Layout& layout, const std::vector<int>& order);

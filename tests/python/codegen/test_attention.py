@@ -124,3 +124,12 @@ def test_layout_helpers():
 def test_causal_heads_that_take_turns_all_run(backend, batch, heads, size):
     """L2 holds all the heads of the first case. The second has two sections, of 18 and 17."""
     check(backend, *qkv(batch, heads, 260, 260, size), causal=True)
+
+
+@pytest.mark.parametrize("causal", [False, True])
+def test_padding_is_looked_for_once_a_tile(backend, causal):
+    """One sequence is whole, one ends early, and one lacks a single key."""
+    padding = torch.ones(3, 1, 1, 300, dtype=torch.bool)
+    padding[1, ..., 170:] = padding[2, ..., 159] = False
+    model, _ = check(backend, *qkv(3, 2, 300, 300, 32), mask=padding, causal=causal)
+    assert backend["target"] == "cpu" or any("hides_keys = true" in each.source for each in model.kernels)

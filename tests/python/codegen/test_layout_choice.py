@@ -226,3 +226,9 @@ def test_gelu_by_tanh(name, dtype, backend):
     x = x if name in TANH_GELUS else x[:500]
     model = Case((TANH_GELUS | NO_GELUS)[name], [x], dtype=dtype).check(backend)
     assert ("sigmoid" in model.kernels[0].summary) == (name in TANH_GELUS)
+
+
+def test_a_table_that_is_read_across_its_rows_is_transposed_once(backend):
+    case = Case(lambda x, table: x * table.t()[:, None], [randn(512, 32, 64), randn(64, 512)])
+    model = case.check(backend)
+    assert backend["target"] == "cpu" or launches_of(model) == ["copy_transposed", "pointwise"]

@@ -2,6 +2,7 @@
 #include "codegen/families/attention/attention.h"
 
 #include <algorithm>
+#include <limits>
 
 #include "codegen/render/tma.h"
 #include "codegen/steps/ranges.h"
@@ -78,6 +79,24 @@ int64_t repeats_of(const View& view) {
   return !heads.empty() && heads.back().stride == 0 && heads.back().size.is_constant()
              ? heads.back().size.constant()
              : 1;
+}
+
+bool Attention::hides_keys() const {
+  const std::vector<ir::Instruction>& all = op.score.instructions;
+  if (all.empty() || all.back().fn != ir::Fn::Select || op.block_size > 0 || !(op.scale > 0)) return false;
+  const auto is_score = [&](int i) { return all[i].fn == ir::Fn::Operand && all[i].operand == 0; };
+  const auto is_hidden = [&](int i) {
+    return all[i].fn == ir::Fn::Scalar &&
+           all[i].scalar == ir::Scalar(-std::numeric_limits<double>::infinity());
+  };
+  const auto reads_score = [&](const ir::Instruction& each) {
+    return std::ranges::any_of(each.arguments, is_score);
+  };
+  const auto varies = [](const View& view) { return varies_along(view.layout, 2); };
+  const int then = all.back().arguments[1], otherwise = all.back().arguments[2];
+  return ((is_score(then) && is_hidden(otherwise)) || (is_hidden(then) && is_score(otherwise))) &&
+         std::none_of(all.begin(), all.end() - 1, reads_score) &&
+         std::none_of(inputs.begin() + static_cast<int64_t>(op.first_score_input()), inputs.end(), varies);
 }
 
 bool Attention::runs_on_wgmma() const {

@@ -31,8 +31,10 @@ struct Attention {
   Size value_size() const { return result.layout.size(3); }
   Size sequences() const { return op.is_packed() ? inputs[3].layout.size(0) - 1 : batches(); }
   Size longest_keys() const { return op.is_packed() ? min(op.longest[1], keys()) : keys(); }
+  // The score function only hides keys, and the same ones from every query, as padding does.
+  bool hides_keys() const;
   // The maximum of unscaled scores is the maximum of scaled ones only under a positive scale.
-  bool has_score() const { return !op.score.empty() || !(op.scale > 0); }
+  bool has_score() const { return (!op.score.empty() && !hides_keys()) || !(op.scale > 0); }
   // The Hopper kernel stores by TMA too. Where that cannot work, the tiled one serves.
   bool runs_on_wgmma() const;
 

@@ -91,6 +91,7 @@ void render_query_block(Writer& writer, const Attention& attention, int tile_key
   writer.constant("value_parts", attention.value_parts());
   writer.constant("list_bytes", attention.list_bytes(tile_keys));
   writer.flag("has_score", attention.has_score());
+  writer.flag("hides_keys", attention.hides_keys());
   writer.flag("split", attention.parts.has_value());
   writer.constant("rows_in_l2", rows_in_l2(attention));
   if (rows_in_l2(attention) > 0) writer.size_function("all_heads", attention.batches() * attention.heads());

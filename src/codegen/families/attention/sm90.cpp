@@ -16,7 +16,8 @@ struct HopperTiles {
 // Gives the ring what kernels/attention/sm90.cuh leaves. False if registers or shared memory do not suffice.
 bool fit(const Attention& attention, int64_t most_keys, HopperTiles& tiles) {
   const int value_size = attention.part_width();
-  const bool keeps_more = attention.has_score() || attention.op.is_packed() || attention.op.block_size > 0;
+  const bool keeps_more = attention.has_score() || attention.hides_keys() || attention.op.is_packed() ||
+                          attention.op.block_size > 0;
   const int registers = tiles.keys * 3 / 4 + value_size / 2 + (keeps_more ? 44 : 36);
   if (registers > std::min(255, 512 / (tiles.groups * tiles.resident) / 8 * 8)) return false;
   const int key_panels = (attention.padded_head_size() + 63) / 64, value_panels = (value_size + 63) / 64;

@@ -37,6 +37,7 @@ View inline_elements(const Footprint& inputs, const Elements& elements, const Ep
 // As lower_map, but the problem is Inlinable. `extra` renders further members of its own kernel.
 Variants lower_elements(std::string name, Elements elements, const Epilogue& epilogue, int lanes,
                         const std::function<void(Writer&)>& extra = nullptr);
+bool is_transposed(const View& view);  // contiguous along an axis other than its last
 // Empty unless the pointwise chain transposes an operand.
 Variants lower_transpose(const std::string& name, const Epilogue& epilogue);
 

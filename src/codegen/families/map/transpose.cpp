@@ -13,13 +13,9 @@ constexpr size_t kFewOperands = 3;     // a thread holds them all for each of it
 
 // The chain as [batch, rows, columns], if this operand is contiguous along the rows and not the columns.
 std::optional<Epilogue> as_matrices(const Epilogue& epilogue, size_t operand) {
+  if (!is_transposed(epilogue.operands[operand])) return std::nullopt;
   const Axis modes = epilogue.operands[operand].flattened().layout.axes[0];
-  const auto rows =
-      std::find_if(modes.begin(), modes.end(), [](const Mode& mode) { return mode.stride == 1; });
-  if (rows == modes.end() || modes.back().stride == 1 || modes.back().stride == 0 ||
-      std::min(rows->size.max(), modes.back().size.max()) < kShortestSide) {
-    return std::nullopt;
-  }
+  const auto rows = std::ranges::find(modes, Size(1), &Mode::stride);
   const std::optional<Epilogue> split =
       epilogue.reshaped(transformed(modes, [](const Mode& mode) { return mode.size; }));
   if (!split) return std::nullopt;
@@ -54,10 +50,16 @@ Variants lower_turned(const std::string& name, Epilogue epilogue, int operand) {
 
 }  // namespace
 
+bool is_transposed(const View& view) {
+  const Axis modes = view.flattened().layout.axes[0];
+  const auto rows = std::ranges::find(modes, Size(1), &Mode::stride);
+  return !view.is_iota() && rows != modes.end() && modes.back().stride != 1 && modes.back().stride != 0 &&
+         std::min(rows->size.max(), modes.back().size.max()) >= kShortestSide;
+}
+
 Variants lower_transpose(const std::string& name, const Epilogue& epilogue) {
   if (epilogue.live) return {};
   for (size_t i = 0; i < epilogue.operands.size(); ++i) {
-    if (epilogue.operands[i].is_iota()) continue;
     if (const std::optional<Epilogue> matrices = as_matrices(epilogue, i))
       return lower_turned(name, *matrices, static_cast<int>(i));
   }

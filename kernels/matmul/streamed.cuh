@@ -57,15 +57,22 @@ class StreamedMatmul {
   INGOT_DEVICE u32 empty(u32 slot) const { return full(kStages + slot); }
   INGOT_DEVICE Index column_of(u32 group) const { return (block_index() * Config::groups + group) * kWidth; }
 
-  // Weights would push everything else out of L2, such as the next kernels' code.
+  // A large model's weights would push everything else out of L2, such as the next kernels' code.
+  static INGOT_DEVICE void load_box(u32 to, const TensorMap& map, Coordinates at, u32 barrier) {
+    if constexpr (Config::evicts) {
+      tma_load_once(to, map, at, barrier);
+    } else {
+      tma_load(to, map, at, barrier);
+    }
+  }
+
   INGOT_DEVICE void load_stage(Slot slot, u32 group, u32 chunk) const {
     const Coordinates at{0, static_cast<int>(column_of(group)), static_cast<int>(chunk * kWarps), 0};
     const u32 stage = shared_ + slot.index * kLayout.stage_bytes;
     if constexpr (!kHoldsAll) barrier_wait(empty(slot.index), slot.parity ^ 1);
     barrier_expect(full(slot.index), kLayout.stage_bytes);
-    tma_load_once(stage, problem_.weights, at, full(slot.index));
-    if constexpr (kLayout.gated)
-      tma_load_once(stage + kLayout.box_bytes, problem_.gates, at, full(slot.index));
+    load_box(stage, problem_.weights, at, full(slot.index));
+    if constexpr (kLayout.gated) load_box(stage + kLayout.box_bytes, problem_.gates, at, full(slot.index));
   }
 
   // More stages in flight than fill memory's pipeline would only queue, ahead of the loads that a running

@@ -15,6 +15,19 @@ bool is_large(const Product& product) {
   return bytes_for(product.b.dtype, product.n() * product.depth()).constant() >= kLeastBytes;
 }
 
+// If so, they are still there in the next run.
+bool weights_fit_l2(const Program& program, const Uses& uses) {
+  constexpr int64_t kMostBytes = 40 << 20;
+  const auto runs = [&](size_t step) { return !program.steps[step].prepares(); };
+  int64_t bytes = 0;
+  for (size_t i = 0; i < program.buffers.size(); ++i) {
+    const Buffer& buffer = program.buffers[i];
+    if ((buffer.is_weight || buffer.is_parameter) && std::ranges::any_of(uses.readers[i], runs))
+      bytes += buffer.bytes;
+  }
+  return bytes <= kMostBytes;
+}
+
 // Gives the step another problem for the fewest rows that its last variant has, up to `most`.
 void take_rows(Step& step, std::shared_ptr<const Problem> problem, int64_t most, const Size& rows) {
   Variant& rest = step.variants.back();
@@ -28,7 +41,7 @@ void take_rows(Step& step, std::shared_ptr<const Problem> problem, int64_t most,
 }
 
 // True if no rows are left.
-bool take_norm(Program& program, const Uses& uses, size_t index, const Product& product) {
+bool take_norm(Program& program, const Uses& uses, size_t index, const Product& product, bool evicts) {
   const int buffer = product.a.buffer;
   if (uses.writers[buffer].size() != 1 || uses.readers[buffer][0] != index) return false;
   Step &writer = program.steps[uses.writers[buffer][0]], &step = program.steps[index];
@@ -46,7 +59,7 @@ bool take_norm(Program& program, const Uses& uses, size_t index, const Product& 
       std::ranges::count_if(product.footprint().accesses, is_there) != 1)
     return false;
   const bool is_stored = uses.readers[buffer].size() > 1 || uses.is_output[buffer];
-  take_rows(step, streamed_of(product, InputNorm{*norm, is_stored}), most, product.m());
+  take_rows(step, streamed_of(product, evicts, InputNorm{*norm, is_stored}), most, product.m());
   ir::add_layers(step.layers, writer.layers);
   writer.variants[0].least = most + 1;
   if (product.m().max() <= most) writer.variants.clear();
@@ -57,14 +70,15 @@ bool take_norm(Program& program, const Uses& uses, size_t index, const Product& 
 
 void stream_weights(Program& program) {
   const Uses uses(program);
+  const bool evicts = !weights_fit_l2(program, uses);
   for (size_t index = 0; index < program.steps.size(); ++index) {
     Step& step = program.steps[index];
     const auto* matmul = step.as<Matmul>();
     if (matmul == nullptr || step.prepares() || matmul->product.m().min() > kFewRows) continue;
     const Product product = matmul->product;
     if (can_stream(product) && (is_large(product) || !program.states.empty())) {
-      if (!take_norm(program, uses, index, product))
-        take_rows(step, streamed_of(product), kFewRows, product.m());
+      if (!take_norm(program, uses, index, product, evicts))
+        take_rows(step, streamed_of(product, evicts), kFewRows, product.m());
     } else if (product.is_plain_half_layer() && !product.machine.has_mfma() && is_large(product)) {
       take_rows(step, few_rows_of(product), kFewRows, product.m());
     }

@@ -42,10 +42,11 @@ void render_weights(Writer& writer, const std::string& name, const View& weights
 
 class Streamed : public Problem {
  public:
-  Streamed(const Product& product, const std::optional<InputNorm>& norm)
+  Streamed(const Product& product, bool evicts, const std::optional<InputNorm>& norm)
       : Problem({"matmul/streamed.cuh", "streamed_matmul", true}, "streamed",
                 streamed_footprint(product, norm)),
         product_(product),
+        evicts_(evicts),
         norm_(norm) {}
 
   Variants split(const Cuts& cuts) const override {
@@ -79,6 +80,7 @@ class Streamed : public Problem {
          field("span", layout.span), field("stages", layout.stages), field("gated", layout.gated)});
     writer.constant("n", product_.n().constant()), writer.constant("k", product_.depth().constant());
     writer.constant("groups", groups), writer.constant("in_flight", in_flight);
+    writer.flag("evicts", evicts_);
     writer.flag("has_norm", norm_.has_value());
     render_weights(writer, "weights", product_.b, layout.width);
     if (product_.gate) render_weights(writer, "gates", product_.gate->b, layout.width);
@@ -164,6 +166,7 @@ class Streamed : public Problem {
   }
 
   Product product_;
+  bool evicts_;
   std::optional<InputNorm> norm_;
 };
 
@@ -193,8 +196,9 @@ int most_normalized_rows(const NormOfRows& norm) {
   return most;
 }
 
-std::shared_ptr<const Problem> streamed_of(const Product& product, const std::optional<InputNorm>& norm) {
-  return std::make_shared<Streamed>(product, norm);
+std::shared_ptr<const Problem> streamed_of(const Product& product, bool evicts,
+                                           const std::optional<InputNorm>& norm) {
+  return std::make_shared<Streamed>(product, evicts, norm);
 }
 
 }  // namespace ingot::codegen

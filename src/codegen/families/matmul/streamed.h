@@ -15,7 +15,8 @@ struct InputNorm {
 bool can_stream(const Product& product);
 // The most rows for which the kernel can compute this norm; 0 if none.
 int most_normalized_rows(const NormOfRows& norm);
-// For ranges of at most kFewRows.
-std::shared_ptr<const Problem> streamed_of(const Product& product, const std::optional<InputNorm>& norm = {});
+// For ranges of at most kFewRows. `evicts` is whether L2 should give up these weights before anything else.
+std::shared_ptr<const Problem> streamed_of(const Product& product, bool evicts,
+                                           const std::optional<InputNorm>& norm = {});
 
 }  // namespace ingot::codegen

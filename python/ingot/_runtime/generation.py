@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import json
 import secrets
 import sys
-from collections.abc import Callable, Mapping
+import threading
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -39,6 +41,27 @@ class Generation:
     is_encoder_decoder: bool
     input_name: str
     lacking: tuple[str, ...]  # its own settings that only transformers' loop has
+
+
+class Turn:
+    """Gives a context to one call of `generate` at a time. Between the steps of transformers' loop, the
+    runtime cannot tell that one is under way."""
+
+    def __init__(self) -> None:
+        self._lock, self._is_taken = threading.RLock(), False
+
+    @contextlib.contextmanager
+    def taken(self) -> Iterator[None]:
+        with self._lock:
+            if self._is_taken:
+                raise InputError(
+                    "this context is generating already; in a callback, use another from new_context"
+                )
+            self._is_taken = True
+            try:
+                yield
+            finally:
+                self._is_taken = False
 
 
 def describe(stored: Mapping[str, Any]) -> Generation:

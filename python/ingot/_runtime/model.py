@@ -190,22 +190,23 @@ class Model:
         """Gives this context's state its first values again, after the work on PyTorch's current stream."""
         self._engine.reset(current_stream_on(self._engine.device))
 
-    def generate(self, inputs: Any = None, /, **kwargs: Any) -> Any:
+    def generate(self, inputs: Any = None, **kwargs: Any) -> Any:
         """As transformers' `generate`, and with a `seed`. For models from `ingot.transformers.compile`."""
         if self._stored_generation is None:
             raise InputError(
                 "the model does not generate; compile a model that does with ingot.transformers.compile"
             )
-        if not (lacking := generation.needs_transformers(self._stored_generation, kwargs)):
-            return generation.generate(self._engine, self._stored_generation, inputs, kwargs)
-        try:
-            shell = self._shell
-        except ImportError as error:
-            raise InputError(
-                f"generating with {', '.join(lacking)} takes transformers' own loop; run: pip install "
-                "'ingot-compiler[transformers]'"
-            ) from error
-        return shell(inputs, kwargs)
+        with vars(self).setdefault("_turn", generation.Turn()).taken():
+            if not (lacking := generation.needs_transformers(self._stored_generation, kwargs)):
+                return generation.generate(self._engine, self._stored_generation, inputs, kwargs)
+            try:
+                shell = self._shell
+            except ImportError as error:
+                raise InputError(
+                    f"generating with {', '.join(lacking)} takes transformers' own loop; run: pip install "
+                    "'ingot-compiler[transformers]'"
+                ) from error
+            return shell(inputs, kwargs)
 
     @functools.cached_property
     def _stored_generation(self) -> Any:

@@ -66,17 +66,30 @@ def _cache_of(state: State, written: State, dtype: torch.dtype, fills_cross: boo
     return both
 
 
-def decoder_arguments(module: Any, ids: Any, mask: Any, positions: Any) -> dict[str, Any]:
-    """Those that `generate` would pass. It gives an encoder-decoder no positions."""
-    takes = inspect.signature(type(module).forward).parameters
+def positions_name(module: Any) -> str | None:
+    """The argument in which `generate` passes positions that skip the padding, if it does."""
+    name = "decoder_position_ids" if module.config.is_encoder_decoder else "position_ids"
+    if name not in inspect.signature(type(module).forward).parameters:
+        return None
+    if not module.config.is_encoder_decoder:
+        return name
+    # An encoder-decoder gets them only where its own class derives them from the mask.
+    ids = torch.ones(1, 2, dtype=torch.long, device="cpu")
+    prepared = module.prepare_inputs_for_generation(ids, decoder_attention_mask=ids)
+    return None if prepared.get(name) is None else name
+
+
+def decoder_arguments(module: Any, ids: Any, mask: Any, positions: Any, name: str | None) -> dict[str, Any]:
+    """Those that `generate` would pass. `name` is the model's `positions_name`."""
+    counted = {name: positions} if name else {}
     if module.config.is_encoder_decoder:
-        return {"decoder_input_ids": ids, "decoder_attention_mask": mask}
-    optional = {"position_ids": positions, "logits_to_keep": 1}
-    return {"input_ids": ids, "attention_mask": mask} | {k: x for k, x in optional.items() if k in takes}
+        return {"decoder_input_ids": ids, "decoder_attention_mask": mask} | counted
+    keeps = "logits_to_keep" in inspect.signature(type(module).forward).parameters
+    return {"input_ids": ids, "attention_mask": mask} | counted | ({"logits_to_keep": 1} if keeps else {})
 
 
 def step(
-    module: Any, state: State, ids: torch.Tensor, given: Mapping[str, Any]
+    module: Any, state: State, ids: torch.Tensor, given: Mapping[str, Any], positions_as: str | None
 ) -> tuple[torch.Tensor, State]:
     """The logits after the last of `ids`, and the state that changes.
 
@@ -93,7 +106,7 @@ def step(
         written["padding"] = state["padding"] + skipped[:, -1]
         written["is_padding"] = state["is_padding"].index_copy(1, steps + length, is_padding)
     now = state | written
-    arguments = decoder_arguments(module, ids, (~now["is_padding"]).long(), positions)
+    arguments = decoder_arguments(module, ids, (~now["is_padding"]).long(), positions, positions_as)
     if module.config.is_encoder_decoder:
         arguments["encoder_outputs"] = BaseModelOutput(last_hidden_state=now["encoded"])
         arguments |= {"attention_mask": now["encoded_mask"]} if "encoded_mask" in state else {}

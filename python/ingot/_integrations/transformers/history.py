@@ -6,9 +6,10 @@ prefilled again. So any number of caches can be alive, and only the time differs
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -50,8 +51,29 @@ class Steps:
         self.model, self.generation = model, model.generation
         self.lock = threading.RLock()
         self.held: History | None = None  # by the context
+        self._is_lent = False
         self._prefill, self._decode, self._reorder = map(model.entry, ("prefill", "decode", "reorder"))
         self._chunk = self._prefill.dims.get("chunk", (1, 1))[1]
+
+    def refuse_callback(self) -> None:
+        """The lock keeps other threads out, but not a streamer on the thread that generates."""
+        with self.lock:
+            if self._is_lent:
+                raise InputError(
+                    "this model is generating already, and its streamer cannot call it; call it after "
+                    "generate returns, or use a second model"
+                )
+
+    @contextlib.contextmanager
+    def lent(self) -> Iterator[None]:
+        """To the runtime's loop."""
+        with self.lock:
+            self.refuse_callback()
+            self.held, self._is_lent = None, True
+            try:
+                yield
+            finally:
+                self._is_lent = False
 
     def advance(self, past: History | None, now: History, kept: int, device: torch.device) -> torch.Tensor:
         """The logits after each of the last `kept` tokens of `now`, which continues `past`."""
@@ -62,6 +84,7 @@ class Steps:
                 "in all; ask for fewer, or compile it for more tokens"
             )
         with self.lock:
+            self.refuse_callback()
             done = past.ids.shape[1] if past is not None and past is self.held else 0
             self.held = None
             if done == 0:
@@ -94,6 +117,16 @@ class Steps:
 
 def _are_equal(a: History, b: History) -> bool:
     return all(map(torch.equal, a.encoded, b.encoded))
+
+
+class LostLayer(cache_utils.DynamicLayer):  # type: ignore[misc]
+    """Stands for the cache of sequences that no single pass has made. None would pass for an empty cache."""
+
+    def get_seq_length(self) -> int:
+        raise InputError(
+            "generate put these sequences together from several passes, so their cache cannot be continued; "
+            "pass the whole sequences, and no cache"
+        )
 
 
 class HistoryLayer(cache_utils.DynamicLayer):  # type: ignore[misc]

@@ -6,6 +6,7 @@ it takes over. Otherwise transformers' own loop goes on, and calls a `forward` t
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import inspect
 import json
@@ -20,13 +21,14 @@ from transformers.generation import utils as generating
 from ..._runtime.errors import InputError
 from ..._runtime.model import Model, metadata_of, run_generation
 from . import patches, settings
-from .cache import cache_name
-from .history import History, HistoryLayer, Steps
+from .cache import cache_name, positions_name
+from .history import History, HistoryLayer, LostLayer, Steps
 
 STEPPING = "_ingot_stepping"  # the attribute of a model that holds its `Stepping`
 
 _FEW_STEPS = 8  # positions whose logits are found one by one, not by a forward without a cache
 _WITHOUT_EFFECT = ("use_cache", "return_dict", "logits_to_keep", "cache_position")
+_TOKENIZERS = ("tokenizer", "assistant_tokenizer")  # which `generate` passes on, and no forward reads
 _STATIC_CACHES = ("static", "sliding_window", "hybrid", "hybrid_chunked")
 
 
@@ -47,6 +49,26 @@ def _counted_positions(mask: torch.Tensor) -> torch.Tensor:
     return (mask.cumsum(1) - 1).clamp(min=0)
 
 
+def _has_hooks(module: Any) -> bool:
+    shared = torch.nn.modules.module
+    own = module._forward_hooks or module._forward_pre_hooks
+    return bool(own or shared._global_forward_hooks or shared._global_forward_pre_hooks)
+
+
+def _under_mask(past: History, mask: torch.Tensor, name: str) -> History:
+    """A row's last tokens can be hidden, since no other token has seen them. Others have left their trace."""
+    was, now = past.mask != 0, mask != 0
+    if torch.equal(was, now):
+        return past
+    is_seen = now.flip(1).cumsum(1).flip(1) > 0
+    if was.shape != now.shape or not torch.equal(was & is_seen, now):
+        raise InputError(
+            f"{name} shows or hides other cached tokens than the mask that they came with, which an "
+            "accelerated model cannot follow; pass that mask extended by the new tokens, or start a new cache"
+        )
+    return dataclasses.replace(past, mask=now.long())
+
+
 class Stepping:
     """`plain` is the forward that takes no cache. If there is none, calls that need it are refused."""
 
@@ -56,7 +78,8 @@ class Stepping:
         self._signature = inspect.signature(type(module).forward.__get__(module))
         self._cache_name, self._source_name = cache_name(type(module)), module.main_input_name
         self._prefix = "decoder_" if self._is_pair else ""
-        self._takes_positions = "position_ids" in self._signature.parameters and not self._is_pair
+        self._positions_name = positions_name(module)
+        self.withheld: Any = None  # the last result whose cache was kept from the model's own `generate`
         described = json.loads(metadata_of(model)[settings.KEY])
         self._dtype = getattr(torch, described["dtype"])
         self._output = getattr(
@@ -79,6 +102,7 @@ class Stepping:
         if not given.keys() <= {self._source_name, "attention_mask", *_WITHOUT_EFFECT}:
             return self._encode_plainly(given)
         assert self._encode is not None
+        self.steps.refuse_callback()
         source = given[self._source_name]
         source = source.to(self._dtype) if source.is_floating_point() else source.long()
         result = self._encode(source, *self._source_mask(source, given.get("attention_mask")))
@@ -109,6 +133,7 @@ class Stepping:
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         named = dict(zip(self._signature.parameters, args, strict=False)) | kwargs
+        named = {name: x for name, x in named.items() if name not in _TOKENIZERS}
         old_name = named.pop("past_key_values", None)
         cache = named.pop(self._cache_name, old_name)
         caches = named.pop("use_cache", None)
@@ -124,11 +149,12 @@ class Stepping:
             if cache is not None:
                 raise InputError(
                     f"with a cache, an accelerated model takes {self._prefix}input_ids and a mask of two "
-                    "axes; pass those, or use_cache=False"
+                    "axes, and no inputs_embeds; pass those, or call forward with use_cache=False"
                 )
             return self._elsewhere(given)(**named, use_cache=False)
         keep = given.get("logits_to_keep", 0)
         count = min(keep or ids.shape[1], ids.shape[1]) if isinstance(keep, int) else 0
+        past, mask = self._masked(past, ids, mask)
         now = self._extended(past, ids, mask, given)
         is_few = count > 0 and (count <= _FEW_STEPS or self._plain is None or (self._is_pair and caches))
         if is_few and self._suits_steps(now, given):
@@ -145,12 +171,23 @@ class Stepping:
         is_dict = named.get("return_dict")
         return result if (self._config.return_dict if is_dict is None else is_dict) else result.to_tuple()
 
+    def _masked(self, past: History | None, ids: Any, mask: Any) -> tuple[History | None, torch.Tensor]:
+        """The cached tokens under their part of a call's mask, and the new tokens' part."""
+        before, name = 0 if past is None else past.ids.shape[1], f"{self._prefix}attention_mask"
+        length = before + ids.shape[1]
+        mask = torch.ones(len(ids), length, device="cpu") if mask is None else mask.cpu().expand(len(ids), -1)
+        if mask.shape[1] < length:
+            raise InputError(
+                f"{name} has {mask.shape[1]} columns, but must cover {before} cached and {ids.shape[1]} new "
+                "tokens"
+            )
+        return past and _under_mask(past, mask[:, :before], name), mask[:, before:length]
+
     def _extended(self, past: History | None, ids: Any, mask: Any, given: dict[str, Any]) -> History:
         """Takes the positions, and what concerns the encoder, out of `given`."""
         before, count = 0 if past is None else past.ids.shape[1], ids.shape[1]
-        positions = given.pop("position_ids", None) if self._takes_positions else None
+        positions = given.pop(self._positions_name, None) if self._positions_name else None
         positions = torch.arange(before, before + count) if positions is None else positions.cpu()
-        mask = torch.ones(len(ids), count) if mask is None else mask[:, -count:]
         new = [x.cpu().long().expand(ids.shape) for x in (ids, mask, positions)]
         encoded = self._encoded(past, given) if self._is_pair else ()
         if past is not None:
@@ -164,6 +201,11 @@ class Stepping:
             given.pop(x, None) for x in (self._source_name, "attention_mask", "encoder_outputs")
         )
         if past is not None:
+            if not all(map(torch.equal, past.encoded[1:], self._source_mask(past.encoded[0], mask))):
+                raise InputError(
+                    "attention_mask is not the one that the cache was filled with, which an accelerated "
+                    "model cannot follow; pass that mask, or start a new cache"
+                )
             return past.encoded
         if outputs is None and source is None:
             raise InputError(f"an accelerated model's encoder takes {self._source_name}; pass that")
@@ -181,7 +223,7 @@ class Stepping:
         return (
             given.keys() <= set(_WITHOUT_EFFECT)
             and not asks_more
-            and (counts_alike or not self._takes_positions)
+            and (counts_alike or not self._positions_name)
             and bool(real[:, -1].all() if self._is_pair or self._plain is None else real[:, -kept:].all())
             and history.ids.shape[0] <= self.steps.generation.batch
         )
@@ -196,7 +238,7 @@ class Stepping:
                 f"an accelerated model cannot take {lost[0]} with a filled cache; pass use_cache=False"
             )
         whole = {f"{self._prefix}input_ids": history.ids, f"{self._prefix}attention_mask": history.mask}
-        whole |= {"position_ids": history.positions} if self._takes_positions else {}
+        whole |= {self._positions_name: history.positions} if self._positions_name else {}
         whole |= {"attention_mask": history.encoded[1]} if len(history.encoded) > 1 else {}
         arguments: dict[str, Any] = {name: x.to(ids.device) for name, x in whole.items()}
         arguments |= {"encoder_outputs": history.encoded[:1]} if self._is_pair else {}
@@ -222,10 +264,13 @@ class Stepping:
     def sample(
         self, ids: torch.Tensor, rules: Any, stops: Any, config: Any, kwargs: Mapping[str, Any]
     ) -> Any:
-        """The sequences from the runtime's loop. None if it cannot do all that is asked."""
-        given = _given(kwargs)
+        """The result of the runtime's loop. None if it cannot do all that is asked."""
+        given = {name: x for name, x in _given(kwargs).items() if name not in _TOKENIZERS}
         streamer, cache = given.pop("streamer", None), given.pop(self._cache_name, None)
-        mask, positions = given.pop(f"{self._prefix}attention_mask", None), given.pop("position_ids", None)
+        mask = given.pop(f"{self._prefix}attention_mask", None)
+        positions = given.pop(self._positions_name, None) if self._positions_name else None
+        if ids.shape[1] == 0:  # the prompt is in inputs_embeds
+            return None
         prompt = {"input": ids.cpu().long(), "mask": None if mask is None else mask.cpu().long()}
         wants = ("output_scores", "output_logits", "output_attentions", "output_hidden_states")
         real = (
@@ -244,10 +289,10 @@ class Stepping:
             or (positions is not None and ((positions.cpu() - _counted_positions(real)) * real).any())
         ):
             return None
-        if self._is_pair:
-            encoded, *source_mask = self._encoded(None, given)
+        encoded = self._encoded(None, given) if self._is_pair else ()
+        if encoded:
             prompt = {f"decoder_{name}": x for name, x in prompt.items()}
-            prompt |= {"input": encoded, "mask": source_mask[0].cpu() if source_mask else None}
+            prompt |= {"input": encoded[0], "mask": encoded[1].cpu() if encoded[1:] else None}
         if not given.keys() <= set(_WITHOUT_EFFECT):
             return None
 
@@ -255,26 +300,52 @@ class Stepping:
             streamer.put(torch.tensor(tokens))
             return True
 
-        with self.steps.lock:
-            self.steps.held = None
-            try:
-                sequences = run_generation(
+        try:
+            with self.steps.lent():
+                found = run_generation(
                     self.steps.model, prompt, chosen, streamer and on_tokens, self._is_pair
                 )
-            finally:
-                if streamer is not None:
-                    streamer.end()
-        return torch.from_numpy(sequences).to(ids.device)
+        finally:
+            if streamer is not None:
+                streamer.end()
+        sequences = torch.from_numpy(found)
+        if not config.return_dict_in_generate:
+            return sequences.to(ids.device)
+        if cache is not None:  # as in transformers, it lacks the last token
+            seen = sequences[:, :-1].clone()
+            real = torch.nn.functional.pad(real, (0, seen.shape[1] - real.shape[1]), value=1)
+            self._filled(cache, History(seen, real, _counted_positions(real), encoded))
+        kind = (
+            generating.GenerateEncoderDecoderOutput if self._is_pair else generating.GenerateDecoderOnlyOutput
+        )
+        return kind(sequences.to(ids.device), **{self._cache_name: cache})
 
 
 def members(kind: Any) -> dict[str, Any]:
     """What a subclass of the model's class overrides. transformers looks its loops up in the class."""
 
+    name, has_own = cache_name(kind), kind.generate is not transformers.GenerationMixin.generate
+
     def without_cache(self: Any, result: Any) -> Any:
-        """Whisper would take it apart by layer, and no later call can continue an encoder-decoder's."""
-        if self.config.is_encoder_decoder and isinstance(result, transformers.utils.ModelOutput):
-            return type(result)(**{k: x for k, x in result.items() if k != cache_name(kind)})
-        return result
+        """A model's own `generate` may take the cache apart by layer, as Whisper's does."""
+        if not has_own or not isinstance(result, transformers.utils.ModelOutput) or name not in result:
+            return result
+        getattr(self, STEPPING).withheld = result
+        return type(result)(**{k: x for k, x in result.items() if k != name})
+
+    @functools.wraps(kind.generate)
+    def generate(self: Any, *args: Any, **kwargs: Any) -> Any:
+        """Puts the cache back."""
+        stepping = getattr(self, STEPPING)
+        try:
+            result, inner = kind.generate(self, *args, **kwargs), stepping.withheld
+        finally:
+            stepping.withheld = None
+        if inner is None or type(result) is not type(inner):
+            return result
+        if not torch.equal(result.sequences.cpu(), inner.sequences.cpu()):
+            _own_part(inner[name]).layers = [LostLayer()]
+        return type(result)(**{**result, name: inner[name]})
 
     @functools.wraps(kind._sample)
     def _sample(
@@ -286,15 +357,13 @@ def members(kind: Any) -> dict[str, Any]:
         **kwargs: Any,
     ) -> Any:
         arguments = input_ids, logits_processor, stopping_criteria, generation_config
-        sequences = getattr(self, STEPPING).sample(*arguments, kwargs)
-        if sequences is None:
-            return without_cache(self, kind._sample(self, *arguments, **kwargs))
-        if not generation_config.return_dict_in_generate:
-            return sequences
-        is_pair = self.config.is_encoder_decoder
-        return (generating.GenerateEncoderDecoderOutput if is_pair else generating.GenerateDecoderOnlyOutput)(
-            sequences
-        )
+        # Hooks run around each call of forward, and the runtime's loop makes none.
+        result = None if _has_hooks(self) else getattr(self, STEPPING).sample(*arguments, kwargs)
+        return without_cache(self, kind._sample(self, *arguments, **kwargs) if result is None else result)
+
+    @functools.wraps(kind._assisted_decoding)
+    def _assisted_decoding(self: Any, *args: Any, **kwargs: Any) -> Any:
+        return without_cache(self, kind._assisted_decoding(self, *args, **kwargs))
 
     @functools.wraps(kind._beam_search)
     def _beam_search(self: Any, input_ids: Any, *args: Any, **kwargs: Any) -> Any:
@@ -315,7 +384,8 @@ def members(kind: Any) -> dict[str, Any]:
             )
         return kind._prepare_cache_for_generation(self, config, *args, **kwargs)
 
-    return {each.__name__: each for each in (_sample, _beam_search, _prepare_cache_for_generation)}
+    overrides = [_sample, _assisted_decoding, _beam_search, _prepare_cache_for_generation]
+    return {each.__name__: each for each in overrides} | ({"generate": generate} if has_own else {})
 
 
 def shell_of(model: Model) -> Callable[..., Any]:
@@ -340,12 +410,11 @@ def shell_of(model: Model) -> Callable[..., Any]:
             stepping.steps.held = None  # the runtime's loop may have run since
             if seed is not None:
                 torch.manual_seed(seed)
-            type(shell).device = (source := torch.as_tensor(first)).device
+            source = None if first is None else torch.as_tensor(first)
+            like = next((x for x in (source, *tensors.values()) if x is not None), None)
+            type(shell).device = torch.device("cpu") if like is None else like.device
             result = shell.generate(source, **kwargs | tensors)
-        return (
-            result.numpy()
-            if isinstance(result, torch.Tensor) and not isinstance(first, torch.Tensor)
-            else result
-        )
+        is_array = first is not None and not isinstance(first, torch.Tensor)
+        return result.numpy() if is_array and isinstance(result, torch.Tensor) else result
 
     return generate

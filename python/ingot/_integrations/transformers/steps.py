@@ -24,7 +24,7 @@ from ..._torch.export import explained, without_autocast
 from ..._torch.trace import trace
 from ..._torch.transcribe import Transcriber
 from . import patches, settings
-from .cache import State, Traceable, cache_name, decoder_arguments, step
+from .cache import State, Traceable, cache_name, decoder_arguments, positions_name, step
 from .ranges import Range, Ranges
 
 _CHUNK_TOKENS = 16384  # of a prefill's whole batch, which bounds the arena
@@ -100,6 +100,7 @@ class Probe:
     cache: Any
     output_class: str
     dtype: torch.dtype
+    positions_as: str | None
 
     @classmethod
     def run(cls, module: Any, longest: int, lengths: Range) -> Probe:
@@ -108,19 +109,24 @@ class Probe:
         length, vocabulary = min(_PROMPT + 1, longest), module.config.get_text_config(decoder=True).vocab_size
         ids = (torch.arange(_BATCH * length, device=device).view(_BATCH, length) * 7 + 3) % vocabulary
         mask = torch.ones_like(ids)
-        mask[1, : 0 if is_pair else (length - 1) // 2] = 0
-        positions, name = (mask.cumsum(1) - 1).clamp(min=0), cache_name(type(module))
         with explained(f"run {type(module).__name__} with a cache"), without_autocast(), Supervised():
+            positions_as = positions_name(module)
+            mask[1, : 0 if is_pair and not positions_as else (length - 1) // 2] = 0
+            positions, name = (mask.cumsum(1) - 1).clamp(min=0), cache_name(type(module))
             encoded = module.get_encoder()(**source, return_dict=True).last_hidden_state if is_pair else None
             more = {k: x for k, x in source.items() if k == "attention_mask"}
             more |= {"encoder_outputs": BaseModelOutput(encoded)} if is_pair else {}
             logits = []
             for part in (slice(0, length - 1), slice(length - 1, length)):
-                arguments = decoder_arguments(module, ids[:, part], mask[:, : part.stop], positions[:, part])
+                arguments = decoder_arguments(
+                    module, ids[:, part], mask[:, : part.stop], positions[:, part], positions_as
+                )
                 result = module.forward(**arguments, **more, use_cache=True, return_dict=True)
                 logits.append(result.logits[:, -1].float().cpu())
                 more[name] = result.get(name)
-        return cls(source, ids, mask, encoded, logits, more[name], type(result).__name__, module.dtype)
+        return cls(
+            source, ids, mask, encoded, logits, more[name], type(result).__name__, module.dtype, positions_as
+        )
 
 
 def _state_example(module: Any, probe: Probe, longest: int, dtype: torch.dtype | None) -> State:
@@ -202,7 +208,7 @@ def _entries(
 
     def advance(inputs: State, state: State) -> tuple[Any, State]:
         given = {key.removeprefix("new_"): x for key, x in inputs.items()}
-        return step(module, state, inputs["input_ids"], given)
+        return step(module, state, inputs["input_ids"], given, probe.positions_as)
 
     state = _state_example(module, probe, longest, _CACHE_TYPES.get(precision))
     prompt = {"input_ids": probe.ids, "attention_mask": probe.mask}

@@ -51,6 +51,14 @@ def _bases(node: Node) -> list[Node]:
     return _nodes_in(node.args[:1]) if is_view and node.target is not aten.lift_fresh_copy.default else []
 
 
+def written_through(graph: torch.fx.Graph) -> set[Node]:
+    """The nodes that its in-place operators write, directly or through a view."""
+    reached: set[Node] = set()
+    for node in reversed(graph.nodes):
+        reached.update(_bases(node) if node in reached else _written(node))
+    return reached
+
+
 class _Aliases:
     def __init__(self, program: ExportedProgram) -> None:
         self.nodes = list(nodes_of(program.graph_module))

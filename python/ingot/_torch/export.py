@@ -45,6 +45,7 @@ from .examples import (
     stand_in,
 )
 from .nodes import SYMBOLIC, aten, graph_modules
+from .replacing import replacements_as_writes
 from .sizes import Sizes, python_text
 from .snapshot import preserved
 from .symbols import is_in_torch, sizes_as_integers
@@ -241,6 +242,7 @@ class Export:
         with (
             explained(action),
             preserved(module) as snapshot,
+            replacements_as_writes(module),
             self.watch.installed(),
             sizes_as_integers(snapshot.namespaces.values() if any(self.dims) else ()) as comparisons,
             warnings.catch_warnings(),

@@ -212,3 +212,62 @@ def test_a_captured_call_moves_the_state_on_with_each_replay():
             graph.replay()
         assert int(calls) == expected
         model.reset()
+
+
+class Replacing(nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.register_buffer("a", torch.randn(4, 4))
+        self.register_buffer("b", torch.randn(4, 4))
+        self.function = function
+
+    def forward(self, x):
+        return self.function(self, x)
+
+
+def keeps_its_input(self, x):
+    change, self.a = x - self.a, x
+    return change
+
+
+def swaps(self, x):
+    self.a, self.b = self.b, self.a
+    return self.a + x
+
+
+def names_a_buffer_twice(self, x):
+    self.a = self.b
+    self.b.add_(x)
+    return self.a + 1
+
+
+def keeps_views_of_old_values(self, x):
+    old, self.b, self.a = self.a.T, self.b + x, self.b.T
+    return old
+
+
+@pytest.mark.parametrize(
+    "function", [keeps_its_input, swaps, names_a_buffer_twice, keeps_views_of_old_values]
+)
+@pytest.mark.parametrize("outer", [lambda x: x, nn.Sequential], ids=["outermost", "layer"])
+def test_a_buffer_is_replaced_by_any_tensor(function, outer):
+    module, calls = outer(Replacing(function)).eval(), [(x,) for x in torch.randn(4, 4, 4)]
+    assert_follows(ingot.compile(module, calls[0], **CPU), module, calls)
+
+
+def test_a_buffer_that_is_converted_to_its_own_type_is_no_state():
+    def converts(self, x):
+        self.a = self.a.to(x.device, x.dtype)
+        return self.a + x
+
+    assert not ingot.compile(nn.Sequential(Replacing(converts)).eval(), (torch.ones(4, 4),), **CPU).state
+
+
+def test_a_write_that_would_show_in_another_buffer_is_refused():
+    def lags(self, x):
+        self.b.add_(x)
+        seen, self.a = self.a + 1, self.b
+        return seen
+
+    with pytest.raises(ingot.CompileError, match=r"'b' and 'a' in the same memory.*clone\(\)"):
+        ingot.compile(Replacing(lags).eval(), (torch.ones(4, 4),), **CPU)

@@ -11,7 +11,7 @@ import transformers
 import ingot
 from generators import Recorder, prompts, tiny
 from harness import CPU
-from ingot._integrations.transformers import loop
+from ingot._integrations.transformers import loop, steps
 from ingot._integrations.transformers.cache import cache_name
 from ingot.transformers import accelerate
 from tiny_transformers import byte_tokenizer
@@ -176,3 +176,36 @@ def test_the_prompt_by_name_or_absent_or_embedded():
     for model in (fast, file()):
         with pytest.raises(ingot.InputError, match="no inputs_embeds"):
             model.generate(inputs_embeds=plain.get_input_embeddings()(ids), max_new_tokens=3)
+
+
+def neo(dtype):
+    """Its local mask is cut out by the number of keys."""
+    sizes = {"hidden_size": 32, "num_heads": 4, "num_layers": 2, "vocab_size": 50, "initializer_range": 0.2}
+    config = transformers.GPTNeoConfig(**sizes, attention_types=[[["global", "local"], 1]], window_size=47)
+    torch.manual_seed(0)
+    return transformers.GPTNeoForCausalLM(config).to(dtype).eval()
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_a_mask_that_a_static_cache_shifts_is_refused_without_a_device(dtype):
+    with pytest.raises(ingot.CompileError, match=r"static cache of 48 tokens.* window's size"):
+        ingot.transformers.compile(neo(dtype), batch=1, tokens=48, target="sm_90")
+
+
+@pytest.mark.parametrize("family", ["gemma2", "t5", "whisper"])
+def test_rounding_is_not_taken_for_a_wrong_mask(family):
+    module = tiny(family, torch.bfloat16)
+    steps.check_static_cache(module, steps.Probe.run(module, 32, (1, 32)), 32, (1, 32))
+
+
+def test_longrope_generates_up_to_its_switch():
+    factors = {"short_factor": [1.5] * 8, "long_factor": [4.0] * 8}
+    rope = {"rope_type": "longrope", "rope_theta": 100.0, **factors}
+    plain = tiny("phi3", num_hidden_layers=1, original_max_position_embeddings=16, rope_parameters=rope)
+    with pytest.raises(ingot.CompileError, match="tokens=16 or fewer"):
+        ingot.transformers.compile(plain, tokens=17, **CPU)
+    fast, inputs = accelerate(copy.deepcopy(plain), batch=(3, 3), tokens=16, **CPU), prompts(plain)
+    assert torch.equal(*(x.generate(**inputs, max_new_tokens=7) for x in (fast, plain)))
+    for positions in (torch.arange(9), torch.arange(20, 29), torch.arange(9)):
+        arguments = {"input_ids": inputs["input_ids"], "position_ids": positions.repeat(3, 1)}
+        assert_close(*(x(**arguments, use_cache=False).logits for x in (fast, plain)))

@@ -33,7 +33,7 @@ class _Layer(cache_utils.StaticLayer):  # type: ignore[misc]
     def __init__(self, state: State, written: State, name: str, dtype: torch.dtype) -> None:
         self._names, self._state, self._written = (f"{name}.keys", f"{name}.values"), state, written
         self.keys, self.values = (_as_type(state[each], dtype) for each in self._names)
-        self.batch_size, _, self.max_cache_len, _ = self.keys.shape
+        self.batch_size, self.max_cache_len = self.keys.shape[0], self._length()
         self.cumulative_length, self.is_initialized = state["length"], True
         self.dtype, self.device = dtype, self.keys.device
 
@@ -41,13 +41,27 @@ class _Layer(cache_utils.StaticLayer):  # type: ignore[misc]
         for name, new in zip(self._names, (keys, values), strict=True):
             self._written[name] = self._stored(self._state[name], _as_type(new, self._state[name].dtype))
         self.keys, self.values = (_as_type(self._written[name], self.dtype) for name in self._names)
-        return self.keys, self.values
+        return self._whole(self.keys), self._whole(self.values)
+
+    def _length(self) -> Any:
+        return self._state["is_padding"].shape[1]
+
+    def _whole(self, x: torch.Tensor) -> torch.Tensor:
+        """A run in PyTorch stores only the first positions, so that one layer at a time takes the memory."""
+        lacking = self.max_cache_len - x.shape[2]
+        return torch.nn.functional.pad(x, (0, 0, 0, lacking)) if lacking else x
 
     def _stored(self, old: torch.Tensor, new: torch.Tensor) -> torch.Tensor:
         return old.index_copy(2, torch.arange(new.shape[2], device=new.device) + self.cumulative_length, new)
 
 
 class _CrossLayer(_Layer):
+    def _length(self) -> Any:
+        return self.keys.shape[2]
+
+    def _whole(self, x: torch.Tensor) -> torch.Tensor:
+        return x
+
     def _stored(self, old: torch.Tensor, new: torch.Tensor) -> torch.Tensor:
         return new
 

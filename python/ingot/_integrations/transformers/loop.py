@@ -384,7 +384,7 @@ def members(kind: Any) -> dict[str, Any]:
             )
         return kind._prepare_cache_for_generation(self, config, *args, **kwargs)
 
-    overrides = [_sample, _assisted_decoding, _beam_search, _prepare_cache_for_generation]
+    overrides: list[Any] = [_sample, _assisted_decoding, _beam_search, _prepare_cache_for_generation]
     return {each.__name__: each for each in overrides} | ({"generate": generate} if has_own else {})
 
 

@@ -12,6 +12,7 @@ from typing import Any
 from torch import nn
 
 from ..modules import architecture
+from . import longrope
 
 _RECORD = "_ingot_patches"  # in each layer that has any: their names
 _CLASS = "_ingot_class"  # in a subclass that stands in for the model's class: that class
@@ -63,6 +64,7 @@ def plain_copy(module: nn.Module, keeps_adapters: bool = False) -> Any:
 def twin_for(module: nn.Module, name: str) -> Any:
     """A plain copy whose `forward` is the method of this name, with no cache unless it is asked for one."""
     twin = plain_copy(module)
+    longrope.forget_frequencies(twin)
     method = types.MethodType(getattr(type(twin), name), twin)
     parameters = inspect.signature(method).parameters
     takes_any = any(each.kind == each.VAR_KEYWORD for each in parameters.values())

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -21,11 +22,13 @@ from ..._runtime.model import Model
 from ..._runtime.tensors import type_name
 from ..._torch.check import Supervised
 from ..._torch.export import explained, without_autocast
+from ..._torch.state import written_buffers
 from ..._torch.trace import trace
 from ..._torch.transcribe import Transcriber
-from . import patches, settings
+from . import longrope, patches, settings
 from .cache import State, Traceable, cache_name, decoder_arguments, positions_name, step
 from .ranges import Range, Ranges
+from .rehearsal import InFloats, rehearse
 
 _CHUNK_TOKENS = 16384  # of a prefill's whole batch, which bounds the arena
 _BATCH, _SOURCE, _PROMPT = 2, 7, 5  # of the examples
@@ -57,6 +60,12 @@ def _transcriber(entry: str, inputs: Sequence[str], state: Sequence[str]) -> typ
             return super()._add_weight(own, tensor, swappable, with_value)
 
         def add_outputs(self) -> structure.Tree:
+            if changed := list(written_buffers(self.program)):
+                raise CompileError(
+                    f"the model changes its buffer '{changed[0]}' as it generates, and Ingot generates only "
+                    "with a cache of keys and values; compile its forward with ingot.compile and "
+                    "use_cache=False"
+                )
             results = [self.values[spec.arg.name] for spec in self.program.graph_signature.output_specs]
             output, written = pytree.tree_unflatten(results, self.program.call_spec.out_spec)
             self.graph.output("encoded" if entry == "encode" else "logits", output)
@@ -127,6 +136,11 @@ class Probe:
         return cls(
             source, ids, mask, encoded, logits, more[name], type(result).__name__, module.dtype, positions_as
         )
+
+    def kept(self) -> State:
+        """What the state holds of the encoder."""
+        found = {"encoded": self.encoded, "encoded_mask": self.source.get("attention_mask")}
+        return {name: x for name, x in found.items() if x is not None}
 
 
 def _state_example(module: Any, probe: Probe, longest: int, dtype: torch.dtype | None) -> State:
@@ -215,9 +229,7 @@ def _entries(
     entries = []
     if probe.encoded is not None:
         entries.append(_entry("encode", module, encode, probe.source, {}, axes_for("encode")))
-        kept = {"encoded": probe.encoded} | (
-            {"encoded_mask": probe.source["attention_mask"]} if has_text else {}
-        )
+        kept = probe.kept()
         state, prompt = state | kept, prompt | {f"new_{key}": x for key, x in kept.items()}
 
     def prefill_axes(key: str, x: torch.Tensor) -> Any:
@@ -228,6 +240,32 @@ def _entries(
         _entry("decode", module, advance, {"input_ids": probe.ids[:, :1]}, state, axes_for("decode"))
     )
     return entries
+
+
+def _difference(found: list[torch.Tensor], expected: list[torch.Tensor], limit: float) -> str | None:
+    for name, got, wanted in zip(("the prompt", "the next token"), found, expected, strict=True):
+        finite = wanted.isfinite()
+        error = float((got - wanted)[finite].norm() / wanted[finite].norm())
+        if wanted[finite].any() and not error <= limit:
+            return f"after {name} of a short example, the logits differ by {error:.2g} of their size"
+    return None
+
+
+def check_static_cache(module: Any, probe: Probe, longest: int, source: Range) -> None:
+    """Refuses a model that computes something else once its cache has the full length from the start."""
+    is_half = probe.dtype.itemsize < 4  # a limit that allowed for its rounding would pass a wrong mask
+    with InFloats() if is_half else contextlib.nullcontext():
+        probe = Probe.run(module, longest, source) if is_half else probe
+        example = _state_example(module, probe, longest, None)
+        given = {"attention_mask": probe.mask[:, :-1]} | probe.kept()
+        with explained(f"run {type(module).__name__} with a static cache"), without_autocast(), Supervised():
+            logits = rehearse(module, example, probe.ids, given, probe.positions_as)
+    if found := _difference(logits, probe.logits, _TOLERANCES[torch.float32]):
+        raise CompileError(
+            f"{type(module).__name__} computes something else with a static cache of {longest} tokens, which "
+            f"Ingot generates with: {found}. If its attention has a window, set tokens to the window's size "
+            "or less; otherwise compile its forward with ingot.compile and use_cache=False"
+        )
 
 
 def check_steps(model: Model, probe: Probe, precision: str | None) -> None:
@@ -244,15 +282,11 @@ def check_steps(model: Model, probe: Probe, precision: str | None) -> None:
     model.reset()
     kinds = {probe.dtype, _CACHE_TYPES.get(precision or ""), torch.float16 if precision == "tf32" else None}
     limit = next((x for dtype, x in _TOLERANCES.items() if dtype in kinds), _TOLERANCES[torch.float32])
-    for name, got, expected in zip(("the prompt", "the next token"), found, probe.logits, strict=True):
-        finite = expected[rows].isfinite()
-        error = float((got - expected[rows])[finite].norm() / expected[rows][finite].norm())
-        if finite.any() and not error <= limit:
-            raise CompileError(
-                f"the compiled steps do not compute what the model does: after {name} of a short example, "
-                f"the logits differ by {error:.2g} of their size. Its cache may work in a way that Ingot "
-                "does not follow; please report it. check=False compiles it without this comparison"
-            )
+    if difference := _difference(found, [x[rows] for x in probe.logits], limit):
+        raise CompileError(
+            f"the compiled steps do not compute what the model does: {difference}. Its cache may work in a "
+            "way that Ingot does not follow; please report it. check=False skips this comparison"
+        )
 
 
 def compile_steps(
@@ -276,9 +310,14 @@ def compile_steps(
     probes = []
 
     def make_entries(precision: str) -> tuple[list[Entry], dict[str, str]]:
-        probes.append(probe := Probe.run(patches.plain_copy(module, keeps_adapters=True), longest, source))
+        whole = patches.plain_copy(module, keeps_adapters=True)
+        probes.append(probe := Probe.run(whole, longest, source))
+        if options.get("check"):
+            check_static_cache(whole, probe, longest, source)
+        del whole  # it would keep buffers on the GPU
         after_probe()
         twin = patches.plain_copy(module)
+        longrope.fix_frequencies(twin, longest)
         stored = settings.stored_with(twin, probe.output_class, batch[1], longest)
         return _entries(twin, probe, batch, longest, source, precision), {**notes, **stored}
 

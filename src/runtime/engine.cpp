@@ -84,7 +84,15 @@ struct Engine::Session {
   std::unique_ptr<Context> context;      // null without a device
   StateSizes sizes;
   std::recursive_mutex turn;  // where there is state: for a run, a reset or a whole generation
-  bool has_started = false, is_generating = false;
+  bool has_started = false, is_in_callback = false;
+
+  std::unique_lock<std::recursive_mutex> take_turn() {
+    std::unique_lock lock(turn);
+    if (is_in_callback)
+      fail(ErrorKind::Input,
+           "this context is generating already; in a callback, use another from new_context");
+    return lock;
+  }
 };
 
 Engine::Engine(plan::File file, Placement placement, bool poison)
@@ -210,7 +218,7 @@ Context& Engine::ready_context() {
 
 std::unique_lock<std::recursive_mutex> Engine::take_state(const Call& call) {
   if (!shared_->has_state) return {};
-  std::unique_lock lock(session_->turn);
+  std::unique_lock lock = session_->take_turn();
   if (!session_->has_started) ready_context().start();
   session_->has_started = true;
   session_->sizes.settle(shared_->signatures[call.entry].of_state, call.symbols);
@@ -238,7 +246,7 @@ void Engine::raise_faults() {
 }
 
 void Engine::reset(gpu::Stream stream) {
-  const std::lock_guard lock(session_->turn);
+  const std::unique_lock lock = session_->take_turn();
   if (session_->has_started) ready_context().reset(session_->sizes.release(), stream);
 }
 
@@ -255,16 +263,17 @@ GenerationOptions Engine::generation_options() const {
 
 HostTensor Engine::generate(const Prompt& prompt, const GenerationOptions& options,
                             const TokenCallback& callback, gpu::Stream stream) {
-  const std::lock_guard lock(session_->turn);
-  if (session_->is_generating)
-    fail(ErrorKind::Input, "this context is generating already; in a callback, use another from new_context");
+  const std::unique_lock lock = session_->take_turn();
   if (!session_->generator) {
     generation_options(), ready_context();  // which refuse a model that cannot
     session_->generator = std::make_unique<Generator>(*this);
   }
-  const std::shared_ptr<void> ending(nullptr, [this](void* /*none*/) { session_->is_generating = false; });
-  session_->is_generating = true;
-  return session_->generator->generate(*this, prompt, options, callback, stream);
+  const TokenCallback guarded = [&](std::span<const int64_t> tokens) {
+    const std::shared_ptr<void> ending(nullptr, [this](void* /*none*/) { session_->is_in_callback = false; });
+    session_->is_in_callback = true;
+    return !callback || callback(tokens);
+  };
+  return session_->generator->generate(*this, prompt, options, guarded, stream);
 }
 
 // It repeats the launches, so what they leave in the state means nothing.

@@ -202,8 +202,9 @@ class Generator::Loop {
     const int64_t length = prompt_.length + step;
     const bool forces_first = options_.forced_bos_token_id >= 0 && prompt_.length == 1;
     const std::array rules{
-        length < options_.min_length || step < options_.min_new_tokens, forces_first && step == 0,
-        !options_.forced_eos_token_id.empty() && length == end_ - 1, step == (forces_first ? 1 : 0)};
+        options_.min_new_tokens > 0 ? step < options_.min_new_tokens : length < options_.min_length,
+        forces_first && step == 0, !options_.forced_eos_token_id.empty() && length == end_ - 1,
+        step == (forces_first ? 1 : 0)};
     if (step > 0 && rules == rules_) return;
     const auto [is_too_short, starts, ends, begins] = rules_ = rules;
     std::vector marks(memory_.vocabulary_, starts || ends ? Mark::Suppressed : Mark::Allowed);

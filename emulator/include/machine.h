@@ -38,7 +38,7 @@ void store_matrices(unsigned row, const unsigned* values);
 void copy_async(unsigned to, const void* from, unsigned bytes);
 void commit_copies();
 void wait_for_copies(unsigned pending);
-enum class Operands { F16, BF16, TF32, F32 };
+enum class Operands { F16, BF16, TF32, F32, F8, Q8 };  // the sums of Q8 are integers
 void mma(float* sums, const unsigned* a, const unsigned* b, Operands operands);
 
 unsigned die_count();
@@ -67,11 +67,12 @@ void tma_store(const TensorCopy& copy);
 void tma_wait_stores(unsigned pending);
 
 struct Multiplication {
-  float* sums;
+  void* sums;
   int n;
   const unsigned* a_registers;  // null where `a` is a descriptor
   unsigned long long a, b;
-  bool is_bf16, transpose_b, accumulate, is_tf32;
+  Operands operands;
+  bool transpose_b, accumulate;
 };
 void wgmma(const Multiplication& multiplication);
 void wgmma_fence();

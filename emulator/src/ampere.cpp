@@ -2,7 +2,7 @@
 #include <bit>
 #include <cstring>
 
-#include "memory.h"
+#include "products.h"
 
 namespace ingot::emulator {
 namespace {
@@ -18,24 +18,22 @@ struct Fragments {
 void multiply(Warp& warp) {
   const auto lane_at = [&](size_t lane) { return *static_cast<const Fragments*>(warp.operands[lane]); };
   const Operands operands = lane_at(0).operands;
-  // A word is two halves, or one tf32 and a zero.
-  const auto unpack = [&](unsigned word, float* pair) {
-    const auto widen = operands == Operands::F16 ? from_f16 : from_bf16;
-    pair[0] = operands == Operands::TF32 ? std::bit_cast<float>(word & ~0x1fffU) : widen(word & 0xffffU);
-    pair[1] = operands == Operands::TF32 ? 0 : widen(word >> 16);
-  };
-  std::array<std::array<float, 16>, 16> a{};
-  std::array<std::array<float, 16>, 8> b{};
+  std::array<RowBytes, 16> a_bytes{};
+  std::array<RowBytes, 8> b_bytes{};
   for (size_t lane = 0; lane < 32; ++lane) {
     for (size_t i = 0; i < 4; ++i)
-      unpack(lane_at(lane).a[i], &a[i % 2 * 8 + lane / 4][i / 2 * 8 + lane % 4 * 2]);
-    for (size_t i = 0; i < 2; ++i) unpack(lane_at(lane).b[i], &b[lane / 4][i * 8 + lane % 4 * 2]);
+      std::memcpy(&a_bytes[i % 2 * 8 + lane / 4][i / 2 * 16 + lane % 4 * 4], lane_at(lane).a + i, 4);
+    for (size_t i = 0; i < 2; ++i)
+      std::memcpy(&b_bytes[lane / 4][i * 16 + lane % 4 * 4], lane_at(lane).b + i, 4);
   }
-  for (size_t lane = 0; lane < 32; ++lane) {
-    for (size_t i = 0; i < 4; ++i) {
-      float sum = 0;
-      for (size_t k = 0; k < 16; ++k) sum += a[i / 2 * 8 + lane / 4][k] * b[lane % 4 * 2 + i % 2][k];
-      lane_at(lane).sums[i] += sum;
+  std::array<RowValues, 8> b{};
+  for (size_t column = 0; column < 8; ++column) b[column] = values_of(b_bytes[column], operands);
+  for (size_t row = 0; row < 16; ++row) {
+    const RowValues a = values_of(a_bytes[row], operands);
+    for (size_t column = 0; column < 8; ++column) {
+      float dot = 0;
+      for (size_t k = 0; k < depth_of(operands); ++k) dot += a[k] * b[column][k];
+      add_to_sum(lane_at(row % 8 * 4 + column / 2).sums, row / 8 * 2 + column % 2, dot, operands);
     }
   }
 }

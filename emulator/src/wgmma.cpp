@@ -1,8 +1,8 @@
-// wgmma.mma_async on halves or tf32, from the matrix descriptors as the PTX manual defines them. Each warp
+// wgmma.mma_async, from the matrix descriptors as the PTX manual defines them. Each warp
 // does its own 16 rows, and only once it waits for them.
 #include <cstring>
 
-#include "memory.h"
+#include "products.h"
 
 namespace ingot::emulator {
 namespace {
@@ -45,20 +45,14 @@ class Operand {
     }
   }
 
-  // Calls `put(row, k, bits)` for each element, and lets go of the memory.
-  template <class Put>
-  void read(const Put& put) const {
+  // Fills the rows, and lets go of the memory.
+  void read(RowBytes* rows) const {
     for (size_t i = 0; i < chunks_.size(); ++i) {
-      std::array<uint16_t, 8> halves{};
-      std::memcpy(halves.data(), chunks_[i].data(), sizeof(halves));
+      const auto* halves = reinterpret_cast<const char*>(chunks_[i].data());
+      if (!mn_major_) std::memcpy(&rows[i / 2][i % 2 * 16], halves, 16);
+      for (size_t j = 0; j < 8 && mn_major_; ++j)
+        std::memcpy(&rows[i / kDepth * 8 + j][i % kDepth * 2], halves + 2 * j, 2);
       end_async_read(chunks_[i]);
-      for (size_t j = 0; j < 8; ++j) {
-        if (mn_major_) {
-          put(i / kDepth * 8 + j, i % kDepth, halves[j]);
-        } else {
-          put(i / 2, i % 2 * 8 + j, halves[j]);
-        }
-      }
     }
   }
 
@@ -69,37 +63,36 @@ class Operand {
 
 struct InFlight {
   Multiplication shape;
-  std::array<float*, 32> sums;
-  std::array<std::array<uint16_t, kDepth>, kRows> a_halves;  // where they came from registers
+  std::array<void*, 32> sums;
+  std::array<RowBytes, kRows> a_bytes;  // where they came from registers
   Operand a, b;
 };
 
 // Too large for a fiber's stack.
-std::array<std::array<float, kMostColumns>, kDepth> b_values;
+std::array<RowBytes, kMostColumns> b_bytes;
+std::array<std::array<float, kMostColumns>, kDepthBytes> b_values;
 
 void multiply(InFlight& work) {
-  // A float comes as two halves, the low one first. It counts at the second, and the first is a zero.
-  uint32_t low = 0;
-  const auto widen = [&](size_t k, uint16_t bits) {
-    if (!work.shape.is_tf32) return work.shape.is_bf16 ? from_bf16(bits) : from_f16(bits);
-    if (k % 2 == 0) low = bits & 0xe000U;
-    return k % 2 == 0 ? 0 : std::bit_cast<float>(uint32_t{bits} << 16 | low);
-  };
-  work.a.read([&](size_t row, size_t k, uint16_t bits) { work.a_halves[row][k] = bits; });
-  work.b.read([&](size_t column, size_t k, uint16_t bits) { b_values[k][column] = widen(k, bits); });
+  const Operands operands = work.shape.operands;
+  const size_t depth = depth_of(operands);
+  work.a.read(work.a_bytes.data());
+  work.b.read(b_bytes.data());
+  for (int column = 0; column < work.shape.n; ++column) {
+    const RowValues b = values_of(b_bytes[column], operands);
+    for (size_t k = 0; k < depth; ++k) b_values[k][column] = b[k];
+  }
   for (size_t row = 0; row < kRows; ++row) {
-    std::array<float, kDepth> a{};
-    for (size_t k = 0; k < kDepth; ++k) a[k] = widen(k, work.a_halves[row][k]);
+    const RowValues a = values_of(work.a_bytes[row], operands);
     for (int column = 0; column < work.shape.n; column += 8) {
       std::array<float, 8> dots{};
-      for (size_t k = 0; k < kDepth; ++k) {
+      for (size_t k = 0; k < depth; ++k) {
 #pragma GCC unroll 8
         for (int j = 0; j < 8; ++j) dots[j] += a[k] * b_values[k][column + j];
       }
       // Of each eight columns, a lane has two neighbours in its first row, then the same two eight rows on.
       for (size_t j = 0; j < 8; ++j) {
-        float& sum = work.sums[row % 8 * 4 + j / 2][column / 2 + row / 8 * 2 + j % 2];
-        sum = work.shape.accumulate ? sum + dots[j] : dots[j];
+        add_to_sum(work.sums[row % 8 * 4 + j / 2], column / 2 + row / 8 * 2 + j % 2, dots[j], operands,
+                   work.shape.accumulate);
       }
     }
   }
@@ -109,7 +102,7 @@ void issue(Warp& warp) {
   InFlight work{*static_cast<const Multiplication*>(warp.operands[0])};
   const Multiplication& first = work.shape;
   if (!warp.fenced) fault("issues its first wgmma with no wgmma_fence before it");
-  if (first.is_tf32 && first.transpose_b) fault("wgmma cannot transpose tf32");
+  if (depth_of(first.operands) != kDepth && first.transpose_b) fault("wgmma can transpose only halves");
   if (first.n % 8 != 0 || first.n > kMostColumns) fault("wgmma cannot have n = {}", first.n);
   for (size_t lane = 0; lane < 32; ++lane) {
     const auto& mine = *static_cast<const Multiplication*>(warp.operands[lane]);
@@ -118,7 +111,7 @@ void issue(Warp& warp) {
     }
     work.sums[lane] = mine.sums;
     for (size_t i = 0; i < 4 && mine.a_registers != nullptr; ++i) {
-      std::memcpy(&work.a_halves[lane / 4 + i % 2 * 8][lane % 4 * 2 + i / 2 * 8], mine.a_registers + i, 4);
+      std::memcpy(&work.a_bytes[lane / 4 + i % 2 * 8][lane % 4 * 4 + i / 2 * 16], mine.a_registers + i, 4);
     }
   }
   if (first.a_registers == nullptr) work.a = Operand(first.a, false, warp.index % 4 * kRows, kRows);

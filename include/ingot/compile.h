@@ -10,11 +10,15 @@ namespace ingot {
 
 // An empty member takes its default.
 struct CompileOptions {
-  std::string target;     // "cpu", "sm_80", "sm_90", "gfx90a" or "gfx942"; by default the best here
-  std::string precision;  // "fp16", "bf16", "fp32", "tf32x3" or "tf32"; by default the graph's own types
-  std::string device;     // "cuda:N", "hip:N", "cpu" or "emulator"; by default the first that fits the target
+  std::string target;  // "cpu", "sm_80", "sm_90", "gfx90a" or "gfx942"; by default the best here
+  std::string
+      precision;  // "fp16", "bf16", "fp32", "tf32x3", "tf32", "fp8" or "int8"; by default the graph's own
+  std::string device;  // "cuda:N", "hip:N", "cpu" or "emulator"; by default the first that fits the target
   std::vector<std::string> keep_fp32;  // layers that "fp16" and "bf16" leave alone, with all inside them
-  bool remove_padding = false;  // runs an encoder on the tokens that its mask marks; the others give zeros
+  bool remove_padding = false;   // runs an encoder on the tokens that its mask marks; the others give zeros
+  std::string weight_precision;  // "int8", "fp8" or "int4", for linear layers; activations keep their type
+  std::vector<std::string> keep_16bit;               // layers that 8 and 4 bits leave alone
+  std::vector<std::vector<TensorView>> calibration;  // for "fp8" and "int8": the inputs of a few runs
 };
 
 // Where no device fits the target, the model can still be saved. It shares the memory of the graph's weights,

@@ -33,7 +33,8 @@ typedef enum ingot_dtype {
   INGOT_FLOAT16 = 6,
   INGOT_BFLOAT16 = 7,
   INGOT_FLOAT32 = 8,
-  INGOT_FLOAT64 = 9
+  INGOT_FLOAT64 = 9,
+  INGOT_FLOAT8_E4M3FN = 10
 } ingot_dtype;
 
 typedef enum ingot_memory {

@@ -9,8 +9,9 @@
 
 namespace ingot {
 
-// The values are those of ingot_dtype in the C API, so a new type goes at the end.
-enum class DType { Bool, U8, I8, I16, I32, I64, F16, BF16, F32, F64 };
+// The values are those of ingot_dtype in the C API, so a new type goes at the end. F8 is E4M3. Q8 lives only
+// inside a model: it stores a float as the nearest integer of 8 bits. Stores to either saturate.
+enum class DType { Bool, U8, I8, I16, I32, I64, F16, BF16, F32, F64, F8, Q8 };
 
 int size_of(DType type);                          // bytes from one element to the next
 int64_t bytes_for(DType type, int64_t elements);  // of a dense tensor, rounded up to whole bytes

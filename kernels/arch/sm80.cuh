@@ -52,13 +52,26 @@ INGOT_DEVICE u32 to_tf32(float value) {
                : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1))
 
 // d[16, 8] += a[16, k] b[8, k]', where k elements make 32 bytes. d has four floats. A float Element is tf32.
+// For q8, those floats hold the bits of integers.
 template <class Element>
 INGOT_DEVICE void mma(float* d, const u32 (&a)[4], u32 b0, u32 b1) {
   if constexpr (is_same<Element, f16>) {
     INGOT_MMA("m16n8k16.row.col.f32.f16.f16");
   } else if constexpr (is_same<Element, bf16>) {
     INGOT_MMA("m16n8k16.row.col.f32.bf16.bf16");
+  } else if constexpr (is_same<Element, q8>) {
+    i32 sums[4];
+    INGOT_UNROLL
+    for (int i = 0; i < 4; ++i) sums[i] = __float_as_int(d[i]);
+    asm volatile(
+        "mma.sync.aligned.m16n8k32.row.col.s32.s8.s8.s32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, "
+        "{%0, %1, %2, %3};"
+        : "+r"(sums[0]), "+r"(sums[1]), "+r"(sums[2]), "+r"(sums[3])
+        : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
+    INGOT_UNROLL
+    for (int i = 0; i < 4; ++i) d[i] = __int_as_float(sums[i]);
   } else {
+    static_assert(is_same<Element, float>);
     INGOT_MMA("m16n8k8.row.col.f32.tf32.tf32");
   }
 }

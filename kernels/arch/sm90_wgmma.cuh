@@ -21,13 +21,19 @@ INGOT_DEVICE void pin_registers(float (&values)[kCount]) {
   for (int i = 0; i < kCount; ++i) asm volatile("" : "+f"(values[i])::"memory");
 }
 
+template <int kCount>
+INGOT_DEVICE void pin_registers(i32 (&values)[kCount]) {
+  INGOT_UNROLL
+  for (int i = 0; i < kCount; ++i) asm volatile("" : "+r"(values[i])::"memory");
+}
+
 // d[64, n] = a[64, 16] b[n, 16]' + (accumulate ? d : 0), where n is twice the length of d. `a` and `b` are
 // shared-memory descriptors, k-major unless kTransposeB. Floats count as tf32, with 8 along k, and
 // cannot be transposed.
 
 // clang-format off
-#define INGOT_BIND(i) "+f"(d[i]), "+f"(d[(i) + 1]), "+f"(d[(i) + 2]), "+f"(d[(i) + 3]), \
-                      "+f"(d[(i) + 4]), "+f"(d[(i) + 5]), "+f"(d[(i) + 6]), "+f"(d[(i) + 7])
+#define INGOT_BIND(c, i) c(d[i]), c(d[(i) + 1]), c(d[(i) + 2]), c(d[(i) + 3]), \
+                         c(d[(i) + 4]), c(d[(i) + 5]), c(d[(i) + 6]), c(d[(i) + 7])
 #define INGOT_REGISTERS_16 "%0, %1, %2, %3, %4, %5, %6, %7"
 #define INGOT_REGISTERS_32 INGOT_REGISTERS_16 ", %8, %9, %10, %11, %12, %13, %14, %15"
 #define INGOT_REGISTERS_48 INGOT_REGISTERS_32 ", %16, %17, %18, %19, %20, %21, %22, %23"
@@ -44,29 +50,30 @@ INGOT_DEVICE void pin_registers(float (&values)[kCount]) {
 #define INGOT_REGISTERS_224 INGOT_REGISTERS_208 ", %104, %105, %106, %107, %108, %109, %110, %111"
 #define INGOT_REGISTERS_240 INGOT_REGISTERS_224 ", %112, %113, %114, %115, %116, %117, %118, %119"
 #define INGOT_REGISTERS_256 INGOT_REGISTERS_240 ", %120, %121, %122, %123, %124, %125, %126, %127"
-#define INGOT_BIND_16 INGOT_BIND(0)
-#define INGOT_BIND_32 INGOT_BIND_16, INGOT_BIND(8)
-#define INGOT_BIND_48 INGOT_BIND_32, INGOT_BIND(16)
-#define INGOT_BIND_64 INGOT_BIND_48, INGOT_BIND(24)
-#define INGOT_BIND_80 INGOT_BIND_64, INGOT_BIND(32)
-#define INGOT_BIND_96 INGOT_BIND_80, INGOT_BIND(40)
-#define INGOT_BIND_112 INGOT_BIND_96, INGOT_BIND(48)
-#define INGOT_BIND_128 INGOT_BIND_112, INGOT_BIND(56)
-#define INGOT_BIND_144 INGOT_BIND_128, INGOT_BIND(64)
-#define INGOT_BIND_160 INGOT_BIND_144, INGOT_BIND(72)
-#define INGOT_BIND_176 INGOT_BIND_160, INGOT_BIND(80)
-#define INGOT_BIND_192 INGOT_BIND_176, INGOT_BIND(88)
-#define INGOT_BIND_208 INGOT_BIND_192, INGOT_BIND(96)
-#define INGOT_BIND_224 INGOT_BIND_208, INGOT_BIND(104)
-#define INGOT_BIND_240 INGOT_BIND_224, INGOT_BIND(112)
-#define INGOT_BIND_256 INGOT_BIND_240, INGOT_BIND(120)
+#define INGOT_BIND_16(c) INGOT_BIND(c, 0)
+#define INGOT_BIND_32(c) INGOT_BIND_16(c), INGOT_BIND(c, 8)
+#define INGOT_BIND_48(c) INGOT_BIND_32(c), INGOT_BIND(c, 16)
+#define INGOT_BIND_64(c) INGOT_BIND_48(c), INGOT_BIND(c, 24)
+#define INGOT_BIND_80(c) INGOT_BIND_64(c), INGOT_BIND(c, 32)
+#define INGOT_BIND_96(c) INGOT_BIND_80(c), INGOT_BIND(c, 40)
+#define INGOT_BIND_112(c) INGOT_BIND_96(c), INGOT_BIND(c, 48)
+#define INGOT_BIND_128(c) INGOT_BIND_112(c), INGOT_BIND(c, 56)
+#define INGOT_BIND_144(c) INGOT_BIND_128(c), INGOT_BIND(c, 64)
+#define INGOT_BIND_160(c) INGOT_BIND_144(c), INGOT_BIND(c, 72)
+#define INGOT_BIND_176(c) INGOT_BIND_160(c), INGOT_BIND(c, 80)
+#define INGOT_BIND_192(c) INGOT_BIND_176(c), INGOT_BIND(c, 88)
+#define INGOT_BIND_208(c) INGOT_BIND_192(c), INGOT_BIND(c, 96)
+#define INGOT_BIND_224(c) INGOT_BIND_208(c), INGOT_BIND(c, 104)
+#define INGOT_BIND_240(c) INGOT_BIND_224(c), INGOT_BIND(c, 112)
+#define INGOT_BIND_256(c) INGOT_BIND_240(c), INGOT_BIND(c, 120)
 
-#define INGOT_ISSUE(n, types, flag, operands, ...)                                    \
+#define INGOT_ISSUE_WITH(c, n, types, flag, operands, ...)                            \
   asm volatile("{.reg .pred p; setp.ne.b32 p, %" #flag ", 0;"                         \
                "wgmma.mma_async.sync.aligned.m64n" #n types                           \
                " {" INGOT_REGISTERS_##n "}, " operands ";}"                           \
-               : INGOT_BIND_##n                                                       \
+               : INGOT_BIND_##n(c)                                                    \
                : "r"(int{accumulate}), "l"(b), "n"(int{kTransposeB}), __VA_ARGS__)
+#define INGOT_ISSUE(...) INGOT_ISSUE_WITH("+f", __VA_ARGS__)
 
 #define INGOT_ISSUE_TYPED(n, ...)                                                     \
   if constexpr (is_same<Half, f16>) {                                                 \

@@ -18,6 +18,12 @@ struct f16 {
 struct bf16 {
   u16 bits;
 };
+struct f8 {  // E4M3
+  u8 bits;
+};
+struct q8 {  // a whole number, in two's complement
+  u8 bits;
+};
 
 template <class A, class B>
 constexpr bool is_same = false;
@@ -27,7 +33,19 @@ constexpr bool is_same<A, A> = true;
 template <class T>
 constexpr bool is_half = is_same<T, f16> || is_same<T, bf16>;
 template <class T>
+constexpr bool is_narrow = is_same<T, f8> || is_same<T, q8>;
+template <class T>
 constexpr bool is_floating = is_same<T, float> || is_same<T, double>;
+
+// What tensor cores add the products of such elements in.
+template <class Element>
+struct Accumulator {
+  using Type = float;
+};
+template <>
+struct Accumulator<q8> {
+  using Type = i32;
+};
 
 template <bool kValue>
 struct Flag {

@@ -13,7 +13,7 @@ template <class Config, class Problem>
 class AttendingEpilogue : public WarpEpilogue<Config, Problem> {
   using Base = WarpEpilogue<Config, Problem>;
   static constexpr MatmulLayout kLayout = Config::layout;
-  using Half = typename Config::Element;
+  using Half = typename Config::Epilogue::Result;
   using Base::problem_, Base::tile_, Base::warp_, Base::lane_;
   static constexpr int kKeys = Config::tile_keys, kHead = Config::head_size, kHeads = kPanelWidth / kHead;
   static constexpr int kPanelBytes = kLayout.tile_m * kRowBytes;
@@ -34,18 +34,13 @@ class AttendingEpilogue : public WarpEpilogue<Config, Problem> {
          row += 64) {
       INGOT_ROLLED
       for (int head = 0; head < kHeads; ++head) attend(row, head);
-      fence_async_shared();
-      sync_warp();
-      if (const u32 own = row + warp_ % 4 * 16; own < problem_.m() && elect_one()) {
-        tma_store(problem_.out, problem_.out_at(tile_.n / 3, static_cast<int>(own), tile_.batch),
-                  panel(Config::query_panel) + own * kRowBytes);
-      }
+      if constexpr (!Config::narrows) store_rows(row + warp_ % 4 * 16);
     }
     // Or the compiler would keep the old sums, which the next tile's first multiplication names.
     INGOT_UNROLL
     for (auto& block : sums) {
       INGOT_UNROLL
-      for (float& sum : block) sum = 0;
+      for (auto& sum : block) sum = 0;
     }
   }
 
@@ -61,6 +56,15 @@ class AttendingEpilogue : public WarpEpilogue<Config, Problem> {
       sync_group<kLayout.groups>(warp_);
     } else {
       sync_threads(1 + kLayout.groups, 128 * kLayout.groups);
+    }
+  }
+
+  INGOT_DEVICE void store_rows(u32 first) const {
+    fence_async_shared();
+    sync_warp();
+    if (first < problem_.m() && elect_one()) {
+      tma_store(problem_.out, problem_.out_at(tile_.n / 3, static_cast<int>(first), tile_.batch),
+                panel(Config::query_panel) + first * kRowBytes);
     }
   }
 
@@ -80,7 +84,7 @@ class AttendingEpilogue : public WarpEpilogue<Config, Problem> {
     }
   }
 
-  // The warpgroup's 64 queries from `row` on, in one head of the tile. The results replace them.
+  // The warpgroup's 64 queries from `row` on, in one head of the tile. Results in halves replace them.
   INGOT_DEVICE void attend(u32 row, int head) const {
     const u32 runs = blocks_of<u32>(problem_.queries(), 64);
     const u32 matrix = tile_.batch * problem_.heads() + tile_.n / kLayout.tile_n * kHeads + head;
@@ -115,6 +119,7 @@ class AttendingEpilogue : public WarpEpilogue<Config, Problem> {
       wait(sums);
     }
 
+    if constexpr (Config::narrows) return block.write(problem_, sums, softmax);
     sync_group<kLayout.groups>(warp_);
     const float empty = block.without_weights(problem_);
     const float scale[2] = {softmax.normalizer(0, empty), softmax.normalizer(1, empty)};

@@ -142,6 +142,20 @@ class QueryBlock : public Sequence<Config, kQueries> {
         scale[half] = softmax.normalizer(half, this->without_weights(problem));
       }
     }
+    if constexpr (Config::narrows) {
+      write_narrow(problem, sums, scale);
+    } else {
+      write_wide<Sums>(problem, sums, scale, matrix);
+    }
+  }
+
+ private:
+  static constexpr u32 kMixed = 3;  // a tile whose blocks differ
+
+  template <class Sums, class Problem>
+  INGOT_DEVICE void write_wide(const Problem& problem, const float* sums, const float* scale,
+                               u32 matrix) const {
+    const u32 first_row = first_query + warp_ * 16 + Lanes::first_row();
     INGOT_UNROLL
     for (int i = 0; i < Config::value_size / 16 * Lanes::held; i += Problem::lanes) {
       const u32 query = first_row + Sums::row_of(i) * 8,
@@ -152,8 +166,40 @@ class QueryBlock : public Sequence<Config, kQueries> {
     }
   }
 
- private:
-  static constexpr u32 kMixed = 3;  // a tile whose blocks differ
+  // In 8 bits, after a factor for each column. Four lanes trade their pairs of 32 columns, so that each has 8
+  // neighbours, and together they fill a sector.
+  template <class Problem>
+  INGOT_DEVICE void write_narrow(const Problem& problem, const float* sums, const float* scale) const {
+    const u32 place = thread_index() % 4;
+    INGOT_UNROLL
+    for (int column = 0; column < Config::value_size; column += 32) {
+      Vec<float, 2> factors[4];
+      INGOT_UNROLL
+      for (int j = 0; j < 4; ++j) factors[j] = problem.factors(head, column + j * 8 + place * 2);
+      INGOT_UNROLL
+      for (int half = 0; half < 2; ++half) {
+        const auto pair = [&](int j) {
+          const float* two = sums + column / 2 + j * 4 + half * 2;
+          return pack_narrow<typename Config::Narrow>(two[0] * scale[half] * factors[j].lane[0],
+                                                      two[1] * scale[half] * factors[j].lane[1]);
+        };
+        // Each of two trades swaps one bit of the lane with one of the pair's number.
+        const auto trade = [&](u32& first, u32& second, int bit) {
+          const u32 got = shuffle_xor((place & bit) == 0 ? second : first, bit);
+          first = (place & bit) == 0 ? first : got, second = (place & bit) == 0 ? got : second;
+        };
+        u32 even = pair(2) << 16 | pair(0), odd = pair(3) << 16 | pair(1);
+        trade(even, odd, 1);
+        u32 low = odd << 16 | (even & 0xffff), high = (odd & 0xffff0000) | even >> 16;
+        trade(low, high, 2);
+        if (const u32 query = first_query + warp_ * 16 + Lanes::first_row() + half * 8; query < queries) {
+          const auto offset =
+              problem.narrow_offset(batch, head, this->query_start + query, column + place * 8);
+          store_global(reinterpret_cast<Vec<u32, 2>*>(problem.narrow() + offset), {low, high});
+        }
+      }
+    }
+  }
 
   // At the end of shared memory: the number of tiles to visit, then 4 * tile + kind for each.
   static INGOT_DEVICE u16* list() {

@@ -93,7 +93,7 @@ class AttentionBlock {
   INGOT_DEVICE void start() {
     if (warp_ == 0 && elect_one()) {
       prefetch_map(problem_.q), prefetch_map(problem_.k), prefetch_map(problem_.v);
-      if constexpr (!Config::split) prefetch_map(problem_.out);
+      if constexpr (!Config::split && !Config::narrows) prefetch_map(problem_.out);
       for (int stage = 0; stage < Config::stages; ++stage) {
         barrier_init(shared_ + Layout::full + 8 * stage, 1);
         barrier_init(shared_ + Layout::empty + 8 * stage, Config::groups * 4);
@@ -198,7 +198,7 @@ class AttentionBlock {
 
   INGOT_DEVICE void store_results(const float (&sums)[Config::value_size / 2],
                                   const RunningSoftmax<Config>& softmax) const {
-    if constexpr (Config::split) {
+    if constexpr (Config::split || Config::narrows) {
       block_.write(problem_, sums, softmax);
     } else {
       sync_group<Config::groups>(warp_);

@@ -7,12 +7,12 @@
 namespace ingot {
 
 enum class Arithmetic {
-  Tensor,  // mma on halves or tf32
+  Tensor,  // mma on halves, tf32 or q8
   Tf32x3,  // three of them, on numbers split into two tf32 parts
   Ieee,    // fp32 multiply-add, without tensor cores
 };
 
-// An operand of a 16 x 16 product in registers: 16 rows of 32 bytes each, whether of halves or floats.
+// An operand of a 16 x 16 product in registers: 16 rows of 32 bytes each, whatever their type.
 // Under tf32x3, `rest` holds what rounding to tf32 took from each number.
 template <class Config, bool kIsLeft, Arithmetic = Config::arithmetic>
 struct Fragment {
@@ -23,7 +23,7 @@ struct Fragment {
   INGOT_DEVICE void load(Place place) {
     const u32 lane = thread_index() % 32;
     load_matrices(main, shared_address(shared_memory()) + place(lane % 16, lane / 16 * 16));
-    if constexpr (!is_half<typename Config::Element>) {
+    if constexpr (is_same<typename Config::Element, float>) {
       INGOT_UNROLL
       for (int i = 0; i < 4; ++i) set(i, float_from_bits(main[i]));
     }

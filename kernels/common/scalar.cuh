@@ -1,7 +1,7 @@
 // The vocabulary of rendered expressions: conversions, vector accesses, and functions with PyTorch's meaning.
 #pragma once
 
-#include "arch/device.cuh"
+#include "arch/narrow.cuh"
 
 namespace ingot {
 
@@ -36,7 +36,7 @@ INGOT_DEVICE constexpr T blocks_of(T count, T block) {
 // A stored value as arithmetic sees it.
 template <class T>
 INGOT_DEVICE auto widen(T value) {
-  if constexpr (is_half<T>) {
+  if constexpr (is_half<T> || is_narrow<T>) {
     return to_float(value);
   } else {
     return value;
@@ -47,11 +47,28 @@ template <class To, class From>
 INGOT_DEVICE To convert(From value) {
   if constexpr (is_half<To>) {
     return to_half<To>(static_cast<float>(value));
+  } else if constexpr (is_narrow<To>) {
+    return {static_cast<u8>(pack_narrow<To>(static_cast<float>(value), 0))};
   } else if constexpr (is_floating<From> && !is_floating<To> && !is_same<To, bool>) {
     return static_cast<To>(static_cast<i64>(value));  // narrow integers wrap, as in PyTorch
   } else {
     return static_cast<To>(value);
   }
+}
+
+// Two neighbours as they are stored, in the low bits of a word.
+template <class T>
+INGOT_DEVICE u32 pack_pair(float low, float high) {
+  if constexpr (is_narrow<T>) {
+    return pack_narrow<T>(low, high);
+  } else {
+    return pack_halves<T>(low, high);
+  }
+}
+
+template <class T>
+INGOT_DEVICE float from_pair(u32 pair, int i) {
+  return to_float(T{static_cast<decltype(T::bits)>(pair >> 8 * sizeof(T) * i)});
 }
 
 // Vectors move as whole words: left to itself the compiler splits those of narrow lanes.
@@ -76,6 +93,14 @@ INGOT_DEVICE void store(T* address, const Vec<From, kLanes>& values) {
     INGOT_UNROLL
     for (int i = 0; i < kLanes / 2; ++i)
       words.lane[i] = pack_halves<T>(values.lane[2 * i], values.lane[2 * i + 1]);
+    store_global(reinterpret_cast<Words<Vector>*>(address), words);
+  } else if constexpr (is_narrow<T> && kLanes > 2) {
+    Words<Vector> words;
+    INGOT_UNROLL
+    for (int i = 0; i < kLanes; i += 4) {
+      words.lane[i / 4] = pack_narrow<T>(values.lane[i + 2], values.lane[i + 3]) << 16 |
+                          pack_narrow<T>(values.lane[i], values.lane[i + 1]);
+    }
     store_global(reinterpret_cast<Words<Vector>*>(address), words);
   } else {
     Vector result;
@@ -167,6 +192,16 @@ INGOT_DEVICE float quick_gelu(float x) {
   tail = tail * t - 1.15080619F;
   tail = tail * t - 1.00001585F;
   return maximum(x, 0.0F) - t * fast_exp2(tail);
+}
+
+// The `coarse_` functions serve results of 8 bits. Their error is under 0.001 times the argument, or 0.0003
+// for the sigmoid.
+
+INGOT_DEVICE float coarse_sigmoid(float x) { return 0.5F * fast_tanh(0.5F * x) + 0.5F; }
+
+INGOT_DEVICE float coarse_gelu(float x) {
+  const float half = 0.5F * x;
+  return half * fast_tanh(x * (0.80015708F + 0.03470089F * (x * x))) + half;
 }
 
 template <class T>

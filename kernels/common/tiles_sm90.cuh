@@ -42,6 +42,42 @@ INGOT_DEVICE u32 block_address(u32 strip, u32 lane, int column) {
   return strip + swizzled<kWidth>(lane % 16 * kWidth * 2 + (column + lane / 16 * 8) * 2);
 }
 
+// The same block of a strip of T, as the four pairs of a thread. Bytes have no instruction for it.
+template <class T, int kWidth>
+class StripBlock {
+ public:
+  INGOT_DEVICE StripBlock(u32 strip, u32 lane, int column) : strip_(strip), lane_(lane), column_(column) {}
+
+  INGOT_DEVICE void load(u32 (&pairs)[4]) const {
+    if constexpr (is_narrow<T>) {
+      INGOT_UNROLL
+      for (int i = 0; i < 4; ++i) pairs[i] = bytes(i);
+    } else {
+      load_matrices(pairs, block_address<kWidth>(strip_, lane_, column_));
+    }
+  }
+
+  INGOT_DEVICE void store(const u32 (&pairs)[4]) const {
+    if constexpr (is_narrow<T>) {
+      INGOT_UNROLL
+      for (int i = 0; i < 4; ++i) bytes(i) = static_cast<u16>(pairs[i]);
+    } else {
+      store_matrices(block_address<kWidth>(strip_, lane_, column_), pairs);
+    }
+  }
+
+ private:
+  INGOT_DEVICE u16& bytes(int pair) const {
+    const u32 own =
+        swizzled<kWidth / 2>(lane_ / 4 * kWidth + column_ + lane_ % 4 * 2 + pair % 2 * 8 * kWidth);
+    return *reinterpret_cast<u16*>(shared_memory() + (strip_ - shared_address(shared_memory())) + own +
+                                   pair / 2 * 8);
+  }
+
+  u32 strip_, lane_;
+  int column_;
+};
+
 // Hands a warp's strip to `store(row, column, chunk)`, in chunks of 8 halves.
 template <int kWidth, class Store>
 INGOT_DEVICE void store_strip_directly(u32 strip, u32 lane, Store store) {

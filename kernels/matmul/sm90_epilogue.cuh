@@ -3,7 +3,8 @@
 // Loads made at the moment of use would leave the tensor cores idle, so two kinds of operand are fetched
 // during the main loop and handed to `problem.epilogue` as `staged` values: those that vary by column alone
 // (biases), and one of the result's own shape (a residual), which TMA brings into the buffers that the result
-// leaves by. A gate's sum, and a folded norm's mean and scale, are handed over in the same way.
+// leaves by. A gate's sum, a folded norm's mean and scale, and one operand that varies by row alone are
+// handed over in the same way.
 #pragma once
 
 #include "common/faults.cuh"
@@ -16,7 +17,7 @@ INGOT_DEVICE u32 place_of_column(u32 n) { return n / 16 * 16 + n % 8 / 2 * 4 + n
 
 template <int kColumns>
 struct Staged {
-  float columns[kColumns + 1], tile, gate, mean, scale;
+  float columns[kColumns + 1], tile, gate, mean, scale, row;
 };
 
 template <class Config, class Problem>
@@ -24,17 +25,18 @@ class WarpEpilogue {
   static constexpr MatmulLayout kLayout = Config::layout;
   using Options = typename Config::Epilogue;
   using Index = typename Problem::Index;
-  using Half = typename Config::Element;
+  using Result = typename Options::Result;
+  using Sum = typename Accumulator<typename Config::Element>::Type;
   using Norms = RowNorms<Config, Problem>;
 
  public:
-  using Sums = float[kLayout.row_blocks][kLayout.tile_n / 2];
+  using Sums = Sum[kLayout.row_blocks][kLayout.tile_n / 2];
   static constexpr bool aims_early = Options::columns_are_weights, writes_stages = Options::norm_centres_a;
   static constexpr bool checks_late = Options::norm_centres_a && Norms::holds_parts;
   static constexpr bool needs_registers = Options::has_norm || Options::stores_moments;
 
   static INGOT_DEVICE void prefetch_maps(const Problem& problem) {
-    if constexpr (kStoresByTma) prefetch_map(problem.out);
+    if constexpr (requires { prefetch_map(problem.out); }) prefetch_map(problem.out);
     if constexpr (Options::tile_operand) prefetch_map(problem.tile);
   }
 
@@ -56,6 +58,12 @@ class WarpEpilogue {
   INGOT_DEVICE u32 first_row() const { return tile_.m; }  // of this warp
 
   INGOT_DEVICE void start() {
+    if constexpr (Options::row_operand) {
+      INGOT_UNROLL
+      for (int i = 0; i < 2 * kLayout.row_blocks; ++i)
+        rows_[i] = problem_.row(tile_.batch, smaller(row_of(i / 2 * kStripsAcross, i % 2), problem_.m() - 1))
+                       .lane[0];
+    }
     if constexpr (Options::has_norm) {
       norms_.request(problem_, tile_, lane_);
       // With a norm the main loop has no registers to spare for them, and has to wait for loads anyway.
@@ -122,9 +130,7 @@ class WarpEpilogue {
       INGOT_UNROLL
       for (int column = 0; column < kLayout.strip_width; column += 16) {
         finish_block(sums[strip / kStripsAcross], strip, column, pairs[column / 16], operands[column / 16]);
-        if constexpr (Options::tma_store)
-          store_matrices(block_address<kLayout.strip_width>(buffer(strip), lane_, column),
-                         pairs[column / 16]);
+        if constexpr (Options::tma_store) block_of(strip, column).store(pairs[column / 16]);
       }
       if constexpr (Options::tma_store) store_strip(strip);
       if constexpr (Options::cell_width > 0) {
@@ -134,8 +140,8 @@ class WarpEpilogue {
       } else if constexpr (Options::stores_moments) {
         INGOT_UNROLL
         for (int i = 0; i < kLayout.strip_width / 16; i += 2)
-          store_moments<Half>(problem_, pairs[i], pairs[i + 1], row_of(strip), column_of(strip) + i * 16,
-                              lane_);
+          store_moments<Result>(problem_, pairs[i], pairs[i + 1], row_of(strip), column_of(strip) + i * 16,
+                                lane_);
       }
     }
   }
@@ -178,6 +184,10 @@ class WarpEpilogue {
            (warp_ * kBuffers + strip % kBuffers) / kLayout.split_k * kLayout.strip_bytes;
   }
 
+  INGOT_DEVICE auto block_of(int strip, int column) const {
+    return StripBlock<Result, kLayout.strip_width>(buffer(strip), lane_, column);
+  }
+
   INGOT_DEVICE void store_strip(int strip) const {
     if constexpr (kStoresByTma) {
       fence_async_shared();
@@ -186,9 +196,9 @@ class WarpEpilogue {
         tma_store(problem_.out, problem_.out_at(column_of(strip), row_of(strip), tile_.batch), buffer(strip));
     } else {
       sync_warp();
-      store_strip_directly<kLayout.strip_width>(
-          buffer(strip), lane_, [&](u32 row, u32 column, const Vec<u32, 4>& chunk) {
-            const Index m = row_of(strip) + row, n = column_of(strip) + column;
+      store_strip_directly<kLayout.strip_width * sizeof(Result) / 2>(
+          buffer(strip), lane_, [&](u32 row, u32 half, const Vec<u32, 4>& chunk) {
+            const Index m = row_of(strip) + row, n = column_of(strip) + half * (2 / sizeof(Result));
             if (m < problem_.m() && n < problem_.n())
               store_global(
                   reinterpret_cast<Vec<u32, 4>*>(problem_.out() + problem_.out_offset(tile_.batch, m, n)),
@@ -229,7 +239,7 @@ class WarpEpilogue {
   }
 
   // 16 rows by 16 columns. A thread has four pairs: two rows 8 apart, in two places 8 apart.
-  INGOT_DEVICE void finish_block(const float (&sums)[kLayout.tile_n / 2], int strip, int column,
+  INGOT_DEVICE void finish_block(const Sum (&sums)[kLayout.tile_n / 2], int strip, int column,
                                  u32 (&pairs)[4], const typename Problem::Fetched* ahead = nullptr) {
     const int in_tile = strip % kStripsAcross * kLayout.strip_width + column;
     Vec<float, 4> columns[kLayout.column_operands + 1];
@@ -237,8 +247,7 @@ class WarpEpilogue {
     for (int c = 0; c < kLayout.column_operands; ++c) {
       columns[c] = reinterpret_cast<const Vec<float, 4>*>(shared_columns(c) + in_tile)[lane_ % 4];
     }
-    if constexpr (Options::tile_operand)
-      load_matrices(pairs, block_address<kLayout.strip_width>(buffer(strip), lane_, column));
+    if constexpr (Options::tile_operand) block_of(strip, column).load(pairs);
 
     INGOT_UNROLL
     for (int pair = 0; pair < 4; ++pair) {
@@ -252,19 +261,20 @@ class WarpEpilogue {
           for (int c = 0; c < kLayout.column_operands; ++c)
             staged.columns[c] = columns[c].lane[pair / 2 * 2 + i];
           if constexpr (Options::tile_operand)
-            staged.tile = to_float(Half{static_cast<u16>(pairs[pair] >> 16 * i)});
+            staged.tile = from_pair<typename Options::Tile>(pairs[pair], i);
+          if constexpr (Options::row_operand) staged.row = rows_[strip / kStripsAcross * 2 + pair % 2];
           const int sum = in_tile / 2 + pair * 2 + i;
-          if constexpr (kLayout.gated) staged.gate = sums[kLayout.out_n / 2 + sum];
+          if constexpr (kLayout.gated) staged.gate = static_cast<float>(sums[kLayout.out_n / 2 + sum]);
           if constexpr (Options::has_norm) {
             const auto norm = norms_.mean_and_scale(strip / kStripsAcross * 2 + pair % 2);
             staged.mean = norm.lane[0], staged.scale = norm.lane[1];
           }
-          return problem_.epilogue(sums[sum], fetched, lane, staged);
+          return problem_.epilogue(static_cast<float>(sums[sum]), fetched, lane, staged);
         });
       };
       if constexpr (Options::tma_store) {
         const auto results = compute(0);
-        pairs[pair] = pack_halves<Half>(results.lane[0], results.lane[1]);
+        pairs[pair] = pack_pair<Result>(results.lane[0], results.lane[1]);
         if constexpr (Options::checks_overflow)
           has_overflowed_ |= overflows_f16(results) & (m < problem_.m()) & (n < problem_.n());
       } else {
@@ -282,6 +292,7 @@ class WarpEpilogue {
   bool has_overflowed_ = false;
   Tile tile_{};  // m is this warp's first row
   Vec<float, kLayout.column_operands + 1> columns_[kColumnLoads];
+  float rows_[2 * kLayout.row_blocks] = {};
   Norms norms_;
 };
 

@@ -1,6 +1,7 @@
 // Both ends of the Hopper matmul's ring, and the exchange of partial sums under split-k.
 #pragma once
 
+#include "arch/sm90_wgmma_narrow.cuh"
 #include "matmul/sm90_loaders.cuh"
 
 namespace ingot {
@@ -21,6 +22,8 @@ template <class Config, class Problem, class Loader, class Epilogue, class Prolo
 class WgmmaLoop {
   using Options = typename Config::MainLoop;
   using Scheduler = TileScheduler<Config>;
+  using Element = typename Config::Element;
+  using Sum = typename Accumulator<Element>::Type;
   using Sums = typename Epilogue::Sums;
   static constexpr MatmulLayout kLayout = Config::layout;
   // How many lanes of a warp pass the turn on. Those that wrote to the ring each arrive themselves, since
@@ -227,9 +230,13 @@ class WgmmaLoop {
     for (int k = 0; k < Options::panel_bytes / 32; ++k) {
       INGOT_UNROLL
       for (int block = 0; block < kLayout.row_blocks; ++block) {
-        wgmma<typename Config::Element, Options::transposed_b>(
-            sums[block], moved(a_, offset + block * 4 * kNextRows + k * kNextColumns),
-            moved(b_, offset + k * (Options::transposed_b ? kNextRows : kNextColumns)), accumulate || k > 0);
+        const u64 a = moved(a_, offset + block * 4 * kNextRows + k * kNextColumns),
+                  b = moved(b_, offset + k * (Options::transposed_b ? kNextRows : kNextColumns));
+        if constexpr (is_narrow<Element>) {
+          narrow_wgmma<Element>(sums[block], a, b, accumulate || k > 0);
+        } else {
+          wgmma<Element, Options::transposed_b>(sums[block], a, b, accumulate || k > 0);
+        }
       }
     }
     wgmma_commit();
@@ -253,7 +260,7 @@ class WgmmaLoop {
 
   // Each block of the cluster finishes some strips, and gets the others' sums for them. They are added in a
   // fixed order, so every run gives the same bits.
-  INGOT_DEVICE void exchange_partial_sums(float (&sums)[kLayout.tile_n / 2]) const {
+  INGOT_DEVICE void exchange_partial_sums(Sum (&sums)[kLayout.tile_n / 2]) const {
     constexpr int kOthers = kLayout.split_k - 1, kSums = kLayout.partial_bytes / 128;
     const u32 landed = shared_ + kLayout.partials_landed_at + 8 * warp_, part = scheduler_.part;
     const auto inbox = [&](int strip, u32 slot) {
@@ -274,8 +281,8 @@ class WgmmaLoop {
       const u32 to = address_in_block(shared_ + inbox(strip, part - (part > owner ? 1 : 0)), rank);
       INGOT_UNROLL
       for (int i = 0; i < kSums; i += 4) {
-        const float* own = four(strip, i);
-        send(to + i * 128, address_in_block(landed, rank), own[0], own[1], own[2], own[3]);
+        const auto own = [&](int j) { return __builtin_bit_cast(float, four(strip, i)[j]); };
+        send(to + i * 128, address_in_block(landed, rank), own(0), own(1), own(2), own(3));
       }
     }
     barrier_wait(landed, 0);
@@ -285,7 +292,7 @@ class WgmmaLoop {
       INGOT_UNROLL
       for (int i = 0; i < kOthers * kSums; i += 4) {
         const auto others =
-            *reinterpret_cast<const Vec<float, 4>*>(shared_memory() + inbox(strip, 0) + i * 128);
+            *reinterpret_cast<const Vec<Sum, 4>*>(shared_memory() + inbox(strip, 0) + i * 128);
         INGOT_UNROLL
         for (int j = 0; j < 4; ++j) four(strip, i % kSums)[j] += others.lane[j];
       }

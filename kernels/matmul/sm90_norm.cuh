@@ -50,7 +50,7 @@ INGOT_DEVICE void store_cell_moments(const Problem& problem, const char* strip, 
   constexpr float kShare = 1.0F / (16 * Options::cell_width);
   const auto values = each_lane<16>([&](int i) {
     const u32 offset = swizzled<kWidth>(i * kWidth * 2 + lane % (kWidth / 2) * 4);
-    return unpack_halves<typename Config::Element>(*reinterpret_cast<const u32*>(strip + offset));
+    return unpack_halves<typename Config::Epilogue::Result>(*reinterpret_cast<const u32*>(strip + offset));
   });
   float sums[2] = {}, squares[2] = {};
   INGOT_UNROLL

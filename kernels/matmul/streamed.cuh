@@ -2,13 +2,16 @@
 // takes a run of columns. One thread streams their weights through a ring, and starts before the kernels
 // before it have ended. Eight warps share each stage along k, and their sums are added in a fixed order.
 //
-// A stage holds 512 of k for a *group* of up to 16 columns, or of up to 8 and their gates. The weights are
+// A stage holds 1 KiB of k for a *group* of up to 16 columns, or of up to 8 and their gates. The weights are
 // mma's left operand. A *round* takes a few groups through all of k, and ends with their epilogue.
+//
+// Weights of 8 or 4 bits are unpacked in registers. They may meet more rows, of which a block then takes 16.
 #pragma once
 
 #include "arch/sm90.cuh"
 #include "common/epilogue.cuh"
 #include "common/reducers.cuh"
+#include "matmul/packed.cuh"
 #include "matmul/streamed_layout.h"
 
 namespace ingot {
@@ -18,7 +21,7 @@ class StreamedMatmul {
   using Index = typename Problem::Index;
   using Half = typename Config::Half;
   static constexpr StreamedLayout kLayout = Config::layout;
-  static constexpr u32 kWarps = StreamedLayout::warps, kThreads = kWarps * 32, kChunk = StreamedLayout::chunk;
+  static constexpr u32 kWarps = StreamedLayout::warps, kThreads = kWarps * 32, kChunk = kLayout.chunk;
   static constexpr u32 kRows = kLayout.rows, kRound = kLayout.round, kWidth = kLayout.width,
                        kSpan = kLayout.span;
   static constexpr u32 kRowBlocks = (kRows + 7) / 8, kChunks = (Config::k + kChunk - 1) / kChunk;
@@ -55,7 +58,15 @@ class StreamedMatmul {
  private:
   INGOT_DEVICE u32 full(u32 slot) const { return shared_ + kLayout.barriers + slot * 8; }
   INGOT_DEVICE u32 empty(u32 slot) const { return full(kStages + slot); }
-  INGOT_DEVICE Index column_of(u32 group) const { return (block_index() * Config::groups + group) * kWidth; }
+  // Blocks that read the same weights are neighbours, and so run at the same time.
+  INGOT_DEVICE u32 row_parts() const { return Config::splits_rows ? blocks_of<u32>(problem_.m(), kRows) : 1; }
+  INGOT_DEVICE Index first_row() const { return block_index() % row_parts() * kRows; }
+  INGOT_DEVICE Index column_of(u32 group) const {
+    return (block_index() / row_parts() * Config::groups + group) * kWidth;
+  }
+  static INGOT_DEVICE u32 scales_of(Slot slot, u32 matrix) {
+    return kLayout.scales_at + (slot.index * (kLayout.gated ? 2 : 1) + matrix) * kLayout.scale_box_pitch;
+  }
 
   // A large model's weights would push everything else out of L2, such as the next kernels' code.
   static INGOT_DEVICE void load_box(u32 to, const TensorMap& map, Coordinates at, u32 barrier) {
@@ -70,9 +81,16 @@ class StreamedMatmul {
     const Coordinates at{0, static_cast<int>(column_of(group)), static_cast<int>(chunk * kWarps), 0};
     const u32 stage = shared_ + slot.index * kLayout.stage_bytes;
     if constexpr (!kHoldsAll) barrier_wait(empty(slot.index), slot.parity ^ 1);
-    barrier_expect(full(slot.index), kLayout.stage_bytes);
+    barrier_expect(full(slot.index), kLayout.loaded_bytes);
     load_box(stage, problem_.weights, at, full(slot.index));
     if constexpr (kLayout.gated) load_box(stage + kLayout.box_bytes, problem_.gates, at, full(slot.index));
+    if constexpr (kLayout.bits < 16) {
+      const Coordinates first{
+          static_cast<int>(chunk * kChunk / Config::group * 4 / sizeof(typename Config::Scale)), at.y, 0, 0};
+      load_box(shared_ + scales_of(slot, 0), problem_.weights_scales, first, full(slot.index));
+      if constexpr (kLayout.gated)
+        load_box(shared_ + scales_of(slot, 1), problem_.gates_scales, first, full(slot.index));
+    }
   }
 
   // More stages in flight than fill memory's pipeline would only queue, ahead of the loads that a running
@@ -132,7 +150,7 @@ class StreamedMatmul {
 
   // Rows past the last repeat it.
   INGOT_DEVICE auto input(u32 row, Index column) const {
-    return problem_.a(0, smaller<Index>(row, problem_.m() - 1), column);
+    return problem_.a(0, smaller<Index>(first_row() + row, problem_.m() - 1), column);
   }
 
   INGOT_DEVICE void load_span(u32 first) const {
@@ -178,16 +196,9 @@ class StreamedMatmul {
     });
   }
 
-  // This warp's 64 of k in a chunk, for up to a round of groups.
-  INGOT_DEVICE void multiply(Sums& sums, u32 chunk, u32 groups, Slot& slot) const {
-    const bool has_work = Config::k % kChunk == 0 || chunk * kChunk + warp_ * 64 < Config::k;
-    u32 inputs[kRowBlocks][2][4];
-    INGOT_UNROLL
-    for (u32 i = 0; i < kRowBlocks * 2 && has_work; ++i) {
-      const u32 row = smaller(i / 2 * 8 + lane_ % 8, kRows - 1);
-      const u32 column = chunk * kChunk % kSpan + warp_ * 64 + i % 2 * 32 + lane_ / 8 * 8;
-      load_matrices(inputs[i / 2][i % 2], shared_ + kLayout.inputs + row * kLayout.pitch + column * 2);
-    }
+  // Calls `multiply(group, weights)` with this warp's line of each column, as four operands of 32 bytes.
+  template <class Multiply>
+  INGOT_DEVICE void each_stage(u32 groups, Slot& slot, bool has_work, const Multiply& multiply) const {
     // Lines of 128 bytes, by warp and then by column. The lower half of the operand may be the gates.
     const u32 line = warp_ * kWidth + smaller(lane_ % (kLayout.gated ? 8 : 16), kWidth - 1);
     const u32 start = (kLayout.gated ? lane_ / 8 % 2 * kLayout.box_bytes : 0) + line * 128;
@@ -201,16 +212,39 @@ class StreamedMatmul {
         load_matrices(weights[i], shared_ + slot.index * kLayout.stage_bytes + start +
                                       ((i * 2 + lane_ / 16) ^ line % 8) * 16);
       }
-      INGOT_UNROLL
-      for (u32 i = 0; i < 4 * kRowBlocks && has_work; ++i) {
-        const u32* right = inputs[i / 4][i % 4 / 2] + i % 2 * 2;
-        mma<Half>(sums[group][i / 4][i % 2], weights[i % 4], right[0], right[1]);
-      }
+      if (has_work) multiply(group, weights);
       if constexpr (!kHoldsAll) {
         sync_warp();
         if (lane_ == 0) barrier_arrive(empty(slot.index));
       }
       slot.advance();
+    }
+  }
+
+  // This warp's share of a chunk, for up to a round of groups.
+  INGOT_DEVICE void multiply(Sums& sums, u32 chunk, u32 groups, Slot& slot) const {
+    const u32 first = chunk * kChunk + warp_ * kLayout.line;
+    const bool has_work = Config::k % kChunk == 0 || first < Config::k;
+    if constexpr (kLayout.bits < 16) {
+      const PackedLine<Config> line(first, has_work);
+      each_stage(groups, slot, has_work, [&](u32 group, const u32(&weights)[4][4]) {
+        line.multiply(sums[group], weights, scales_of(slot, 0), scales_of(slot, 1));
+      });
+    } else {
+      u32 inputs[kRowBlocks][2][4];
+      INGOT_UNROLL
+      for (u32 i = 0; i < kRowBlocks * 2 && has_work; ++i) {
+        const u32 row = smaller(i / 2 * 8 + lane_ % 8, kRows - 1),
+                  column = first % kSpan + i % 2 * 32 + lane_ / 8 * 8;
+        load_matrices(inputs[i / 2][i % 2], shared_ + kLayout.inputs + row * kLayout.pitch + column * 2);
+      }
+      each_stage(groups, slot, has_work, [&](u32 group, const u32(&weights)[4][4]) {
+        INGOT_UNROLL
+        for (u32 i = 0; i < 4 * kRowBlocks; ++i) {
+          const u32* right = inputs[i / 4][i % 4 / 2] + i % 2 * 2;
+          mma<Half>(sums[group][i / 4][i % 2], weights[i % 4], right[0], right[1]);
+        }
+      });
     }
   }
 
@@ -256,9 +290,11 @@ class StreamedMatmul {
 
   INGOT_DEVICE Result result_in(u32 first_group) const {
     const u32 place = thread_index() % 16, group = first_group + thread_index() / 16 % kRound;
-    const Index row = thread_index() / 16 / kRound, column = column_of(group) + place;
+    const Index own = thread_index() / 16 / kRound, row = first_row() + own,
+                column = column_of(group) + place;
     return {row, column,
-            place < kWidth && group < Config::groups && column < Config::n && row < problem_.m()};
+            (!Config::splits_rows || own < kRows) && place < kWidth && group < Config::groups &&
+                column < Config::n && row < problem_.m()};
   }
 
   // The epilogue's operands that are weights, such as a bias.

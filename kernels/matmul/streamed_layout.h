@@ -10,17 +10,25 @@ struct StreamedShape {
   int span = 512;  // so much of each input row is in shared memory at once
   int stages = 1;
   bool gated = false;
+  int bits = 16;   // of a weight
+  int scales = 0;  // words of them for each column of a stage; a multiple of 4
 };
 
 struct StreamedLayout : StreamedShape {
-  static constexpr int warps = 8, chunk = warps * 64;
+  static constexpr int warps = 8;
 
-  int box_bytes = width * chunk * 2;
+  int line = 1024 / bits;  // a warp's share of k in a stage: 128 bytes of weights
+  int chunk = warps * line;
+  int box_bytes = width * warps * 128;
   int stage_bytes = (gated ? 2 : 1) * box_bytes;
-  int pitch = span * 2 + 16;  // of the inputs, so that ldmatrix finds eight rows in different banks
+  int scale_box_bytes = width * scales * 4, scale_box_pitch = (scale_box_bytes + 127) / 128 * 128;
+  int loaded_bytes = stage_bytes + (gated ? 2 : 1) * scale_box_bytes;
+  int pitch =
+      span * 2 + 256 / bits;  // of the inputs, so that the rows that a warp loads lie in different banks
   int round_bytes = warps * rows * round * 16 * 4;
 
-  int inputs = stages * stage_bytes;  // after the ring
+  int scales_at = stages * stage_bytes;  // after the ring
+  int inputs = scales_at + stages * (gated ? 2 : 1) * scale_box_pitch;
   int sums = inputs + rows * pitch;
   int statistics = sums + 2 * round_bytes;
   int barriers = statistics + 2 * rows * warps * 4;

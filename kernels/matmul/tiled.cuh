@@ -221,8 +221,12 @@ INGOT_DEVICE void tiled_matmul(const Problem& problem) {
   }
   sync_block();
   INGOT_UNROLL
-  for (int i = 0; i < kWarpM / 16; ++i)
+  for (int i = 0; i < kWarpM / 16; ++i) {
+    using Sum = typename Accumulator<typename Config::Element>::Type;
+    INGOT_UNROLL
+    for (float& sum : sums[i]) sum = static_cast<float>(__builtin_bit_cast(Sum, sum));
     finish_rows<Lanes, kWarpN>(problem, sums[i], batch, m0 + warp_m + i * 16, n0 + warp_n);
+  }
 }
 
 }  // namespace ingot

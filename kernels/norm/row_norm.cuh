@@ -6,8 +6,8 @@
 
 namespace ingot {
 
-// The last two give the epilogue the row's statistic, and leave it to apply that.
-enum class Norm { Standard, Rms, Softmax, LogSoftmax, RmsFactor, Sum };
+// RmsFactor and Sum give the epilogue the row's statistic, and leave it to apply that. None only rounds rows.
+enum class Norm { Standard, Rms, Softmax, LogSoftmax, RmsFactor, Sum, None };
 
 // One thread's share of a row. Config::held vectors stay in registers; with 0, every pass reads memory again.
 template <class Config, class Problem>
@@ -40,14 +40,29 @@ class RowShare {
     return combine_threads<Reducer, Config::team>(state);
   }
 
+  // Stores the epilogue of `function(x)`, if this row `is_wanted`.
   template <class Function>
-  INGOT_DEVICE void write(Function function) const {
-    for_each_vector([&](int slot, Index at) {
+  INGOT_DEVICE void write(Function function, bool is_wanted) const {
+    const auto results_at = [&](int slot, Index at) {
       const auto values = read(slot, at);
-      const auto results = each_lane<Problem::lanes>([&](int i) { return function(widen(values.lane[i])); });
+      const auto fetched = kHeld ? fetched_[slot] : problem_.fetch(row_, at);
+      return each_lane<Problem::lanes>(
+          [&](int i) { return problem_.epilogue(function(widen(values.lane[i])), fetched, i); });
+    };
+    const Vec<float, 1> scale = scale_of(results_at, is_wanted);
+    if (!is_wanted) return;
+    for_each_vector([&](int slot, Index at) {
+      const auto results = results_at(slot, at);
       if constexpr (requires { problem_.keep(row_, at, results); })
-        problem_.keep(row_, at, widen_lanes(values));
-      finish(problem_, results, kHeld ? fetched_[slot] : problem_.fetch(row_, at), row_, at);
+        problem_.keep(row_, at, widen_lanes(read(slot, at)));
+      if constexpr (Config::stores_wide) problem_.write(row_, at, results);
+      if constexpr (Config::narrows) {
+        const auto fetched = problem_.narrow_fetch(row_, at);
+        problem_.write_narrow(row_, at, each_lane<Problem::lanes>([&](int i) {
+                                return problem_.narrow_epilogue(as_stored(results.lane[i]), fetched, i,
+                                                                scale);
+                              }));
+      }
     });
   }
 
@@ -66,6 +81,25 @@ class RowShare {
     } else {
       for (; at < problem_.length(); at += kStride) function(0, at);
     }
+  }
+
+  static INGOT_DEVICE float as_stored(float result) { return widen(convert<typename Config::Wide>(result)); }
+
+  template <class Results>
+  INGOT_DEVICE Vec<float, 1> scale_of(const Results& results_at, bool is_wanted) const {
+    if constexpr (requires { problem_.scale_for(0.0F); }) {
+      float peak = 0;
+      for_each_vector([&](int slot, Index at) {
+        const auto results = results_at(slot, at);
+        INGOT_UNROLL
+        for (const float result : results.lane) peak = maximum(peak, fabs(result));
+      });
+      const Vec<float, 1> scale{
+          problem_.scale_for(as_stored(combine_threads<Max<float>, Config::team>(peak)))};
+      if (is_wanted && thread_index() % Config::team == 0) problem_.write_scale(row_, scale);
+      return scale;
+    }
+    return {};
   }
 
   INGOT_DEVICE auto read(int slot, Index at) const {
@@ -93,11 +127,11 @@ INGOT_DEVICE void normalize(const Problem& problem) {
   wait_for_earlier_kernels();
   if (Config::counted && first >= problem.live()) return;
   const RowShare<Config, Problem> mine(problem, row);
-  const auto write = [&](auto function) {
-    if (row == wanted) mine.write(function);
-  };
+  const auto write = [&](auto function) { mine.write(function, row == wanted); };
 
-  if constexpr (Config::kind == Norm::Standard) {
+  if constexpr (Config::kind == Norm::None) {
+    write([](Number x) { return x; });
+  } else if constexpr (Config::kind == Norm::Standard) {
     // Measured from the row's first element, so that a large mean costs no digits.
     const Number origin = widen(problem.input(row, 0).lane[0]);
     const Number mean = mine.template reduce<Sum<Number>>([&](Number x) { return x - origin; }) * share;

@@ -135,6 +135,9 @@ std::shared_ptr<Engine> compile(const std::vector<PythonEntry>& entries, const n
   take("metadata", request.metadata);
   take("keep_fp32", options.keep_fp32);
   take("remove_padding", options.remove_padding);
+  take("weight_precision", options.weight_precision);
+  take("keep_16bit", options.keep_16bit);
+  take("calibrate", request.calibrate);
   take("progress", progress);
   take("dump", options.dump);
   take("optimize", options.optimize);

@@ -60,6 +60,7 @@ void bind_environment(nb::module_& core) {
       row["name"] = std::string(target.name);
       row["is_amd"] = target.vendor == Vendor::Amd;
       row["has_wgmma"] = target.has_wgmma;
+      row["has_int8"] = target.has_int8, row["has_fp8"] = target.has_fp8;
       rows.append(row);
     }
     return rows;

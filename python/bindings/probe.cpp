@@ -109,6 +109,11 @@ void bind_probe(nb::module_& core) {
       .def("widened", [](const Graph& graph) { return holding(compiler::widened(graph.ir())); })
       .def("compared_with_widened",
            [](const Graph& graph) { return holding(compiler::compared_with_widened(graph.ir())); })
+      .def("rounded_one_by_one",
+           [](const Graph& graph) {
+             std::optional<ir::Graph> all = compiler::rounded_one_by_one(graph.ir());
+             return all ? std::optional(holding(std::move(*all))) : std::nullopt;
+           })
       .def("cut_at",
            [](const Graph& graph, size_t probed) {
              std::optional<ir::Graph> cut = compiler::cut_at(graph.ir(), probed);

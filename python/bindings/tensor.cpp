@@ -16,6 +16,7 @@ using Code = nb::dlpack::dtype_code;
 nb::dlpack::dtype dlpack_type(DType type) {
   Code code = is_signed_integer(type) ? Code::Int : is_integer(type) ? Code::UInt : Code::Bool;
   if (is_float(type)) code = type == DType::BF16 ? Code::Bfloat : Code::Float;
+  if (is_narrow(type)) code = type == DType::F8 ? Code::Float8_E4M3FN : Code::Int;
   return {static_cast<uint8_t>(code), static_cast<uint8_t>(bits_of(type)), 1};
 }
 
@@ -141,8 +142,7 @@ void bind_tensor(nb::module_& core) {
   core.def("convert_floats", [](nb::handle tensor, const std::string& dtype) {
     const HostTensor from = to_host_tensor(tensor);
     const DType to = parse_dtype(dtype);
-    if (!is_float(from.dtype) || !is_float(to))
-      fail(ErrorKind::Input, "cannot convert {} to {}", from.dtype, to);
+    if (!converts_freely(from.dtype, to)) fail(ErrorKind::Input, "cannot convert {} to {}", from.dtype, to);
     const HostTensor converted = runtime::convert_floats(from, to);
     return lend(view_of(converted), converted.data);
   });

@@ -9,13 +9,15 @@ import importlib.util
 import json
 import logging
 import os
+import re
 import sys
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from . import _core
-from ._runtime.build import Entry, build, choose_target, option_text, progress
+from ._runtime.build import Entry, Report, build, choose_target, option_text, progress
+from ._runtime.calibration import calibrator
 from ._runtime.errors import CompileError
 from ._runtime.files import check_source, path_text
 from ._runtime.model import Model, plan_of
@@ -29,8 +31,11 @@ log = logging.getLogger("ingot")
 # transformers and diffusers list layers to keep in fp32 in these attributes. Most only need bf16's range.
 _DECLARED = {
     "fp16": ("_keep_in_fp32_modules", "_keep_in_fp32_modules_strict"),
-    "bf16": ("_keep_in_fp32_modules_strict",),
+    **dict.fromkeys(("bf16", "fp8", "int8"), ("_keep_in_fp32_modules_strict",)),
 }
+NARROW = ("fp8", "int8")  # of `precision`
+WIDE_LAYERS = "_ingot_wide_layers"  # a module's attribute: those that its checkpoint did not quantise
+_NARROW_VALUE = re.compile(r": (float8_e4m3fn|fixed8)\[| = dequantize\(")
 
 
 def _declared_layers(module: Any, precision: str) -> Iterator[str]:
@@ -44,15 +49,22 @@ def _declared_layers(module: Any, precision: str) -> Iterator[str]:
                 yield glob.escape(path)
 
 
+def _names(asked: Sequence[str]) -> list[str]:
+    return [asked] if isinstance(asked, str) else [str(layer) for layer in asked]
+
+
+def _present(layers: Iterable[str], graphs: list[_core.graph.Graph]) -> list[str]:
+    return [path for path in layers if any(_core.probe.has_layer(graph, path) for graph in graphs)]
+
+
 def _kept_layers(
     source: Any, graphs: list[_core.graph.Graph], precision: str, asked: Sequence[str]
 ) -> list[str]:
     """What the caller asks for, and what a module declares for itself."""
-    kept = [asked] if isinstance(asked, str) else [str(layer) for layer in asked]
+    kept = _names(asked)
     if hasattr(source, "named_modules"):
         declared = dict.fromkeys(_declared_layers(source, precision))
-        found = (path for path in declared if any(_core.probe.has_layer(graph, path) for graph in graphs))
-        kept += [path for path in found if path not in kept]
+        kept += [path for path in _present(declared, graphs) if path not in kept]
     return kept
 
 
@@ -83,6 +95,29 @@ def _suggest_precision(model: Model) -> None:
         log.warning(
             "Ingot multiplies in fp32, as this model does. precision='fp16', 'bf16' or, on NVIDIA, 'tf32' is "
             "several times faster; pass precision='fp32' to say that this is intended"
+        )
+
+
+def _narrow_recipe(
+    source: Any, graphs: list[_core.graph.Graph], weight_precision: str | None, keep_16bit: Sequence[str]
+) -> dict[str, Any]:
+    declared = map(glob.escape, getattr(source, WIDE_LAYERS, ()))
+    return {
+        "weight_precision": option_text(weight_precision),
+        "keep_16bit": _names(keep_16bit) + _present(declared, graphs),
+    }
+
+
+def _has_narrow_types(recipe: Mapping[str, Any]) -> bool:
+    return recipe["precision"] in NARROW or bool(recipe["weight_precision"])
+
+
+def _say_if_all_is_wide(model: Model, recipe: Mapping[str, Any]) -> None:
+    graphs = (model.entry(name).graph_text for name in model.entries)
+    if _has_narrow_types(recipe) and not any(_NARROW_VALUE.search(each) for each in graphs):
+        log.warning(
+            "no layer of this model uses %s: each is first, last, kept, or too small to gain",
+            recipe["weight_precision"] or recipe["precision"],
         )
 
 
@@ -134,6 +169,9 @@ def compile_with(
     device: Any = None,
     keep_fp32: Sequence[str] = (),
     remove_padding: bool = False,
+    calibration: Iterable[Any] | None = None,
+    weight_precision: str | None = None,
+    keep_16bit: Sequence[str] = (),
     check: bool = False,
     with_weights: bool = True,
     keeps_state: bool = True,
@@ -155,25 +193,29 @@ def compile_with(
     kept = _kept_layers(source, [graph], precision, keep_fp32)
     # So that `ingot verify` can compile the source again in the same way.
     recipe = {"precision": precision, "keep_fp32": kept, "remove_padding": bool(remove_padding)}
+    recipe |= _narrow_recipe(source, [graph], weight_precision, keep_16bit)
     metadata = {**metadata, **(notes or {}), "options": json.dumps(recipe)}
     if device is None:
         device = _device_of_examples(chosen, [*(args or ()), *(kwargs or {}).values()])
     options = {**recipe, "optimize": optimize, "choose": choose, "dump": dump, "metadata": metadata}
     build_with = functools.partial(build, target=chosen, device=option_text(device), **options)
 
+    def build_whole(report: Report) -> Model:
+        calibrate = None if calibration is None else calibrator(calibration, report)
+        return build_with(graph, progress=report, shortlist=shortlist, calibrate=calibrate)
+
     if not check or example is None or not with_weights:
         with progress() as report:
-            model = build_with(graph, progress=report, shortlist=shortlist)
+            model = build_whole(report)
     else:
         from ._torch.check import Check
 
         with _running_pytorch(chosen), Check(example, precision, started) as comparison:
             with progress() as report:
-                model = comparison.alongside(
-                    lambda waiting: build_with(graph, progress=waiting, shortlist=shortlist), report
-                )
-            # Without its padding, the model is meant to differ from the module there.
-            comparison.finish(model, None if remove_padding else lambda part: build_with(part, shortlist=0))
+                model = comparison.alongside(build_whole, report)
+            # Without its padding or in narrow types, the model is meant to differ from the module.
+            differs = remove_padding or _has_narrow_types(recipe)
+            comparison.finish(model, None if differs else lambda part: build_with(part, shortlist=0))
     if model.state and not keeps_state:
         raise CompileError(
             f"forward writes the buffer '{model.state[0].name.removeprefix('state.')}', which PyTorch's "
@@ -181,6 +223,7 @@ def compile_with(
         )
     if not precision:
         _suggest_precision(model)
+    _say_if_all_is_wide(model, recipe)
     return model
 
 
@@ -192,22 +235,36 @@ def compile_entries(
     precision: str | None = None,
     device: Any = None,
     keep_fp32: Sequence[str] = (),
+    calibration: Iterable[Any] | None = None,
+    weight_precision: str | None = None,
+    keep_16bit: Sequence[str] = (),
     **options: Any,
 ) -> Model:
     """Several entry points over a module's weights. `make_entries` traces them for a precision, and gives the
     metadata. The other options are those of `_core.compile`."""
     from ._torch.patches import tracer_lock
 
+    if calibration is not None:
+        raise CompileError(
+            "a model that generates finds each token's scales as it runs; leave out calibration"
+        )
     precision = option_text(precision)
     chosen = choose_target(target, precision, device)
     with _running_pytorch(chosen), tracer_lock():
         entries, metadata = make_entries(precision)
-    kept = _kept_layers(module, [entry.graph for entry in entries], precision, keep_fp32)
+    graphs = [entry.graph for entry in entries]
+    kept = _kept_layers(module, graphs, precision, keep_fp32)
     device = option_text(_device_of_examples(chosen, list(module.parameters())) if device is None else device)
-    recipe = {"precision": precision, "keep_fp32": kept}
+    recipe = {
+        "precision": precision,
+        "keep_fp32": kept,
+        **_narrow_recipe(module, graphs, weight_precision, keep_16bit),
+    }
     options |= {**recipe, "metadata": {**metadata, "options": json.dumps(recipe)}}
     with progress() as report:
-        return build(entries, target=chosen, device=device, progress=report, **options)
+        model = build(entries, target=chosen, device=device, progress=report, **options)
+    _say_if_all_is_wide(model, recipe)
+    return model
 
 
 def compile(
@@ -222,6 +279,9 @@ def compile(
     device: Any = None,
     keep_fp32: Sequence[str] = (),
     remove_padding: bool = False,
+    calibration: Iterable[Any] | None = None,
+    weight_precision: str | None = None,
+    keep_16bit: Sequence[str] = (),
     check: bool = True,
 ) -> Model:
     """Compiles a model ahead of time.
@@ -234,13 +294,19 @@ def compile(
         target: "cpu", "sm_80", "sm_90", "gfx90a" or "gfx942". By default the best for this machine. None
             needs a GPU to compile.
         precision: "fp16", "bf16" or "fp32" converts the inside of the model; inputs and outputs keep their
-            types. "tf32x3" and "tf32" let fp32 use tensor cores. By default the model's own types.
+            types. "tf32x3" and "tf32" let fp32 use tensor cores. "fp8" and "int8" multiply in 8 bits. By
+            default the model's own types.
         device: "cuda:N", "hip:N", "cpu" or "emulator". By default a GPU that fits the target. With none, the
             model can be saved and inspected, and calling it says why it cannot run.
         keep_fp32: Layers that "fp16" and "bf16" leave alone, with all inside them: paths, bare names such as
             "wo", or globs such as "blocks.*.mlp".
         remove_padding: Runs an encoder only on the tokens that its attention mask marks as real. Padded
             positions of the outputs are then zero.
+        calibration: For "fp8" and "int8": batches of real inputs, each like `args` or a dict like `kwargs`.
+            They fix the scales of activations, which is faster than finding one for each row in every run.
+        weight_precision: "int8", "fp8" or "int4", for the weights of linear layers. Activations keep their
+            type.
+        keep_16bit: Layers that 8 and 4 bits leave alone, named as in `keep_fp32`.
         check: Runs a module on the example inputs, and refuses it if the trace or the compiled model differs
             from it by more than rounding explains.
     """

@@ -1,17 +1,28 @@
 """Models of Hugging Face's transformers."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, TypeVar
 
 from ._integrations.transformers import require_libraries
 from ._runtime import generation as _generation
+from ._runtime.calibration import batches_of
+from ._runtime.errors import CompileError
 from ._runtime.model import Model
 
 __all__ = ["accelerate", "compile"]
 
 _Module = TypeVar("_Module")
 _Range = int | tuple[int, int]
+
+
+def _with_calibration(options: dict[str, Any]) -> dict[str, Any]:
+    """Each form of call is calibrated anew, so the batches are kept."""
+    if options["calibration"] is not None:
+        batches = options["calibration"] = list(batches_of(options["calibration"]))
+        if not all(isinstance(batch, Mapping) for batch in batches):
+            raise CompileError("each batch of calibration must be a dict of arguments, as a tokenizer gives")
+    return options
 
 
 def accelerate(
@@ -26,6 +37,9 @@ def accelerate(
     device: Any = None,
     keep_fp32: Sequence[str] = (),
     remove_padding: bool = False,
+    calibration: Iterable[Mapping[str, Any]] | None = None,
+    weight_precision: str | None = None,
+    keep_16bit: Sequence[str] = (),
     check: bool = True,
 ) -> _Module:
     """Compiles a model in place, and returns it. It may be inside a wrapper such as a SentenceTransformer.
@@ -36,9 +50,10 @@ def accelerate(
             positions. In generation it counts prompt and answer together.
         dims: Ranges of other dimensions, such as `height`, `width` or `samples`.
         kwargs: The arguments of a usual call, to compile for at once. By default they are guessed.
-        target, precision, device, keep_fp32, remove_padding, check: As for `ingot.compile`.
+        calibration: The arguments of a few calls on real inputs, as a tokenizer or processor gives them.
+        The others are as for `ingot.compile`.
     """
-    options = dict(locals())
+    options = _with_calibration(dict(locals()))
     require_libraries()
     from ._integrations.transformers.accelerated import accelerate_all
 
@@ -59,6 +74,9 @@ def compile(
     device: Any = None,
     keep_fp32: Sequence[str] = (),
     remove_padding: bool = False,
+    calibration: Iterable[Mapping[str, Any]] | None = None,
+    weight_precision: str | None = None,
+    keep_16bit: Sequence[str] = (),
     check: bool = True,
 ) -> Model:
     """Compiles a model, its name on Hugging Face or its folder into an `ingot.Model`, to call or save.
@@ -67,7 +85,7 @@ def compile(
         tokenizer: A tokenizer, or its name or folder, to store with the model. By default the model's own.
         The others are as for `accelerate`.
     """
-    options = dict(locals())
+    options = _with_calibration(dict(locals()))
     require_libraries()
     from ._integrations.transformers.standalone import compile_model
 

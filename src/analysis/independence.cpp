@@ -73,7 +73,7 @@ void Independence::require_same(const std::vector<Value>& values) const {
 Fact Independence::follow(const Value& node) const {
   if (node->is<op::Input>()) return of_input(node);
   if (node->is<op::Iota>()) return of_iota(*node);
-  if (node->is<op::Weight>()) {
+  if (node->is<op::Weight>() || node->is<op::Dequantize>()) {
     // A matrix may be an additive mask. A vector is taken to be a scale or a bias.
     return fresh(node->shape, {.may_be_large = node->rank() - std::ranges::count(node->shape, Size(1)) > 1});
   }

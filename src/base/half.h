@@ -1,6 +1,7 @@
-// The 16-bit floats as storage. Conversions round to nearest, ties to even.
+// The floats of 16 and 8 bits as storage. Conversions round to nearest, ties to even.
 #pragma once
 
+#include <algorithm>
 #include <bit>
 #include <cmath>
 #include <cstdint>
@@ -47,6 +48,44 @@ class BFloat16 {
 
  private:
   uint16_t bits_;
+};
+
+// E4M3, which has no infinity.
+class Float8 {
+ public:
+  explicit Float8(float value) {
+    const float magnitude = std::fmin(std::fabs(value), 448.0F);
+    const auto bits = std::bit_cast<uint32_t>(magnitude);
+    const uint32_t rounded =
+        magnitude < 0x1p-6F ? std::bit_cast<uint32_t>(magnitude + 0x1p14F) - std::bit_cast<uint32_t>(0x1p14F)
+                            : (bits - kBiasDifference + 0x7FFFF + (bits >> 20 & 1)) >> 20;
+    bits_ = static_cast<uint8_t>(std::isnan(value) ? kNan : rounded | (std::signbit(value) ? kSign : 0));
+  }
+
+  explicit operator float() const {
+    const uint32_t rest = bits_ & kNan;
+    const float magnitude = rest == kNan ? NAN
+                            : rest < 8   ? static_cast<float>(static_cast<int>(rest)) * 0x1p-9F
+                                         : std::bit_cast<float>((rest << 20) + kBiasDifference);
+    return (bits_ & kSign) != 0 ? -magnitude : magnitude;
+  }
+
+ private:
+  static constexpr uint32_t kSign = 0x80, kNan = 0x7F, kBiasDifference = (127 - 7) << 23;
+  uint8_t bits_;
+};
+
+class Fixed8 {
+ public:
+  explicit Fixed8(float value)
+      : whole_(static_cast<int8_t>(std::isnan(value) ? 0
+                                                     : std::clamp(value, -128.0F, 127.0F) + kUnit - kUnit)) {}
+
+  explicit operator float() const { return whole_; }
+
+ private:
+  static constexpr float kUnit = 0x1.8p23F;  // floats near it are whole, so the addition does the rounding
+  int8_t whole_;
 };
 
 }  // namespace ingot

@@ -52,7 +52,7 @@ DType parse_dtype(std::string_view name) {
   std::vector<std::string> known;
   for (const TypeTraits& row : kTypeTraits) {
     if (row.name == name) return row.type;
-    known.emplace_back(row.name);
+    if (row.type != DType::Q8) known.emplace_back(row.name);
   }
   fail(ErrorKind::Compile, "type '{}' is not supported; use one of {}", name, join(known, ", "));
 }
@@ -120,6 +120,8 @@ HostTensor HostTensor::allocate(DType dtype, std::vector<int64_t> shape) {
 double load_float(const HostTensor& tensor, int64_t index) {
   if (tensor.dtype == DType::F16) return float{load_element<Float16>(tensor, index)};
   if (tensor.dtype == DType::BF16) return float{load_element<BFloat16>(tensor, index)};
+  if (tensor.dtype == DType::F8) return float{load_element<Float8>(tensor, index)};
+  if (tensor.dtype == DType::Q8) return float{load_element<Fixed8>(tensor, index)};
   return tensor.dtype == DType::F32 ? load_element<float>(tensor, index)
                                     : load_element<double>(tensor, index);
 }
@@ -127,6 +129,10 @@ double load_float(const HostTensor& tensor, int64_t index) {
 void store_float(const HostTensor& tensor, int64_t index, double value) {
   if (is_half(tensor.dtype)) {
     static_cast<uint16_t*>(tensor.data.get())[index] = encode_half(tensor.dtype, value);
+  } else if (tensor.dtype == DType::F8) {
+    static_cast<Float8*>(tensor.data.get())[index] = Float8(static_cast<float>(value));
+  } else if (tensor.dtype == DType::Q8) {
+    static_cast<Fixed8*>(tensor.data.get())[index] = Fixed8(static_cast<float>(value));
   } else if (tensor.dtype == DType::F32) {
     static_cast<float*>(tensor.data.get())[index] = static_cast<float>(value);
   } else {

@@ -20,7 +20,7 @@ struct TypeTraits {
   int bits;
   int digits;  // bits of an integer without its sign, or of a float's significand with its leading 1
 
-  // Floats only: the exponent of the largest finite value, which is also the exponent's bias.
+  // Floats only: the exponent's bias. From 16 bits on, it is also the exponent of the largest finite value.
   constexpr int max_exponent() const { return (1 << (bits - digits - 1)) - 1; }
 };
 
@@ -35,10 +35,23 @@ inline constexpr auto kTypeTraits = std::to_array<TypeTraits>({
     {DType::BF16, "bfloat16", "BF16", "bf16", TypeKind::Float, 16, 8},
     {DType::F32, "float32", "F32", "float", TypeKind::Float, 32, 24},
     {DType::F64, "float64", "F64", "double", TypeKind::Float, 64, 53},
+    {DType::F8, "float8_e4m3fn", "F8_E4M3", "f8", TypeKind::Float, 8, 4},
+    {DType::Q8, "fixed8", "", "q8", TypeKind::Float, 8, 7},
 });
 
 constexpr const TypeTraits& traits_of(DType type) { return kTypeTraits.at(static_cast<size_t>(type)); }
 constexpr int bits_of(DType type) { return traits_of(type).bits; }
+constexpr bool is_narrow(DType type) { return type == DType::F8 || type == DType::Q8; }
+// A float that only memory holds: arithmetic on it is fp32.
+constexpr bool is_storage(DType type) {
+  return traits_of(type).kind == TypeKind::Float && bits_of(type) < 32;
+}
+// Whether values of one type may be given for the other. Those of a narrow type mean nothing without scales.
+constexpr bool converts_freely(DType a, DType b) {
+  return traits_of(a).kind == TypeKind::Float && traits_of(b).kind == TypeKind::Float && !is_narrow(a) &&
+         !is_narrow(b);
+}
+constexpr double largest_narrow(DType type) { return type == DType::F8 ? 448 : 127; }
 constexpr bool is_signed_integer(DType type) { return traits_of(type).kind == TypeKind::Signed; }
 constexpr bool is_integer(DType type) {  // Bool is not one
   return is_signed_integer(type) || traits_of(type).kind == TypeKind::Unsigned;

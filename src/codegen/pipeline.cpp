@@ -19,6 +19,7 @@ constexpr auto kStepPasses = std::to_array<StepPass>({
     {"fuse_squeeze_excite", fuse_squeeze_excite},
     {"fuse_row_statistics", fuse_row_statistics},
     {"fuse_norm_inputs", fuse_norm_inputs},
+    {"fuse_quantizers", fuse_quantizers},
     {"store_cell_moments", store_cell_moments},
     {"chain_matmuls", chain_matmuls},
     {"fuse_cache_steps", fuse_cache_steps},

@@ -1,6 +1,7 @@
 #include "compiler/api.h"
 
 #include <algorithm>
+#include <cmath>
 
 #include "base/format.h"
 #include "compiler/generation.h"
@@ -26,6 +27,28 @@ std::string best_target(const std::string& device) {
   return "";
 }
 
+// Its graph has been through the passes already. It runs few times, so nothing is fused or tuned.
+std::shared_ptr<runtime::Engine> make_observer(const ir::Graph& graph, const Request& request, bool has_gpu) {
+  return make_engine({{"forward", graph}}, {.options = {.target = has_gpu ? request.options.target : "cpu",
+                                                        .optimize = false,
+                                                        .shortlist = 0,
+                                                        .is_stored = true},
+                                            .device = has_gpu ? request.device : "cpu",
+                                            .metadata = request.metadata});
+}
+
+std::vector<float> greatest_outputs(runtime::Engine& observer,
+                                    const std::vector<std::vector<TensorView>>& batches) {
+  const int64_t count = observer.plan().outputs[0].shape[0].constant();
+  std::vector<float> greatest(count), found(count);
+  for (const std::vector<TensorView>& inputs : batches) {
+    observer.run(inputs, std::array{TensorView{found.data(), DType::F32, {count}}}, nullptr);
+    std::ranges::transform(greatest, found, greatest.begin(),
+                           [](float a, float b) { return a > b || std::isnan(a) ? a : b; });
+  }
+  return greatest;
+}
+
 }  // namespace
 
 std::string resolve_target(const std::string& target, const std::string& precision,
@@ -34,7 +57,7 @@ std::string resolve_target(const std::string& target, const std::string& precisi
   for (const Target& each : all_targets()) targets.emplace_back(each.name);
   std::ranges::sort(targets);
   check_choice("target", target, targets);
-  check_choice("precision", precision, {"fp16", "bf16", "fp32", "tf32x3", "tf32"});
+  check_choice("precision", precision, {"fp16", "bf16", "fp32", "tf32x3", "tf32", "fp8", "int8"});
   if (!target.empty()) return target;
   if (device == "cpu" || device == "emulator")
     return std::string(device == "cpu" ? "cpu" : all_targets()[0].name);
@@ -51,10 +74,16 @@ std::shared_ptr<runtime::Engine> make_engine(std::vector<Entry> entries, Request
   if (placement.name != "emulator" || options.shortlist) options.timer = placement.device.get();
   if (placement.device) options.multiprocessors = placement.device->description.multiprocessors;
 
+  if (request.calibrate) {
+    const bool has_gpu = placement.device && placement.name != "emulator";
+    options.measure = [&, has_gpu](const ir::Graph& graph) {
+      return request.calibrate(make_observer(graph, request, has_gpu));
+    };
+  }
   if (request.metadata.contains("parameters"))
     options.parameters = std::stoul(request.metadata["parameters"]);
   if (request.metadata.contains("generation")) add_generation_entries(entries);
-  entries.at(0).metadata.merge(request.metadata);
+  entries.at(0).metadata.insert(request.metadata.begin(), request.metadata.end());
   return std::make_shared<runtime::Engine>(compile(std::move(entries), options), std::move(placement),
                                            request.poison);
 }
@@ -62,11 +91,18 @@ std::shared_ptr<runtime::Engine> make_engine(std::vector<Entry> entries, Request
 }  // namespace compiler
 
 Model compile(const Graph& graph, const CompileOptions& options) {
-  return Model(compiler::make_engine({{"forward", graph.ir()}}, {{.target = options.target,
-                                                                  .precision = options.precision,
-                                                                  .keep_fp32 = options.keep_fp32,
-                                                                  .remove_padding = options.remove_padding},
-                                                                 options.device}));
+  compiler::Request request{{.target = options.target,
+                             .precision = options.precision,
+                             .keep_fp32 = options.keep_fp32,
+                             .remove_padding = options.remove_padding,
+                             .weight_precision = options.weight_precision,
+                             .keep_16bit = options.keep_16bit},
+                            options.device};
+  if (!options.calibration.empty())
+    request.calibrate = [&](const auto& observer) {
+      return compiler::greatest_outputs(*observer, options.calibration);
+    };
+  return Model(compiler::make_engine({{"forward", graph.ir()}}, request));
 }
 
 }  // namespace ingot

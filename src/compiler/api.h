@@ -13,6 +13,9 @@ struct Request {
   // the arena.
   std::map<std::string, std::string> metadata;
   bool poison = false;
+  // Runs a model that has the same inputs and one vector as its output on each batch, and gives the greatest
+  // value of each element.
+  std::function<std::vector<float>(std::shared_ptr<runtime::Engine>)> calibrate;
 };
 
 // The target that a request comes to. It refuses what is not supported, before any work is done.

@@ -5,6 +5,7 @@
 #include "codegen/lower/lower.h"
 #include "codegen/pipeline.h"
 #include "compiler/link.h"
+#include "compiler/precision.h"
 #include "ir/rules.h"
 #include "passes/layer_patterns.h"
 #include "passes/passes.h"
@@ -16,17 +17,6 @@ namespace ingot::compiler {
 namespace {
 
 constexpr int kShortlist = 12;
-
-std::optional<passes::Precision> conversion_of(const Options& options) {
-  const bool narrows = options.precision == "fp16" || options.precision == "bf16";
-  if (!narrows && !options.keep_fp32.empty()) {
-    fail(ErrorKind::Compile,
-         "keep_fp32 exempts layers from a conversion; give precision 'fp16' or 'bf16' with it");
-  }
-  if (narrows)
-    return passes::Precision{options.precision == "fp16" ? DType::F16 : DType::BF16, options.keep_fp32};
-  return options.precision == "fp32" ? std::optional(passes::Precision{DType::F32}) : std::nullopt;
-}
 
 // All that a plan has on every target.
 plan::Plan describe(const ir::Graph& graph, const std::string& target) {
@@ -102,7 +92,7 @@ passes::Abilities abilities_of(const Target* target, const ir::Graph& graph) {
   return {target->has_wgmma && graph.states.empty(), target->cores == MatrixCores::Mma, target->has_wgmma};
 }
 
-plan::Plan compile_entry(Entry entry, const Options& options, std::vector<std::string> faults) {
+plan::Plan compile_entry(Entry& entry, const Options& options, std::vector<std::string> faults) {
   ir::Graph& graph = entry.graph;
   const Target* target = find_target(options.target);
   if (target == nullptr) refuse_device_code(graph);
@@ -120,9 +110,10 @@ plan::Plan compile_entry(Entry entry, const Options& options, std::vector<std::s
   } else {
     ir::verify(graph);
   }
+  passes::check_kept_layers(graph, "keep_16bit", options.keep_16bit);
   if (options.optimize)
-    passes::optimize(graph, conversion_of(options), options.remove_padding, abilities_of(target, graph),
-                     observe);
+    passes::optimize(graph, conversion_of(options, graph), quantization_of(options, graph),
+                     options.remove_padding, abilities_of(target, graph), observe);
   plan::Plan plan = describe(graph, options.target);
   plan.entry = entry.name, plan.metadata = std::move(entry.metadata), plan.faults = std::move(faults);
   if (!counted.empty()) plan.metadata["counted_outputs"] = as_json(counted);
@@ -137,23 +128,32 @@ Options options_for(const Entry& entry, const std::vector<Entry>& entries, Optio
     options.dump = [dump = options.dump, name = entry.name](const auto& stage, const auto& text) {
       dump(name + "-" + stage, text);
     };
-  if (entry.keeps_types) options.precision.clear(), options.keep_fp32.clear(), options.remove_padding = false;
-  std::erase_if(options.keep_fp32, [&](const std::string& pattern) {
-    const auto has_it = [&](const Entry& each) { return passes::has_layer(each.graph, pattern); };
-    return !has_it(entry) && std::ranges::any_of(entries, has_it);
-  });
+  if (entry.keeps_types)
+    options.precision.clear(), options.weight_precision.clear(), options.remove_padding = false;
+  for (std::vector<std::string>* kept : {&options.keep_fp32, &options.keep_16bit}) {
+    std::erase_if(*kept, [&](const std::string& pattern) {
+      const auto has_it = [&](const Entry& each) { return passes::has_layer(each.graph, pattern); };
+      return entry.keeps_types || (!has_it(entry) && std::ranges::any_of(entries, has_it));
+    });
+  }
   return options;
 }
 
 }  // namespace
 
 plan::File compile(std::vector<Entry> entries, const Options& options) {
+  check_types(options);
+  if (entries.size() > 1 && options.measure)
+    fail(ErrorKind::Compile, "calibration takes a model with one entry point");
   if (entries.size() > 1) share_declarations(entries);
   plan::File file;
-  for (const Entry& entry : entries) {
+  for (const Entry& given : entries) {
+    Entry entry = given;
     file.plans.push_back(
-        compile_entry(entry, options_for(entry, entries, options),
+        compile_entry(entry, options_for(given, entries, options),
                       file.plans.empty() ? std::vector<std::string>{} : file.plans.back().faults));
+    file.weights =
+        transformed(entry.graph.weights, std::mem_fn(&ir::Weight::value));  // calibration adds some
   }
   link(file.plans);
   if (const Target* target = find_target(options.target)) {
@@ -163,7 +163,6 @@ plan::File compile(std::vector<Entry> entries, const Options& options) {
     }
     tune::compile_all(kernels, *target, "compiling kernels", tuning_of(options));
   }
-  file.weights = transformed(entries.at(0).graph.weights, std::mem_fn(&ir::Weight::value));
   return file;
 }
 

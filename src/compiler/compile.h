@@ -29,6 +29,9 @@ struct Options {
       shortlist;  // the most candidates that are timed for a problem; if set, on the emulator too
   std::vector<std::string> keep_fp32;  // layers that `precision` leaves alone, with all inside them
   bool remove_padding = false;
+  std::string weight_precision;
+  std::vector<std::string> keep_16bit;
+  std::function<std::vector<float>(const ir::Graph&)> measure;  // as in passes::Quantization
   Dump dump;
   bool is_stored = false;  // the graph comes from a plan, so its dimensions stay as they are
   size_t parameters = 0;   // so many of the last inputs will be plan::Storage::Caller

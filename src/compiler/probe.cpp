@@ -6,7 +6,10 @@
 
 #include "base/format.h"
 #include "ir/build.h"
+#include "ir/rules.h"
+#include "passes/narrow_weights.h"
 #include "passes/rewrite.h"
+#include "passes/wide_values.h"
 
 namespace ingot::compiler {
 namespace {
@@ -15,10 +18,17 @@ using ir::Fn;
 using ir::Value;
 using Twins = std::unordered_map<Value, Value>;
 
-DType wide_type(DType dtype) { return is_half(dtype) ? DType::F32 : dtype; }
+DType wide_type(DType dtype) { return ir::computed_as(dtype); }
 
 void widen_instructions(ir::Expr& expr) {
   for (ir::Instruction& instruction : expr.instructions) instruction.dtype = wide_type(instruction.dtype);
+}
+
+ir::Node widened_node(ir::Node node) {
+  node.dtype = wide_type(node.dtype);
+  widen_instructions(node.expr());
+  if (auto* attention = std::get_if<ir::op::Attention>(&node.op)) widen_instructions(attention->score);
+  return node;
 }
 
 // A node that widening does not change is its own twin.
@@ -30,12 +40,14 @@ Twins wide_twins(const ir::Graph& graph) {
       twins[old] = ir::cast(old, wide_type(old->dtype));
       continue;
     }
-    ir::Node node = *old;
-    node.dtype = wide_type(node.dtype);
+    if (const auto* narrow = old->as<ir::op::Dequantize>()) {
+      twins[old] = narrow->is_given ? ir::stored_as(old, DType::F32)
+                                    : ir::reshape(twins.at(passes::before_rounding(*old)), old->shape);
+      continue;
+    }
+    ir::Node node = widened_node(*old);
     for (Value& input : node.inputs) input = twins.at(input);
     for (Value& operand : node.epilogue.operands) operand = twins.at(operand);
-    widen_instructions(node.expr());
-    if (auto* attention = std::get_if<ir::op::Attention>(&node.op)) widen_instructions(attention->score);
     const bool is_same = node.dtype == old->dtype && node.op == old->op &&
                          node.epilogue.expr == old->epilogue.expr && node.operands() == old->operands();
     twins[old] = is_same ? old : ir::make_node(std::move(node));
@@ -63,7 +75,62 @@ Value statistics_of(const Value& narrow, const Value& wide) {
                     0);
 }
 
+// The twin of a layer, on operands that are rounded as its own are.
+Value rounded_alone(const Value& layer, const Twins& twins) {
+  std::vector<Value> operands = twins.at(layer)->operands();
+  for (int i = 0; i < 2; ++i) {
+    const Value& own = layer->inputs[i];
+    if (is_narrow(own->dtype)) operands[i] = ir::cast(ir::cast(operands[i], own->dtype), DType::F32);
+    if (own->is<ir::op::Dequantize>()) operands[i] = ir::stored_as(own, DType::F32);
+  }
+  return passes::with_operands(twins.at(layer), operands);
+}
+
+Value clipping_of(const Value& narrow, const Value& wide) {
+  const double limit = is_narrow(narrow->dtype) ? largest_narrow(narrow->dtype) * 1.004 : INFINITY;
+  const Value sizes = ir::apply(Fn::Abs, {ir::reshape(wide, {product(wide->shape)})});
+  const Value is_clipped = ir::apply(Fn::Less, {ir::full({}, limit, DType::F32), sizes});
+  return ir::concat({ir::reduce(ir::Reduction::Sum, ir::cast(is_clipped, DType::F64), {0}),
+                     ir::full({1}, product(wide->shape), DType::F64)},
+                    0);
+}
+
 }  // namespace
+
+std::optional<ir::Graph> rounded_one_by_one(const ir::Graph& graph) {
+  const Twins twins = wide_twins(graph);
+  ir::Graph all = graph;
+  // Stores to the state would work in place, on what the copies still read.
+  for (ir::State& state : all.states) state.next = nullptr;
+  all.checks.clear();
+  all.outputs.clear();
+  const std::vector<Value> order = ir::topological_order(graph);
+  for (auto layer = order.begin(); layer != order.end(); ++layer) {
+    const ir::Node& node = **layer;
+    if (passes::factors_of(node) != 2 ||
+        !(is_narrow(node.inputs[1]->dtype) || node.inputs[1]->is<ir::op::Dequantize>()))
+      continue;
+    const ir::LayerScope scope(node.layers);
+    Twins changed{{*layer, rounded_alone(*layer, twins)}};
+    const auto now = [&](const Value& x) { return changed.contains(x) ? changed.at(x) : twins.at(x); };
+    for (auto later = layer + 1; later != order.end(); ++later) {
+      const std::vector<Value> operands = (*later)->operands();
+      if (std::ranges::none_of(operands, [&](const Value& x) { return changed.contains(x); })) continue;
+      ir::Node twin = widened_node(**later);
+      for (Value& input : twin.inputs) input = now(input);
+      for (Value& operand : twin.epilogue.operands) operand = now(operand);
+      changed[*later] = ir::make_node(std::move(twin));
+    }
+    Value sums = ir::full({2}, 0.0, DType::F64);
+    for (const auto& [name, value] : graph.outputs) {
+      if (is_float(value->dtype))
+        sums = ir::apply(Fn::Add, {sums, ir::slice(statistics_of(now(value), twins.at(value)), 0, 0, 2)});
+    }
+    all.outputs.push_back({formatted("{} {}", all.outputs.size(), node.layers.empty() ? "" : node.layers[0]),
+                           ir::concat({sums, clipping_of(node.inputs[0], twins.at(node.inputs[0]))}, 0)});
+  }
+  return all.outputs.empty() ? std::nullopt : std::optional(all);
+}
 
 std::vector<Probed> probed_values(const ir::Graph& graph) {
   std::vector<Probed> probed;

@@ -46,7 +46,7 @@ Value checked(const Value& condition, std::string message);
 
 // Shorthands over those.
 Value stored_as(const Value& x,
-                DType dtype);  // the same computation, rounded to another of F16, BF16 and F32
+                DType dtype);  // the same computation, rounded to another float of up to 32 bits
 Value move_axis(const Value& x, int from, int to);
 Value along(const Value& vector, int axis, int rank);  // shaped to broadcast along one axis
 Value positions(const Value& x, int axis);  // each element's index along the axis, shaped to broadcast

@@ -97,7 +97,8 @@ Value make_node(Node node) {
   if (contains(operands, nullptr)) refuse("{} lacks an input", name_of(node.op));
   check(node);
   const std::vector<Size> sizes = sizes_in(node);
-  node.is_constant = !node.is<op::Input>() &&
+  const auto* narrow = node.as<op::Dequantize>();
+  node.is_constant = !node.is<op::Input>() && (narrow == nullptr || !narrow->is_deferred) &&
                      std::ranges::all_of(sizes, [](const Size& x) { return x.is_constant(); }) &&
                      std::ranges::all_of(operands, [](const Value& x) { return x->is_constant; });
   return {new Node(std::move(node)), release};

@@ -16,7 +16,7 @@ const OpTraits& traits_of(const Op& op) {
       {"pad", true}, {"concat"}, {"gather", true}, {"blend", true}, {"scatter", true}, {"overwrite"},
       {"sort", true}, {"reduce", true}, {"scan", true}, {"normalize", true}, {"matmul", true},
       {"convolution", true}, {"pool", true}, {"search", true}, {"check_offsets"}, {"reduce_sequences", true},
-      {"attention"}, {"suppress", true}, {"roi_align", true}, {"check", true}, {"custom"}});
+      {"attention"}, {"suppress", true}, {"roi_align", true}, {"check", true}, {"custom"}, {"dequantize"}});
   // clang-format on
   static_assert(kTraits.size() == std::variant_size_v<Op>);
   return kTraits.at(op.index());

@@ -174,7 +174,24 @@ struct Normalize {
   INGOT_ATTRIBUTES(Normalize, kind, axes, epsilon)
 };
 
-// [batch..., m, k] x [batch..., n, k] -> [batch..., m, n]. The operands agree in type and batch axes.
+// Narrow weights and their scales -> floats [n, k], of the node's type. Each scale serves `group` elements of
+// a row: 32, 64, 128, 256 or all. Rows of both inputs may be padded.
+//
+//   Bits  Elements          Scales                  An element is
+//   8     F8 or Q8 [n, k]   F32 [n, groups]         element * scale
+//   4     I32 [n, k / 8]    halves [n, groups, 2]   (nibble - zero point) * scale; the scale comes first
+struct Dequantize {
+  int64_t group = 0;
+  bool is_given = false;     // by a checkpoint, and not made from wide weights
+  bool is_deferred = false;  // it is not constant, so no wide copy is kept
+
+  // Of a word's i-th nibble. Neighbours lie 16 bits apart, so one mask takes out a pair.
+  static constexpr int shift_of(int i) { return i % 2 * 16 + i / 2 * 4; }
+  INGOT_ATTRIBUTES(Dequantize, group, is_given, is_deferred)
+};
+
+// [batch..., m, k] x [batch..., n, k] -> [batch..., m, n]. The operands agree in type and batch axes. Here
+// and in a convolution, operands of 8 bits give F32.
 struct MatMul {
   bool operator==(const MatMul&) const = default;
 };
@@ -235,6 +252,8 @@ struct ReduceSequences {
 // other inputs, batch then counts sequences, and queries and keys count within one, up to `longest`.
 // A block of 0 in the layout is hidden, and in a block of 2 `score` is left out. The first operand of `score`
 // is the score itself, which is no input.
+//
+// Its kernels apply only an epilogue that scales each column to 8 bits. Any other costs a launch.
 struct Attention {
   // Which queries get weights of zero, of those whose softmax is NaN.
   enum class Zeroed {
@@ -295,7 +314,7 @@ using Op = std::variant<op::Input, op::Weight, op::Iota, op::Pointwise, op::Resh
                         op::Broadcast, op::Pad, op::Concat, op::Gather, op::Blend, op::Scatter, op::Overwrite,
                         op::Sort, op::Reduce, op::Scan, op::Normalize, op::MatMul, op::Convolution, op::Pool,
                         op::Search, op::CheckOffsets, op::ReduceSequences, op::Attention, op::Suppress,
-                        op::RoiAlign, op::Check, op::Custom>;
+                        op::RoiAlign, op::Check, op::Custom, op::Dequantize>;
 
 std::string name_of(const Op& op);  // "matmul"; stored files use these names
 bool takes_epilogue(const Op& op);  // whether its kernels can apply one to their result

@@ -6,6 +6,7 @@
 #include <numeric>
 
 #include "ir/attributes.h"
+#include "ir/packed.h"
 
 namespace ingot::ir {
 namespace {
@@ -265,6 +266,27 @@ struct Rules {
     return {x.dtype, x.shape};
   }
 
+  Type operator()(const op::Dequantize& op) const {
+    expect_inputs(2);
+    const Node &elements = *node.inputs[0], &scales = *node.inputs[1];
+    const bool has_nibbles = elements.dtype == DType::I32;
+    if (node.rank() != 2 || elements.rank() != 2 || scales.rank() != (has_nibbles ? 3 : 2) ||
+        !(product(node.shape) + product(elements.shape) + product(scales.shape)).is_constant())
+      illegal("expected matrices of fixed sizes");
+    if (has_nibbles ? !is_half(scales.dtype) || scales.shape[2] != 2
+                    : !is_narrow(elements.dtype) || scales.dtype != DType::F32)
+      illegal("the types of elements and scales do not match");
+    const int64_t depth = node.shape[1].constant();
+    if (!suits_dequantize(depth, op.group)) illegal("groups of {} do not suit rows of {}", op.group, depth);
+    if (elements.shape[1].constant() * (has_nibbles ? 8 : 1) < depth ||
+        scales.shape[1].constant() < depth / op.group)
+      illegal("they are too short for rows of {}", depth);
+    expect_equal("the rows", elements.shape[0], scales.shape[0]);
+    return {computed_as(node.dtype) == DType::F32 ? node.dtype : DType::F32, {elements.shape[0], depth}};
+  }
+
+  static DType product_type(DType operands) { return is_narrow(operands) ? DType::F32 : operands; }
+
   Type operator()(const op::MatMul& /*op*/) const {
     expect_inputs(2);
     const Node &a = *node.inputs[0], &b = *node.inputs[1];
@@ -275,7 +297,7 @@ struct Rules {
     expect_equal("the inner sizes", a.shape.back(), b.shape.back());
     Shape shape = a.shape;
     shape.back() = b.shape[rank - 2];
-    return {a.dtype, shape};
+    return {product_type(a.dtype), shape};
   }
 
   Type convolve_volume(const op::Convolution& op, const Node& x, const Shape& filter) const {
@@ -297,7 +319,7 @@ struct Rules {
       illegal("{} output channels do not make {} groups", filter[0], op.groups);
     }
     expect_equal("the channels of input and filter", x.shape[3], filter[3] * op.groups);
-    return {x.dtype, slide(x.shape, {filter[1], filter[2]}, op.window, filter[0])};
+    return {product_type(x.dtype), slide(x.shape, {filter[1], filter[2]}, op.window, filter[0])};
   }
 
   Type operator()(const op::Pool& op) const {
@@ -425,7 +447,7 @@ void check(const Node& node) {
   const Epilogue& epilogue = node.epilogue;
   const bool has_epilogue = !epilogue.expr.empty() || !epilogue.operands.empty();
   if (has_epilogue) {
-    if (!takes_epilogue(node.op)) rules.illegal("it cannot have an epilogue");
+    if (!takes_epilogue(node.op) && !node.is<op::Attention>()) rules.illegal("it cannot have an epilogue");
     type.dtype = check_expr(epilogue.expr, {type.dtype}, epilogue.operands, type.shape);
   }
   if (!node.overflow.empty() &&

@@ -21,7 +21,7 @@ DType check_expr(const Expr& expr, std::vector<DType> types, const std::vector<V
                  const Shape& shape);
 
 // The type that instructions of this type compute in: F32 for narrower floats, else the type itself.
-inline DType computed_as(DType dtype) { return is_float(dtype) && bits_of(dtype) < 32 ? DType::F32 : dtype; }
+inline DType computed_as(DType dtype) { return is_storage(dtype) ? DType::F32 : dtype; }
 inline bool mixes(DType a, DType b) { return computed_as(a) == computed_as(b); }
 bool is_comparison(Fn fn);
 // How many positions a window takes along `axis`: 0 for height, 1 for width.

@@ -23,18 +23,19 @@ class Converter {
   Value convert(const Value& old, Node node) {
     if (old->is_leaf() || old->is_constant) return old;
     if (old->is_view()) return apply_view(*old, node.inputs[0]);
-    // Custom code is written for its types, and state keeps its own.
-    if (old->is<op::Custom>() || old->is<op::Overwrite>()) {
+    // Custom code is written for its types. State keeps its own, and so does what the model has in 8 bits.
+    if (old->is<op::Custom>() || old->is<op::Overwrite>() || (is_narrow(old->dtype) && only_copies(*old))) {
       for (size_t i = 0; i < node.inputs.size(); ++i)
         node.inputs[i] = converted(node.inputs[i], old->inputs[i]->dtype);
-    } else if (computed_as(node.dtype) == DType::F32) {
+    } else if (computed_as(node.dtype) == DType::F32 && !is_narrow(node.dtype)) {
       const bool is_exempt = wide_.exempt.contains(old), is_exact = wide_.exact.contains(old);
       const DType operands = is_exempt ? DType::F32 : is_exact ? old->dtype : dtype_;
       // Attention gives means of its values, and its fast kernels store them in the same type.
       const bool keeps = !is_exempt && wide_.results.contains(old) && !old->is<op::Attention>();
       node.dtype = keeps ? old->dtype : operands;
       if (node.dtype != old->dtype) note(node.dtype);
-      for (size_t i = 0; i < factors_of(node); ++i) node.inputs[i] = converted(node.inputs[i], operands);
+      for (size_t i = 0; i < factors_of(node) && !is_narrow(old->inputs[0]->dtype); ++i)
+        node.inputs[i] = converted(node.inputs[i], operands);
       const bool gathers_weight = node.is<op::Gather>() && node.inputs[0]->is_constant;
       for (size_t i = 0; i < (only_copies(node) ? node.inputs.size() : gathers_weight ? 1 : 0); ++i)
         node.inputs[i] = converted(node.inputs[i], node.dtype);
@@ -63,13 +64,14 @@ class Converter {
 
 }  // namespace
 
-void check_kept_layers(const Graph& graph, const Precision& precision) {
-  for (const std::string& pattern : precision.keep_fp32) {
+void check_kept_layers(const Graph& graph, std::string_view option,
+                       const std::vector<std::string>& patterns) {
+  for (const std::string& pattern : patterns) {
     if (has_layer(graph, pattern)) continue;
     fail(ErrorKind::Compile,
-         "keep_fp32 names '{}', but no layer of that name computes anything; use names from named_modules(), "
+         "{} names '{}', but no layer of that name computes anything; use names from named_modules(), "
          "or those that `ingot inspect` shows",
-         pattern);
+         option, pattern);
   }
 }
 

@@ -110,9 +110,9 @@ int ExprBuilder::simplified(Fn fn, DType dtype, const std::vector<int>& argument
       const Instruction from = instruction(a);
       if (is_scalar(a, 1) || (is_scalar(a, 0) && !is_negative_zero(from)))
         return scalar(Size(is_scalar(a, 1) ? 1 : 0), dtype);
-      if (dtype == DType::F32 && is_half(from.dtype)) return a;
+      if (dtype == DType::F32 && is_storage(from.dtype)) return a;
       // Arithmetic on halves does not round, so a cast to the same half type may still have work to do.
-      const bool is_rounded = !is_half(dtype) || from.fn == Fn::Operand || from.fn == Fn::Cast;
+      const bool is_rounded = !is_storage(dtype) || from.fn == Fn::Operand || from.fn == Fn::Cast;
       return from.dtype == dtype && is_rounded ? a : -1;
     }
     default: return -1;

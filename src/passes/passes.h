@@ -14,6 +14,14 @@ struct Precision {
   std::vector<std::string> keep_fp32;  // as in layer_patterns.h
 };
 
+struct Quantization {
+  std::optional<DType> activations;  // F8 or Q8; without it, only weights are narrow
+  std::optional<DType> weights;   // Q8, F8, or I32 for words of eight nibbles; without it, as they are given
+  std::vector<std::string> kept;  // layers, as in layer_patterns.h
+  // Runs a graph on the calibration data, and gives the greatest value of each element of its one output.
+  std::function<std::vector<float>(const ir::Graph&)> measure;
+};
+
 // Sees the graph after each pass.
 using Observer = std::function<void(const std::string& pass, const ir::Graph& graph)>;
 
@@ -30,7 +38,8 @@ struct Abilities {
 
 // The passes that every imported graph needs. They remove the dimensions that only importers may make.
 std::vector<CountedOutput> legalize(ir::Graph& graph, const Observer& observe = nullptr);
-void optimize(ir::Graph& graph, const std::optional<Precision>& precision, bool removes_padding,
+void optimize(ir::Graph& graph, const std::optional<Precision>& precision,
+              const std::optional<Quantization>& quantization, bool removes_padding,
               const Abilities& abilities, const Observer& observe = nullptr);
 
 // For each output that it returns, it adds an output "<name>.shape" at the end, in the same order.
@@ -50,7 +59,8 @@ void fold_batch_norm(ir::Graph& graph, const std::optional<Precision>& precision
 void absorb_scales(ir::Graph& graph, const std::optional<Precision>& precision);
 void merge_parallel_matmuls(ir::Graph& graph);
 void split_gated_matmuls(ir::Graph& graph);
-void check_kept_layers(const ir::Graph& graph, const Precision& precision);
+void check_kept_layers(const ir::Graph& graph, std::string_view option,
+                       const std::vector<std::string>& patterns);
 // Returns the layers in which it made a 16-bit store, for the last two passes.
 std::set<std::string> convert_precision(ir::Graph& graph, const Precision& precision);
 void widen_narrow_convolutions(ir::Graph& graph, bool has_halo_kernel);
@@ -69,6 +79,8 @@ void fuse_epilogues(ir::Graph& graph);
 void hoist_rolls(ir::Graph& graph);
 void fold_upsampling(ir::Graph& graph);
 void nest_concatenations(ir::Graph& graph);
+void quantize_activations(ir::Graph& graph, const Quantization& quantization);
+void quantize_weights(ir::Graph& graph, const Quantization& quantization);
 void round_before_tests(ir::Graph& graph, const std::set<std::string>& narrowed);
 void check_overflow(ir::Graph& graph, const std::set<std::string>& narrowed);
 

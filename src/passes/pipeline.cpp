@@ -32,9 +32,10 @@ std::vector<CountedOutput> legalize(ir::Graph& graph, const Observer& observe) {
   return counted;
 }
 
-void optimize(ir::Graph& graph, const std::optional<Precision>& precision, bool removes_padding,
+void optimize(ir::Graph& graph, const std::optional<Precision>& precision,
+              const std::optional<Quantization>& quantization, bool removes_padding,
               const Abilities& abilities, const Observer& observe) {
-  if (precision) check_kept_layers(graph, *precision);
+  if (precision) check_kept_layers(graph, "keep_fp32", precision->keep_fp32);
   std::set<std::string> narrowed;
   const std::vector<NamedPass> pipeline{
       {"simplify", simplify},
@@ -62,7 +63,7 @@ void optimize(ir::Graph& graph, const std::optional<Precision>& precision, bool 
       {"merge_duplicates", merge_duplicates},
       // Only where the norm then needs no launch, since it costs a rounding of the weights.
       {"fold_norm_scales", [](ir::Graph& g) { fold_norm_scales(g), merge_duplicates(g); },
-       abilities.folds_norms},
+       abilities.folds_norms && !quantization},
       {"fuse_pointwise", fuse_pointwise},
       {"fuse_attention_masks", fuse_attention_masks},
       // Here, where it can be seen which keys each attention hides.
@@ -85,6 +86,12 @@ void optimize(ir::Graph& graph, const std::optional<Precision>& precision, bool 
       {"fold_upsampling", fold_upsampling},
       {"nest_concatenations", nest_concatenations},
       // Last, when it is known what is stored.
+      {"quantize_activations",
+       [&](ir::Graph& g) { quantize_activations(g, quantization.value()), fuse_epilogues(g); },
+       quantization && quantization->activations},
+      {"quantize_weights",
+       [&](ir::Graph& g) { quantize_weights(g, quantization.value()), fuse_epilogues(g); },
+       quantization.has_value()},
       {"round_before_tests", [&](ir::Graph& g) { round_before_tests(g, narrowed); }},
       {"check_overflow", [&](ir::Graph& g) { check_overflow(g, narrowed); },
        precision && precision->dtype == DType::F16},

@@ -134,7 +134,8 @@ struct Launch {
   std::string summary;  // "matmul + add + gelu, [batch*seq, 768] x [3072, 768]"
   // For reports: floating-point operations, and the least bytes that it reads and writes. 0 if unknown.
   Size operations, traffic;
-  std::string arithmetic;  // of the operations: "half", "tf32", "tf32x3", "fp32" or "fp64"; empty if unknown
+  std::string
+      arithmetic;  // of the operations: "8-bit", "half", "tf32", "tf32x3", "fp32" or "fp64"; empty if unknown
 };
 
 // Plan::strided_copy moves callers' tensors whose strides differ from their port's. It takes this struct, on

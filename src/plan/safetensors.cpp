@@ -17,7 +17,7 @@ HostTensor read_tensor(const std::string& name, const Json& entry, const FileByt
                        std::string_view data) {
   const auto type = entry.at("dtype").get<std::string>();
   const auto* known = std::ranges::find(kTypeTraits, type, &TypeTraits::stored_name);
-  if (known == kTypeTraits.end())
+  if (known == kTypeTraits.end() || type.empty())
     fail(ErrorKind::File, "tensor '{}' has the unsupported type {}", name, type);
   HostTensor tensor{known->type,
                     transformed(entry.at("shape").get_ref<const Json::array_t&>(), integer_of<int64_t>)};

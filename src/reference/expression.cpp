@@ -62,6 +62,8 @@ struct InstructionRunner {
     switch (instruction.dtype) {
       case DType::F16: return unary<float>([](T x) { return float(Float16(static_cast<float>(x))); });
       case DType::BF16: return unary<float>([](T x) { return float(BFloat16(static_cast<float>(x))); });
+      case DType::F8: return unary<float>([](T x) { return float(Float8(static_cast<float>(x))); });
+      case DType::Q8: return unary<float>([](T x) { return float(Fixed8(static_cast<float>(x))); });
       case DType::F32: return unary<float>([](T x) { return static_cast<float>(x); });
       case DType::F64: return unary<double>([](T x) { return static_cast<double>(x); });
       case DType::Bool: return unary<int64_t>([](T x) { return x != 0; });

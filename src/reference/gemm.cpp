@@ -44,6 +44,32 @@ template void multiply_transposed(const Matrix<const double>&, const Matrix<cons
 template void multiply_transposed(const Matrix<const int64_t>&, const Matrix<const int64_t>&,
                                   const Matrix<int64_t>&);
 
+Tensor evaluate(const ir::op::Dequantize& op, const Call& call) {
+  const Tensor &packed = call.inputs[0], scales = dense(call.inputs[1], DType::F32);
+  Tensor result = Tensor::allocate(DType::F32, call.shape);
+  const int64_t depth = call.shape[1];
+  const bool has_nibbles = packed.dtype == DType::I32;
+  const Elements elements(packed);
+  for_each_block(call.shape[0], depth, [&](int64_t first, int64_t count) {
+    std::vector<int64_t> words(has_nibbles ? depth / 8 : 0);
+    for (int64_t row = first; row < first + count; ++row) {
+      float* out = result.data<float>() + row * depth;
+      const float* scale = scales.data<float>() + row * scales.elements() / call.shape[0];
+      if (has_nibbles) {
+        elements.read(row * packed.shape[1], depth / 8, words.data());
+      } else {
+        elements.read(row * packed.shape[1], depth, out);
+      }
+      for (int64_t start = 0; start < depth; start += op.group, scale += has_nibbles ? 2 : 1) {
+        for (int64_t i = start; i < start + op.group && has_nibbles; ++i)
+          out[i] = static_cast<float>(words[i / 8] >> op.shift_of(static_cast<int>(i % 8)) & 15) - scale[1];
+        for (int64_t i = start; i < start + op.group; ++i) out[i] *= scale[0];
+      }
+    }
+  });
+  return result;
+}
+
 Tensor evaluate(const ir::op::MatMul& /*op*/, const Call& call) {
   Tensor result = call.allocate();
   if (result.elements() == 0) return result;

@@ -53,6 +53,7 @@ Tensor evaluate(const ir::op::Scan& op, const Call& call);
 Tensor evaluate(const ir::op::Normalize& op, const Call& call);
 
 // gemm.cpp
+Tensor evaluate(const ir::op::Dequantize& op, const Call& call);
 Tensor evaluate(const ir::op::MatMul& op, const Call& call);
 
 // attention.cpp

@@ -39,6 +39,8 @@ void with_data(const Tensor& x, const Body& body) {
   if constexpr (std::is_same_v<T, float>) {
     if (x.dtype == DType::F16) return body(x.data<Float16>());
     if (x.dtype == DType::BF16) return body(x.data<BFloat16>());
+    if (x.dtype == DType::F8) return body(x.data<Float8>());
+    if (x.dtype == DType::Q8) return body(x.data<Fixed8>());
   } else if constexpr (std::is_same_v<T, int64_t>) {
     if (x.dtype == DType::Bool || x.dtype == DType::U8) return body(x.data<uint8_t>());
     if (x.dtype == DType::I8) return body(x.data<int8_t>());

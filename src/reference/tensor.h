@@ -38,7 +38,7 @@ struct Tensor {
   Tensor without_leading_axes(int count) const;
 };
 
-// Work is done in three lanes: float for F16, BF16 and F32, double for F64, and int64_t for the rest.
+// Work is done in three lanes: float for floats of up to 32 bits, double for F64, and int64_t for the rest.
 DType lane_of(DType dtype);
 
 // Calls body(T{}) with the lane's type.

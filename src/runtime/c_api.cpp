@@ -22,7 +22,8 @@ struct ingot_model {
 namespace ingot::runtime {
 namespace {
 
-static_assert(INGOT_FLOAT64 == static_cast<int>(DType::F64) && INGOT_FLOAT16 == static_cast<int>(DType::F16));
+static_assert(INGOT_FLOAT8_E4M3FN == static_cast<int>(DType::F8) &&
+              INGOT_FLOAT64 == static_cast<int>(DType::F64) && INGOT_FLOAT16 == static_cast<int>(DType::F16));
 static_assert(INGOT_ERROR_INTERNAL == static_cast<int>(ErrorKind::Internal) + 1);
 
 thread_local std::string last_error;
@@ -146,7 +147,7 @@ int ingot_api_version(void) { return INGOT_API_VERSION; }
 const char* ingot_last_error(void) { return last_error.c_str(); }
 
 size_t ingot_dtype_size(ingot_dtype dtype) {
-  return static_cast<unsigned>(dtype) < kTypeTraits.size() ? size_of(static_cast<DType>(dtype)) : 0;
+  return static_cast<unsigned>(dtype) <= INGOT_FLOAT8_E4M3FN ? size_of(static_cast<DType>(dtype)) : 0;
 }
 
 ingot_status ingot_load(const char* path, const char* device, ingot_model** model) {

@@ -6,6 +6,7 @@
 
 #include "base/format.h"
 #include "base/lists.h"
+#include "base/types.h"
 #include "runtime/layout.h"
 
 namespace ingot::runtime {
@@ -74,7 +75,7 @@ std::vector<WeightValue> match_weights(const std::vector<plan::Weight>& declared
     if (tensor.shape() != weight.shape) {
       problems.push_back(
           formatted("'{}' has shape {}, but the model needs {}", name, tensor.shape(), weight.shape));
-    } else if (tensor.dtype() != weight.dtype && !(is_float(tensor.dtype()) && is_float(weight.dtype))) {
+    } else if (tensor.dtype() != weight.dtype && !converts_freely(tensor.dtype(), weight.dtype)) {
       problems.push_back(
           formatted("'{}' has type {}, but the model needs {}", name, tensor.dtype(), weight.dtype));
     } else if (!tensor.is_set()) {

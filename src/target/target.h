@@ -33,8 +33,9 @@ struct Target {
   bool runs_on_later_gpus = false;  // through PTX
 
   MatrixCores cores = MatrixCores::Mma;
-  int wave_threads = 32;   // that share a matrix core
-  bool has_wgmma = false;  // and TMA
+  int wave_threads = 32;                   // that share a matrix core
+  bool has_wgmma = false;                  // and TMA
+  bool has_int8 = false, has_fp8 = false;  // in the matrix instructions that the kernels use
   bool has_dependent_launch = false;
   int largest_cluster = 1;
 

@@ -53,7 +53,8 @@ void KernelTimer::upload(const codegen::Content& content, const SymbolValues& sy
 // Its first and last elements, where the ragged tiles are.
 std::vector<float> KernelTimer::sample_result(const codegen::View& result, const SymbolValues& symbols,
                                               const gpu::Bindings& bindings) {
-  if (!is_half(result.dtype) && result.dtype != DType::F32) return {};
+  // One step of a narrow type is more than `agree` allows, but few sums lie so near to a rounding.
+  if (!is_storage(result.dtype) && result.dtype != DType::F32) return {};
   const int64_t width = size_of(result.dtype), span = result.layout.span().evaluate(symbols);
   const int64_t count = std::min<int64_t>(span, 1 << 15);
   const gpu::Address first = bindings.buffers[result.buffer] + result.layout.offset.evaluate(symbols) * width;

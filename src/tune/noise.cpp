@@ -16,6 +16,8 @@ uint64_t random_bits(DType dtype, std::mt19937_64& random) {
     case DType::BF16: return (bits & 0x80ff) | 0x3e00;
     case DType::F32: return (bits & 0x80ffffff) | 0x3e000000;
     case DType::F64: return (bits & 0x801fffffffffffff) | 0x3fc0000000000000;
+    case DType::F8: return (bits & 0x8f) | 0x20;
+    case DType::Q8: return bits % 63 - 31;
     default: return 1;
   }
 }

@@ -2,7 +2,9 @@
 #include <gmock/gmock.h>
 #include <gtest/gtest.h>
 
+#include <cmath>
 #include <cstring>
+#include <span>
 
 #include "ingot/compile.h"
 #include "ir/graph.h"
@@ -57,6 +59,30 @@ TEST(Builder, PromotesTypesAsPyTorchDoes) {
   EXPECT_EQ(graph.mul(bytes, 3).dtype(), DType::U8);
   EXPECT_EQ(graph.mul(bytes, 0.5).dtype(), DType::F32);
   EXPECT_EQ(graph.div(bytes, bytes).dtype(), DType::F32);
+}
+
+TEST(Builder, CalibrationFixesTheScalesOfInt8) {
+  constexpr int64_t kSide = 64;
+  std::vector<float> identity(kSide * kSide), ramp(kSide * kSide), ones(kSide, 1);
+  for (int64_t i = 0; i < kSide; ++i) identity[i * (kSide + 1)] = 1;
+  for (size_t i = 0; i < ramp.size(); ++i) ramp[i] = static_cast<float>(i % 7) - 3;
+  Graph graph;
+  const Value scale = graph.weight("scale", floats(ones, {kSide}));
+  const auto normed = [&](const Value& x) { return graph.layer_norm(x, scale, {}); };
+  const Value x = graph.input("x", DType::F32, {kSide, kSide});
+  graph.output("y", normed(graph.linear(normed(x), graph.weight("w", floats(identity, {kSide, kSide})))));
+  const HostTensor input = floats(ramp, {kSide, kSide});
+  Model exact = compile(graph, {.target = "cpu"}),
+        narrow = compile(graph, {.target = "cpu",
+                                 .precision = "int8",
+                                 .calibration = {{{input.data.get(), DType::F32, input.shape}}}});
+  const HostTensor expected = exact.run({input}).at(0), got = narrow.run({input}).at(0);
+  const auto values = [](const HostTensor& y) {
+    return std::span(static_cast<const float*>(y.data.get()), y.elements());
+  };
+  EXPECT_TRUE(std::ranges::equal(values(got), values(expected),
+                                 [](float a, float b) { return std::abs(a - b) < 0.02; }));
+  EXPECT_FALSE(std::ranges::equal(values(got), values(expected)));
 }
 
 TEST(Builder, SizesThatMayNotFitAreCheckedOnEachCall) {

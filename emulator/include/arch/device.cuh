@@ -92,6 +92,14 @@ inline float float_from_bits(u32 bits) { return __builtin_bit_cast(float, bits);
 
 namespace emulator {
 inline float flush(float x) { return fabs(x) < 0x1p-126F ? copysign(0.0F, x) : x; }
+
+// On tensor cores.
+template <class Element>
+constexpr Operands operands_of = is_same<Element, f16>    ? Operands::F16
+                                 : is_same<Element, bf16> ? Operands::BF16
+                                 : is_same<Element, f8>   ? Operands::F8
+                                 : is_same<Element, q8>   ? Operands::Q8
+                                                          : Operands::TF32;
 }  // namespace emulator
 
 inline float fast_exp2(float x) { return emulator::flush(exp2(x)); }

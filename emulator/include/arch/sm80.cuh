@@ -26,12 +26,8 @@ inline u32 to_tf32(float value) {
 
 template <class Element>
 void mma(float* d, const u32 (&a)[4], u32 b0, u32 b1) {
-  using emulator::Operands;
   const u32 b[] = {b0, b1};
-  emulator::mma(d, a, b,
-                is_same<Element, f16>    ? Operands::F16
-                : is_same<Element, bf16> ? Operands::BF16
-                                         : Operands::TF32);
+  emulator::mma(d, a, b, emulator::operands_of<Element>);
 }
 
 }  // namespace ingot

@@ -13,19 +13,17 @@ void wgmma_wait() {
   emulator::wgmma_wait(kPending);
 }
 
-template <int kCount>
-void pin_registers(float (&/*values*/)[kCount]) {}
+template <class Sum, int kCount>
+void pin_registers(Sum (&/*values*/)[kCount]) {}
 
 template <class Half, bool kTransposeB, int kCount>
 void wgmma(float (&d)[kCount], u64 a, u64 b, bool accumulate) {
-  emulator::wgmma(
-      {d, 2 * kCount, nullptr, a, b, is_same<Half, bf16>, kTransposeB, accumulate, is_same<Half, float>});
+  emulator::wgmma({d, 2 * kCount, nullptr, a, b, emulator::operands_of<Half>, kTransposeB, accumulate});
 }
 
 template <class Half, bool kTransposeB, int kCount>
 void wgmma(float (&d)[kCount], const u32 (&a)[4], u64 b, bool accumulate) {
-  emulator::wgmma(
-      {d, 2 * kCount, a, 0, b, is_same<Half, bf16>, kTransposeB, accumulate, is_same<Half, float>});
+  emulator::wgmma({d, 2 * kCount, a, 0, b, emulator::operands_of<Half>, kTransposeB, accumulate});
 }
 
 }  // namespace ingot

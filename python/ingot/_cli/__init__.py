@@ -36,6 +36,9 @@ _AS_FLAGS = {
     r"axes in dynamic_shapes": "axes in torch.export's dynamic_shapes",
     r"pass (it|them|the path) to set_weights": r"pass \1 with --weights",
     r"\bkeep_fp32 (names|exempts)": r"--keep-fp32 \1",
+    r"\bkeep_16bit (names|exempts)": r"--keep-16bit \1",
+    r"\bweight_precision\b": "--weight-precision",
+    r"as `calibration`": "with --calibration",
     r"\bremove_padding (found|leaves)": r"--remove-padding \1",
     r"give precision 'fp16' or 'bf16'": "give --precision fp16 or bf16",
 }

@@ -50,10 +50,21 @@ def add_json(parser: argparse._ActionsContainer) -> None:
 def add_compiling(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--target", help=f"cpu, {target_names()}; by default the best for this machine")
     parser.add_argument(
-        "--precision", help="fp16, bf16, fp32, tf32x3 or tf32; by default the model's own types"
+        "--precision", help="fp16, bf16, fp32, tf32x3, tf32, fp8 or int8; by default the model's own types"
     )
     parser.add_argument(
         "--keep-fp32", action="append", default=[], metavar="LAYER", help="keeps a layer in fp32"
+    )
+    parser.add_argument("--weight-precision", help="int8, fp8 or int4, for the weights of linear layers")
+    parser.add_argument(
+        "--keep-16bit", action="append", default=[], metavar="LAYER", help="keeps a layer out of 8 and 4 bits"
+    )
+    parser.add_argument(
+        "--calibration",
+        action="extend",
+        nargs="+",
+        metavar="FILE",
+        help="for fp8 and int8: .npz, .npy or .safetensors files, each with the inputs of one run",
     )
     parser.add_argument(
         "--remove-padding", action="store_true", help="runs an encoder on its real tokens only"

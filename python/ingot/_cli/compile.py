@@ -109,6 +109,9 @@ def run(options: argparse.Namespace) -> None:
         device=options.device,
         keep_fp32=options.keep_fp32,
         remove_padding=options.remove_padding,
+        calibration=options.calibration,
+        weight_precision=options.weight_precision,
+        keep_16bit=options.keep_16bit,
         dump=_dumper(Path(options.dump_passes)) if options.dump_passes else None,
     )
     model.save(output, weights=not options.no_weights)

@@ -10,6 +10,7 @@ from .._runtime.errors import InputError
 from .._runtime.files import suffix_of
 from .._runtime.model import plan_of
 from .._tools.diagnosis import Cure, Finding, diagnose
+from .._tools.rounding import Rounding
 from .._tools.subject import Recipe, Subject
 from .._tools.values import OutputError
 from .arguments import (
@@ -27,6 +28,7 @@ from .arguments import (
 from .outputs import SOURCES, print_json, prompt_text, shapes_text, shell_word, shown, table
 
 MISMATCH = 3  # the exit status
+_MOST_LAYERS = 10
 _USUAL_SIZE = 8  # the reference runs on the CPU, where the largest shape could take many minutes
 
 
@@ -57,7 +59,13 @@ def _sizes(options: argparse.Namespace) -> dict[str, int]:
 
 def _subject(options: argparse.Namespace) -> Subject:
     bounds = {name: (int(low), int(high)) for name, low, high in options.dim if high}
-    recipe = Recipe(options.precision or "", tuple(options.keep_fp32), options.remove_padding)
+    recipe = Recipe(
+        options.precision or "",
+        tuple(options.keep_fp32),
+        options.remove_padding,
+        options.weight_precision or "",
+        tuple(options.keep_16bit),
+    )
     if suffix_of(options.model) in SOURCES:
         if options.source or options.entry:
             raise InputError(
@@ -68,12 +76,18 @@ def _subject(options: argparse.Namespace) -> Subject:
 
             bounds = implied_bounds(options.model, options.input, _sizes(options), bounds)
         return Subject.of_source(
-            options.model, bounds, recipe, options.target, options.device, options.weights
+            options.model,
+            bounds,
+            recipe,
+            options.target,
+            options.device,
+            options.weights,
+            options.calibration,
         )
-    if options.target or recipe != Recipe():
+    if options.target or options.calibration or recipe != Recipe():
         raise InputError(
-            f"'{options.model}' is compiled already; to try another --target, --precision, --keep-fp32 or "
-            "--remove-padding, verify its source"
+            f"'{options.model}' is compiled already; to try another --target, --precision or other option "
+            "of a compile, verify its source"
         )
     if bounds and not options.source:
         raise InputError(
@@ -99,6 +113,16 @@ def _error_row(error: OutputError, tolerance: float) -> list[str]:
         f"{error.max_difference:.2e}",
         verdict,
     ]
+
+
+def _rounding_table(roundings: list[Rounding]) -> str:
+    rows = [["narrow layer", "error alone", "share", "clipped"]]
+    for each in roundings[:_MOST_LAYERS]:
+        rows.append([each.layer, f"{each.error:.2e}", f"{each.share:.0%}", f"{each.clipped:,}"])
+    if rest := roundings[_MOST_LAYERS:]:
+        share, clipped = sum(each.share for each in rest), sum(each.clipped for each in rest)
+        rows.append([f"{len(rest)} more, as --json lists", "", f"{share:.0%}", f"{clipped:,}"])
+    return table(rows, right=(1, 2, 3))
 
 
 def _advice(cure: Cure, lacks_source: bool) -> str:
@@ -129,7 +153,7 @@ def run(options: argparse.Namespace) -> int:
         length = min(_USUAL_SIZE, model.generation.tokens // 2)
         subject = dataclasses.replace(subject, prompt=prompt_for(model, inputs, sizes, length, _USUAL_SIZE))
     tolerance = options.tolerance or subject.usual_tolerance()
-    errors, finding, calls = diagnose(subject, inputs, tolerance)
+    errors, finding, calls, roundings = diagnose(subject, inputs, tolerance)
     for each in errors:
         if finding is None and 0 < each.not_compared == math.prod(each.shape):
             raise InputError(
@@ -149,6 +173,7 @@ def run(options: argparse.Namespace) -> int:
                 "made_up_inputs": not options.input,
                 "tolerance": tolerance,
                 "outputs": [{**dataclasses.asdict(each), "ok": each.is_within(tolerance)} for each in errors],
+                "roundings": [dataclasses.asdict(each) for each in roundings],
                 "finding": finding and _finding_json(finding),
             }
         )
@@ -159,6 +184,8 @@ def run(options: argparse.Namespace) -> int:
     print(f"{'inputs' if options.input else 'made-up inputs'}: {shapes_text(shapes_of(inputs))}{call}\n")
     rows = [["output", "type", "error", "max diff", ""], *(_error_row(each, tolerance) for each in errors)]
     print(table(rows, right=(2, 3)), end="\n\n")
+    if roundings:
+        print(_rounding_table(roundings), end="\n\n")
     if finding is None:
         print(f"Every output is within {tolerance:g}.")
         if not options.input:
@@ -168,5 +195,5 @@ def run(options: argparse.Namespace) -> int:
         return 0
     print(f"The tolerance is {tolerance:g}. {shown(finding.text)}")
     if finding.cure:
-        print(_advice(finding.cure, not has_source and model.generation is None))
+        print(_advice(finding.cure, not has_source and model.generation is None and not roundings))
     return MISMATCH

@@ -117,6 +117,9 @@ def compile(
     metadata: Mapping[str, str] = {},
     keep_fp32: Sequence[str] = (),
     remove_padding: bool = False,
+    weight_precision: str = "",
+    keep_16bit: Sequence[str] = (),
+    calibrate: Callable[[Engine], list[float]] | None = None,
     progress: Callable[[str, int, int], None] | None = None,
     dump: Callable[[str, str], None] | None = None,
     optimize: bool = True,
@@ -138,7 +141,7 @@ def stop_other_threads() -> None: ...
 def convert_floats(tensor: Any, dtype: str, /) -> Any: ...
 def resolve_target(target: str, precision: str, device: str, /) -> str: ...
 def gpu_targets() -> list[dict[str, Any]]:
-    """Each has `name`, `is_amd` and `has_wgmma`. Within a vendor, the best comes first."""
+    """Each has `name`, `is_amd`, `has_wgmma`, `has_int8` and `has_fp8`. A vendor's best comes first."""
 
 def targets_for(architecture: str, /) -> list[str]: ...
 def version() -> str: ...

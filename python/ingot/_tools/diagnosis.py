@@ -2,6 +2,7 @@
 
 import bisect
 import dataclasses
+import functools
 import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
@@ -11,6 +12,7 @@ from .._core.graph import Graph
 from .._runtime.errors import Error, InputError, is_overflow
 from .._runtime.model import Model, in_order
 from .._runtime.tensor_files import to_numpy
+from .rounding import Rounding, layers_to_keep, roundings_of
 from .subject import Recipe, Subject
 from .values import FLOAT16_MAX, OutputError, Value, compare, harmful, measure, suspects
 
@@ -26,18 +28,20 @@ class Cure:
     keep_fp32: tuple[str, ...]
     confirmed: bool = False  # a compile with it is within the tolerance, on the model's own device
     error: float | None = None
+    keep_16bit: tuple[str, ...] = ()
 
     @property
     def flags(self) -> list[str]:
-        flags = ["--precision", self.precision]
-        for layer in self.keep_fp32:
-            flags += [f"--keep-fp32={layer}"] if layer.startswith("-") else ["--keep-fp32", layer]
+        flags = ["--precision", self.precision] if self.precision else []
+        for flag, layers in (("--keep-fp32", self.keep_fp32), ("--keep-16bit", self.keep_16bit)):
+            for layer in layers:
+                flags += [f"{flag}={layer}"] if layer.startswith("-") else [flag, layer]
         return flags
 
 
 @dataclasses.dataclass(frozen=True)
 class Finding:
-    kind: str  # "overflow", "drift", "kernel", "weights" or "source"
+    kind: str  # "overflow", "drift", "rounding", "kernel", "weights" or "source"
     text: str
     layer: str | None = None
     fused_with: tuple[str, ...] = ()
@@ -110,7 +114,14 @@ class _Case:
             error = self._worst(subject.on_cpu(probe.widened(subject.graph), subject.model))
             if error > self.tolerance:
                 return self._other_model(error)
+        if (
+            self.roundings
+            and (error := self._worst(subject.on_cpu(subject.graph, subject.model))) > self.tolerance
+        ):
+            return self._narrow_types(error)
         values = measure(subject, subject.graph, self.inputs)
+        if self.roundings:
+            return self._kernel(values)
         if wrong := self._wrong(values, self.is_refused):
             return self._rounding(values, wrong)
         if self.is_refused or self._worst(subject.on_cpu(subject.graph, subject.model)) > self.tolerance:
@@ -121,6 +132,21 @@ class _Case:
             text = "An output that depends on weights alone does not fit 16 bits."
             return Finding("drift", text, cure=self._first_that_works(["fp32"]))
         return self._kernel(values)
+
+    @functools.cached_property
+    def roundings(self) -> list[Rounding]:
+        return roundings_of(self.subject, self.inputs) if self.subject.recipe.narrow_type else []
+
+    def _narrow_types(self, error: float) -> Finding:
+        recipe, worst = self.subject.recipe, self.roundings[0]
+        text = f"Rounding to {recipe.narrow_type} costs most in {worst.layer!r}, "
+        text += f"with {worst.share:.0%} of the error."
+        if any(each.clipped for each in self.roundings):
+            text += " Some values lie beyond the calibrated range, so also calibrate on inputs like these."
+        kept = (*recipe.keep_16bit, *layers_to_keep(self.roundings, error, self.tolerance / 2))
+        return Finding(
+            "rounding", text, worst.layer, cure=Cure(recipe.precision, recipe.keep_fp32, keep_16bit=kept)
+        )
 
     def _other_model(self, error: float) -> Finding:
         assert self.subject.source is not None
@@ -273,11 +299,17 @@ def _has_room(subject: Subject, inputs: list[Any]) -> bool:
 
 def diagnose(
     subject: Subject, inputs: Mapping[str, Any], tolerance: float
-) -> tuple[list[OutputError], Finding | None, int]:
-    """Each output's error, a finding unless all are within the tolerance, and the call that those are of."""
+) -> tuple[list[OutputError], Finding | None, int, list[Rounding]]:
+    """Each output's error, a finding unless all are within the tolerance, the call that those are of, and the
+    layers in narrow types."""
     case = _Case(subject, inputs, tolerance)
     if subject.model.state and case.is_right():  # only a second call shows what the first has stored
         again = dataclasses.replace(subject, calls=2)
         if _has_room(again, case.inputs):
             case = _Case(again, inputs, tolerance)
-    return case.errors(case.got), None if case.is_right() else case.explain(), case.subject.calls
+    return (
+        case.errors(case.got),
+        None if case.is_right() else case.explain(),
+        case.subject.calls,
+        case.roundings,
+    )

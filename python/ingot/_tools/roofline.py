@@ -34,8 +34,9 @@ def peaks_of(gpu: str, tflops: float | None = None, gbps: float | None = None) -
         gbps = gbps or published_gbps
         by_arithmetic = dict(zip(_ARITHMETICS, rates, strict=True))
         by_arithmetic["tf32x3"] = by_arithmetic["tf32"] / 3
+        by_arithmetic["8-bit"] = by_arithmetic["half"] * 2
     if tflops:
-        by_arithmetic = dict.fromkeys((*_ARITHMETICS, "tf32x3"), tflops)
+        by_arithmetic = dict.fromkeys((*_ARITHMETICS, "tf32x3", "8-bit"), tflops)
     return Peaks(gbps, by_arithmetic)
 
 

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import dataclasses
 import json
+import tempfile
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from .._compile import compile_with, transcribe
+from .._compile import NARROW, compile_with, transcribe
 from .._core import probe
 from .._core.graph import Graph
 from .._runtime.build import locate_nvrtc
@@ -16,7 +17,7 @@ from .._runtime.files import path_text
 from .._runtime.model import Model, fill_unset, load, metadata_of, plan_of
 
 # By the coarsest arithmetic in the model. A sound BERT stays several times below them.
-_TOLERANCES = {"bfloat16": 5e-2, "float16": 1e-2, "tf32": 1e-2}
+_TOLERANCES = {"bfloat16": 5e-2, "float16": 1e-2, "tf32": 1e-2, "fp8": 0.15, "int8": 0.15, "int4": 0.4}
 _FP32_TOLERANCE = 1e-4
 
 Bounds = Mapping[str, tuple[int, int]]
@@ -29,13 +30,18 @@ class Recipe:
     precision: str = ""
     keep_fp32: tuple[str, ...] = ()
     remove_padding: bool = False
+    weight_precision: str = ""
+    keep_16bit: tuple[str, ...] = ()
+
+    @property
+    def narrow_type(self) -> str:
+        return self.precision if self.precision in NARROW else self.weight_precision
 
 
 def recipe_of(model: Model) -> Recipe:
     stored = json.loads(metadata_of(model).get("options", "{}"))
-    return Recipe(
-        stored.get("precision", ""), tuple(stored.get("keep_fp32", ())), stored.get("remove_padding", False)
-    )
+    fields: dict[str, Any] = {name: tuple(x) if isinstance(x, list) else x for name, x in stored.items()}
+    return Recipe(**fields)
 
 
 def _imported(path: str, bounds: Bounds) -> Graph:
@@ -66,9 +72,16 @@ class Subject:
         target: str | None,
         device: str | None,
         weights: Sequence[str],
+        calibration: Sequence[str] | None = None,
     ) -> Subject:
         source = _imported(path, bounds)
-        model = compile_with(source, target=target, device=device, **vars(recipe))
+        model = compile_with(source, target=target, device=device, calibration=calibration, **vars(recipe))
+        if calibration:  # only a file has the scales beside the source's weights
+            with tempfile.NamedTemporaryFile(suffix=".ingot") as file:
+                model.save(file.name)
+                return Subject(
+                    _with_weights(model, weights), probe.graphs_in_file(file.name)[0], source, weights
+                )
         return Subject(
             _with_weights(model, weights), probe.graph_of_plan(plan_of(model), source), source, weights
         )
@@ -106,7 +119,10 @@ class Subject:
 
     def usual_tolerance(self) -> float:
         asked = {"fp16": "float16", "bf16": "bfloat16"}.get(self.recipe.precision, self.recipe.precision)
-        return max(_TOLERANCES.get(each or "", _FP32_TOLERANCE) for each in (asked, self.half_type()))
+        return max(
+            _TOLERANCES.get(each or "", _FP32_TOLERANCE)
+            for each in (asked, self.half_type(), self.recipe.narrow_type)
+        )
 
     def run(self, model: Model, inputs: list[Any]) -> list[Any]:
         """Every model starts from the same state, whatever it has run before."""

@@ -31,6 +31,7 @@ Variants lower_op(const ir::op::Check& op, const NodeContext& context);
 Variants lower_op(const ir::op::CheckOffsets& op, const NodeContext& context);
 Variants lower_op(const ir::op::Convolution& op, const NodeContext& context);
 Variants lower_op(const ir::op::Custom& op, const NodeContext& context);
+Variants lower_op(const ir::op::Dequantize& op, const NodeContext& context);
 Variants lower_op(const ir::op::Gather& op, const NodeContext& context);
 Variants lower_op(const ir::op::MatMul& op, const NodeContext& context);
 Variants lower_op(const ir::op::Normalize& op, const NodeContext& context);

@@ -28,6 +28,7 @@ std::vector<NormReader> readers_of(const Program& program, const Uses& uses, con
     const auto* matmul = step.as<Sm90Matmul>();
     const auto is_there = [&](const Access& access) { return access.view.buffer == result.buffer; };
     if (matmul == nullptr || !passes::is_linear(*step.node) || matmul->product.norm ||
+        is_narrow(matmul->product.a.dtype) ||
         std::ranges::count_if(matmul->footprint.accesses, is_there) != 1)
       return {};
     const std::vector<View>& operands = matmul->product.epilogue.operands;

@@ -11,6 +11,7 @@ void fold_norms(Program& program);
 void fuse_squeeze_excite(Program& program);
 void fuse_row_statistics(Program& program);
 void fuse_norm_inputs(Program& program);
+void fuse_quantizers(Program& program);
 void store_cell_moments(Program& program);
 void chain_matmuls(Program& program);
 void fuse_prologues(Program& program);

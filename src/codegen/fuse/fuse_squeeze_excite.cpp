@@ -29,7 +29,7 @@ std::optional<SqueezeExcite::Layer> layer_on(const View& input, const Step* step
   const Matmul* matmul = step != nullptr ? step->as<Matmul>() : nullptr;
   if (matmul == nullptr) return std::nullopt;
   const Product& product = matmul->product;
-  if (!product.is_plain_layer() || product.a.flattened() != input.flattened() ||
+  if (!product.is_plain_layer() || is_narrow(product.a.dtype) || product.a.flattened() != input.flattened() ||
       !has_tiled_kernels(product.epilogue.result.dtype))
     return std::nullopt;
   return SqueezeExcite::Layer{product.b.regrouped({{1}, {2}}), product.epilogue.regrouped({{1}, {2}})};

@@ -38,7 +38,8 @@ const char* operator_of(Fn fn) {
   }
 }
 
-std::string function_of(Fn fn, bool quick) {
+// `grade` is a prefix in kernels/common/scalar.cuh, or empty.
+std::string function_of(Fn fn, const std::string& grade) {
   switch (fn) {
     case Fn::Abs: return "absolute";
     case Fn::Round: return "rint";
@@ -50,14 +51,14 @@ std::string function_of(Fn fn, bool quick) {
     case Fn::FloorDiv: return "floor_divide";
     case Fn::Remainder: return "floored_remainder";
     case Fn::Exp:
-    case Fn::Tanh:
+    case Fn::Tanh: return (grade.empty() ? "" : "quick_") + to_string(fn);
     case Fn::Sigmoid:
-    case Fn::Gelu: return (quick ? "quick_" : "") + to_string(fn);
+    case Fn::Gelu: return grade + to_string(fn);
     default: return to_string(fn);  // as in C
   }
 }
 
-std::string render_function(const ir::Instruction& instruction, const Names& x, bool quick) {
+std::string render_function(const ir::Instruction& instruction, const Names& x, const std::string& grade) {
   const std::string type = computed_type(instruction.dtype);
   if (instruction.fn == Fn::Cast)
     return formatted("widen(convert<{}>({}))", stored_type(instruction.dtype), x[0]);
@@ -75,7 +76,7 @@ std::string render_function(const ir::Instruction& instruction, const Names& x, 
   const std::string left = is_integer(instruction.dtype) ? formatted("static_cast<u64>({})", x[0]) : x[0];
   if (instruction.fn == Fn::Neg) return "-" + left;
   if (const char* symbol = operator_of(instruction.fn)) return formatted("{} {} {}", left, symbol, x[1]);
-  return formatted("{}({})", function_of(instruction.fn, quick && type == "float"), join(x, ", "));
+  return formatted("{}({})", function_of(instruction.fn, type == "float" ? grade : ""), join(x, ", "));
 }
 
 // Whether all that follows the instruction keeps its relative error. `sqrt(1 - x / y)` does not: where the
@@ -107,7 +108,7 @@ bool divides_by_tame(const ir::Expr& expr, const ir::Instruction& instruction) {
 
 Names render_expr(Writer& writer, const ir::Expr& expr, const Names& operands, DType result) {
   // Rounding to an integer could turn a small error into a large one.
-  const bool quick = is_half(result) && !expr.any_of([](const ir::Instruction& instruction) {
+  const bool quick = is_storage(result) && !expr.any_of([](const ir::Instruction& instruction) {
     return instruction.fn >= Fn::Floor && instruction.fn <= Fn::Trunc;
   });
   Names statements;
@@ -128,7 +129,8 @@ Names render_expr(Writer& writer, const ir::Expr& expr, const Names& operands, D
           formatted("{} * {}({})", arguments[0], is_literal ? "(1 / " : "(fast_reciprocal", arguments[1]) +
           ")";
     } else {
-      value = render_function(instruction, arguments, quick);
+      const bool is_coarse = is_narrow(result) && is_only_scaled(expr, statements.size());
+      value = render_function(instruction, arguments, !quick ? "" : is_coarse ? "coarse_" : "quick_");
     }
     statements.push_back(
         formatted("const {} v{} = {};", computed_type(instruction.dtype), statements.size(), value));

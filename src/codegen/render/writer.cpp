@@ -19,7 +19,7 @@ std::string indented(const Names& lines) {
 }  // namespace
 
 std::string stored_type(DType dtype) { return std::string(traits_of(dtype).device_name); }
-std::string computed_type(DType dtype) { return is_half(dtype) ? "float" : stored_type(dtype); }
+std::string computed_type(DType dtype) { return is_storage(dtype) ? "float" : stored_type(dtype); }
 std::string sum_type(DType dtype) { return is_float(dtype) ? computed_type(dtype) : "i64"; }
 int sum_bytes(DType dtype) { return sum_type(dtype) == "float" ? 4 : 8; }
 

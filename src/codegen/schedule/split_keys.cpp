@@ -14,7 +14,7 @@ void split_keys(Program& program) {
   for (size_t i = 0; i < program.steps.size(); ++i) {
     Step& step = program.steps[i];
     const auto* whole = step.variants[0].as<FastAttention>();
-    if (whole == nullptr || step.prepares()) continue;
+    if (whole == nullptr || step.prepares() || whole->attention.factors) continue;
     Attention attention = whole->attention;
     const int64_t most_queries = attention.runs_on_wgmma() ? 64 : 32;
     const Size heads = attention.batches() * attention.heads(), keys = attention.keys();

@@ -4,6 +4,9 @@
 //
 // Small layers keep their tiles, which can share a launch and prefetch for the next. But a model with state
 // goes a step at a time through one long chain of such layers, and so streams them all.
+//
+// So does a layer with narrow weights, for up to 64 rows. Only more rows need the step that widens them.
+#include "codegen/families/matmul/dequantize.h"
 #include "codegen/families/matmul/streamed.h"
 #include "codegen/schedule/schedule.h"
 
@@ -63,7 +66,18 @@ bool take_norm(Program& program, const Uses& uses, size_t index, const Product& 
   ir::add_layers(step.layers, writer.layers);
   writer.variants[0].least = most + 1;
   if (product.m().max() <= most) writer.variants.clear();
-  return product.m().max() <= most || most == kFewRows;
+  return product.m().max() <= most || (most == kFewRows && !product.packed);
+}
+
+// Puts narrow weights in the place of `wide`, if a step makes it of those for one reader. Gives that step.
+Step* take_packed(Program& program, const Uses& uses, View& wide, std::optional<Packed>& packed) {
+  if (uses.writers[wide.buffer].size() != 1 || uses.readers[wide.buffer].size() != 1) return nullptr;
+  Step& step = program.steps[uses.writers[wide.buffer][0]];
+  const auto* dequantized = step.as<Dequantized>();
+  if (dequantized == nullptr || step.result.regrouped({{}, {0}, {1}}) != wide) return nullptr;
+  packed = dequantized->packed;
+  wide.buffer = View::kNoBuffer, wide.is_weight = true;
+  return &step;
 }
 
 }  // namespace
@@ -74,12 +88,20 @@ void stream_weights(Program& program) {
   for (size_t index = 0; index < program.steps.size(); ++index) {
     Step& step = program.steps[index];
     const auto* matmul = step.as<Matmul>();
-    if (matmul == nullptr || step.prepares() || matmul->product.m().min() > kFewRows) continue;
-    const Product product = matmul->product;
-    if (can_stream(product) && (is_large(product) || !program.states.empty())) {
+    if (matmul == nullptr || step.prepares()) continue;
+    Product product = matmul->product;
+    std::vector widening{take_packed(program, uses, product.b, product.packed)};
+    if (product.gate) widening.push_back(take_packed(program, uses, product.gate->b, product.gate->packed));
+    std::erase(widening, nullptr);
+    const int most = product.packed ? kMostPackedRows : kFewRows;
+    if (product.m().min() > most) continue;
+    if (can_stream(product) && (product.packed || is_large(product) || !program.states.empty())) {
       if (!take_norm(program, uses, index, product, evicts))
-        take_rows(step, streamed_of(product, evicts), kFewRows, product.m());
-    } else if (product.is_plain_half_layer() && !product.machine.has_mfma() && is_large(product)) {
+        take_rows(step, streamed_of(product, evicts), most, product.m());
+      for (Step* each : widening)
+        each->variants[0].when = each->variants[0].when & at_least(product.m(), most + 1);
+    } else if (widening.empty() && product.is_plain_half_layer() && !product.machine.has_mfma() &&
+               is_large(product)) {
       take_rows(step, few_rows_of(product), kFewRows, product.m());
     }
   }

@@ -4,7 +4,7 @@
 #include <cstdint>
 #include <optional>
 
-#include "ingot/tensor.h"
+#include "base/types.h"
 #include "target/target.h"
 
 namespace ingot::codegen {
@@ -18,7 +18,7 @@ inline bool has_tiled_kernels(DType dtype) { return is_half(dtype) || dtype == D
 enum class Arithmetic { Tensor, Tf32x3, Ieee };  // as in kernels/common/cores_sm80.cuh
 std::string to_string(Arithmetic arithmetic);
 // Which of a GPU's peak rates bounds a kernel, the highest first.
-enum class Rate { Half, Tf32, Tf32x3, Fp32, Fp64 };
+enum class Rate { Narrow, Half, Tf32, Tf32x3, Fp32, Fp64 };
 std::string to_string(Rate rate);
 inline Rate plain_rate(DType dtype) { return dtype == DType::F64 ? Rate::Fp64 : Rate::Fp32; }
 
@@ -32,10 +32,16 @@ struct Machine {
   }
   // For the cost models that go by the rates of the target's own card.
   int card_multiprocessors() const { return device_multiprocessors.value_or(target->card.multiprocessors); }
-  Arithmetic arithmetic_for(DType dtype) const { return is_half(dtype) ? Arithmetic::Tensor : fp32; }
+  Arithmetic arithmetic_for(DType dtype) const { return is_storage(dtype) ? Arithmetic::Tensor : fp32; }
   Rate tiled_rate(DType dtype) const {
-    if (is_half(dtype)) return Rate::Half;
+    if (is_storage(dtype)) return is_narrow(dtype) ? Rate::Narrow : Rate::Half;
     return fp32 == Arithmetic::Ieee ? Rate::Fp32 : fp32 == Arithmetic::Tensor ? Rate::Tf32 : Rate::Tf32x3;
+  }
+  // Whether its matmul kernels take such operands on tiles.
+  bool multiplies(DType dtype) const {
+    return dtype == DType::F8   ? target->has_fp8
+           : dtype == DType::Q8 ? target->has_int8
+                                : has_tiled_kernels(dtype);
   }
   bool has_wgmma_for(DType dtype) const { return target->has_wgmma && is_half(dtype); }
   bool has_mfma() const { return target->cores == MatrixCores::Mfma; }

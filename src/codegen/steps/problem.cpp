@@ -13,7 +13,7 @@ std::string to_string(Arithmetic arithmetic) {
 }
 
 std::string to_string(Rate rate) {
-  return std::array{"half", "tf32", "tf32x3", "fp32", "fp64"}.at(static_cast<size_t>(rate));
+  return std::array{"8-bit", "half", "tf32", "tf32x3", "fp32", "fp64"}.at(static_cast<size_t>(rate));
 }
 
 Epilogue Epilogue::regrouped(const std::vector<std::vector<int>>& groups) const {

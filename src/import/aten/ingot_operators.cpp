@@ -71,6 +71,12 @@ Table ingot_rows() {
       {"from_padded",
        [](Op op) { return from_padded(op["padded"].tensor(), op["offsets"].tensor(), op["tokens"].size()); }},
       {"pool", pool},
+      {"dequantize",
+       [](Op op) {
+         return dequantized_weight(op["levels"].tensor(), op["scales"].tensor(),
+                                   op["zero_points"].tensor_or_null(), op["bits"].integer(),
+                                   op["dtype"].dtype_or(DType::F32));
+       }},
       {"batched_nms", kept_boxes},
       {"multilevel_roi_align", align_rois_on_levels},
       {"custom_pointwise", custom_pointwise},

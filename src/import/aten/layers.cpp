@@ -134,6 +134,13 @@ Table layer_rows() {
   return {
       {"linear", [](Op op) { return linear(op.x(), weight(op), bias(op)); }},
       {"matmul mm bmm mv dot", [](Op op) { return matrix_product(op.x(), op[1].tensor()); }},
+      {"_scaled_mm",
+       [](Op op) {
+         if (!op["scale_result"].is_none())
+           refuse("scale_result is not supported; scale the result yourself");
+         return scaled_product(op.x(), op[1].tensor(), op["scale_a"].tensor(), op["scale_b"].tensor(),
+                               bias(op), op["out_dtype"].dtype_or(op.x()->dtype));
+       }},
       {"addmm baddbmm addmv", add_product},
       {"outer", [](Op op) { return Term(unsqueeze(op.x(), 1)) * op[1].term(); }},
       {"_cdist_forward",

@@ -157,6 +157,11 @@ Value batch_norm(const Value& x, const Value& mean, const Value& variance, const
 Shape leading(const Value& x, int kept);  // all but the last `kept` sizes
 Value with_batch(const Value& matrices, const Shape& batch);
 Value linear(const Value& x, const Value& weight, const Value& bias);
+// (levels - zero_points) * scales, of [n, k] and [n, groups]. With zero points, `bits` bounds the levels.
+Value dequantized_weight(const Value& levels, const Value& scales, const Value& zero_points, int64_t bits,
+                         DType dtype);
+Value scaled_product(const Value& a, const Value& b, const Value& a_scales, const Value& b_scales,
+                     const Value& bias, DType dtype);
 Value matrix_product(const Value& a, const Value& b);
 
 // einsum.cpp: as NumPy's, with operands contracted from left to right.

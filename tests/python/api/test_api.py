@@ -111,7 +111,7 @@ def test_run_refuses(inputs, options, message):
     [
         ({"target": "gfx1100"}, ingot.CompileError, "target 'gfx1100' is unknown; use one of cpu, "),
         ({"target": "h100"}, ingot.CompileError, "target 'h100' is unknown"),
-        ({"precision": "fp8"}, ingot.CompileError, "precision 'fp8' is unknown"),
+        ({"precision": "fp4"}, ingot.CompileError, "precision 'fp4' is unknown"),
         ({"dims": {"batch": (1, 2)}}, ingot.CompileError, "declares its own dimensions"),
         (
             {"target": "sm_80", "device": "hip:0"},

@@ -194,7 +194,14 @@ def test_dump_passes_writes_the_steps_after_each_of_their_passes(cli, tmp_path):
     steps = {x.name[3:].removesuffix(".steps.txt"): x.read_text() for x in files if ".steps." in x.name}
     assert list(steps) == [
         *("lower", "fuse_gates", "fold_norms", "fuse_squeeze_excite", "fuse_row_statistics"),
-        *("fuse_norm_inputs", "store_cell_moments", "chain_matmuls", "fuse_cache_steps", "share_key_heads"),
+        *(
+            "fuse_norm_inputs",
+            "fuse_quantizers",
+            "store_cell_moments",
+            "chain_matmuls",
+            "fuse_cache_steps",
+            "share_key_heads",
+        ),
         *(
             "stream_weights",
             "fuse_prologues",

@@ -26,7 +26,7 @@ def scripted(cli):
     tokenizer = byte_tokenizer()
     compile_with(affine_graph(), target="cpu", notes=notes_for(tokenizer)).save("m.ingot")
 
-    def generate(input_ids, max_new_tokens, streamer, **_):
+    def generate(input_ids, max_new_tokens, streamer=None, **_):
         answer = np.array([tokenizer.encode(f"{ANSWER}<|end|>")[:max_new_tokens]])
         if streamer:
             for part in (input_ids, *answer.T):

@@ -133,9 +133,10 @@ def test_every_candidate(make, gpu):
     assert make().check_every_candidate(gpu) > 3
 
 
-@pytest.mark.parametrize("shape", [(1, 1, 1), (5, 3, 7), (33, 50, 129), (130, 1001, 64)])
+@pytest.mark.parametrize("shape", [(1, 1, 1), (1, 1, 7), (5, 3, 7), (33, 50, 129), (130, 1001, 64)])
 def test_matmul_of_unaligned_sizes(either, shape):
-    linear(*shape, dtype=torch.bfloat16 if shape[0] == 33 else torch.float16).check(either, uses="matmul_")
+    case = linear(*shape, dtype=torch.bfloat16 if shape[0] == 33 else torch.float16)
+    case.check(either, uses="pointwise" if shape[2] == 1 else "matmul_")
 
 
 @pytest.mark.parametrize(

@@ -415,7 +415,7 @@ def test_sdxl_in_fp16_with_a_vae_that_would_overflow(backend, said):
         ({"height": (32, 16)}, r"height is \(32, 16\); give \(min, max\)"),
         ({"width": 17}, "in multiples of 2 pixels"),
         ({"batch": 0}, "batch is 0"),
-        ({"precision": "fp8"}, "precision 'fp8' is unknown"),
+        ({"precision": "fp4"}, "precision 'fp4' is unknown"),
     ],
 )
 def test_mistaken_options_change_nothing(options, message):

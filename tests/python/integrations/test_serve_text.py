@@ -54,6 +54,14 @@ def test_encoders_are_padded(saved, family, head, attention, inputs):
     assert_as_alone(source, sentences(HOLES, inputs), [3, 3, 3, 1] if attention == "eager" else [4] * 4)
 
 
+@pytest.mark.parametrize("options", [{"precision": "int8"}, {"weight_precision": "int4"}], ids=str)
+def test_narrow_types_keep_requests_apart(saved, options):
+    config = transformers.BertConfig(**SIZES | {"hidden_size": 64, "intermediate_size": 64})
+    model = compiled(transformers.BertModel(config), **options)
+    assert "fixed8" in model.graph_text
+    assert_as_alone(saved(model), sentences(ONES), [3, 3, 3])
+
+
 def test_32_sentences_of_mixed_lengths_take_few_runs(saved):
     shape = SHAPE | {0: torch.export.Dim("batch", min=1, max=32)}
     source = saved(compiled(encoder("Bert", attention="eager"), shape=shape))

@@ -294,7 +294,7 @@ def test_options(models):
     assert_accurate(actual, copy.deepcopy(module).half()(x.half()).float(), module(x))
     assert "float16" in models[0].graph_text
     assert len(models[0].inputs) == 3
-    for options, message in [({"fast": True}, "no option 'fast'"), ({"precision": "fp8"}, "fp8")]:
+    for options, message in [({"fast": True}, "no option 'fast'"), ({"precision": "fp4"}, "fp4")]:
         with pytest.raises(torch._dynamo.exc.BackendCompilerFailed, match=message) as raised:
             compiled(module, options=options)(x)
         assert isinstance(raised.value.inner_exception, ingot.CompileError)

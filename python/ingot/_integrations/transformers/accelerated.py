@@ -112,8 +112,8 @@ class Accelerated:
         return types.MethodType(getattr(patches.own_class(self._module), name), self._module)
 
     def _prepare(self) -> None:
-        if self._example is not None:
-            self.methods["forward"].prepare(dict(self._example), is_guess=False)
+        if (example := examples.given(self._example, self._options)) is not None:
+            self.methods["forward"].prepare(dict(example), is_guess=False)
             return
         prepare = functools.partial(self.methods["forward"].prepare, is_guess=True)
         if examples.with_usual_call(self._module, self._ranges, prepare) is None:

@@ -1,7 +1,7 @@
 """Guesses the usual call of a model from its signature and configuration."""
 
 import inspect
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, TypeVar
 
 import torch
@@ -72,6 +72,12 @@ def _accepts(twin: Any, arguments: Arguments) -> bool:
     except Exception:  # models refuse an input in many ways
         return False
     return True
+
+
+def given(kwargs: Any, options: Mapping[str, Any]) -> Any:
+    """The user's own call, if there is one. A batch of calibration is such a call."""
+    calls = [kwargs, *(options.get("calibration") or ())]
+    return next((each for each in calls if isinstance(each, Mapping)), kwargs)
 
 
 def with_usual_call(

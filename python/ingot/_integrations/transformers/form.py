@@ -54,6 +54,13 @@ class Call:
                 found.setdefault(name, (argument, size))
         return found
 
+    def like(self, batch: Any) -> Any:
+        """A batch of calibration, with this call's constants and without the tensors that it lacks."""
+        if not isinstance(batch, Mapping):
+            return batch
+        constants = {name: x for name, x in self.arguments.items() if name not in self.names}
+        return constants | {name: x for name, x in batch.items() if name in self.names}
+
     def replaced(self, tensors: list[torch.Tensor]) -> Arguments:
         each = iter(tensors)
         return pytree.tree_map_only(torch.Tensor, lambda _: next(each), self.arguments)  # type: ignore[no-any-return]
@@ -80,6 +87,9 @@ class Form:
         dims = {name: Dim(name, min=low, max=high) for name, (low, high) in self.ranges.items()}
         dynamic_shapes = torch.export.ShapesCollection()  # type: ignore[no-untyped-call]
         device = next(twin.parameters()).device
+        batches = options.get("calibration")
+        if batches is not None:
+            options = {**options, "calibration": [call.like(batch) for batch in batches]}
         # A call may come in inference mode, whose tensors cannot be traced.
         with torch.inference_mode(False), whole_ranges():
             examples = [x.detach().to(device, copy=True) for x in call.tensors]
@@ -90,6 +100,6 @@ class Form:
                 kwargs=call.replaced(examples),
                 dynamic_shapes=dynamic_shapes,
                 keeps_state=False,
-                with_weights=options["check"],  # which needs them
+                with_weights=options["check"] or batches is not None,  # which need them
                 **options,
             )

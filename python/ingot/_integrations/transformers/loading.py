@@ -10,6 +10,7 @@ import transformers
 from transformers.utils import cached_file
 
 from ..._runtime.errors import CompileError, FileError
+from .quantized import load_quantized
 
 log = logging.getLogger("ingot")
 
@@ -47,8 +48,8 @@ def _configuration(source: str) -> Any:
         ) from error
 
 
-def load_model(source: str) -> Any:
-    """With the class that its configuration names."""
+def load_model(source: str) -> tuple[Any, str | None]:
+    """With the class that its configuration names, and the narrow precision that it was made for, if any."""
     config = _configuration(source)
     name = (config.architectures or ["AutoModel"])[0]
     if not hasattr(transformers, name):
@@ -56,8 +57,10 @@ def load_model(source: str) -> Any:
             f"'{source}' is a {name}, which transformers {transformers.__version__} does not have; load it "
             "yourself, and pass it to ingot.transformers.compile"
         )
+    if getattr(config, "quantization_config", None):
+        return load_quantized(source, getattr(transformers, name), config)
     try:
-        return getattr(transformers, name).from_pretrained(source, trust_remote_code=False).eval()
+        return getattr(transformers, name).from_pretrained(source, trust_remote_code=False).eval(), None
     except Exception as error:  # a damaged checkpoint raises its own reader's errors
         raise FileError(f"cannot load the weights of '{source}': {_first_line(error)}") from error
 

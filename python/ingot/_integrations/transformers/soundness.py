@@ -28,7 +28,9 @@ def _check(module: Any) -> None:
             f"{name} is offloaded, spread over devices or not loaded; load it whole, without device_map"
         )
     if getattr(module, "is_quantized", False):
-        raise CompileError(f"{name} is quantised by another library; load it without a quantization_config")
+        raise CompileError(
+            f"{name} is quantised by another library; give its name or folder to ingot.transformers.compile"
+        )
 
 
 def describe(module: Any) -> Any:

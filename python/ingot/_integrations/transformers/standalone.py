@@ -8,6 +8,9 @@ from typing import Any
 import torch
 import transformers
 
+from ... import _core
+from ..._compile import WIDE_LAYERS
+from ..._runtime.build import choose_target
 from ..._runtime.errors import CompileError
 from ..._runtime.model import Model
 from ..modules import weights
@@ -20,15 +23,29 @@ from .steps import compile_steps
 
 
 def _module_of(source: Any) -> Any:
-    if isinstance(source, str):
-        return loading.load_model(source)
     if isinstance(source, transformers.PreTrainedModel):
+        if source._forward_hooks or source._forward_pre_hooks:
+            raise CompileError(
+                f"{type(source).__name__} has a hook, which a file cannot hold; remove it, or use accelerate"
+            )
         return source
     inner = ", ".join(type(each).__name__ for each in soundness.models_in(source))
     raise CompileError(
         f"a {type(source).__name__} is not a model of transformers; pass "
         + (f"the {inner} inside it, or accelerate it" if inner else "such a model, its name or its folder")
     )
+
+
+def _load(source: str, options: dict[str, Any]) -> Any:
+    """A checkpoint that was made to multiply in 8 bits does so, where the target can."""
+    module, precision = loading.load_model(source)
+    if precision and not options.get("precision") and not options.get("weight_precision"):
+        target = choose_target(options.get("target"), "", options.get("device"))
+        if all(row[f"has_{precision}"] for row in _core.gpu_targets() if row["name"] == target):
+            options["precision"] = precision
+            wide = [name for name, layer in module.named_modules() if isinstance(layer, torch.nn.Linear)]
+            vars(module)[WIDE_LAYERS] = tuple(wide)
+    return module
 
 
 def _tokenizer_of(module: Any, given: Any) -> Any:
@@ -51,7 +68,7 @@ def _compile_forward(
         torch.device("cpu"),
         lambda form, call: form.compile(twin, call, options),
     )
-    if example is not None:
+    if (example := examples.given(example, options)) is not None:
         return method.for_all_sizes(dict(example))
 
     def compile_for(arguments: Arguments) -> Model:
@@ -82,7 +99,7 @@ def compile_model(
     **options: Any,
 ) -> Model:
     """The options are those of `compile_with`."""
-    module = _module_of(source)
+    module = _load(source, options) if isinstance(source, str) else _module_of(source)
     soundness.describe(module)
     has_images = "pixel_values" in inspect.signature(module.forward).parameters
     if has_images and kwargs is None and isinstance(dims or {}, Mapping):

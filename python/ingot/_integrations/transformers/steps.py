@@ -13,7 +13,7 @@ from torch.utils import _pytree as pytree
 from transformers import cache_utils
 from transformers.modeling_outputs import BaseModelOutput
 
-from ..._compile import compile_entries
+from ..._compile import NARROW, compile_entries
 from ..._core import graph as core
 from ..._runtime import structure
 from ..._runtime.build import Entry
@@ -224,7 +224,8 @@ def _entries(
         given = {key.removeprefix("new_"): x for key, x in inputs.items()}
         return step(module, state, inputs["input_ids"], given, probe.positions_as)
 
-    state = _state_example(module, probe, longest, _CACHE_TYPES.get(precision))
+    is_widest = precision in NARROW and probe.dtype == torch.float32  # what stays wide is then bf16
+    state = _state_example(module, probe, longest, _CACHE_TYPES.get("bf16" if is_widest else precision))
     prompt = {"input_ids": probe.ids, "attention_mask": probe.mask}
     entries = []
     if probe.encoded is not None:
@@ -324,7 +325,8 @@ def compile_steps(
     model = compile_entries(module, make_entries, **given)
 
     def check() -> None:
-        if options.get("check"):
+        is_narrow = options.get("precision") in NARROW or options.get("weight_precision")
+        if options.get("check") and not is_narrow:  # which is meant to differ
             check_steps(model, probes[0], options.get("precision"))
 
     return model, check

@@ -62,14 +62,50 @@ std::string key_at(const Attention& attention, const SymbolValues& at) {
   const ir::op::Attention& op = attention.op;
   const AttentionWork work = attention.work_at(at);
   return formatted(
-      "attention {} {} {}x{}x{} size={},{} band={},{} blocks={} score={}{}",
+      "attention {} {} {}x{}x{} size={},{} band={},{} blocks={} score={}{}{}",
       attention.runs_on_wgmma() ? "wgmma" : to_string(attention.machine.arithmetic_for(attention.dtype())),
       attention.dtype(), work.heads, work.queries, work.keys, attention.head_size().max(),
       attention.value_size().max(), op.band.before, op.band.after, op.block_size,
       op.score.instructions.size(),
       op.is_packed()   ? " packed"
       : op.band.placed ? " placed"
-                       : "");
+                       : "",
+      attention.factors ? " narrow" : "");
+}
+
+// Whether the fast kernels can apply the epilogue. Few queries would lose the kernels that are made for them.
+bool can_narrow(const Attention& attention, const Epilogue& epilogue) {
+  const std::vector<ir::Instruction>& work = epilogue.expr.instructions;
+  const auto is_by_column = [](const View& view) {
+    return view.dtype == DType::F32 && !varies_along(view.layout, 0) && !varies_along(view.layout, 2);
+  };
+  return is_narrow(epilogue.result.dtype) && work.size() == 3 && work[2].fn == ir::Fn::Mul &&
+         work[2].arguments[0] != work[2].arguments[1] && epilogue.operands.size() == 1 &&
+         is_by_column(epilogue.operands[0]) && suits_tiles(attention) && is_half(attention.dtype()) &&
+         !attention.machine.has_mfma() && attention.queries().max() > 32 &&
+         attention.value_size().is_constant() && divisible(attention.value_size(), 32) &&
+         attention.value_size().max() <= 256 && attention.head_size().max() <= 256 &&
+         attention.keys().min() > 0 && is_vector(attention.result.layout, 3, 8);
+}
+
+Variants lower_attention(Attention attention, const NodeContext& context) {
+  const ir::op::Attention& op = attention.op;
+  if (const int64_t longest = std::max(attention.keys().max(), attention.queries().max());
+      longest >= kLongestSequence) {
+    fail(ErrorKind::Compile, "attention may have {} tokens, and the limit is {}; narrow the dynamic ranges",
+         longest, kLongestSequence - 1);
+  }
+  const auto plain = [&] { return plain_attention(attention); };
+  if (!suits_tiles(attention)) return plain();
+  for (int i = 0; i < 3; ++i) attention.inputs[i] = tma_operand(context.inputs[i], context);
+  // Neighbouring lanes read neighbouring keys of a bias. One from a table has its heads innermost.
+  for (size_t i = op.first_score_input(); i < context.inputs.size(); ++i) {
+    const Layout& layout = context.inputs[i].layout;
+    if (context.inputs[i].buffer != View::kNoBuffer && varies_along(layout, 2) && varies_along(layout, 3) &&
+        layout.axes[3].back().stride.min() > 1)
+      attention.inputs[i] = tma_operand(context.inputs[i], context);
+  }
+  return unless_empty(attention.keys(), attention.result, fast_attention(attention), plain);
 }
 
 }  // namespace
@@ -100,8 +136,8 @@ bool Attention::hides_keys() const {
 }
 
 bool Attention::runs_on_wgmma() const {
-  return machine.has_wgmma_for(dtype()) && result.dtype == dtype() && tma_can_describe(result) &&
-         divisible(value_size(), row_alignment(dtype()));
+  return machine.has_wgmma_for(dtype()) && (factors || (result.dtype == dtype() && tma_can_describe(result) &&
+                                                        divisible(value_size(), row_alignment(dtype()))));
 }
 
 Size Attention::runs(int queries_each) const {
@@ -136,6 +172,7 @@ Footprint Attention::footprint(Rate rate) const {
   };
   return Footprint()
       .read(inputs)
+      .read(factors ? std::vector{*factors} : std::vector<View>{})
       .count(op.is_packed() ? live : std::nullopt)
       .evaluate(op.score)
       .write(parts.value_or(result))
@@ -181,23 +218,17 @@ bool attention_can_write(const View& result) {
 }
 
 Variants lower_op(const ir::op::Attention& op, const NodeContext& context) {
-  Attention attention{context.machine, op, context.inputs, context.epilogue.result, context.epilogue.live};
-  if (const int64_t longest = std::max(attention.keys().max(), attention.queries().max());
-      longest >= kLongestSequence) {
-    fail(ErrorKind::Compile, "attention may have {} tokens, and the limit is {}; narrow the dynamic ranges",
-         longest, kLongestSequence - 1);
+  Epilogue epilogue = context.epilogue;
+  Attention attention{context.machine, op, context.inputs, epilogue.result, epilogue.live};
+  if (epilogue.expr.empty()) return lower_attention(attention, context);
+  if (can_narrow(attention, epilogue)) {
+    attention.factors = epilogue.operands[0].regrouped({{1}, {3}});
+    return lower_attention(attention, context);
   }
-  const auto plain = [&] { return plain_attention(attention); };
-  if (!suits_tiles(attention)) return plain();
-  for (int i = 0; i < 3; ++i) attention.inputs[i] = tma_operand(context.inputs[i], context);
-  // Neighbouring lanes read neighbouring keys of a bias. One from a table has its heads innermost.
-  for (size_t i = op.first_score_input(); i < context.inputs.size(); ++i) {
-    const Layout& layout = context.inputs[i].layout;
-    if (context.inputs[i].buffer != View::kNoBuffer && varies_along(layout, 2) && varies_along(layout, 3) &&
-        layout.axes[3].back().stride.min() > 1)
-      attention.inputs[i] = tma_operand(context.inputs[i], context);
-  }
-  return unless_empty(attention.keys(), attention.result, fast_attention(attention), plain);
+  attention.result = context.allocate(attention.dtype(), dense(context.node->shape));
+  context.emit(lower_attention(attention, context), attention.result);
+  epilogue.operands.insert(epilogue.operands.begin(), attention.result), epilogue.value.reset();
+  return lower_pointwise(epilogue);
 }
 
 }  // namespace ingot::codegen

@@ -21,6 +21,7 @@ struct Attention {
   // Where several blocks share the keys of a head: how many, and what they write in the result's place.
   Size splits = 1;
   std::optional<View> parts;
+  std::optional<View> factors;  // for a result of 8 bits: what to multiply it by, as [heads, value size]
 
   DType dtype() const { return inputs[0].dtype; }
   Size batches() const { return result.layout.size(0); }

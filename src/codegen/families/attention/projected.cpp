@@ -20,7 +20,7 @@ struct Projection {
   Size length() const { return attention.queries(); }
   int64_t width() const { return out.layout.size(2).constant(); }
   int64_t heads_each() const { return kPanel / attention.head_size().constant(); }
-  int64_t k_tiles() const { return blocks_of(product.depth().constant(), kPanel); }
+  int64_t k_tiles() const { return blocks_of(product.depth().constant(), panel_width(product.a.dtype)); }
   Size tiles() const { return attention.batches() * (width() / kPanel); }
 };
 
@@ -54,7 +54,7 @@ bool is_plain_linear(const Product& product) {
   const Size depth = product.a.layout.size(2);
   return !product.patches && !product.gate && !product.transposed_b && product.b.is_weight &&
          product.batches() == 1 && !product.epilogue.live && !product.moments &&
-         product.epilogue.result.dtype == product.a.dtype && depth.is_constant() && depth.max() <= kWidest;
+         is_storage(product.a.dtype) && depth.is_constant() && depth.max() <= kWidest;
 }
 
 std::optional<Projection> match(const Product& projection, const Attention& attention) {
@@ -81,7 +81,8 @@ std::optional<Projection> match(const Product& projection, const Attention& atte
     *view = *reordered;
   }
   const auto rows = reshape(projection.a.layout, {sequences, length, projection.a.layout.size(2)});
-  if (!rows || !tma_can_describe(projection.a.with(*rows)) || !tma_can_describe(fused.out))
+  if (!rows || !tma_can_describe(projection.a.with(*rows)) ||
+      (!attention.factors && !tma_can_describe(fused.out)))
     return std::nullopt;
   fused.product.a.layout = *rows;
   fused.staging = plan_staging(fused.product, true);
@@ -115,7 +116,7 @@ class ProjectedAttention : public Problem {
     Writer writer(*this, candidate, hints);
     render_sm90_product(writer, fused_.product, fused_.staging, tiles, true);
     render_weight_map(writer);
-    render_tensor_map(writer, "out", fused_.out, kPanel, 16, true);
+    if (!fused_.attention.factors) render_tensor_map(writer, "out", fused_.out, kPanel, 16, true);
     const int64_t longest = std::min<int64_t>(fused_.length().max(), tiles.tile_m),
                   key_tiles = blocks_of(longest, 128);
     render_query_block(writer, fused_.attention, static_cast<int>(blocks_of(longest, 16 * key_tiles) * 16),

@@ -97,7 +97,13 @@ void render_query_block(Writer& writer, const Attention& attention, int tile_key
   if (rows_in_l2(attention) > 0) writer.size_function("all_heads", attention.batches() * attention.heads());
   render_common(writer, attention);
   if (attention.parts) render_split(writer, attention);
-  if (!writes) return;
+  writer.flag("narrows", attention.factors.has_value());
+  if (attention.factors) {
+    writer.alias("Narrow", stored_type(attention.result.dtype));
+    writer.load_function("factors", *attention.factors, {"head", "column"}, 2);
+    writer.address_functions("narrow", attention.result, {"batch", "head", "row", "column"}, true);
+  }
+  if (!writes || attention.factors) return;
   const View result = attention.parts.value_or(attention.result);
   const int lanes = is_vector(result.layout, 3, 2) ? 2 : 1;
   writer.lanes(lanes);

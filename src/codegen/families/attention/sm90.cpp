@@ -83,13 +83,14 @@ class Sm90Attention : public FastAttention {
   Rendered render(const Candidate& candidate, const Hints& hints) const override {
     const auto& tiles = candidate.as<HopperTiles>();
     Writer writer(*this, candidate, hints);
-    writer.alias("Half", stored_type(attention.result.dtype));
+    writer.alias("Half", stored_type(attention.dtype()));
     writer.constant("groups", tiles.groups);
     writer.constant("stages", tiles.stages);
     render_tensor_map(writer, "q", attention.inputs[0], 64, 64);
     render_tensor_map(writer, "k", attention.inputs[1], 64, tiles.keys);
     render_tensor_map(writer, "v", attention.inputs[2], 64, tiles.keys);
-    if (!attention.parts) render_tensor_map(writer, "out", attention.result, 64, 16, true);
+    if (!attention.parts && !attention.factors)
+      render_tensor_map(writer, "out", attention.result, 64, 16, true);
     writer.direction_function();
     render_query_block(writer, attention, tiles.keys, attention.parts || attention.op.is_packed());
     return writer.finish();

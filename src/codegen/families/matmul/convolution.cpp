@@ -181,8 +181,8 @@ Variants lower_op(const ir::op::Convolution& op, const NodeContext& context) {
                                               filter[0].constant() >= kNarrowestGroup * op.groups);
   Patches mapped = patches;  // a merged row of taps may have any stride and length
   if (View merged = context.inputs[0]; op.groups == 1) merge_row_of_taps(merged, mapped);
-  const bool is_tiled =
-      grouped && groups_suit && pixels != 0 && suits_tiles(*grouped, k) && im2col_can_describe(mapped);
+  const bool is_tiled = grouped && groups_suit && pixels != 0 && suits_tiles(context, *grouped, k) &&
+                        im2col_can_describe(mapped);
   if (!is_tiled) return plain();
   return unless_empty(pixels, epilogue.result, lower_tiled(context, *grouped, patches), plain);
 }

@@ -10,6 +10,8 @@ Footprint Product::footprint() const {
   // A stride may skip pixels.
   touched.read(a, patches ? std::optional(m() * taps() * a.layout.shape().back()) : std::nullopt).read(b);
   if (gate) touched.read(gate->b);
+  if (packed) touched.read(packed->elements).read(packed->scales);
+  if (gate && gate->packed) touched.read(gate->packed->elements).read(gate->packed->scales);
   if (norm) touched.read(norm->parts);
   if (moments) touched.write(moments->view);
   if (prologue) {
@@ -34,13 +36,13 @@ Variants lower_product(const Product& product) {
              : lower_tiled_product(product);
 }
 
-bool suits_tiles(const Epilogue& epilogue, const Size& k) {
+bool suits_tiles(const NodeContext& context, const Epilogue& epilogue, const Size& k) {
   constexpr int64_t kLimit = int64_t{1} << 30;
   const Layout& result = epilogue.result.layout;
   // Rounding errors add up along k. The plain kernel sums in slabs, which keeps a very long fp32 sum
   // accurate.
   const int64_t longest = is_half(*epilogue.value) ? kLimit : 1 << 16;
-  return has_tiled_kernels(*epilogue.value) && k.max() > 0 && k.max() <= longest &&
+  return context.machine.multiplies(context.inputs[0].dtype) && k.max() > 0 && k.max() <= longest &&
          result.size(2).max() < kLimit && (result.size(0) * result.size(1)).max() < kLimit;
 }
 
@@ -80,7 +82,7 @@ Variants lower_op(const ir::op::MatMul& /*op*/, const NodeContext& context) {
                                  writer.load_function("b", b, {"batch", "row", "depth"}, 1);
                                });
   };
-  if (!suits_tiles(epilogue, k)) return plain();
+  if (!suits_tiles(context, epilogue, k)) return plain();
   // A transposed weight is laid out anew when it is set, since every tile shape can read it that way.
   const View transposed = b.regrouped({{0}, {2}, {1}});
   const bool is_transposed = context.machine.has_wgmma_for(b.dtype) && !tma_can_describe(b) && !b.is_weight &&

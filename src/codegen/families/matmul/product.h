@@ -23,10 +23,19 @@ struct Patches {
   void render(Writer& writer, const View& input, std::string constants) const;
 };
 
+// The inputs of a Dequantize, each as a matrix.
+struct Packed {
+  View elements, scales;
+  int64_t group = 0;
+
+  int bits() const { return is_narrow(elements.dtype) ? 8 : 4; }
+};
+
 // A second matmul on the same left operand, which the kernel computes too, for this operand of its epilogue.
 struct Gate {
   size_t operand = 0;
   View b;
+  std::optional<Packed> packed;  // as in Product
 };
 
 // The statistics of its result that a kernel stores for a norm: of each part of a row, as [parts, rows, 2],
@@ -69,6 +78,7 @@ struct Product {
   std::optional<FoldedNorm> norm;
   std::optional<Moments> moments;
   std::optional<Prologue> prologue;
+  std::optional<Packed> packed;  // for the streamed kernel alone; `b` then lies in no buffer
 
   Size batches() const { return epilogue.result.layout.size(0); }
   Size m() const { return epilogue.result.layout.size(1); }
@@ -125,6 +135,6 @@ Variants lower_plain_product(const Machine& machine, const std::string& name, Fo
                              const Epilogue& epilogue, const Size& k, std::function<void(Writer&)> operands);
 
 // TMA's coordinates have 32 bits.
-bool suits_tiles(const Epilogue& epilogue, const Size& k);
+bool suits_tiles(const NodeContext& context, const Epilogue& epilogue, const Size& k);
 
 }  // namespace ingot::codegen

@@ -21,7 +21,8 @@ Size k_tiles_of(const Product& product) {
 }
 
 bool moves_by_tma(const Product& product, const View& view) {
-  return is_half(view.dtype) && view.dtype == product.a.dtype && tma_can_describe(view) &&
+  return is_storage(view.dtype) && is_storage(product.a.dtype) &&
+         size_of(view.dtype) == size_of(product.epilogue.result.dtype) && tma_can_describe(view) &&
          divisible(product.n(), row_alignment(view.dtype));
 }
 
@@ -118,6 +119,10 @@ void configure_main_loop(Writer& writer, const Product& product, bool batches_sh
 }
 
 void configure_epilogue(Writer& writer, const Product& product, const Staging& staging) {
+  writer.alias("Result", stored_type(is_storage(product.epilogue.result.dtype) ? product.epilogue.result.dtype
+                                                                               : DType::F16));
+  writer.alias("Tile", stored_type(staging.tile ? staging.tile->dtype : DType::F16));
+  writer.flag("row_operand", staging.row.has_value());
   writer.flag("columns_are_weights", are_ready_early(product, staging.columns));
   writer.flag("tma_store", staging.tma_store);
   writer.flag("checks_overflow", staging.tma_store && product.epilogue.overflow_fault != 0);
@@ -153,7 +158,7 @@ void render_maps(Writer& writer, const Product& product, const Staging& staging,
 bool stores_by_tma(const Product& product) { return moves_by_tma(product, product.epilogue.result); }
 
 Staging plan_staging(const Product& product, bool keeps_result) {
-  const size_t most_columns = product.norm ? 6 : 4;
+  const size_t most_columns = product.norm || is_narrow(product.a.dtype) ? 6 : 4;
   const std::vector<View>& operands = product.epilogue.operands;
   Staging staging{.members = Names(operands.size()), .tma_store = keeps_result || stores_by_tma(product)};
   if (product.gate) staging.members[product.gate->operand] = "gate";
@@ -168,6 +173,10 @@ Staging plan_staging(const Product& product, bool keeps_result) {
     staging.members[i] = formatted("columns[{}]", staging.columns.size());
     staging.columns.push_back(view.regrouped({{2}}));
   }
+  for (size_t i = 0; i < operands.size() && is_narrow(product.a.dtype) && !staging.row; ++i) {
+    if (staging.members[i].empty() && operands[i].dtype == DType::F32 && !varies_along(operands[i].layout, 2))
+      staging.members[i] = "row", staging.row = operands[i].regrouped({{0}, {1}});
+  }
   for (size_t i = 0; i < operands.size() && staging.tma_store && !keeps_result && !staging.tile; ++i) {
     if (staging.members[i].empty() && moves_by_tma(product, operands[i]))
       staging.members[i] = "tile", staging.tile = operands[i];
@@ -179,6 +188,8 @@ MatmulShape shape_at(const Product& product, const Staging& staging, const Symbo
   const Size k_tiles = k_tiles_of(product);
   return {.machine = product.machine,
           .dtype = product.a.dtype,
+          .result_bytes = staging.tma_store ? size_of(product.epilogue.result.dtype)
+                                            : std::max(size_of(product.a.dtype), 2),
           .batches = product.batches().evaluate(at),
           .m = product.m().evaluate(at),
           .n = product.n().evaluate(at) * (product.gate ? 2 : 1),
@@ -253,6 +264,7 @@ void render_sm90_product(Writer& writer, const Product& product, const Staging& 
   writer.size_function("n", product.n());
   writer.size_function("k_tiles", k_tiles_of(product));
   if (product.prologue) render_prologue(writer, product, *product.prologue);
+  if (staging.row) writer.load_function("row", *staging.row, {"batch", "row"}, 1);
   render_columns(writer, "columns", staging.columns);
   render_expression(writer, epilogue, coordinates, lanes, &staging.members);
 }

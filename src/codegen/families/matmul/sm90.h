@@ -10,7 +10,7 @@ namespace ingot::codegen {
 struct Staging {
   Names members;  // by operand: its member of the kernel's Staged, or nothing if it is fetched
   std::vector<View> columns;
-  std::optional<View> tile;
+  std::optional<View> tile, row;
   bool tma_store = false;
 };
 

@@ -89,7 +89,7 @@ bool divide_shared_memory(const MatmulShape& shape, MatmulTiles& tiles) {
     return block;
   };
   const int strips = MatmulLayout{tiles}.strips;
-  tiles.column_operands = shape.column_operands, tiles.result_bytes = size_of(shape.dtype);
+  tiles.column_operands = shape.column_operands, tiles.result_bytes = shape.result_bytes;
   tiles.a_panels = shape.a_panels;
   if (shape.prologue_operands > 0) {
     tiles.prologue_operands = shape.prologue_operands;
@@ -123,9 +123,12 @@ std::string to_string(const MatmulShape& shape) {
   return formatted(
       "{} {}-bit{} {}x{}x{}x{}{}{}{}{}{}{}; rows={}{} columns={} cost={} {}",
       shape.convolution ? "convolution" : "matmul", bits_of(shape.dtype),
-      shape.splits_floats() ? " split" : "", shape.batches, rows, shape.n,
-      shape.k_tiles * panel_width(shape.dtype), shape.transposed_b ? " transposed" : "",
-      shape.tma_store ? "" : " scattered", shape.tile_operand ? " residual" : "", shape.gated ? " gated" : "",
+      shape.splits_floats()                        ? " split"
+      : shape.result_bytes == size_of(shape.dtype) ? ""
+                                                   : formatted(" to {}", 8 * shape.result_bytes),
+      shape.batches, rows, shape.n, shape.k_tiles * panel_width(shape.dtype),
+      shape.transposed_b ? " transposed" : "", shape.tma_store ? "" : " scattered",
+      shape.tile_operand ? " residual" : "", shape.gated ? " gated" : "",
       shape.epilogue_cost >= 8 && !shape.tile_operand ? " activation" : "",
       shape.prologue_cost > 0
           ? formatted(" prologue={},{},{}", shape.prologue_cost, shape.prologue_operands, shape.a_panels)
@@ -207,11 +210,10 @@ double estimate_seconds(const MatmulShape& shape, const MatmulTiles& tiles, cons
   const double work = rounds * (loop + epilogue - costs.hidden_share * hidden) + hidden + cold_weights;
 
   constexpr double kUsualTaps = 9;
-  const double row_elements =
-      real(shape.n * (shape.tile_operand ? 2 : 1)) +
-      real(shape.k_tiles * tiles.a_panels) * panel / (shape.convolution ? kUsualTaps : 1);
-  const double memory =
-      real(shape.batches * shape.m) * row_elements * bits_of(shape.dtype) / 8 / costs.memory_bytes_per_clock;
+  const double row_bytes =
+      real(shape.n * (shape.tile_operand ? 2 : 1) * shape.result_bytes) +
+      real(shape.k_tiles * tiles.a_panels) * MatmulLayout::row_bytes / (shape.convolution ? kUsualTaps : 1);
+  const double memory = real(shape.batches * shape.m) * row_bytes / costs.memory_bytes_per_clock;
   const bool blocks_next =
       layout.bytes > machine.target->shared_bytes / 2 && blocks > machine.multiprocessors() / 2;
   const double start = costs.start + costs.start_busy * busy + (blocks_next ? costs.blocked_next : 0) +

@@ -12,6 +12,7 @@ namespace ingot::codegen {
 struct MatmulShape {
   Machine machine;
   DType dtype = DType::F16;
+  int result_bytes = 2;  // of an element
   int64_t batches = 1, m = 0, n = 0;
   int64_t k_tiles = 0, least_k_tiles = 0;  // panels along k: at the sample, and over the whole range
   bool convolution = false, transposed_b = false, tma_store = false, tile_operand = false;

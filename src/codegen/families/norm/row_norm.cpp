@@ -23,6 +23,12 @@ int vectors_each(const NormOfRows& norm, bool is_spread) {
 
 Footprint footprint_of(const NormOfRows& norm) {
   Footprint footprint = Footprint().read(norm.input).count(norm.epilogue.live).finish(norm.epilogue);
+  if (const std::optional<Narrowed>& narrowed = norm.narrowed) {
+    std::erase_if(footprint.accesses,
+                  [&](const Access& access) { return access.is_written && narrowed->is_only_copy; });
+    footprint.finish(narrowed->rounding);
+    if (narrowed->scales) footprint.finish(*narrowed->scales);
+  }
   return norm.kept ? footprint.write(*norm.kept) : footprint;
 }
 
@@ -30,11 +36,15 @@ Footprint footprint_of(const NormOfRows& norm) {
 
 RowNorm::RowNorm(const NormOfRows& norm, bool has_few_rows)
     : Problem(kRowNorm,
-              norm.value == Value::Sum ? "sum_norm" : kNormNames.at(static_cast<size_t>(norm.op.kind)),
+              norm.value == Value::Sum     ? "sum_norm"
+              : norm.value == Value::Input ? "round_rows"
+                                           : kNormNames.at(static_cast<size_t>(norm.op.kind)),
               footprint_of(norm)),
       NormOfRows(norm),
       has_few_rows_(has_few_rows),
-      lanes_(widest_lanes({epilogue.result, kept.value_or(epilogue.result)}, input.layout.size(1))),
+      lanes_(widest_lanes({epilogue.result, kept.value_or(epilogue.result),
+                           narrowed ? narrowed->rounding.result : epilogue.result},
+                          input.layout.size(1))),
       vectors_(std::max<int64_t>(input.layout.size(1).max() / lanes_, 1)),
       team_(power_of_two(blocks_of(vectors_, vectors_each(norm, has_few_rows && vectors_ > 96)), 512)) {}
 
@@ -65,23 +75,41 @@ Rendered RowNorm::render(const Candidate& candidate, const Hints& hints) const {
   writer.typed("Norm", "kind",
                formatted("Norm::{}", value == Value::Sum      ? "Sum"
                                      : value == Value::Factor ? "RmsFactor"
+                                     : value == Value::Input  ? "None"
                                                               : kNormKinds.at(static_cast<size_t>(op.kind))));
   writer.typed(number, "epsilon", literal(op.epsilon, input.dtype));
   writer.constant("team", team_);
   writer.constant("held", held <= 4 ? held : 0);
-  writer.flag("quick", is_half(epilogue.result.dtype) && input.dtype != DType::F64);
+  writer.flag("quick", is_storage(epilogue.result.dtype) && input.dtype != DType::F64);
   writer.direction_function();
   render_rows(writer, input, lanes_);
   writer.live_function(input.layout.size(0));
-  render_epilogue(writer, epilogue, {"row", "at"}, lanes_);
+  render_expression(writer, epilogue, {"row", "at"}, lanes_);
+  const bool stores_wide = !narrowed || !narrowed->is_only_copy;
+  writer.flag("stores_wide", stores_wide);
+  writer.flag("narrows", narrowed.has_value());
+  if (stores_wide) writer.write_function(epilogue.result, {"row", "at"}, lanes_, epilogue.overflow_fault);
+  if (narrowed) render_narrowed(writer);
   if (kept) writer.write_function(*kept, {"row", "at"}, lanes_, 0, "keep");
   return writer.finish();
+}
+
+void RowNorm::render_narrowed(Writer& writer) const {
+  const auto& [rounding, scales, is_only_copy] = narrowed.value();
+  Names staged(rounding.operands.size());
+  if (scales) staged[0] = "lane[0]";
+  writer.alias("Wide", stored_type(epilogue.result.dtype));
+  render_expression(writer, rounding, {"row", "at"}, lanes_, &staged, "narrow_");
+  writer.write_function(rounding.result, {"row", "at"}, lanes_, 0, "write_narrow");
+  if (!scales) return;
+  writer.function("float scale_for(float peak)", render_expr(writer, scales->expr, {"peak"}, DType::F32));
+  writer.write_function(scales->result, {"row"}, 1, 0, "write_scale");
 }
 
 std::optional<View> inline_across_lanes(const NormOfRows& norm) {
   const Size length = norm.input.layout.size(1);
   if (norm.op.kind != ir::op::Normalize::Kind::Rms || norm.value == NormOfRows::Value::Sum || norm.kept ||
-      !length.is_constant() || length != 8 * power_of_two(length.max() / 8, 32) ||
+      norm.narrowed || !length.is_constant() || length != 8 * power_of_two(length.max() / 8, 32) ||
       !has_tiled_kernels(norm.input.dtype))
     return std::nullopt;
   const auto value = [=](Writer& writer, int lanes) {

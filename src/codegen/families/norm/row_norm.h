@@ -5,16 +5,26 @@
 
 namespace ingot::codegen {
 
+// A norm's result in 8 bits.
+struct Narrowed {
+  Epilogue rounding;  // of the result as it would be stored
+  // From a row's peak to its scale, which is then the first operand of `rounding`. Its views have one axis.
+  std::optional<Epilogue> scales;
+  bool is_only_copy = false;  // the result itself is not stored
+};
+
 // The views are [rows, length].
 struct NormOfRows {
-  // What the epilogue starts from: the normalised element, an RMS norm's factor, or the row's sum.
-  enum class Value { Normalized, Factor, Sum };
+  // What the epilogue starts from: the normalised element, an RMS norm's factor, the row's sum, or the
+  // element as it is.
+  enum class Value { Normalized, Factor, Sum, Input };
 
   ir::op::Normalize op;
   View input;
   Epilogue epilogue;
   Value value = Value::Normalized;
   std::optional<View> kept;  // where it stores an inlined input, for other readers
+  std::optional<Narrowed> narrowed;
 };
 
 class RowNorm : public Problem, public NormOfRows {
@@ -27,6 +37,8 @@ class RowNorm : public Problem, public NormOfRows {
   bool can_reverse() const override;
 
  private:
+  void render_narrowed(Writer& writer) const;
+
   bool has_few_rows_;  // latency then counts, so a row is spread over more threads and blocks
   int lanes_;
   int64_t vectors_;  // in a row

@@ -64,6 +64,7 @@ class Job:
     side: str  # "ingot" or "peer"
     batch: int = 1
     tokens: int = CACHE  # a larger cache is for the long prompt
+    weights: str | None = None  # their precision
 
 
 _PEER_PREFILL = Job("Llama-3.2-1B", "peer", 1, LONG_PROMPT)
@@ -74,6 +75,10 @@ JOBS = {
     "llama-1b": [Job("Llama-3.2-1B", side) for side in ("ingot", "peer")],
     "batch": [Job("Llama-3.2-1B", side, 32) for side in ("ingot", "peer")],
     "llama-8b": [Job("Llama-3.1-8B", side) for side in ("ingot", "peer")],
+    **{
+        f"llama-8b-{kind}": [Job("Llama-3.1-8B", "ingot", weights=kind), Job("Llama-3.1-8B", "ingot")]
+        for kind in ("int8", "fp8", "int4")
+    },
     "whisper": [Job("Whisper-small", side, 1, 448) for side in ("ingot", "peer")],
     "prefill": [Job("Llama-3.2-1B", "ingot", 1, LONG_PROMPT + NEW_TOKENS), _PEER_PREFILL],
     "long-cache": [Job("Llama-3.2-1B", "ingot", 1, 16384), _PEER_PREFILL],
@@ -141,7 +146,7 @@ def _errors(
 
 
 def _ingot(module: Any, job: Job) -> Timings:
-    ingot.transformers.accelerate(module, batch=job.batch, tokens=job.tokens)
+    ingot.transformers.accelerate(module, batch=job.batch, tokens=job.tokens, weight_precision=job.weights)
 
     def whole(inputs: torch.Tensor, count: int, caller: Any = module) -> float:
         return _wall_ms(lambda: caller.generate(inputs, max_new_tokens=count, min_new_tokens=count).cpu())
@@ -226,6 +231,8 @@ def measure(job: Job, lock: Path, compiled: threading.Barrier) -> dict[str, floa
         found |= {"host_mb": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e3 - before}
     with turns.take():
         found |= timings() | (_errors(model, ids, *references) if references else {})
+    if job.weights:  # the rule for those needs another reference
+        del found["is_accurate"]
     print(job, found, flush=True)
     return found
 
@@ -240,13 +247,14 @@ def _report(names: list[str], results: dict[Job, dict[str, float]]) -> str:
             "prefill": f"{LONG_PROMPT} tokens",
             "token": "A token",
         }
-        speedups += [theirs[key] / ours[key]] if key == "token" else []
+        speedups += [theirs[key] / ours[key]] if key == "token" and not job.weights else []
         if key == "prefill":
             remarks += [
                 f"With a cache for {job.tokens}, prefill through transformers' generate takes "
                 f"{ours['in_transformers']:.2f} ms."
             ]
-        row = {"Model": job.model, "Batch": str(job.batch), "Work": work[key]}
+        title = f"{job.model}, {job.weights} weights / bf16" if job.weights else job.model
+        row = {"Model": title, "Batch": str(job.batch), "Work": work[key]}
         row |= {
             "Time (ms)": f"{ours[key]:.3f} / {theirs[key]:.3f}",
             "Speedup": f"{theirs[key] / ours[key]:.2f}",
@@ -261,7 +269,7 @@ def _report(names: list[str], results: dict[Job, dict[str, float]]) -> str:
             "PyTorch": "torch",
             "Host": "host",
         }
-        row = {"Model": job.model, "Batch": str(job.batch), "Cache for": str(job.tokens)}
+        row = {"Model": title, "Batch": str(job.batch), "Cache for": str(job.tokens)}
         row |= {"A token (ms)": f"{ours['token']:.3f}" if "token" in ours else ""}
         memory.append(row | {title: f"{ours[f'{each}_mb']:.0f}" for title, each in sizes.items()})
     lines = ["Pairs are Ingot / torch.compile.", "", *table(times), ""]

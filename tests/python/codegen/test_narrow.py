@@ -13,12 +13,19 @@ from harness import UNTIMED, work_of
 from ingot._compile import compile_with
 from narrow_models import Encoder, Gated, ResNet, Sandwich, assert_rounds_well
 
-TYPES = [
-    pytest.param(each.values[0], kind, id=f"{each.id}-{kind}", marks=each.marks)
-    for backends, kinds in ((HOPPER, ("fp8", "int8")), (AMPERE, ("int8",)))
-    for each in backends
-    for kind in kinds
-]
+
+def types(*usual):
+    """Each backend with its types. The emulator takes those that are not `usual` only with --full."""
+
+    def marks(each, kind):
+        return [pytest.mark.full] * (f"{each.values[0]['target']}-{kind}" not in usual)
+
+    return [
+        pytest.param(each.values[0], kind, id=f"{each.id}-{kind}", marks=each.marks or marks(each, kind))
+        for backends, kinds in ((HOPPER, ("fp8", "int8")), (AMPERE, ("int8",)))
+        for each in backends
+        for kind in kinds
+    ]
 
 
 def check(module, x, backend, options, closeness, more=(), choose=lambda names: 0, **compiling):
@@ -41,7 +48,7 @@ def calibrated(kind, x):
     return {"precision": kind, "calibration": [(torch.randn_like(x),) for _ in range(3)] + [(x,)]}
 
 
-@pytest.mark.parametrize(("backend", "precision"), TYPES)
+@pytest.mark.parametrize(("backend", "precision"), types("sm_90-fp8"))
 @pytest.mark.parametrize("kind", ["post", "pre", "gated"])
 def test_fixed_scales_cost_an_encoder_no_launch(backend, precision, kind):
     x = torch.randn(2, 70, 128).half()
@@ -55,7 +62,7 @@ def test_fixed_scales_cost_an_encoder_no_launch(backend, precision, kind):
     }
 
 
-@pytest.mark.parametrize(("backend", "precision"), TYPES)
+@pytest.mark.parametrize(("backend", "precision"), types("sm_90-int8"))
 @pytest.mark.parametrize("kind", ["post", "gated"])
 def test_scales_by_row(backend, precision, kind):
     x, options = torch.randn(2, 70, 128).bfloat16(), {"precision": precision}
@@ -64,7 +71,7 @@ def test_scales_by_row(backend, precision, kind):
     check(Encoder(kind, dtype=torch.bfloat16), x, backend, options, 0.03, more, dynamic_shapes=ranges)
 
 
-@pytest.mark.parametrize(("backend", "precision"), TYPES)
+@pytest.mark.parametrize(("backend", "precision"), types("sm_90-fp8", "sm_80-int8"))
 def test_a_row_is_scaled_and_rounded_in_one_launch(backend, precision):
     module = Sandwich(nn.Sequential(nn.Linear(96, 4128), nn.GELU(), nn.Linear(4128, 768)), 96, 768)
     model = check(module, torch.randn(21, 96).half(), backend, {"precision": precision}, 0.01)
@@ -72,7 +79,7 @@ def test_a_row_is_scaled_and_rounded_in_one_launch(backend, precision):
     assert work == ["rms", "matmul", "round", "matmul", "rms"]
 
 
-@pytest.mark.parametrize(("backend", "precision"), TYPES)
+@pytest.mark.parametrize(("backend", "precision"), types("sm_90-int8"))
 def test_residuals_of_convolutions_are_narrow(backend, precision):
     x = torch.randn(2, 3, 24, 20).half()
     model = check(ResNet(), x, backend, calibrated(precision, x), 0.05)
@@ -80,7 +87,7 @@ def test_residuals_of_convolutions_are_narrow(backend, precision):
     assert len(wide) == 3, "the first, the last, and the one before it"
 
 
-@pytest.mark.parametrize(("backend", "precision"), TYPES)
+@pytest.mark.parametrize(("backend", "precision"), types("sm_90-fp8"))
 @pytest.mark.parametrize(("heads", "tokens"), [(4, 40), (2, 300), (8, 40), (2, 20)])
 def test_attention_stores_8_bits(backend, precision, heads, tokens):
     """Heads of 16, and few queries, take a launch for that. So the layer after them must be wide."""
@@ -88,7 +95,7 @@ def test_attention_stores_8_bits(backend, precision, heads, tokens):
     check(Encoder("pre", heads=heads), x, backend, calibrated(precision, x), 0.03)
 
 
-@pytest.mark.parametrize(("backend", "precision"), TYPES)
+@pytest.mark.parametrize(("backend", "precision"), types("sm_90-int8", "sm_80-int8"))
 @pytest.mark.parametrize("gated", [False, True])
 def test_tile_shapes_that_store_8_bits(backend, precision, gated):
     first = Gated(544, 224) if gated else nn.Sequential(nn.Linear(544, 224), nn.ReLU())

@@ -21,6 +21,13 @@ from ingot._integrations.transformers import steps
 ROOT = Path(__file__).parents[3]
 PREFIX = Path(ingot._core.__file__).parent
 LONG = (
+    "gemma2",
+    "gpt_neox",
+    "gptj",
+    "opt",
+    "olmo2",
+    "cohere",
+    "marian",
     "qwen2",
     "gemma",
     "phi3",

@@ -62,7 +62,7 @@ def test_whisper_counts_positions_past_the_padding_of_its_prompt():
     )
 
 
-@pytest.mark.parametrize("family", ["llama", "bart", "whisper"])
+@pytest.mark.parametrize("family", ["llama", "bart", pytest.param("whisper", marks=pytest.mark.full)])
 @pytest.mark.parametrize("settings", [{}, {"no_repeat_ngram_size": 2}], ids=["runtime", "transformers"])
 def test_the_returned_cache_continues(family, settings):
     def continued(model):

@@ -78,9 +78,8 @@ void require_calibration(const std::vector<Value>& left_out, const std::vector<V
   const auto work = [](const std::vector<Value>& layers) {
     double sum = 0;
     for (const Value& layer : layers) {
-      const int64_t columns = layer->shape.back().constant();
-      sum += static_cast<double>(product(layer->shape).max() / columns) *
-             static_cast<double>(product(layer->inputs[1]->shape).constant());
+      const int64_t rows = product(layer->shape).max() / layer->shape.back().constant();
+      sum += static_cast<double>(rows) * static_cast<double>(product(layer->inputs[1]->shape).constant());
     }
     return sum;
   };

@@ -1,6 +1,7 @@
 // A row norm also stores its result in 8 bits, where a layer reads it so. And scaling by rows takes one
 // launch, or none after a norm: the kernel that holds a row finds its peak, stores its scale, and rounds it.
 #include <algorithm>
+#include <functional>
 
 #include "codegen/families/map/map.h"
 #include "codegen/families/norm/row_norm.h"
@@ -38,7 +39,8 @@ class QuantizerFuser {
         fuse(i, work->epilogue, row_scales_of(*step.node));
     }
     // A norm now reads factors that were prepared after it.
-    if (has_fused_) std::ranges::stable_partition(program_.steps, &Step::prepares);
+    if (has_fused_)
+      std::stable_partition(program_.steps.begin(), program_.steps.end(), std::mem_fn(&Step::prepares));
   }
 
  private:

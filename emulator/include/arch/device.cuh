@@ -90,6 +90,10 @@ u32 pack_halves(float low, float high) {
 
 inline float float_from_bits(u32 bits) { return __builtin_bit_cast(float, bits); }
 
+// A stored file brings its own types.cuh, which may lack these.
+struct f8;
+struct q8;
+
 namespace emulator {
 inline float flush(float x) { return fabs(x) < 0x1p-126F ? copysign(0.0F, x) : x; }
 

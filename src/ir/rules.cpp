@@ -447,9 +447,8 @@ void check(const Node& node) {
   const Epilogue& epilogue = node.epilogue;
   const bool has_epilogue = !epilogue.expr.empty() || !epilogue.operands.empty();
   if (has_epilogue) {
-    // Attention has one only to round its result to 8 bits.
-    if (!takes_epilogue(node.op) && !(node.is<op::Attention>() && is_narrow(node.dtype)))
-      rules.illegal("it cannot have an epilogue");
+    // Nothing fuses into attention, but quantisation gives it an epilogue that rounds its result.
+    if (!takes_epilogue(node.op) && !node.is<op::Attention>()) rules.illegal("it cannot have an epilogue");
     type.dtype = check_expr(epilogue.expr, {type.dtype}, epilogue.operands, type.shape);
   }
   if (!node.overflow.empty() &&

@@ -95,10 +95,9 @@ TEST(Rules, RefuseWhatIsProvablyWrong) {
 TEST(Rules, RefuseAnEpilogueThatNoKernelWouldApply) {
   const Value x = half({batch, 2, side, 8}), offsets = input("offsets", DType::I32, {3});
   const Value custom = make_node({op::Custom{"f", "", 1}, {x}, x->dtype, x->shape});
-  for (const Value& value : {attention({}, {x, x, x}), check_offsets(offsets, 8, 8), concat({x, x}, 0),
-                             apply(Fn::Neg, {x}), custom, x})
+  for (const Value& value : {check_offsets(offsets, 8, 8), concat({x, x}, 0), apply(Fn::Neg, {x}), custom, x})
     EXPECT_THAT(refusal([&] { with_relu_epilogue(value); }), HasSubstr("cannot have an epilogue"));
-  for (const Value& value : {matmul(x, x), reduce(Reduction::Sum, x, {1})})
+  for (const Value& value : {matmul(x, x), reduce(Reduction::Sum, x, {1}), attention({}, {x, x, x})})
     EXPECT_FALSE(with_relu_epilogue(value)->epilogue.expr.empty());
 }
 

@@ -70,6 +70,7 @@ def test_products_use_the_matrix_cores_without_spills(target, dtype, tmp_path):
     assert kinds == {"convolution", "matmul", "attention"}
 
 
+@pytest.mark.full
 def test_a_unet_runs_on_the_emulator():
     class Denoise(torch.nn.Module):
         def __init__(self):

@@ -101,6 +101,7 @@ def ip_adapter(pipe):
 
 
 @pytest.mark.parametrize("loads_first", [True, False])
+@pytest.mark.full
 def test_an_ip_adapters_scale_needs_no_compile(loads_first, said):
     plain = stable_diffusion()
     if loads_first:
@@ -198,6 +199,7 @@ def test_writes_through_an_earlier_dlpack_alias_reach_the_parts(said):
         assert (before - earlier).abs().max() > 1e-3
 
 
+@pytest.mark.full
 def test_a_changed_configuration_and_training_mode_reach_the_parts(said):
     plain = stable_diffusion(dropout=0.5)
     fast = accelerated(plain, said)
@@ -350,6 +352,7 @@ def test_autocast_changes_nothing_inside_a_part(said):
     assert said() == []
 
 
+@pytest.mark.full
 def test_controlnets(said):
     plain = stable_diffusion(diffusers.StableDiffusionControlNetPipeline, controlnets=2)
     fast = accelerated(plain, said, height=(8, 24), width=16)

@@ -193,6 +193,7 @@ def test_a_mask_that_a_static_cache_shifts_is_refused_without_a_device(dtype):
 
 
 @pytest.mark.parametrize("family", ["gemma2", "t5", "whisper"])
+@pytest.mark.full
 def test_rounding_is_not_taken_for_a_wrong_mask(family):
     module = tiny(family, torch.bfloat16)
     steps.check_static_cache(module, steps.Probe.run(module, 32, (1, 32)), 32, (1, 32))

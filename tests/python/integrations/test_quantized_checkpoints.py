@@ -11,7 +11,7 @@ from torch import nn
 
 import ingot
 from accuracy import randomize, relative_error
-from backends import HOPPER
+from backends import LONG_ON_HOPPER
 from harness import work_of
 
 CPU = {"target": "cpu"}
@@ -174,7 +174,7 @@ def test_activations_are_narrow_where_the_checkpoint_has_them_so(preset, stored,
     assert len(rounded) == 2, "after the norms; the other layers are too small to gain"
 
 
-@pytest.mark.parametrize("backend", HOPPER)
+@pytest.mark.parametrize("backend", LONG_ON_HOPPER)
 def test_a_checkpoint_generates_from_its_4_bits(backend, tmp_path):
     twin = awq(tmp_path)
     ingot.transformers.compile(tmp_path, batch=1, tokens=16, **backend).save(tmp_path / "model.ingot")

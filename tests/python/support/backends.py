@@ -20,6 +20,8 @@ def home_of(device):
 
 
 HOPPER = [on("emulator", "sm_90"), on("gpu", "sm_90")]
+# For tests that take the emulator long: it runs them only with --full.
+LONG_ON_HOPPER = [pytest.param(*HOPPER[0].values, id=HOPPER[0].id, marks=pytest.mark.full), HOPPER[1]]
 AMPERE = [on("emulator", "sm_80"), on("gpu", "sm_80")]
 CDNA = [on(device, target) for target in ("gfx942", "gfx90a") for device in ("emulator", "gpu")]
 GPUS = [on("gpu", target) for target in ("sm_90", "sm_80", "gfx942", "gfx90a")]

@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 import ingot
-from backends import BACKENDS, HOPPER
+from backends import BACKENDS, HOPPER, LONG_ON_HOPPER
 from generators import tiny
 from harness import CPU
 
@@ -128,7 +128,7 @@ def test_each_command_reaches_the_entries(family, first, cli):
     assert "in call 2, after a prompt of 4 tokens" in cli("verify m.ingot --entry decode")
 
 
-@pytest.mark.parametrize("backend", HOPPER)
+@pytest.mark.parametrize("backend", LONG_ON_HOPPER)
 def test_decoding_is_verified_and_profiled_on_the_device(backend, cli):
     generator("llama", **backend).save("m.ingot")
     file = f"m.ingot --device {backend['device']}"

@@ -10,7 +10,7 @@ from torch.export import Dim
 
 import ingot
 from accuracy import assert_accurate
-from backends import HOPPER
+from backends import HOPPER, LONG_ON_HOPPER
 from harness import UNTIMED, Case, WithWeights, randn
 from ingot._compile import compile_with
 from ingot._tools.contents import launches_of
@@ -107,7 +107,7 @@ def test_ranges_share_kernels_and_launches(backend, tmp_path):
         assert_accurate(model(*inputs), *case.references(inputs))
 
 
-@pytest.mark.parametrize("backend", HOPPER)
+@pytest.mark.parametrize("backend", LONG_ON_HOPPER)
 def test_a_further_cut_is_tuned_beside_dimensions_that_its_matmul_lacks(backend):
     def function(x, z, w):
         return F.linear(x[:, 0], w), z + 1

@@ -1,4 +1,4 @@
-"""Times plain matmuls and convolutions beside cuBLAS and cuDNN in fp16, checks them, and prints Markdown.
+"""Times plain matmuls and convolutions beside cuBLAS and cuDNN, checks them, and prints Markdown.
 
 Both sides repeat one call in a CUDA graph, so the times are of the kernels, on operands that L2 may hold.
 """
@@ -8,8 +8,10 @@ from __future__ import annotations
 import argparse
 import copy
 import dataclasses
+import functools
 import statistics
 import sys
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -29,6 +31,7 @@ LINEAR = [
     ),
     (4096, 4096, 4096),
 ]
+FP8 = [(24576, 768, 768), (24576, 3072, 768), (24576, 768, 3072), (4608, 12288, 3072), (8192, 8192, 8192)]
 # Batch, side, channels in and out, taps along a side, stride.
 CONVOLUTION = [
     (1, 56, 64, 64, 3, 1),
@@ -53,11 +56,33 @@ class Problem:
     title: str
     module: nn.Module
     input: torch.Tensor
+    peers: tuple[Callable[[torch.Tensor], torch.Tensor], ...] = ()  # other ways to the module's result
 
 
 class ChannelsLast(nn.Conv2d):
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         return super().forward(x.permute(0, 3, 1, 2)).permute(0, 2, 3, 1)
+
+
+class Fp8Linear(nn.Module):
+    def __init__(self, columns: int, depth: int) -> None:
+        super().__init__()
+        self.register_buffer("weight", torch.randn(columns, depth).to(torch.float8_e4m3fn))
+        self.register_buffer("one", torch.ones(()))
+
+    def forward(self, x: torch.Tensor, scales: Any = None, is_fast: bool = True) -> torch.Tensor:
+        if x.dtype == torch.float64:
+            return x @ self.weight.T
+        scales = scales or (self.one, self.one)
+        return torch._scaled_mm(x, self.weight.T, *scales, out_dtype=torch.bfloat16, use_fast_accum=is_fast)
+
+
+def fp8(rows: int, columns: int, depth: int) -> Problem:
+    """PyTorch has other kernels for scales by row, and for sums in full fp32."""
+    module, ones = Fp8Linear(columns, depth).eval(), (torch.ones(rows, 1), torch.ones(1, columns))
+    peers = functools.partial(module, scales=ones), functools.partial(module, is_fast=False)
+    x = torch.randn(rows, depth).to(torch.float8_e4m3fn)
+    return Problem(f"Linear in fp8, {rows} x {columns} x {depth}", module, x, peers)
 
 
 def linear(rows: int, columns: int, depth: int) -> Problem:
@@ -81,8 +106,12 @@ def measure(problem: Problem) -> dict[str, Any]:
     runs = {"ingot": lambda: model(x), "peer": lambda: module(x)}
     exact = copy.deepcopy(module).double()(x.double())
     errors = {side: relative_errors(run(), [exact])[0] for side, run in runs.items()}
+    runs |= {f"peer {i}": functools.partial(peer, x) for i, peer in enumerate(problem.peers)}
+    for run in runs.values():
+        run()
     flops = 2 * exact.numel() * module.weight[0].numel()
     times = microseconds(runs, calls=min(max(int(1e12 / flops), 1), 200))
+    times["peer"] = min(time for side, time in times.items() if side != "ingot")
     return {
         "Problem": problem.title,
         "Kernel": ", ".join(kernel.name.removeprefix("ingot_") for kernel in model.kernels),
@@ -109,7 +138,7 @@ def report(problems: list[Problem]) -> bool:
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", choices=("linear", "convolution"))
+    parser.add_argument("--only", choices=("linear", "convolution", "fp8"), help="by default the two in fp16")
     only = parser.parse_args().only
     if not torch.cuda.is_available():
         parser.error("PyTorch finds no GPU")
@@ -117,8 +146,9 @@ def main() -> int:
     torch.set_grad_enabled(False)
     torch.backends.cudnn.benchmark = True
     with torch.device("cuda"):
-        problems = [linear(*shape) for shape in LINEAR if only != "convolution"]
-        problems += [convolution(*shape) for shape in CONVOLUTION if only != "linear"]
+        problems = [linear(*shape) for shape in LINEAR if only in (None, "linear")]
+        problems += [convolution(*shape) for shape in CONVOLUTION if only in (None, "convolution")]
+        problems += [fp8(*shape) for shape in FP8 if only == "fp8"]
     print(
         f"{torch.cuda.get_device_name()}, PyTorch {torch.__version__}. Pairs are Ingot / cuBLAS or cuDNN.\n"
     )

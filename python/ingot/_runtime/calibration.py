@@ -11,7 +11,7 @@ from .build import Report
 from .errors import CompileError, InputError
 from .files import path_text
 from .model import Model, run_like_source
-from .tensor_files import read_inputs, to_numpy
+from .tensor_files import read_inputs
 
 
 def batches_of(calibration: Any) -> Iterable[Any]:
@@ -24,12 +24,17 @@ def batches_of(calibration: Any) -> Iterable[Any]:
 
 
 def _peaks(observer: Model, batch: Any) -> Any:
+    """On the host, wherever the batch is."""
+    out = [np.empty(observer.outputs[0].shape, np.float32)]
     observer.reset()
     if isinstance(batch, (str, os.PathLike)):
-        return observer.run(read_inputs([path_text(batch)], observer.inputs))["peaks"]
-    if isinstance(batch, Mapping):
-        return run_like_source(observer, (), dict(batch))[0]
-    return run_like_source(observer, tuple(batch) if isinstance(batch, (tuple, list)) else (batch,), {})[0]
+        observer.run(read_inputs([path_text(batch)], observer.inputs), out)
+    elif isinstance(batch, Mapping):
+        run_like_source(observer, (), dict(batch), out)
+    else:
+        run_like_source(observer, tuple(batch) if isinstance(batch, (tuple, list)) else (batch,), {}, out)
+    observer.synchronize()
+    return out[0]
 
 
 def calibrator(calibration: Any, report: Report) -> Callable[[_core.Engine], list[float]]:
@@ -40,8 +45,7 @@ def calibrator(calibration: Any, report: Report) -> Callable[[_core.Engine], lis
         observer, greatest = Model(engine), None
         for i, batch in enumerate(batches):
             try:
-                found = to_numpy(_peaks(observer, batch))
-                observer.synchronize()
+                found = _peaks(observer, batch)
             except InputError as error:
                 raise CompileError(f"batch {i} of calibration: {error}") from None
             greatest = found if greatest is None else np.maximum(greatest, found)

@@ -344,9 +344,11 @@ def run_generation(
     return generation.run_loop(model._engine, prompt, settings, on_tokens, is_encoded=is_encoded)
 
 
-def run_like_source(model: Model, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
+def run_like_source(
+    model: Model, args: tuple[Any, ...], kwargs: dict[str, Any], out: list[Any] | None = None
+) -> list[Any]:
     """Takes what a call does, and gives the flat outputs."""
-    return model._execute(model._signature.flatten(args, kwargs)[0], None, None)
+    return model._execute(model._signature.flatten(args, kwargs)[0], out, None)
 
 
 def begin_call(model: Model, inputs: list[Any], stream: int = 0) -> _core.Call:

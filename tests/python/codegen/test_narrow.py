@@ -142,6 +142,15 @@ def test_many_rows_widen_the_weights_first(backend, kind):
     assert "dequantize" in " ".join(work_of(model))
 
 
+@pytest.mark.gpu("sm_80")
+def test_calibration_takes_batches_on_the_gpu():
+    module, x = Encoder("pre"), torch.randn(2, 70, 128).half()
+    options = {"precision": "int8", "target": "sm_80", "shortlist": 0}
+    expected = compile_with(module, (x,), calibration=[x], **options)(x)
+    model = compile_with(module.cuda(), (x.cuda(),), calibration=[x.cuda()], **options)
+    assert torch.equal(model(x), expected)
+
+
 def test_narrow_kernels_spill_nothing():
     x = torch.randn(8, 200, 256).half()
     for kind in ("fp8", "int8"):

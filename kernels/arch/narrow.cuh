@@ -74,6 +74,13 @@ INGOT_DEVICE float fast_tanh(float x) {
 #endif
 }
 
+// Where there is no instruction for a function of two halves in each word.
+template <class Half, class Function>
+INGOT_DEVICE u32 each_half(u32 a, u32 b, Function function) {
+  const auto half = [](u32 word, int i) { return to_float(Half{static_cast<u16>(word >> 16 * i)}); };
+  return pack_halves<Half>(function(half(a, 0), half(b, 0)), function(half(a, 1), half(b, 1)));
+}
+
 // Of two halves in each word.
 template <class Half>
 INGOT_DEVICE u32 subtract_halves(u32 a, u32 b) {
@@ -85,8 +92,31 @@ INGOT_DEVICE u32 subtract_halves(u32 a, u32 b) {
   }
   return a;
 #else
-  const auto half = [](u32 word, int i) { return to_float(Half{static_cast<u16>(word >> 16 * i)}); };
-  return pack_halves<Half>(half(a, 0) - half(b, 0), half(a, 1) - half(b, 1));
+  return each_half<Half>(a, b, [](float x, float y) { return x - y; });
+#endif
+}
+
+// Likewise. It propagates NaN.
+template <class Half>
+INGOT_DEVICE u32 greater_halves(u32 a, u32 b) {
+#if __CUDA_ARCH__ >= 800
+  if constexpr (is_same<Half, f16>) {
+    asm("max.NaN.f16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+  } else {
+    asm("max.NaN.bf16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+  }
+  return a;
+#else
+  return each_half<Half>(a, b, [](float x, float y) { return x > y || x != x ? x : y; });
+#endif
+}
+
+// Bytes 0 and 1 of the word for i = 0, or 2 and 3, each in the low byte of a half.
+INGOT_DEVICE u32 spread_bytes(u32 word, int i) {
+#if __CUDA_ARCH__ >= 800
+  return __byte_perm(word, 0, i == 0 ? 0x4140 : 0x4342);
+#else
+  return (word >> 16 * i & 0xff) | (word >> 16 * i & 0xff00) << 8;
 #endif
 }
 

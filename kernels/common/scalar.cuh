@@ -85,23 +85,24 @@ INGOT_DEVICE Vec<T, kLanes> load(const T* address) {
   }
 }
 
+// Rounds them to halves or 8 bits, which must fill whole words.
+template <class T, class From, int kLanes>
+INGOT_DEVICE Words<Vec<T, kLanes>> pack_words(const Vec<From, kLanes>& values) {
+  Words<Vec<T, kLanes>> words;
+  INGOT_UNROLL
+  for (int i = 0; i < kLanes; i += 4 / sizeof(T)) {
+    u32& word = words.lane[i * sizeof(T) / 4];
+    word = pack_pair<T>(values.lane[i], values.lane[i + 1]);
+    if constexpr (is_narrow<T>) word |= pack_pair<T>(values.lane[i + 2], values.lane[i + 3]) << 16;
+  }
+  return words;
+}
+
 template <class T, class From, int kLanes>
 INGOT_DEVICE void store(T* address, const Vec<From, kLanes>& values) {
   using Vector = Vec<T, kLanes>;
-  if constexpr (is_half<T> && kLanes > 1) {
-    Words<Vector> words;
-    INGOT_UNROLL
-    for (int i = 0; i < kLanes / 2; ++i)
-      words.lane[i] = pack_halves<T>(values.lane[2 * i], values.lane[2 * i + 1]);
-    store_global(reinterpret_cast<Words<Vector>*>(address), words);
-  } else if constexpr (is_narrow<T> && kLanes > 2) {
-    Words<Vector> words;
-    INGOT_UNROLL
-    for (int i = 0; i < kLanes; i += 4) {
-      words.lane[i / 4] = pack_narrow<T>(values.lane[i + 2], values.lane[i + 3]) << 16 |
-                          pack_narrow<T>(values.lane[i], values.lane[i + 1]);
-    }
-    store_global(reinterpret_cast<Words<Vector>*>(address), words);
+  if constexpr ((is_half<T> || is_narrow<T>)&&sizeof(Vector) >= 4) {
+    store_global(reinterpret_cast<Words<Vector>*>(address), pack_words<T>(values));
   } else {
     Vector result;
     INGOT_UNROLL

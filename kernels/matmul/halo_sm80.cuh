@@ -35,7 +35,7 @@ struct AmpereHaloCores {
 
 template <class Config, class Problem>
 INGOT_DEVICE void halo_convolution(const Problem& problem) {
-  HaloConvolution<AmpereHaloCores, Config, Problem>(problem).run();
+  convolve_halos<AmpereHaloCores, Config>(problem);
 }
 
 }  // namespace ingot

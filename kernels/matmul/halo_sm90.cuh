@@ -1,6 +1,6 @@
 #pragma once
 
-#include "arch/sm90_wgmma_held.cuh"
+#include "arch/sm90_wgmma_any.cuh"
 #include "common/tiles_sm90.cuh"
 #include "matmul/halo.cuh"
 
@@ -10,8 +10,8 @@ namespace ingot {
 struct HopperHaloCores {
   static INGOT_DEVICE void publish_copies() { fence_async_shared(); }
 
-  template <int kBlocks, int kSums>
-  static INGOT_DEVICE void settle(float (&sums)[kBlocks][kSums]) {
+  template <class Sum, int kBlocks, int kSums>
+  static INGOT_DEVICE void settle(Sum (&sums)[kBlocks][kSums]) {
     wgmma_wait<0>();
     INGOT_UNROLL
     for (int block = 0; block < kBlocks; ++block) pin_registers(sums[block]);
@@ -22,13 +22,13 @@ struct HopperHaloCores {
     return describe_unswizzled<kFilters>(weights);
   }
 
-  template <class Half, int kBlocks, int kSums>
-  static INGOT_DEVICE void multiply(float (&sums)[kBlocks][kSums], const u32 (&pixels)[kBlocks][4],
-                                    u64 weights, int skipped) {
+  template <class Element, class Sum, int kBlocks, int kSums>
+  static INGOT_DEVICE void multiply(Sum (&sums)[kBlocks][kSums], const u32 (&pixels)[kBlocks][4], u64 weights,
+                                    int skipped) {
     wgmma_fence();
     INGOT_UNROLL
     for (int block = 0; block < kBlocks; ++block)
-      wgmma<Half, false>(sums[block], pixels[block], moved(weights, skipped), true);
+      held_wgmma<Element>(sums[block], pixels[block], moved(weights, skipped), true);
     wgmma_commit();
     wgmma_wait<1>();
   }
@@ -36,7 +36,7 @@ struct HopperHaloCores {
 
 template <class Config, class Problem>
 INGOT_DEVICE void halo_convolution(const Problem& problem) {
-  HaloConvolution<HopperHaloCores, Config, Problem>(problem).run();
+  convolve_halos<HopperHaloCores, Config>(problem);
 }
 
 }  // namespace ingot

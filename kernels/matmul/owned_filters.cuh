@@ -19,9 +19,10 @@ struct OwnedFilters {
   }
 
   // From that filter on, in the lane's first or second row.
-  template <int kLanes>
-  static INGOT_DEVICE Vec<float, kLanes> sums_of(const float* sums, int own, int row) {
-    return each_lane<kLanes>([&](int i) { return sums[(own + i) / 2 * 4 + row * 2 + (own + i) % 2]; });
+  template <int kLanes, class Sum>
+  static INGOT_DEVICE Vec<float, kLanes> sums_of(const Sum* sums, int own, int row) {
+    return each_lane<kLanes>(
+        [&](int i) { return static_cast<float>(sums[(own + i) / 2 * 4 + row * 2 + (own + i) % 2]); });
   }
 };
 

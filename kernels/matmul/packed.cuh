@@ -19,8 +19,12 @@ INGOT_DEVICE u32 unpack_pair(u32 word, int i, u32 origin) {
   } else if constexpr (is_same<Element, f8>) {
     const u32 pair = f8_as_f16(word >> 16 * i);
     return is_same<Half, f16> ? pair : pack_halves<Half>(from_pair<f16>(pair, 0), from_pair<f16>(pair, 1));
+  } else if constexpr (is_same<Half, f16>) {
+    return subtract_halves<f16>(spread_bytes(word, i) ^ 0x64806480U, 0x64806480U);
   } else {
-    return pack_halves<Half>(from_pair<q8>(word, 2 * i), from_pair<q8>(word, 2 * i + 1));
+    // Seven bits fit the significand. The sign, which is worth -128, doubles the 128 that is subtracted.
+    const u32 bytes = spread_bytes(word, i);
+    return subtract_halves<bf16>((bytes & 0x007f007fU) | 0x43004300U, (bytes & 0x00800080U) | 0x43004300U);
   }
 }
 

@@ -188,9 +188,7 @@ class StreamedMatmul {
         return problem_.norm_epilogue((widen(held[row][vector].lane[i]) - means[row]) * scale,
                                       fetched[vector], i);
       });
-      store_input(row, offset_of(vector), each_lane<4>([&](int i) {
-                    return pack_halves<Half>(results.lane[2 * i], results.lane[2 * i + 1]);
-                  }));
+      store_input(row, offset_of(vector), pack_words<Half>(results));
       if (block_index() == 0 && row < problem_.m())
         problem_.keep(row, offset_of(vector), widen_lanes(held[row][vector]), results);
     });

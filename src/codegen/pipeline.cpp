@@ -21,6 +21,7 @@ constexpr auto kStepPasses = std::to_array<StepPass>({
     {"fuse_norm_inputs", fuse_norm_inputs},
     {"fuse_quantizers", fuse_quantizers},
     {"store_cell_moments", store_cell_moments},
+    {"fuse_pools", fuse_pools},
     {"chain_matmuls", chain_matmuls},
     {"fuse_cache_steps", fuse_cache_steps},
     {"share_key_heads", share_key_heads},

@@ -87,9 +87,10 @@ void add_kernels(const ir::Graph& graph, const Target& target, const Options& op
 }
 
 passes::Abilities abilities_of(const Target* target, const ir::Graph& graph) {
-  if (target == nullptr) return {};
+  if (target == nullptr) return {.narrows_attention = true};  // to show what `sm_90` loses
   // With state, the kernels for few rows compute the norms, and every entry reads the same prepared weights.
-  return {target->has_wgmma && graph.states.empty(), target->cores == MatrixCores::Mma, target->has_wgmma};
+  return {target->has_wgmma && graph.states.empty(), target->cores == MatrixCores::Mma, target->has_wgmma,
+          target->has_wgmma};
 }
 
 plan::Plan compile_entry(Entry& entry, const Options& options, std::vector<std::string> faults) {

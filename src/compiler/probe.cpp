@@ -27,7 +27,8 @@ void widen_instructions(ir::Expr& expr) {
 ir::Node widened_node(ir::Node node) {
   node.dtype = wide_type(node.dtype);
   widen_instructions(node.expr());
-  if (auto* attention = std::get_if<ir::op::Attention>(&node.op)) widen_instructions(attention->score);
+  if (auto* attention = std::get_if<ir::op::Attention>(&node.op))
+    widen_instructions(attention->score), attention->is_narrow = false;
   return node;
 }
 
@@ -75,8 +76,20 @@ Value statistics_of(const Value& narrow, const Value& wide) {
                     0);
 }
 
+bool multiplies_narrow(const ir::Node& node) {
+  if (const auto* attention = node.as<ir::op::Attention>()) return attention->is_narrow;
+  return passes::factors_of(node) == 2 &&
+         (is_narrow(node.inputs[1]->dtype) || node.inputs[1]->is<ir::op::Dequantize>());
+}
+
 // The twin of a layer, on operands that are rounded as its own are.
 Value rounded_alone(const Value& layer, const Twins& twins) {
+  if (layer->is<ir::op::Attention>()) {
+    ir::Node twin = *twins.at(layer);
+    twin.op = layer->op;
+    for (Value& input : twin.inputs) input = ir::cast(input, layer->inputs[0]->dtype);
+    return ir::make_node(std::move(twin));
+  }
   std::vector<Value> operands = twins.at(layer)->operands();
   for (int i = 0; i < 2; ++i) {
     const Value& own = layer->inputs[i];
@@ -107,9 +120,7 @@ std::optional<ir::Graph> rounded_one_by_one(const ir::Graph& graph) {
   const std::vector<Value> order = ir::topological_order(graph);
   for (auto layer = order.begin(); layer != order.end(); ++layer) {
     const ir::Node& node = **layer;
-    if (passes::factors_of(node) != 2 ||
-        !(is_narrow(node.inputs[1]->dtype) || node.inputs[1]->is<ir::op::Dequantize>()))
-      continue;
+    if (!multiplies_narrow(node)) continue;
     const ir::LayerScope scope(node.layers);
     Twins changed{{*layer, rounded_alone(*layer, twins)}};
     const auto now = [&](const Value& x) { return changed.contains(x) ? changed.at(x) : twins.at(x); };

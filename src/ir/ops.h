@@ -261,18 +261,31 @@ struct Attention {
     None,    // as a plain softmax
     All,     // as where(isnan(weights), 0, weights)
   };
+  // With `is_narrow` it multiplies in 8 bits, where `can_round_attention`. Each scale takes a peak to the
+  // type's largest value, or for weights to 256:
+  //
+  //   Operand                                             Type  A scale serves
+  //   q                                                   Q8    a query
+  //   k, less the mean of kSamples keys, evenly spaced    Q8    kTile keys
+  //   v                                                   F8    kTile keys
+  //   The softmax's weights, but not in their total       F8    kTile keys of a query
+  struct Rounding {
+    static constexpr int kTile = 128, kSamples = 64;
+    static constexpr float kLeastPeak = 1e-9F;
+  };
   double scale = 1;
   Band band;
   Shape longest;  // of queries and of keys; empty unless packed
   int64_t block_size = 0;
   Expr score;  // may be empty
   Zeroed zeroed = Zeroed::Hidden;
+  bool is_narrow = false;
 
   bool is_packed() const { return !longest.empty(); }
   int layout_input() const { return is_packed() ? 5 : 3; }
   int place_input() const { return layout_input() + (block_size > 0 ? 1 : 0); }
   int first_score_input() const { return place_input() + (band.placed ? 1 : 0); }
-  INGOT_ATTRIBUTES(Attention, scale, band, longest, block_size, score, zeroed)
+  INGOT_ATTRIBUTES(Attention, scale, band, longest, block_size, score, zeroed, is_narrow)
 };
 
 // Inputs: float boxes [batch, n, 4] as (x1, y1, x2, y2), and I64 classes [batch, n]. Result: Bool [batch, n].

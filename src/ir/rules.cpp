@@ -384,6 +384,7 @@ struct Rules {
       if (op.is_packed() || !op.band.from_end) illegal("only a dense band from the end can be placed");
       expect_type(op.place_input(), DType::I64, {q[0]});
     }
+    if (op.is_narrow && !can_round_attention(node)) illegal("it cannot multiply in 8 bits");
     const Shape scores = scores_shape(node);
     if (op.block_size != 0) {
       if (op.block_size < 0 || op.block_size % 16 != 0) illegal("the block size must be a multiple of 16");
@@ -472,6 +473,18 @@ Shape scores_shape(const Node& attention) {
   const Shape &q = attention.inputs[0]->shape, &longest = attention.as<op::Attention>()->longest;
   if (longest.empty()) return {q[0], q[1], q[2], attention.inputs[1]->shape[2]};
   return {attention.inputs[3]->shape[0] - 1, q[1], longest[0], longest[1]};
+}
+
+bool can_round_attention(const Node& attention) {
+  const op::Attention& op = *attention.as<op::Attention>();
+  const Size& keys = attention.inputs[1]->shape[2];
+  const auto fits = [](const Value& x) {
+    const Size& size = x->shape[3];
+    return size.is_constant() && divisible(size, 8) && size.max() > 48 && size.max() <= 128;
+  };
+  return attention.inputs.size() == 3 && op.band.is_open() && op.score.empty() && op.scale > 0 &&
+         op.zeroed != op::Attention::Zeroed::All && (keys.min() > 0 || keys == attention.shape[2]) &&
+         is_half(attention.inputs[0]->dtype) && std::ranges::all_of(attention.inputs, fits);
 }
 
 Shape layout_shape(const Shape& scores, int64_t block_size) {

@@ -7,7 +7,7 @@
 #include "base/format.h"
 #include "ir/rules.h"
 #include "ir/term.h"
-#include "passes/rewrite.h"
+#include "passes/joined_shortcut.h"
 
 namespace ingot::passes {
 
@@ -61,12 +61,14 @@ std::vector<Site> sites_of(const std::vector<Value>& layers, const Users& users)
   return sites;
 }
 
-// A projected shortcut, which no layer multiplies.
+// A projected shortcut that is stored, though no layer multiplies it.
 void add_shortcuts(std::vector<Site>& sites, const Users& users) {
   ValueSet layers;
   for (const Site& site : sites) layers.insert(site.layers.begin(), site.layers.end());
   for (const Site& site : std::vector(sites)) {
     if (!site.is_only_copy || !is_convolution(site.source) || !layers.contains(site.source)) continue;
+    const std::optional<JoinedShortcut> joined = joined_shortcut(site.source, users);
+    if (joined && layers.contains(joined->shortcut)) continue;
     for (const Value& x : site.source->epilogue.operands) {
       if (is_convolution(x) && x != site.source->inputs[0] && users.only(x) == site.source)
         sites.push_back({x, x, {}, true});

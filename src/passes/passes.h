@@ -33,7 +33,7 @@ struct CountedOutput {
 
 // What the target's kernels can do, where that decides the best form of the graph.
 struct Abilities {
-  bool folds_norms = false, has_halo_kernel = false, reads_transposed = false;
+  bool folds_norms = false, has_halo_kernel = false, reads_transposed = false, narrows_attention = false;
 };
 
 // The passes that every imported graph needs. They remove the dimensions that only importers may make.
@@ -80,6 +80,7 @@ void hoist_rolls(ir::Graph& graph);
 void fold_upsampling(ir::Graph& graph);
 void nest_concatenations(ir::Graph& graph);
 void quantize_activations(ir::Graph& graph, const Quantization& quantization);
+void quantize_attention(ir::Graph& graph, const Quantization& quantization);
 void quantize_weights(ir::Graph& graph, const Quantization& quantization);
 void round_before_tests(ir::Graph& graph, const std::set<std::string>& narrowed);
 void check_overflow(ir::Graph& graph, const std::set<std::string>& narrowed);

@@ -3,8 +3,8 @@
 // its own at run time. narrow_sites.cpp picks the layers.
 #include "ir/rules.h"
 #include "ir/term.h"
+#include "passes/joined_shortcut.h"
 #include "passes/narrow_sites.h"
-#include "passes/rewrite.h"
 #include "passes/scaled_work.h"
 
 namespace ingot::passes {
@@ -35,8 +35,11 @@ Value factors_for(const Site& site, DType type) {
 
 class Quantizer {
  public:
-  Quantizer(const std::vector<Site>& sites, DType type) : type_(type) {
-    for (const Site& site : sites) sites_.emplace(site.tensor, &site);
+  Quantizer(const Graph& graph, const std::vector<Site>& sites, DType type) : type_(type), users_(graph) {
+    for (const Site& site : sites) {
+      sites_.emplace(site.tensor, &site);
+      layers_.insert(site.layers.begin(), site.layers.end());
+    }
   }
 
   void run(Graph& graph) {
@@ -82,39 +85,61 @@ class Quantizer {
   }
 
   Value rebuilt(const Value& old) const {
-    const auto site = old->inputs.empty() ? sites_.end() : sites_.find(old->inputs[0]);
-    if (site == sites_.end() || !contains(site->second->layers, old))
+    if (!layers_.contains(old))
       return with_operands(old, transformed(old->operands(), [&](const Value& x) { return wide_.at(x); }));
-    std::vector<Factored> operands{product_of(*old, *site->second)};
-    for (const Value& x : old->epilogue.operands) {
+    std::optional<JoinedShortcut> joined = joined_shortcut(old, users_);
+    if (joined && !layers_.contains(joined->shortcut)) joined.reset();
+    const Value& layer = joined ? joined->layer : old;
+    std::vector<Factored> operands{joined ? joint_product(*joined) : product_of(*old)};
+    for (const Value& x : layer->epilogue.operands) {
       const bool is_narrow = sites_.contains(x) && sites_.at(x)->peaks && sites_.at(x)->is_only_copy;
       operands.push_back(is_narrow ? Factored{narrow_.at(x).elements, {narrow_.at(x).scales}}
-                                   : Factored{wide_.at(x)});
+                                   : Factored{wide_.contains(x) ? wide_.at(x) : x});
     }
-    return ScaledWork(old, operands).stored();
+    return ScaledWork(layer, operands).stored();
   }
 
   // Scales that differ along k cannot leave the sum, so they go into the weights.
-  Factored product_of(Node layer, const Site& site) const {
-    const auto& [elements, scales] = narrow_.at(site.tensor);
-    const bool is_smoothed = site.peaks && scales->shape[0] != 1;
-    const Value given = layer.inputs[1], weights = is_smoothed ? build(wide(given) * scales) : given;
-    const Size& filters = given->shape[0];
+  Factored product_of(const Node& layer) const {
+    const auto& [elements, scales] = narrow_.at(layer.inputs[0]);
+    const bool is_smoothed = sites_.at(layer.inputs[0])->peaks && scales->shape[0] != 1;
+    const Value& given = layer.inputs[1];
+    Factored result = multiplied(layer, elements, is_smoothed ? build(wide(given) * scales) : given);
+    if (!is_smoothed) result.factors.insert(result.factors.begin(), scales);
+    return result;
+  }
+
+  Factored joint_product(const JoinedShortcut& joined) const {
+    std::vector<Value> inputs, weights;
+    for (const Value& part : {joined.layer, joined.shortcut}) {
+      auto [elements, scales] = narrow_.at(part->inputs[0]);
+      for (const int i : {0, 1})
+        elements =
+            slice(elements, 1 + i, 0, part->shape[1 + i], part->as<op::Convolution>()->window.stride.at(i));
+      weights.push_back(build(wide(part->inputs[1]) * scales * joined.factors.at(inputs.size())));
+      inputs.push_back(elements);
+    }
+    return multiplied(*joined.layer, concat(inputs, 3), concat(weights, 3));
+  }
+
+  // The layer's product of other operands. It rounds the weights, unless they are given in its type.
+  Factored multiplied(Node layer, const Value& elements, const Value& weights) const {
+    const Size& filters = weights->shape[0];
     Value rows = given_weights(weights);
-    const Size depth = floor_div(product(given->shape), filters);
+    const Size depth = floor_div(product(weights->shape), filters);
     if (!rows || rows->inputs[0]->dtype != type_ || rows->as<op::Dequantize>()->group != depth) {
       // Packed rows come in multiples of 32, and a convolution's need only be one of 16.
       const Value matrix = reshape(weights, {filters, depth});
       rows = rounded_weights(divisible(depth, 32) ? matrix : pad(matrix, {0, 0}, {0, 16}), type_);
     }
-    layer.inputs = {elements, reshape(slice(rows->inputs[0], 1, 0, depth), given->shape)};
-    Factored result{without_epilogue(std::move(layer)), {scales_of(*rows)}};
-    if (!is_smoothed) result.factors.insert(result.factors.begin(), scales);
-    return result;
+    layer.inputs = {elements, reshape(slice(rows->inputs[0], 1, 0, depth), weights->shape)};
+    return {without_epilogue(std::move(layer)), {scales_of(*rows)}};
   }
 
   DType type_;
-  std::unordered_map<Value, const Site*> sites_;  // these three go by the nodes of the old graph
+  Users users_;  // it and the rest go by the nodes of the old graph
+  std::unordered_set<Value> layers_;
+  std::unordered_map<Value, const Site*> sites_;
   std::unordered_map<Value, Value> wide_;
   std::unordered_map<Value, Narrow> narrow_;
 };
@@ -124,7 +149,7 @@ class Quantizer {
 void quantize_activations(Graph& graph, const Quantization& quantization) {
   std::vector<Site> sites = find_sites(graph, quantization);
   if (quantization.measure && !sites.empty()) calibrate(graph, sites, quantization);
-  Quantizer(sites, quantization.activations.value()).run(graph);
+  Quantizer(graph, sites, quantization.activations.value()).run(graph);
 }
 
 }  // namespace ingot::passes

@@ -1,3 +1,4 @@
+#include "reference/attention_rounding.h"
 #include "reference/expression.h"
 #include "reference/gemm.h"
 #include "reference/primitives.h"
@@ -98,9 +99,10 @@ Tensor attention(const ir::op::Attention& op, const Call& call) {
   Tensor result = call.allocate();
   std::fill_n(result.data<T>(), result.elements(), T{0});
   const int64_t live = live_keys(op, call);
-  const Tensor q = dense(call.inputs[0], result.dtype),
-               k = dense(call.inputs[1].sliced(2, 0, live), result.dtype);
-  const Tensor v = dense(call.inputs[2].sliced(2, 0, live).permuted({0, 1, 3, 2}), result.dtype);
+  Tensor q = dense(call.inputs[0], result.dtype), k = dense(call.inputs[1].sliced(2, 0, live), result.dtype),
+         v = call.inputs[2].sliced(2, 0, live);
+  if (op.is_narrow) q = rounded_queries(q), k = rounded_keys(k), v = rounded_values(dense(v, result.dtype));
+  v = dense(v.permuted({0, 1, 3, 2}), result.dtype);
   const std::vector<Task> tasks = tasks_of(op, call, live);
   parallel_for(std::ssize(tasks), [&](int64_t i) {
     const Task& task = tasks[i];
@@ -118,6 +120,9 @@ Tensor attention(const ir::op::Attention& op, const Call& call) {
       const bool is_zeroed = (op.zeroed == Zeroed::Hidden && peak == scalar::kLowest<T>) ||
                              (op.zeroed == Zeroed::All && !std::isfinite(peak));
       is_zeroed ? std::fill(row.begin(), row.end(), T{0}) : softmax(row);
+      if constexpr (std::is_same_v<T, float>) {
+        if (op.is_narrow) round_weights(row);
+      }
     }
     Matrix<const T> values = rows_of<const T>(v, task.matrix, 0, v.shape[2]);
     values.data += task.key_start;

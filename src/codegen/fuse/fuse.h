@@ -13,6 +13,7 @@ void fuse_row_statistics(Program& program);
 void fuse_norm_inputs(Program& program);
 void fuse_quantizers(Program& program);
 void store_cell_moments(Program& program);
+void fuse_pools(Program& program);
 void chain_matmuls(Program& program);
 void fuse_prologues(Program& program);
 void fuse_cache_steps(Program& program);

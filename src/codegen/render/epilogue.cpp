@@ -169,8 +169,21 @@ void render_epilogue(Writer& writer, const Epilogue& epilogue, const Names& coor
   writer.write_function(epilogue.result, coordinates, lanes, epilogue.overflow_fault);
 }
 
-int widest_lanes(const std::vector<View>& views, const Size& unit) {
-  for (int lanes = 8; lanes > 1; lanes /= 2) {
+void render_columns(Writer& writer, const std::string& name, const std::vector<View>& views) {
+  Names loads;
+  for (const View& view : views)
+    loads.push_back(formatted("widen({}.lane[0])", writer.load(view, {"column"}, 1)));
+  writer.function(formatted("Vec<float, {}> {}(Index column)", loads.size() + 1, name),
+                  {formatted("return {{{}}};", join(loads, ", "))});
+}
+
+bool is_column_operand(const View& view) {
+  return computed_type(view.dtype) == "float" && !varies_along(view.layout, 0) &&
+         !varies_along(view.layout, 1);
+}
+
+int widest_lanes(const std::vector<View>& views, const Size& unit, int most) {
+  for (int lanes = most; lanes > 1; lanes /= 2) {
     const auto fits = [&](const View& view) {
       return lanes * size_of(view.dtype) <= 16 && is_vector(view.layout, view.layout.rank() - 1, lanes);
     };

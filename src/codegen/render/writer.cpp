@@ -111,9 +111,9 @@ void Writer::load_function(const std::string& name, const View& view, const Name
            {formatted("return {};", load(view, coordinates, lanes, axis))});
 }
 
-void Writer::overflow_function(int fault) {
+void Writer::overflow_function(int fault, const std::string& name) {
   const std::string word = error_word();
-  function("void report_overflow()", {formatted("report_fault({}, {});", word, integer(fault))});
+  function(formatted("void {}()", name), {formatted("report_fault({}, {});", word, integer(fault))});
 }
 
 void Writer::write_function(const View& view, const Names& coordinates, int lanes, int overflow_fault,

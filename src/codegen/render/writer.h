@@ -62,7 +62,7 @@ class Writer {
   // With an `overflow_fault` it reports finite values that do not fit F16.
   void write_function(const View& view, const Names& coordinates, int lanes, int overflow_fault = 0,
                       const std::string& name = "write");
-  void overflow_function(int fault);  // `report_overflow()`
+  void overflow_function(int fault, const std::string& name = "report_overflow");
   // `next_weights()` and `next_bytes()`, which is 0 unless there is a hint and the kernel `prefetches`.
   void prefetch_functions(bool prefetches);
   void direction_function();                             // `backwards()`

@@ -9,7 +9,7 @@ from torch.export import Dim
 
 from accuracy import assert_accurate
 from backends import AMPERE, GPUS, HOPPER
-from harness import UNTIMED, Case, randn
+from harness import UNTIMED, Case, randn, work_of
 
 FUNCTIONS = {1: F.conv1d, 2: F.conv2d, 3: F.conv3d}
 
@@ -50,6 +50,43 @@ def test_a_stem_reads_the_image_as_it_lies():
     for last in (True, False):
         model = layer(3, 64, (64, 64), (7, 7), last=last, stride=2, padding=3).compile(UNTIMED)
         assert "halo" in model.kernels[0].name
+
+
+@pytest.mark.parametrize("backend", HOPPER)
+def test_a_stem_multiplies_nothing_beyond_its_window(backend):
+    case = STEMS["planar"]()
+    case.inputs[0][0, 0, 5, 8] = math.nan
+    got = case.compile(backend)(*case.inputs)
+    assert torch.equal(got.isnan(), case.references(case.inputs)[1].isnan())
+
+
+def pooled(case, *window, **options):
+    """Without the activation, so that padding would show."""
+    convolve = case.function
+    case.function = lambda *operands: F.max_pool2d(convolve(*operands) - 3, *window, **options) * 2
+    return case
+
+
+POOLED = {
+    "overlapping": lambda: pooled(layer(3, 64, (45, 70), (7, 7), stride=2, padding=3), 3, 2, 1),
+    "ceil": lambda: pooled(layer(1, 8, (13, 17), (3, 3), case={"dtype": torch.bfloat16}), 2, ceil_mode=True),
+}
+
+
+@pytest.mark.parametrize("backend", HOPPER + AMPERE)
+@pytest.mark.parametrize("name", POOLED)
+def test_max_pooling_costs_no_launch(name, backend):
+    assert work_of(POOLED[name]().check(backend)) == ["halo", "copy"], "the copy gives PyTorch's layout"
+
+
+def test_poolings_that_keep_their_launch():
+    def stem(filters=32):
+        return layer(3, filters, (20, 20), (3, 3))
+
+    shared = stem()
+    shared.function = lambda x, w, bias: (y := F.conv2d(x, w, bias), F.max_pool2d(y, 2))
+    for case in (pooled(stem(), 5, 2), pooled(stem(), 2, 2, 0, 2), pooled(stem(12), 2), shared):
+        assert any("pool" in kernel.name for kernel in case.compile(UNTIMED).kernels)
 
 
 def in_large_batches(*arguments, **options):
@@ -109,8 +146,9 @@ def test_wide_layers_and_few_pixels_keep_the_tiles():
         lambda: layer(3, 72, (150, 141), (7, 7), batch=16, stride=2, padding=3),
         lambda: layer(48, 48, (61, 75), (3, 3), batch=20, residual=True, padding=1),
         lambda: layer(32, 24, (10, 41, 43), (3, 3, 3), batch=3, padding=1),
+        lambda: pooled(layer(3, 72, (150, 141), (3, 3), batch=4, last=False), 3, 2, 1),
     ],
-    ids=["stem", "image", "volume"],
+    ids=["stem", "image", "volume", "pooled"],
 )
 def test_every_candidate(make, gpu):
     assert make().check_every_candidate(gpu) > 3

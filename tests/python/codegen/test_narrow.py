@@ -14,7 +14,7 @@ from ingot._compile import compile_with
 from narrow_models import Encoder, Gated, ResNet, Sandwich, assert_rounds_well
 
 
-def types(*usual):
+def types(*usual, ampere=True):
     """Each backend with its types. The emulator takes those that are not `usual` only with --full."""
 
     def marks(each, kind):
@@ -22,7 +22,7 @@ def types(*usual):
 
     return [
         pytest.param(each.values[0], kind, id=f"{each.id}-{kind}", marks=each.marks or marks(each, kind))
-        for backends, kinds in ((HOPPER, ("fp8", "int8")), (AMPERE, ("int8",)))
+        for backends, kinds in ((HOPPER, ("fp8", "int8")), (AMPERE * ampere, ("int8",)))
         for each in backends
         for kind in kinds
     ]
@@ -85,6 +85,24 @@ def test_residuals_of_convolutions_are_narrow(backend, precision):
     model = check(ResNet(), x, backend, calibrated(precision, x), 0.05)
     wide = [line for line in model.graph_text.splitlines() if "float16[" in line and "convolution(" in line]
     assert len(wide) == 3, "the first, the last, and the one before it"
+
+
+@pytest.mark.parametrize(("backend", "precision"), types(ampere=False))
+def test_large_batches_of_narrow_convolutions(backend, precision):
+    x = torch.randn(2, 3, 48, 44).half()
+    ranges, more = ({0: Dim("batch", max=512)},), [torch.randn(125, 3, 48, 44).half()]
+    model = check(ResNet(width=256), x, backend, calibrated(precision, x), 0.05, more, dynamic_shapes=ranges)
+    names = " ".join(kernel.name for kernel in model.kernels)
+    assert names.count("halo") >= 4
+    assert "chained" in names
+
+
+@pytest.mark.parametrize(("backend", "precision"), types("sm_90-int8", ampere=False))
+def test_two_layers_back_to_back(backend, precision):
+    module = Sandwich(nn.Sequential(nn.Linear(96, 192), nn.ReLU(), nn.Linear(192, 72)), 96, 72)
+    x = torch.randn(16400, 96).half()
+    model = check(module, x, backend, {"precision": precision, "calibration": [(x,)]}, 0.01)
+    assert work_of(model) == ["rms", "chained", "rms"]
 
 
 @pytest.mark.parametrize(("backend", "precision"), types("sm_90-fp8"))

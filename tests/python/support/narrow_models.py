@@ -144,11 +144,13 @@ class Bottleneck(nn.Module):
 
 
 class ResNet(nn.Module):
-    def __init__(self, dtype=torch.float16):
+    def __init__(self, dtype=torch.float16, width=144):
         super().__init__()
         self.first = nn.Conv2d(3, 64, 3, padding=1)
-        self.blocks = nn.Sequential(Bottleneck(64, 144, 2), Bottleneck(144, 144, 1), Bottleneck(144, 144, 1))
-        self.last = nn.Conv2d(144, 64, 1)
+        self.blocks = nn.Sequential(
+            Bottleneck(64, width, 2), *(Bottleneck(width, width, 1) for _ in range(2))
+        )
+        self.last = nn.Conv2d(width, 64, 1)
         randomize(self).to(dtype)
 
     def forward(self, x):

@@ -85,7 +85,8 @@ bool can_narrow(const Attention& attention, const Epilogue& epilogue) {
          !attention.machine.has_mfma() && attention.queries().max() > 32 &&
          attention.value_size().is_constant() && divisible(attention.value_size(), 32) &&
          attention.value_size().max() <= 256 && attention.head_size().max() <= 256 &&
-         attention.keys().min() > 0 && is_vector(attention.result.layout, 3, 8);
+         (attention.keys().min() > 0 || attention.keys() == attention.queries()) &&
+         is_vector(attention.result.layout, 3, 8);
 }
 
 Variants lower_attention(Attention attention, const NodeContext& context) {
@@ -95,6 +96,7 @@ Variants lower_attention(Attention attention, const NodeContext& context) {
     fail(ErrorKind::Compile, "attention may have {} tokens, and the limit is {}; narrow the dynamic ranges",
          longest, kLongestSequence - 1);
   }
+  if (op.is_narrow) return narrow_attention(attention, context);
   const auto plain = [&] { return plain_attention(attention); };
   if (!suits_tiles(attention)) return plain();
   for (int i = 0; i < 3; ++i) attention.inputs[i] = tma_operand(context.inputs[i], context);
@@ -105,6 +107,7 @@ Variants lower_attention(Attention attention, const NodeContext& context) {
         layout.axes[3].back().stride.min() > 1)
       attention.inputs[i] = tma_operand(context.inputs[i], context);
   }
+  if (attention.factors) return fast_attention(attention);
   return unless_empty(attention.keys(), attention.result, fast_attention(attention), plain);
 }
 

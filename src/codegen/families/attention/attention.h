@@ -80,6 +80,7 @@ class FastAttention : public Problem {
 
 Variants fast_attention(const Attention& attention);
 Variants sm90_attention(const Attention& attention);
+Variants narrow_attention(const Attention& attention, const NodeContext& context);
 Variants tiled_attention(const Attention& attention);
 Variants plain_attention(const Attention& attention);
 Variants merge_splits(const Attention& attention);

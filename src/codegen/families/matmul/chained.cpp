@@ -4,6 +4,7 @@
 
 #include "codegen/families/matmul/product.h"
 #include "codegen/render/epilogue.h"
+#include "codegen/render/tma.h"
 #include "codegen/steps/ranges.h"
 
 namespace ingot::codegen {
@@ -11,6 +12,7 @@ namespace {
 
 struct ChainTiles {
   int groups, chunk, resident;  // warpgroups, hidden columns, and blocks on a multiprocessor
+  bool prefetches;
 };
 
 struct Chain {
@@ -20,8 +22,13 @@ struct Chain {
   int64_t depth() const { return first.depth().constant(); }
   int64_t hidden() const { return first.n().constant(); }
   int64_t width() const { return second.n().constant(); }
-  int64_t padded_sides() const { return (blocks_of(depth(), 32) + blocks_of(width(), 32)) * 32; }
-  int64_t shared_bytes() const { return padded_sides() * hidden() * 2; }
+  int element_bytes() const { return size_of(first.a.dtype); }
+  int run() const { return 64 / element_bytes(); }
+  int64_t padded_sides() const { return (blocks_of(depth(), run()) + blocks_of(width(), run())) * run(); }
+  // Of the first epilogue, those that stay in shared memory.
+  static bool is_staged(const View& operand) { return operand.is_weight && is_column_operand(operand); }
+  int64_t staged() const { return std::ranges::count_if(first.epilogue.operands, is_staged); }
+  int64_t shared_bytes() const { return (padded_sides() * element_bytes() + staged() * 4) * hidden(); }
 
   Footprint footprint() const {
     Footprint touched;
@@ -31,7 +38,7 @@ struct Chain {
         .read(first.epilogue.operands)
         .evaluate(first.epilogue.expr);
     if (stores_hidden) touched.write(first.epilogue.result);
-    return touched.finish(second.epilogue).multiply(Rate::Half, [&] {
+    return touched.finish(second.epilogue).multiply(first.machine.tiled_rate(first.a.dtype), [&] {
       return 2 * first.m() * hidden() * (depth() + width());
     });
   }
@@ -41,12 +48,15 @@ struct Chain {
     const Machine& machine = first.machine;
     std::vector<ChainTiles> found;
     for (const auto& [groups, resident] : {std::pair{4, 1}, {3, 1}, {2, 2}, {2, 1}}) {
-      for (const int chunk : {64, 32}) {
-        const int64_t registers = depth() / 4 + width() / 2 + chunk * 3 / 4 +
-                                  std::ssize(first.epilogue.operands) * chunk / 6 + kOtherRegisters;
+      for (const int chunk : {2 * run(), run()}) {
+        const int64_t held = depth() + chunk * (1 + std::ssize(first.epilogue.operands) - staged());
+        const int64_t registers =
+            held * element_bytes() / 8 + (width() + chunk) / 2 + 4 * staged() + kOtherRegisters;
         if (hidden() % chunk == 0 && shared_bytes() <= machine.shared_bytes_for(resident) &&
-            registers <= 512 / (groups * resident))
-          found.push_back({groups, chunk, resident});
+            registers <= 512 / (groups * resident)) {
+          found.push_back({groups, chunk, resident, true});
+          found.push_back({groups, chunk, resident, false});
+        }
       }
     }
     return found;
@@ -71,7 +81,8 @@ class ChainedMatmuls : public Problem {
                     chain_.second.epilogue.operands.size(), chain_.stores_hidden ? " stored" : "");
       for (const ChainTiles& tiles : chain_.tiles()) {
         variant.candidates.push_back(
-            {formatted("{}x{}{}", tiles.groups * 64, tiles.chunk, tiles.resident > 1 ? "_paired" : ""),
+            {formatted("{}x{}{}{}", tiles.groups * 64, tiles.chunk, tiles.resident > 1 ? "_paired" : "",
+                       tiles.prefetches ? "" : "_nopf"),
              estimate(rows, tiles), tiles});
       }
       variant.sort_candidates();
@@ -88,20 +99,26 @@ class ChainedMatmuls : public Problem {
   Rendered render(const Candidate& candidate, const Hints& hints) const override {
     const auto& [first, second, stores_hidden] = chain_;
     const Names coordinates{"batch", "row", "column"};
-    const int lanes = widest_lanes({second.epilogue.result}, second.n());
+    const int own = chain_.run() / 4, lanes = widest_lanes({second.epilogue.result}, second.n(), own);
     Writer writer(*this, candidate, hints);
-    writer.alias("Half", stored_type(first.a.dtype));
+    writer.alias("Element", stored_type(first.a.dtype));
     writer.constant("depth", chain_.depth()), writer.constant("hidden", chain_.hidden());
     writer.constant("width", chain_.width()), writer.constant("chunk", candidate.as<ChainTiles>().chunk);
     writer.flag("stores_hidden", stores_hidden);
+    writer.flag("prefetches", candidate.as<ChainTiles>().prefetches);
     writer.lanes(lanes);
     writer.size_function("m", first.m());
     writer.direction_function();
-    writer.load_function("a", first.a, coordinates, 8);
-    writer.load_function("first", first.b, coordinates, 8);
-    writer.load_function("second", second.b, coordinates, 8);
-    render_expression(writer, first.epilogue, coordinates, 8, nullptr, "hidden_");
-    if (stores_hidden) writer.write_function(first.epilogue.result, coordinates, 8, 0, "write_hidden");
+    writer.load_function("a", first.a, coordinates, own);
+    writer.load_function("first", first.b, coordinates, own);
+    writer.load_function("second", second.b, coordinates, own);
+    const Names staged = render_staged(writer);
+    render_expression(writer, first.epilogue, coordinates, own, &staged, "hidden_");
+    if (stores_hidden) writer.address_functions("hidden", first.epilogue.result, coordinates, true);
+    std::vector<View> operands = first.epilogue.operands;
+    operands.insert(operands.end(), second.epilogue.operands.begin(), second.epilogue.operands.end());
+    render_prefetch(writer, "prefetch_operands", operands);
+    render_prefetch(writer, "prefetch_input", {first.a});
     render_epilogue(writer, second.epilogue, coordinates, lanes);
     return writer.finish();
   }
@@ -109,13 +126,41 @@ class ChainedMatmuls : public Problem {
   bool can_reverse() const override { return outgrows_l2(chain_.first.m() * chain_.padded_sides()); }
 
  private:
+  // Gives each operand's member of `Staged`, if it has one.
+  Names render_staged(Writer& writer) const {
+    Names members;
+    std::vector<View> columns;
+    for (const View& operand : chain_.first.epilogue.operands) {
+      members.push_back(Chain::is_staged(operand) ? formatted("columns[{}]", columns.size()) : "");
+      if (Chain::is_staged(operand)) columns.push_back(operand.regrouped({{2}}));
+    }
+    writer.constant("columns", std::ssize(columns));
+    render_columns(writer, "columns", columns);
+    return members;
+  }
+
+  // `name(row, count)` brings those rows of each dense view into L2.
+  static void render_prefetch(Writer& writer, const std::string& name, const std::vector<View>& views) {
+    Names statements;
+    for (const View& view : views) {
+      const Size width = view.layout.size(2);
+      if (view.buffer == View::kNoBuffer || !is_vector(view.layout, 2, row_alignment(view.dtype)) ||
+          view.layout.axes != dense(view.layout.shape()).axes)
+        continue;
+      statements.push_back(formatted("prefetch_bytes({} + row * {}, count * {});",
+                                     writer.pointer(view, false), width, bytes_for(view.dtype, width)));
+    }
+    writer.function(formatted("void {}(Index row, Index count)", name), statements);
+  }
+
   // It counts the clocks of the busiest multiprocessor. The more warpgroups, the more of their waits overlap.
   double estimate(int64_t rows, const ChainTiles& tiles) const {
     constexpr double kLaunch = 6000, kChunkWait = 250, kTileWait = 2500, kResult = 3;
     const Machine& machine = chain_.first.machine;
     const auto hidden = static_cast<double>(chain_.hidden());
-    const double multiply =
-        128 * hidden * static_cast<double>(chain_.padded_sides()) / machine.target->card.half_flops;
+    const double multiply = 64 * hidden *
+                            static_cast<double>(chain_.padded_sides() * chain_.element_bytes()) /
+                            machine.target->card.half_flops;
     const double epilogue = hidden / 2 * (kResult + instructions_in(chain_.first.epilogue.expr));
     const double alone = multiply + 2 * epilogue + kChunkWait * hidden / tiles.chunk + kTileWait;
     const auto rounds = static_cast<double>(blocks_of(blocks_of(rows, 64), machine.multiprocessors()));
@@ -131,7 +176,11 @@ class ChainedMatmuls : public Problem {
 std::shared_ptr<const Problem> chain_of(const Product& first, const Product& second, bool stores_hidden) {
   // One wgmma has 256 columns. Waiting for stores takes more warps than so many sums leave registers for.
   const int64_t widest = stores_hidden ? 128 : 256;
-  if (!first.is_plain_half_layer() || !second.is_plain_half_layer() || first.epilogue.result != second.a ||
+  const int own = row_alignment(first.a.dtype);
+  const auto suits = [&](const Product& layer) {
+    return layer.is_plain_layer() && is_storage(layer.a.dtype) && divisible(layer.depth(), own);
+  };
+  if (!suits(first) || !suits(second) || first.epilogue.result != second.a ||
       first.a.dtype != second.a.dtype || first.epilogue.overflow_fault != 0 || second.n().max() > widest)
     return nullptr;
   Chain chain{first, second, stores_hidden};

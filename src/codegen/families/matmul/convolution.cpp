@@ -1,6 +1,7 @@
 // A convolution is a matmul whose left operand has a row for each output pixel.
 #include <algorithm>
 
+#include "codegen/families/matmul/halo.h"
 #include "codegen/families/matmul/product.h"
 #include "codegen/families/window/window.h"
 #include "codegen/render/tma.h"

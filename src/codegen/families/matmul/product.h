@@ -120,9 +120,6 @@ std::shared_ptr<const Problem> few_rows_of(const Product& product);
 // Both in one kernel for Hopper, or null unless the second reads the first and they are narrow.
 std::shared_ptr<const Problem> chain_of(const Product& first, const Product& second, bool stores_hidden);
 
-// Empty unless the convolution is dense, in halves, and has few channels or few filters.
-Variants lower_halo(const ir::op::Convolution& op, const NodeContext& context);
-
 // Empty unless there are many matrices of halves, each small enough for a warp. Both operands may lie in any
 // way.
 Variants lower_small_matrices(const Product& product);

@@ -79,15 +79,6 @@ bool are_ready_early(const Product& product, const std::vector<View>& views) {
   return std::ranges::all_of(views, [&](const View& view) { return is_ready_early(product, view); });
 }
 
-// `name(column)` loads an element of each view. A spare lane keeps the vector from being empty.
-void render_columns(Writer& writer, const std::string& name, const std::vector<View>& views) {
-  Names loads;
-  for (const View& view : views)
-    loads.push_back(formatted("widen({}.lane[0])", writer.load(view, {"column"}, 1)));
-  writer.function(formatted("Vec<float, {}> {}(Index column)", loads.size() + 1, name),
-                  {formatted("return {{{}}};", join(loads, ", "))});
-}
-
 void render_prologue(Writer& writer, const Product& product, const Prologue& prologue) {
   writer.section("Prologue", [&] {
     writer.alias("Input", stored_type(prologue.input.dtype));
@@ -167,9 +158,7 @@ Staging plan_staging(const Product& product, bool keeps_result) {
     staging.members[product.norm->scale_operand] = "scale";
   for (size_t i = 0; i < operands.size() && staging.columns.size() < most_columns; ++i) {
     const View& view = operands[i];
-    if (!staging.members[i].empty() || computed_type(view.dtype) != "float" || varies_along(view.layout, 0) ||
-        varies_along(view.layout, 1))
-      continue;
+    if (!staging.members[i].empty() || !is_column_operand(view)) continue;
     staging.members[i] = formatted("columns[{}]", staging.columns.size());
     staging.columns.push_back(view.regrouped({{2}}));
   }

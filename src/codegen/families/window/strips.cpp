@@ -228,6 +228,11 @@ View channels_last(const NodeContext& context) {
   return pays ? context.copy(input, dense(shape)) : input;
 }
 
+struct PooledStrips : Strips, Pooling {
+  PooledStrips(const NodeContext& context, const Pooling& pooling, const Sliding& sliding, Footprint touched)
+      : Strips(context, pooling.input, sliding, std::move(touched)), Pooling(pooling) {}
+};
+
 }  // namespace
 
 Variants lower_small_groups(const ir::op::Convolution& op, const NodeContext& context) {
@@ -259,7 +264,8 @@ Variants lower_overlapping_pool(const ir::op::Pool& op, const NodeContext& conte
       !suits_strips(context, sliding))
     return {};
   const View input = channels_last(context);
-  return only<Strips>(context, input, sliding, Footprint().read(input, elements * op.size[0] * op.size[1]));
+  return only<PooledStrips>(context, Pooling{op, input, context.epilogue}, sliding,
+                            Footprint().read(input, elements * op.size[0] * op.size[1]));
 }
 
 }  // namespace ingot::codegen

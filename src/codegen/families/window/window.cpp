@@ -2,7 +2,16 @@
 
 #include <algorithm>
 
+#include "codegen/render/tma.h"
+
 namespace ingot::codegen {
+namespace {
+
+struct PlainPool : Described, Pooling {
+  PlainPool(const Variants& alone, const Pooling& pooling) : Described(alone), Pooling(pooling) {}
+};
+
+}  // namespace
 
 void render_window(Writer& writer, const ir::Window& window, std::array<int64_t, 2> taps, const Shape& input,
                    const Shape& output, const std::string& constants) {
@@ -35,7 +44,8 @@ bool has_ascending_strides(const View& view) {
 }
 
 View in_chunks(const View& view, const NodeContext& context) {
-  const bool suits = is_vector(view.layout, view.layout.rank() - 1, 8) && has_ascending_strides(view);
+  const bool suits = is_vector(view.layout, view.layout.rank() - 1, row_alignment(view.dtype)) &&
+                     has_ascending_strides(view);
   return suits ? view : context.copy(view, dense(view.layout.shape()));
 }
 
@@ -44,14 +54,16 @@ Variants lower_op(const ir::op::Pool& op, const NodeContext& context) {
   const View& input = context.inputs[0];
   const Shape& shape = context.node->shape;
   const int lanes = map_lanes(context.epilogue, shape[3]);
-  return lower_map(kWindow, "pool", Footprint().read(input, product(shape) * op.size[0] * op.size[1]),
-                   context.epilogue, lanes, [=](Writer& writer) {
-                     render_window(writer, op.window, op.size, input.layout.shape(), shape);
-                     writer.load_function("input", input, {"n", "h", "w", "c"}, lanes);
-                     return Names{formatted("return pool<Window, {0}<{1}>>(*this, i / {2}, i % {2});",
-                                            op.kind == ir::Reduction::Max ? "Max" : "Sum",
-                                            sum_type(input.dtype), writer.size(divisor(shape[3])))};
-                   });
+  const Variants alone =
+      lower_map(kWindow, "pool", Footprint().read(input, product(shape) * op.size[0] * op.size[1]),
+                context.epilogue, lanes, [=](Writer& writer) {
+                  render_window(writer, op.window, op.size, input.layout.shape(), shape);
+                  writer.load_function("input", input, {"n", "h", "w", "c"}, lanes);
+                  return Names{formatted("return pool<Window, {0}<{1}>>(*this, i / {2}, i % {2});",
+                                         op.kind == ir::Reduction::Max ? "Max" : "Sum", sum_type(input.dtype),
+                                         writer.size(divisor(shape[3])))};
+                });
+  return only<PlainPool>(alone, Pooling{op, input, context.epilogue});
 }
 
 }  // namespace ingot::codegen

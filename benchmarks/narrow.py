@@ -25,9 +25,10 @@ from workloads import WORKLOADS, images
 import ingot
 
 CHOICES = {name: each for name, each in WORKLOADS.items() if each.set == "throughput"}
-CHOICES["resnet50:512"] = dataclasses.replace(
-    WORKLOADS["resnet50:128"], title="ResNet-50, batch 512", inputs=images(512), set="other"
-)
+for _batch in (256, 512):
+    CHOICES[f"resnet50:{_batch}"] = dataclasses.replace(
+        WORKLOADS["resnet50:128"], title=f"ResNet-50, batch {_batch}", inputs=images(_batch), set="other"
+    )
 TYPES = ("fp8", "int8")
 
 

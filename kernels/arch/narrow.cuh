@@ -62,7 +62,9 @@ INGOT_DEVICE u32 f8_as_f16(u32 pair) {
 INGOT_DEVICE float to_float(f8 value) { return to_float(f16{static_cast<u16>(f8_as_f16(value.bits))}); }
 
 // An addition is four times as fast as the conversion of an integer.
-INGOT_DEVICE float to_float(q8 value) { return float_from_bits(0x4b000080U ^ value.bits) - (0x1p23F + 128); }
+INGOT_DEVICE float to_float(q8 value) {
+  return float_from_bits(0x4b400000 + static_cast<i8>(value.bits)) - 0x1.8p23F;
+}
 
 // Within 2^-11 of its size.
 INGOT_DEVICE float fast_tanh(float x) {

@@ -27,7 +27,7 @@ class HaloConvolution {
   static constexpr int kSteps = Window::taps_d * Config::slices, kWeightBytes = kDepths * 2 * kSlab * 16;
   static constexpr int kHaloBytes = blocks_of(Inputs::bytes, 16) * 16, kHalosAt = kSteps * kWeightBytes;
   static constexpr int kResultsAt = kHalosAt + Config::stages * kHaloBytes;
-  static_assert(kResultsAt + Config::tile_h * Config::tile_w * Pool::pitch <= Config::shared_bytes);
+  static_assert(kResultsAt + Config::threads / 2 * kBlocks * Pool::pitch <= Config::shared_bytes);
   // The pixels of a tile after pooling.
   static constexpr int kDown = (Config::tile_h - Pool::taps_h) / Pool::stride_h + 1,
                        kAcross = (Config::tile_w - Pool::taps_w) / Pool::stride_w + 1;
@@ -182,13 +182,11 @@ class HaloConvolution {
                          const typename Problem::Fetched& fetched) const {
     using Half = typename Pool::Half;
     const auto results = each_lane<8>([&](int i) { return problem_.epilogue(sums.lane[i], fetched, i); });
-    if (exists) {
-      kept(pixel, filter) = pack_words<Half>(results);
-      if constexpr (Pool::checks_overflow) {
-        if (overflows_f16(results)) problem_.report_unpooled_overflow();
-      }
-    } else if (pixel < Config::tile_h * Config::tile_w) {
-      kept(pixel, filter) = splat<4>(pack_halves<Half>(-infinity(), -infinity()));
+    const Vec<u32, 4> words = pack_words<Half>(results);
+    const u32 padding = __builtin_bit_cast(u32, splat<2>(convert<Half>(-infinity())));
+    kept(pixel, filter) = each_lane<4>([&](int i) { return exists ? words.lane[i] : padding; });
+    if constexpr (Pool::checks_overflow) {
+      if (exists && overflows_f16(results)) problem_.report_unpooled_overflow();
     }
   }
 

@@ -92,27 +92,27 @@ template <class Config, class Problem>
 class DenseHalo {
   using Index = typename Problem::Index;
   using Window = typename Problem::Window;
-  using Half = typename Config::Element;
   static constexpr int kChannels = Config::slice / Window::taps_w, kStep = Window::stride_w * kChannels;
   static constexpr int kHeight = span_of(Config::tile_h, Window::stride_h, Window::taps_h),
                        kRow = span_of(Config::tile_w, Window::stride_w, Window::taps_w) * kChannels;
   static constexpr bool kHasTwin = kStep % 2 != 0;
   static constexpr int kTwinAt = blocks_of(kHeight * Config::pitch, 128) * 128 + 64;  // in the other banks
 
-  // The threads that share a row: a divisor or a multiple of all, so that each keeps its columns.
-  static constexpr int kAcross = [] {
-    int across = 32;
-    while (across < kRow) across += smaller(across, Config::threads);
-    return across;
-  }();
-  static constexpr int kLoads = blocks_of(kHeight * kAcross, Config::threads);
-  static constexpr int kRounds = blocks_of(kLoads, 20), kTogether = blocks_of(kLoads, kRounds);
+  // So many threads share a row, and each keeps its columns of it while it goes down.
+  static constexpr int kAcross = smaller(Config::threads, kRow <= 32    ? 32
+                                                          : kRow <= 64  ? 64
+                                                          : kRow <= 128 ? 128
+                                                                        : 256);
+  static constexpr int kColumns = blocks_of(kRow, kAcross), kDown = Config::threads / kAcross;
+  static constexpr int kLoads = blocks_of(kHeight, kDown),
+                       kRounds = blocks_of(kLoads, blocks_of(20, kColumns)),
+                       kTogether = blocks_of(kLoads, kRounds);
 
  public:
   static constexpr int taps = Window::taps_h, chunks_in_tap = blocks_of(Config::slice, 8);
   static constexpr int bytes = (kHasTwin ? kTwinAt : 0) + kHeight * Config::pitch;
   struct Loaded {
-    Half values[kTogether];
+    u32 values[kColumns][kTogether];
   };
 
   // The loads of a round wait for memory together. Those of the first do so while the block multiplies.
@@ -124,12 +124,12 @@ class DenseHalo {
 
   static INGOT_DEVICE void end_fill(const Loaded& loaded, u32 to, u32 round = 0) {
     INGOT_UNROLL
-    for (u32 i = 0; i < kTogether; ++i) {
-      const u32 row = row_of(round * kTogether + i), element = element_of(round * kTogether + i);
+    for (u32 i = 0; i < kColumns * kTogether; ++i) {
+      const u32 row = first_row(round) + i % kTogether * kDown, element = element_of(i / kTogether);
       if (row >= kHeight || element >= kRow) continue;
-      Half* place = reinterpret_cast<Half*>(shared_memory() + to + row * Config::pitch) + element;
-      place[0] = loaded.values[i];
-      if constexpr (kHasTwin) place[kTwinAt / 2 + 1] = loaded.values[i];
+      u16* place = reinterpret_cast<u16*>(shared_memory() + to + row * Config::pitch) + element;
+      place[0] = loaded.values[i / kTogether][i % kTogether];
+      if constexpr (kHasTwin) place[kTwinAt / 2 + 1] = loaded.values[i / kTogether][i % kTogether];
     }
   }
 
@@ -163,23 +163,27 @@ class DenseHalo {
   };
 
  private:
-  static INGOT_DEVICE u32 row_of(u32 load) {
-    return load * Config::threads / kAcross + thread_index() / kAcross;
+  static INGOT_DEVICE u32 first_row(u32 round) {
+    return round * kTogether * kDown + thread_index() % Config::threads / kAcross;
   }
-  static INGOT_DEVICE u32 element_of(u32 load) {
-    return load * Config::threads % kAcross + thread_index() % kAcross;
-  }
+  static INGOT_DEVICE u32 element_of(u32 column) { return column * kAcross + thread_index() % kAcross; }
 
   static INGOT_DEVICE Loaded load_round(const Problem& problem, const HaloCorner<Index>& corner, u32 round) {
+    using Offset = typename Problem::Offset;
     Loaded loaded{};
     INGOT_UNROLL
-    for (u32 i = 0; i < kTogether; ++i) {
-      const u32 row = row_of(round * kTogether + i), element = element_of(round * kTogether + i);
-      const Index y = corner.top + row, x = corner.left + element / kChannels;
-      if (row < kHeight && element < kRow && corner.plane < problem.planes() && y < problem.height() &&
-          x < problem.width())
-        loaded.values[i] = load_global(
-            problem.input() + problem.input_offset(corner.image, corner.plane, y, x, element % kChannels));
+    for (u32 column = 0; column < kColumns; ++column) {
+      const u32 element = element_of(column);
+      const Index x = corner.left + element / kChannels, top = corner.top + first_row(round);
+      const bool exists = element < kRow && corner.plane < problem.planes() && x < problem.width();
+      const Index height = exists ? problem.height() : 0;
+      const Offset first = problem.input_offset(corner.image, corner.plane, top, x, element % kChannels);
+      INGOT_UNROLL
+      for (u32 i = 0; i < kTogether; ++i) {
+        if (top + i * kDown < height)
+          loaded.values[column][i] =
+              load_global(problem.input() + first + i64{i} * kDown * problem.row_stride()).bits;
+      }
     }
     return loaded;
   }

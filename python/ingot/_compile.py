@@ -35,7 +35,7 @@ _DECLARED = {
 }
 NARROW = ("fp8", "int8")  # of `precision`
 WIDE_LAYERS = "_ingot_wide_layers"  # a module's attribute: those that its checkpoint did not quantise
-_NARROW_VALUE = re.compile(r": (float8_e4m3fn|fixed8)\[| = dequantize\(")
+_NARROW_VALUE = re.compile(r": (float8_e4m3fn|fixed8)\[| = dequantize\(|is_narrow=true")
 
 
 def _declared_layers(module: Any, precision: str) -> Iterator[str]:

@@ -48,7 +48,7 @@ std::vector<std::optional<Coefficients>> affine_forms(const Epilogue& epilogue, 
     if (each.fn == Fn::Operand) {
       form = each.operand == 0 ? Coefficients{1.0}
                                : affine_operand(epilogue.operands[each.operand - 1], shortcut);
-    } else if (const Known number = scalar_of(each)) {
+    } else if (const Known number = each.fn == Fn::Scalar ? scalar_of(each) : std::nullopt) {
       form = {std::nullopt, std::nullopt, *number};
     } else if (each.arguments.size() == 2 && is_float(each.dtype)) {
       const auto &left = forms[each.arguments[0]], &right = forms[each.arguments[1]];

@@ -85,6 +85,7 @@ def test_residuals_of_convolutions_are_narrow(backend, precision):
     model = check(ResNet(), x, backend, calibrated(precision, x), 0.05)
     wide = [line for line in model.graph_text.splitlines() if "float16[" in line and "convolution(" in line]
     assert len(wide) == 3, "the first, the last, and the one before it"
+    assert model.graph_text.count("convolution(") == 11, "the shortcut has joined the layer that adds it"
 
 
 @pytest.mark.parametrize(("backend", "precision"), types(ampere=False))

@@ -97,6 +97,8 @@ class HaloConvolution : public Problem {
     writer.size_function("slabs", blocks_of(shape_.filters, tiles.slab));
     writer.direction_function();
     writer.address_functions("input", input, {"n", "d", "h", "w", "c"});
+    const Axis& rows = input.layout.axes[2];
+    if (shape_.gathers()) writer.size_function("row_stride", rows.empty() ? 0 : rows[0].stride);
     writer.address_functions("weights", weights, {"filter", "tap", "c"});
     render_expression(writer, epilogue, coordinates, lanes);
     if (pooled) render_expression(writer, *pooled, coordinates, lanes, nullptr, "pooled_");
@@ -224,7 +226,7 @@ Variants lower_halo(const ir::op::Convolution& op, const NodeContext& context) {
   if (!gathers) {
     input = in_chunks(input, context), weights = in_chunks(weights, context);
   } else {
-    if (!has_ascending_strides(input) || input.buffer == View::kNoBuffer)
+    if (!has_ascending_strides(input) || input.buffer == View::kNoBuffer || input.layout.axes[2].size() > 1)
       input = context.copy(input, dense(input.layout.shape()));
     weights = context.copy(weights, pitched(weights.layout.shape(), 8));
   }

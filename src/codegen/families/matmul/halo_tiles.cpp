@@ -57,7 +57,7 @@ bool divide_multiprocessor(const HaloShape& shape, HaloTiles& tiles) {
   const int64_t weights = depths_of(shape, tiles) * 32 * tiles.slab;
   tiles.result_pitch = shape.pool ? tiles.slab * 2 | 64 : 0;
   const int64_t bytes = steps_of(shape, tiles) * weights + tiles.stages * lay_out_halo(shape, tiles) +
-                        shape.unpooled(0, tiles.height) * shape.unpooled(1, tiles.width) * tiles.result_pitch;
+                        int64_t{16} * tiles.warps * tiles.row_blocks * tiles.result_pitch;
   const Target& target = *shape.machine.target;
   if (sums > kMostSums || bytes > target.shared_bytes) return false;
   const int registers = sums + 12 * tiles.row_blocks + kOtherRegisters + (shape.gathers() ? 16 : 0);

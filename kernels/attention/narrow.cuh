@@ -59,8 +59,8 @@ class NarrowAttention {
       for (int i = 0; i < 2; ++i)
         decays[i] = weigh(rows[i], i, work, key_scale, weights) * (unit * fast_reciprocal(value_scale));
       unit = value_scale;
-      // By now the other groups have most likely left the tile before, so this seldom waits.
-      if (tile > 0) refill(tile - 1);
+      // By now the other groups have left that tile.
+      if (tile > 1) refill(tile - 2);
       multiply_values(work, weights, stage + 2 * kBoxBytes);
       if (thread_index() % 32 == 0) barrier_arrive(shared_ + kEmpty + 8 * ring.stage);
       ring.advance();

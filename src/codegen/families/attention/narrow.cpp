@@ -85,6 +85,8 @@ Variants narrow_attention(const Attention& attention, const NodeContext& context
              scales =
                  context.allocate(DType::F32, dense({matrices, query_tiles * Rounding::kTile + other_tiles}));
   const auto render = [=](Writer& writer) {
+    writer.alias("Half", stored_type(attention.dtype()));
+    writer.size_function("matrices", matrices);
     writer.constant("head_size", attention.head_size().constant());
     writer.constant("value_size", attention.value_size().constant());
     writer.constant("samples", Rounding::kSamples);
@@ -99,7 +101,7 @@ Variants narrow_attention(const Attention& attention, const NodeContext& context
   context.emit(
       untuned({"attention/narrow_operands.cuh", "round_operands"}, "round_attention_operands",
               Footprint().read(attention.inputs).write(tiles).write(scales),
-              {matrices * (query_tiles + other_tiles), kThreads, 128 + kThreads * 8 * 4, 1, 2}, render),
+              {matrices * (query_tiles + other_tiles), kThreads, 128 + kThreads * 8 * 4, 1, 4}, render),
       tiles);
   return only<NarrowAttention>(attention, tiles, scales);
 }

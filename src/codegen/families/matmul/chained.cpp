@@ -12,7 +12,6 @@ namespace {
 
 struct ChainTiles {
   int groups, chunk, resident;  // warpgroups, hidden columns, and blocks on a multiprocessor
-  bool prefetches;
 };
 
 struct Chain {
@@ -53,10 +52,8 @@ struct Chain {
         const int64_t registers =
             held * element_bytes() / 8 + (width() + chunk) / 2 + 4 * staged() + kOtherRegisters;
         if (hidden() % chunk == 0 && shared_bytes() <= machine.shared_bytes_for(resident) &&
-            registers <= 512 / (groups * resident)) {
-          found.push_back({groups, chunk, resident, true});
-          found.push_back({groups, chunk, resident, false});
-        }
+            registers <= 512 / (groups * resident))
+          found.push_back({groups, chunk, resident});
       }
     }
     return found;
@@ -81,8 +78,7 @@ class ChainedMatmuls : public Problem {
                     chain_.second.epilogue.operands.size(), chain_.stores_hidden ? " stored" : "");
       for (const ChainTiles& tiles : chain_.tiles()) {
         variant.candidates.push_back(
-            {formatted("{}x{}{}{}", tiles.groups * 64, tiles.chunk, tiles.resident > 1 ? "_paired" : "",
-                       tiles.prefetches ? "" : "_nopf"),
+            {formatted("{}x{}{}", tiles.groups * 64, tiles.chunk, tiles.resident > 1 ? "_paired" : ""),
              estimate(rows, tiles), tiles});
       }
       variant.sort_candidates();
@@ -105,7 +101,6 @@ class ChainedMatmuls : public Problem {
     writer.constant("depth", chain_.depth()), writer.constant("hidden", chain_.hidden());
     writer.constant("width", chain_.width()), writer.constant("chunk", candidate.as<ChainTiles>().chunk);
     writer.flag("stores_hidden", stores_hidden);
-    writer.flag("prefetches", candidate.as<ChainTiles>().prefetches);
     writer.lanes(lanes);
     writer.size_function("m", first.m());
     writer.direction_function();
@@ -115,10 +110,7 @@ class ChainedMatmuls : public Problem {
     const Names staged = render_staged(writer);
     render_expression(writer, first.epilogue, coordinates, own, &staged, "hidden_");
     if (stores_hidden) writer.address_functions("hidden", first.epilogue.result, coordinates, true);
-    std::vector<View> operands = first.epilogue.operands;
-    operands.insert(operands.end(), second.epilogue.operands.begin(), second.epilogue.operands.end());
-    render_prefetch(writer, "prefetch_operands", operands);
-    render_prefetch(writer, "prefetch_input", {first.a});
+    render_prefetches(writer, candidate.as<ChainTiles>());
     render_epilogue(writer, second.epilogue, coordinates, lanes);
     return writer.finish();
   }
@@ -139,18 +131,29 @@ class ChainedMatmuls : public Problem {
     return members;
   }
 
-  // `name(row, count)` brings those rows of each dense view into L2.
-  static void render_prefetch(Writer& writer, const std::string& name, const std::vector<View>& views) {
-    Names statements;
-    for (const View& view : views) {
-      const Size width = view.layout.size(2);
-      if (view.buffer == View::kNoBuffer || !is_vector(view.layout, 2, row_alignment(view.dtype)) ||
-          view.layout.axes != dense(view.layout.shape()).axes)
-        continue;
-      statements.push_back(formatted("prefetch_bytes({} + row * {}, count * {});",
-                                     writer.pointer(view, false), width, bytes_for(view.dtype, width)));
-    }
-    writer.function(formatted("void {}(Index row, Index count)", name), statements);
+  // Of residuals, and then of the input too. Too many bytes at once would leave L2 before they are read.
+  void render_prefetches(Writer& writer, const ChainTiles& tiles) const {
+    constexpr int64_t kMostBytes = 128 << 10;  // for a multiprocessor
+    int64_t row_bytes = 0;
+    const auto render = [&](const std::string& name, const std::vector<View>& views) {
+      Names statements;
+      for (const View& view : views) {
+        if (view.buffer == View::kNoBuffer || !is_vector(view.layout, 2, row_alignment(view.dtype)) ||
+            view.layout.axes != dense(view.layout.shape()).axes)
+          continue;
+        const int64_t width = view.layout.size(2).constant(), bytes = bytes_for(view.dtype, width);
+        statements.push_back(formatted("prefetch_bytes({} + row * {}, count * {});",
+                                       writer.pointer(view, false), width, bytes));
+        row_bytes += bytes;
+      }
+      writer.function(formatted("void {}(Index row, Index count)", name), statements);
+      return !statements.empty();
+    };
+    std::vector<View> operands = chain_.first.epilogue.operands;
+    std::ranges::copy(chain_.second.epilogue.operands, std::back_inserter(operands));
+    const bool has_residual = render("prefetch_operands", operands);
+    render("prefetch_input", {chain_.first.a});
+    writer.flag("prefetches", has_residual && row_bytes * 64 * tiles.groups * tiles.resident <= kMostBytes);
   }
 
   // It counts the clocks of the busiest multiprocessor. The more warpgroups, the more of their waits overlap.

@@ -175,9 +175,7 @@ def main() -> int:
     os.environ["HF_HUB_OFFLINE"] = "1"
     # Forking saves the imports. A library that looked for a GPU through CUDA would spoil it for the children.
     os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
-    multiprocessing.set_forkserver_preload(
-        ["torch._inductor.compile_fx", "timm", "transformers.modeling_utils"]
-    )
+    multiprocessing.set_forkserver_preload(["torch._inductor.compile_fx", "timm"])
     with tempfile.NamedTemporaryFile() as lock, ThreadPoolExecutor(options.jobs) as pool:
         batches = [options.batch] if options.batch else BATCHES
         jobs = [f"{name}:{batch}" for batch in batches for name in options.models + options.drawn]

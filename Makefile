@@ -11,6 +11,8 @@ PIP := .venv/bin/python -m pip --disable-pip-version-check
 # pip's options for building in $(BUILD). The recipe sets `headers`.
 IN_BUILD = --no-build-isolation --config-settings build-dir=$(BUILD) --config-settings cmake.define.INGOT_TESTS=OFF \
   --config-settings "cmake.define.Python_INCLUDE_DIR=$$headers"
+# The wheel and the linters configure that folder in different ways.
+ALONE := flock $(BUILD)
 SOURCES := $(shell find CMakeLists.txt cmake emulator include kernels python/CMakeLists.txt python/bindings src)
 
 # With INSTALLED=1, test-gpu and benchmark use the Ingot that $(PYTHON) has, and build and install nothing.
@@ -39,7 +41,7 @@ test-address test-thread: test-%: built-%
 # The wheel takes the objects that the editable install has compiled.
 test-wheel: .venv/with-test
 	rm -rf build/wheel
-	headers=$$(cmake/python_headers.sh .venv) && $(PIP) wheel --quiet --no-deps $(IN_BUILD) --wheel-dir build/wheel .
+	headers=$$(cmake/python_headers.sh .venv) && $(ALONE) $(PIP) wheel --quiet --no-deps $(IN_BUILD) --wheel-dir build/wheel .
 	.ci/try-wheel .venv/bin/python build/wheel/*.whl
 
 # These two need a GPU. FLAGS go to the script.
@@ -62,8 +64,8 @@ built-%: .venv/requirements.txt
 
 lint: .venv/with-test
 	$(PIP) install --quiet mypy ruff
-	cmake -S . -B $(BUILD) -DINGOT_TESTS=ON -DCMAKE_EXPORT_COMPILE_COMMANDS=ON --log-level=WARNING
-	.ci/lint $(BUILD)
+	$(ALONE) sh -c 'cmake -S . -B $(BUILD) -DINGOT_TESTS=ON -DCMAKE_EXPORT_COMPILE_COMMANDS=ON --log-level=WARNING && \
+	  .ci/lint $(BUILD)'
 
 clean:
 	rm -rf .venv build dist

@@ -24,6 +24,7 @@ void fence_async_shared();
 void wait_for_earlier_kernels();
 void sync_block();
 void sync_threads(unsigned barrier, unsigned threads);
+void signal_threads(unsigned barrier, unsigned threads);
 void arrive_in_cluster();
 void wait_for_cluster();
 

@@ -90,7 +90,7 @@ void reset_block(Block& block, unsigned index, unsigned rank) {
   block.shared = shared_memory_of(rank);
   std::memset(block.shared, 0xFF, grid.shared_bytes);
   block.granules.assign((grid.shared_bytes + 15) / 16, {});
-  block.named_barriers = {};
+  block.named_barriers = {}, block.signals = {};
   block.barriers.clear();
   block.earlier_kernels_done = block.accessed_early = false;
   for (unsigned i = 0; i < grid.threads; ++i) {

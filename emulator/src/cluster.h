@@ -81,6 +81,7 @@ struct Block {
   std::vector<Granule> granules;
   uint32_t clock = 1;  // advances with each proxy fence
   std::array<Waiters, 16> named_barriers;
+  std::array<size_t, 16> signals{};      // the threads that have arrived at each and gone on
   bool counts_all_threads = false;       // barrier 0 is in use by sync_block
   std::map<unsigned, Barrier> barriers;  // by offset
   bool earlier_kernels_done = false;

@@ -29,12 +29,17 @@ void advance_cluster() {
   wake(cluster.in_cluster_sync);
 }
 
-void meet(Waiters& waiters, size_t threads, const char* instruction) {
-  if (waiters.size() + 1 >= threads) {
-    wake(waiters);
-  } else {
-    wait_in(waiters, instruction);
-  }
+// At a named barrier. True for the last thread, which wakes the others.
+bool arrive_at(unsigned barrier, unsigned threads, const char* instruction) {
+  Block& block = this_block();
+  if (barrier >= block.named_barriers.size() || threads == 0 || threads % 32 != 0)
+    fault("{}({}, {}) needs a barrier below 16 and whole warps", instruction, barrier, threads);
+  if (barrier == 0) block.counts_all_threads = false;
+  converge(instruction);
+  if (block.named_barriers[barrier].size() + block.signals[barrier] + 1 < threads) return false;
+  block.signals[barrier] = 0;
+  wake(block.named_barriers[barrier]);
+  return true;
 }
 
 // True if that ended the phase.
@@ -107,17 +112,17 @@ void converge(const char* instruction) { aligned_collective(instruction, nullptr
 void sync_block() {
   Block& block = this_block();
   block.counts_all_threads = true;
-  meet(block.named_barriers[0], block.alive, "sync_block");
+  Waiters& waiters = block.named_barriers[0];
+  waiters.size() + 1 >= block.alive ? wake(waiters) : wait_in(waiters, "sync_block");
 }
 
 void sync_threads(unsigned barrier, unsigned threads) {
-  Block& block = this_block();
-  if (barrier >= block.named_barriers.size() || threads == 0 || threads % 32 != 0) {
-    fault("sync_threads({}, {}) needs a barrier below 16 and whole warps", barrier, threads);
-  }
-  if (barrier == 0) block.counts_all_threads = false;
-  converge("sync_threads");
-  meet(block.named_barriers[barrier], threads, "sync_threads");
+  if (!arrive_at(barrier, threads, "sync_threads"))
+    wait_in(this_block().named_barriers[barrier], "sync_threads");
+}
+
+void signal_threads(unsigned barrier, unsigned threads) {
+  if (!arrive_at(barrier, threads, "signal_threads")) ++this_block().signals[barrier];
 }
 
 void arrive_in_cluster() {

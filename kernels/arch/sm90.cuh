@@ -23,6 +23,11 @@ INGOT_DEVICE void sync_threads(u32 barrier, u32 threads) {
   asm volatile("bar.sync %0, %1;" ::"r"(barrier), "r"(threads) : "memory");
 }
 
+// Counts among those `threads`, but does not wait.
+INGOT_DEVICE void signal_threads(u32 barrier, u32 threads) {
+  asm volatile("bar.arrive %0, %1;" ::"r"(barrier), "r"(threads) : "memory");
+}
+
 // A whole warpgroup gives up registers, or takes those that another gave up.
 template <int kCount>
 INGOT_DEVICE void shrink_registers() {

@@ -4,6 +4,9 @@
 // Sums of fp8 keep about 14 bits, which would drop the small weights of a long sequence. So each tile's
 // products are summed on their own, in the registers that held its scores, and then added in fp32. The
 // running sums are kept in the units of the latest tile, so that takes one multiply-add.
+//
+// Left alone, the groups would multiply at the same time, and then all leave the tensor cores idle. So they
+// take turns, each from its values until it has started on its next keys.
 #pragma once
 
 #include "arch/sm90_wgmma_any.cuh"
@@ -51,7 +54,7 @@ class NarrowAttention {
                   value_scale = scale_at(query_rows_ + 2 * tile + 1);
       const u32 stage = shared_ + kRing + ring.stage * kStageBytes;
       barrier_wait(shared_ + kFull + 8 * ring.stage, ring.parity);
-      multiply_keys(work, stage);
+      multiply_keys(work, stage, tile > 0);
       if constexpr (is_last.value) block_.mask(problem_, work, tile, true);
       u32 weights[kKeys / 32][4];
       float decays[2];
@@ -61,12 +64,15 @@ class NarrowAttention {
       unit = value_scale;
       // By now the other groups have left that tile.
       if (tile > 1) refill(tile - 2);
+      await_turn();
       multiply_values(work, weights, stage + 2 * kBoxBytes);
+      if (is_last.value && warp_ / 4 + 1 < Config::groups) end_turn();
       if (thread_index() % 32 == 0) barrier_arrive(shared_ + kEmpty + 8 * ring.stage);
       ring.advance();
       INGOT_UNROLL
       for (u32 i = 0; i < kSums; ++i) sums[i] = sums[i] * decays[WarpLanes::row_of(i)] + work[i];
     };
+    if (warp_ / 4 + 1 == Config::groups) end_turn();
     barrier_wait(shared_ + kQueriesLanded, 0);
     INGOT_ROLLED
     for (u32 tile = 0; tile + 1 < block_.tiles; ++tile) step(tile, Flag<false>{});
@@ -122,15 +128,11 @@ class NarrowAttention {
     sync_warp();
   }
 
-  template <class Sums>
-  static INGOT_DEVICE void wait(Sums& sums) {
-    wgmma_commit();
-    wgmma_wait<0>();
-    pin_registers(sums);
-  }
+  INGOT_DEVICE void await_turn() const { sync_threads(1 + warp_ / 4, 256); }
+  INGOT_DEVICE void end_turn() const { signal_threads(1 + (warp_ / 4 + 1) % Config::groups, 256); }
 
   // This and the next start from what the registers hold, since zeros would cost an instruction each.
-  INGOT_DEVICE void multiply_keys(float (&scores)[kKeys / 2], u32 keys) const {
+  INGOT_DEVICE void multiply_keys(float (&scores)[kKeys / 2], u32 keys, bool has_turn) const {
     i32 products[kKeys / 2];
     INGOT_UNROLL
     for (u32 i = 0; i < kKeys / 2; ++i) products[i] = __builtin_bit_cast(i32, scores[i]);
@@ -139,7 +141,10 @@ class NarrowAttention {
     INGOT_UNROLL
     for (int i = 0; i < blocks_of(Config::head_size, 32); ++i)
       narrow_wgmma<q8>(products, moved(a, i * kNextColumns), moved(b, i * kNextColumns), i > 0);
-    wait(products);
+    wgmma_commit();
+    if (has_turn) end_turn();
+    wgmma_wait<0>();
+    pin_registers(products);
     INGOT_UNROLL
     for (u32 i = 0; i < kKeys / 2; ++i) scores[i] = static_cast<float>(products[i]);
   }
@@ -151,7 +156,9 @@ class NarrowAttention {
     INGOT_UNROLL
     for (u32 i = 0; i < kKeys / 32; ++i)
       held_wgmma<f8>(sums, weights[i], moved(describe(values), i * kNextColumns), i > 0);
-    wait(sums);
+    wgmma_commit();
+    wgmma_wait<0>();
+    pin_registers(sums);
   }
 
   // Turns one row's products into weights, of which the tile's greatest is 256. A tile far below the row's

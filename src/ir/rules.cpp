@@ -480,7 +480,7 @@ bool can_round_attention(const Node& attention) {
   const Size& keys = attention.inputs[1]->shape[2];
   const auto fits = [](const Value& x) {
     const Size& size = x->shape[3];
-    return size.is_constant() && divisible(size, 8) && size.max() > 48 && size.max() <= 128;
+    return size.is_constant() && divisible(size, 8) && size.max() > 96 && size.max() <= 128;
   };
   return attention.inputs.size() == 3 && op.band.is_open() && op.score.empty() && op.scale > 0 &&
          op.zeroed != op::Attention::Zeroed::All && (keys.min() > 0 || keys == attention.shape[2]) &&

@@ -27,7 +27,7 @@ bool is_comparison(Fn fn);
 // How many positions a window takes along `axis`: 0 for height, 1 for width.
 Size window_positions(const Size& input, const Size& size, const Window& window, int axis);
 Shape scores_shape(const Node& attention);        // [batch, heads, queries, keys]
-bool can_round_attention(const Node& attention);  // dense, in halves, and with heads of 56 to 128
+bool can_round_attention(const Node& attention);  // dense, in halves, and with heads of 104 to 128
 Shape layout_shape(const Shape& scores, int64_t block_size);
 // Counts a negative axis from the end.
 int resolve_axis(int64_t axis, int rank);

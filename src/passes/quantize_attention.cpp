@@ -10,12 +10,12 @@ namespace ingot::passes {
 using namespace ir;
 
 void quantize_attention(Graph& graph, const Quantization& quantization) {
-  constexpr int64_t kLong = 3072, kSmallHead = 64;
+  constexpr int64_t kLong = 3072;
   const NarrowLayers layers(graph, quantization);
   rewrite(graph, [&](const Value& /*old*/, const Value& node) {
     if (!node->is<op::Attention>() || !can_round_attention(*node) || layers.is_kept(*node)) return node;
     const Shape& keys = node->inputs[1]->shape;
-    if (std::min(node->shape[2].max(), keys[2].max()) < kLong || keys[3].max() <= kSmallHead) return node;
+    if (std::min(node->shape[2].max(), keys[2].max()) < kLong) return node;
     Node narrow = *node;
     std::get<op::Attention>(narrow.op).is_narrow = true;
     return make_node(std::move(narrow));

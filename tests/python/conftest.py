@@ -1,5 +1,6 @@
 import ctypes
 import functools
+import gc
 import os
 import re
 import shlex
@@ -10,6 +11,9 @@ import pytest
 import ingot
 from backends import BACKENDS
 from ingot._cli import main
+
+# Before PyTorch loads. Its threads would spin on the cores that other workers need.
+os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 
 
 @functools.cache
@@ -62,6 +66,12 @@ def pytest_collection_modifyitems(config, items):
             item.add_marker(pytest.mark.skip(reason=why_no_amd_compiler()))
         elif not full and is_long(item):
             item.add_marker(pytest.mark.skip(reason="long: run with --full"))
+
+
+def pytest_collection_finish():
+    """Tracing makes many objects, and each full collection would walk all that the libraries have made."""
+    gc.freeze()
+    gc.set_threshold(50_000, 20, 20)
 
 
 @pytest.fixture(scope="session", autouse=True)

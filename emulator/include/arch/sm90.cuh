@@ -20,6 +20,7 @@ using emulator::barrier_init;
 using emulator::barrier_wait;
 using emulator::fence_async_shared;
 using emulator::prefetch_bytes;
+using emulator::signal_threads;
 using emulator::sync_threads;
 using emulator::wait_for_cluster;
 

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch.export import Dim
 
 from accuracy import relative_error
-from backends import GPUS, HOPPER
+from backends import GPUS, HOPPER, LONG_ON_HOPPER
 from harness import UNTIMED, WithWeights, work_of
 from ingot._compile import compile_with
 from narrow_models import Encoder, assert_rounds_well, by_rows
@@ -45,7 +45,7 @@ def assert_meets_the_rule(got, inputs):
 
 
 @pytest.mark.parametrize("backend", HOPPER)
-@pytest.mark.parametrize(("size", "dtype"), [(128, torch.float16), (72, torch.bfloat16)], ids=str)
+@pytest.mark.parametrize(("size", "dtype"), [(128, torch.float16), (104, torch.bfloat16)], ids=str)
 def test_it_rounds_as_the_cpu_does(backend, size, dtype):
     inputs = operands(200, 700, size, dtype)
     model, reference = compiled(inputs, backend), compiled(inputs, CPU)
@@ -78,7 +78,7 @@ def test_small_weights_of_a_long_sequence_count(gpu, groups):
     assert relative_error(model(*inputs), exact) < 0.003
 
 
-@pytest.mark.parametrize("backend", HOPPER)
+@pytest.mark.parametrize("backend", LONG_ON_HOPPER)
 def test_it_stores_8_bits_in_a_model(backend):
     module, x = Encoder("pre", heads=1), torch.randn(1, 150, 128).half()
     options = {"precision": "fp8", "calibration": [(x,)]}
@@ -95,7 +95,7 @@ def test_what_stays_in_16_bits():
     inputs = operands(8, 9)
     for model in (
         compiled(inputs, CPU, longest=2048),
-        compiled(operands(8, 9, 64), CPU),
+        compiled(operands(8, 9, 96), CPU),
         compiled(inputs, CPU, causal),
     ):
         assert "is_narrow" not in model.graph_text

@@ -60,7 +60,7 @@ class NarrowAttention : public Problem {
   // The clocks of a tile: its groups share the tensor cores and the exponentials, and one's waits show in
   // part.
   double estimate(const AttentionWork& work, int groups) const {
-    constexpr double kGroup = 520, kWaits = 600, kEnds = 4500;
+    constexpr double kGroup = 620, kWaits = 1000, kEnds = 4500;
     const Machine& machine = attention_.machine;
     const int64_t blocks = work.heads * blocks_of(work.queries, int64_t{groups} * 64);
     return machine.seconds_of(

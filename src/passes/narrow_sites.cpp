@@ -19,13 +19,17 @@ using ValueSet = std::unordered_set<Value>;
 
 bool is_convolution(const Value& x) { return x && x->is<op::Convolution>(); }
 
+// Whether the kernels that make it could round it, and nothing else reads what lies on the way to them.
+bool can_store_narrow(const Value& x, const Users& users) {
+  if (!only_reorders(x) && !x->is<op::Concat>())
+    return x->is<op::Pointwise>() || x->is<op::Attention>() || takes_epilogue(x->op);
+  return std::ranges::all_of(
+      x->inputs, [&](const Value& part) { return users.only(part) == x && can_store_narrow(part, users); });
+}
+
 // In a network of convolutions the residuals are narrow too: they are half of its traffic.
 bool stores_only_narrow(const Site& site, const ValueSet& layers, const Users& users) {
-  const Node& source = *site.source;
-  if (!source.is<op::Pointwise>() && !source.is<op::Attention>() && !takes_epilogue(source.op)) return false;
-  for (Value x = site.tensor; x != site.source; x = x->inputs[0]) {
-    if (users.only(x->inputs[0]) != x) return false;
-  }
+  if (!can_store_narrow(site.tensor, users)) return false;
   return std::ranges::all_of(users.of(site.tensor), [&](const Value& user) {
     return layers.contains(user) &&
            (!contains(user->epilogue.operands, site.tensor) ||

@@ -69,9 +69,9 @@ class Quantizer {
     return {rounded(site, site.tensor, broadcast(factors, site.tensor->shape)), build(1.0 / Term(factors))};
   }
 
-  // `old` is the site's tensor, or one on the way to its source.
+  // `old` is the site's tensor, or one on the way to what computes it.
   Value rounded(const Site& site, const Value& old, const Value& factors) const {
-    if (old != site.source) {
+    if (only_reorders(old)) {
       const auto* order = old->as<op::Permute>();
       const Value& under = old->inputs[0];
       return apply_view(*old, rounded(site, under,
@@ -79,6 +79,16 @@ class Quantizer {
                                                        : reshaped(factors, under->shape)));
     }
     const LayerScope scope(old->layers);
+    if (const auto* joined = old->as<op::Concat>(); joined != nullptr && site.is_only_copy) {
+      std::vector<Value> parts;
+      Size start = 0;
+      for (const Value& part : old->inputs) {
+        const Node cut{.op = op::Slice{joined->axis, start}, .shape = part->shape};
+        parts.push_back(rounded(site, part, apply_view(cut, factors)));
+        start = start + part->shape[joined->axis];
+      }
+      return concat(parts, joined->axis);
+    }
     const Value& x = wide_.at(old);
     return site.is_only_copy ? ScaledWork(x).stored_times(factors, type_)
                              : stored_as(build(wide(x) * factors), type_);

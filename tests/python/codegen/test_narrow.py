@@ -62,6 +62,13 @@ def test_fixed_scales_cost_an_encoder_no_launch(backend, precision, kind):
     }
 
 
+@pytest.mark.parametrize(("backend", "precision"), types())
+def test_the_parts_of_a_concatenation_are_stored_narrow(backend, precision):
+    x = torch.randn(2, 70, 128).half()
+    model = check(Encoder("parallel"), x, backend, calibrated(precision, x), 0.03)
+    assert not {"pointwise", "copy"} & set(work_of(model))
+
+
 @pytest.mark.parametrize(("backend", "precision"), types("sm_90-int8"))
 @pytest.mark.parametrize("kind", ["post", "gated"])
 def test_scales_by_row(backend, precision, kind):

@@ -89,6 +89,8 @@ class Block(nn.Module):
         self.heads, self.kind = heads, kind
         self.q, self.k, self.v, self.out = (nn.Linear(width, width) for _ in range(4))
         self.up, self.down = nn.Linear(width, 6 * width), nn.Linear(6 * width, width)
+        if kind == "parallel":
+            self.out, self.down = nn.Identity(), nn.Linear(7 * width, width)
         self.gate = nn.Linear(width, 6 * width) if kind == "gated" else None
         self.before, self.after = (
             (nn.RMSNorm if kind == "gated" else nn.LayerNorm)(width, 1e-5) for _ in range(2)
@@ -106,6 +108,9 @@ class Block(nn.Module):
         return self.down(F.silu(self.gate(x)) * self.up(x) if self.gate else F.gelu(self.up(x)))
 
     def forward(self, x):
+        if self.kind == "parallel":
+            y = self.before(x)
+            return x + self.down(torch.cat([self.attend(y), F.gelu(self.up(y))], -1))
         if self.kind == "post":
             x = self.before(x + self.attend(x))
             return self.after(x + self.widen(x))
@@ -114,7 +119,7 @@ class Block(nn.Module):
 
 
 class Encoder(nn.Module):
-    """`kind` is "post" as BERT's norms, "pre" as ViT's, or "gated" as Llama."""
+    """`kind` is "post" as BERT's norms, "pre" as ViT's, "gated" as Llama, or "parallel" as FLUX."""
 
     def __init__(self, kind, width=128, heads=2, dtype=torch.float16):
         super().__init__()

@@ -19,6 +19,8 @@ struct CompileOptions {
   std::string weight_precision;  // "int8", "fp8" or "int4", for linear layers; activations keep their type
   std::vector<std::string> keep_16bit;               // layers that 8 and 4 bits leave alone
   std::vector<std::vector<TensorView>> calibration;  // for "fp8" and "int8": the inputs of a few runs
+  bool drop_wide_weights =
+      false;  // keeps only the narrow form of those that are rounded, which cannot then be set
 };
 
 // Where no device fits the target, the model can still be saved. It shares the memory of the graph's weights,

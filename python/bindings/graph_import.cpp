@@ -111,6 +111,11 @@ void bind_onnx(nb::module_& module) {
              return Value(is_initializer ? self.add_initializer(name, tensor)
                                          : self.add_constant(name, tensor));
            })
+      .def("add_nibbles",
+           [](Importer& self, const std::string& name, const std::vector<int64_t>& shape, nb::handle bytes,
+              bool is_signed) {
+             return Value(self.add_nibbles(name, to_host_tensor(bytes), shape, is_signed));
+           })
       .def("add",
            [](Importer& self, const std::string& type, int version, const nb::list& inputs,
               const nb::dict& attributes, const std::vector<bool>& outputs, const std::string& layer) {

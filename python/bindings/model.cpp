@@ -137,6 +137,7 @@ std::shared_ptr<Engine> compile(const std::vector<PythonEntry>& entries, const n
   take("remove_padding", options.remove_padding);
   take("weight_precision", options.weight_precision);
   take("keep_16bit", options.keep_16bit);
+  take("drop_wide_weights", options.drop_wide_weights);
   take("calibrate", request.calibrate);
   take("progress", progress);
   take("dump", options.dump);
@@ -144,6 +145,10 @@ std::shared_ptr<Engine> compile(const std::vector<PythonEntry>& entries, const n
   take("choose", options.choose);
   take("shortlist", options.shortlist);
   take("poison", request.poison);
+  nb::dict lent;
+  take("lent_weights", lent);
+  for (const auto& [name, tensor] : lent)
+    request.weights[nb::cast<std::string>(name)] = to_host_tensor(tensor, true);
   if (keywords.size() > 0)
     throw nb::type_error(nb::str("compile() has no options {}").format(keywords.keys()).c_str());
   options.progress = [&](const std::string& stage, int done, int total) {

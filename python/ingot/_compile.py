@@ -172,8 +172,10 @@ def compile_with(
     calibration: Iterable[Any] | None = None,
     weight_precision: str | None = None,
     keep_16bit: Sequence[str] = (),
+    drop_wide_weights: bool = False,
     check: bool = False,
     with_weights: bool = True,
+    lent_weights: dict[str, Any] | None = None,
     keeps_state: bool = True,
     dump: Callable[[str, str], None] | None = None,
     notes: Mapping[str, str] | None = None,
@@ -181,8 +183,9 @@ def compile_with(
     choose: Callable[[list[str]], int] | None = None,
     shortlist: int | None = None,
 ) -> Model:
-    """`compile`, which can also leave a module's weights unset, give `dump` each stage's name and graph, and
-    keep `notes` in the file's metadata. `keeps_state` is false where the module's own buffers stay in use.
+    """`compile`, which can also leave a module's weights unset or share those of `lent_weights`, give `dump`
+    each stage's name and graph, and keep `notes` in the file's metadata. `keeps_state` is false where the
+    module's own buffers stay in use.
 
     The last three options are for tests: to skip the passes, pick candidates, or limit how many are timed.
     """
@@ -198,6 +201,7 @@ def compile_with(
     if device is None:
         device = _device_of_examples(chosen, [*(args or ()), *(kwargs or {}).values()])
     options = {**recipe, "optimize": optimize, "choose": choose, "dump": dump, "metadata": metadata}
+    options |= {"drop_wide_weights": bool(drop_wide_weights), "lent_weights": lent_weights}
     build_with = functools.partial(build, target=chosen, device=option_text(device), **options)
 
     def build_whole(report: Report) -> Model:
@@ -282,6 +286,7 @@ def compile(
     calibration: Iterable[Any] | None = None,
     weight_precision: str | None = None,
     keep_16bit: Sequence[str] = (),
+    drop_wide_weights: bool = False,
     check: bool = True,
 ) -> Model:
     """Compiles a model ahead of time.
@@ -307,6 +312,8 @@ def compile(
         weight_precision: "int8", "fp8" or "int4", for the weights of linear layers. Activations keep their
             type.
         keep_16bit: Layers that 8 and 4 bits leave alone, named as in `keep_fp32`.
+        drop_wide_weights: Rounds weights now and keeps only their narrow form, for a smaller file. Those
+            weights cannot be set afterwards.
         check: Runs a module on the example inputs, and refuses it if the trace or the compiled model differs
             from it by more than rounding explains.
     """

@@ -77,12 +77,14 @@ def compile(
     calibration: Iterable[Mapping[str, Any]] | None = None,
     weight_precision: str | None = None,
     keep_16bit: Sequence[str] = (),
+    drop_wide_weights: bool = False,
     check: bool = True,
 ) -> Model:
     """Compiles a model, its name on Hugging Face or its folder into an `ingot.Model`, to call or save.
 
     Args:
         tokenizer: A tokenizer, or its name or folder, to store with the model. By default the model's own.
+        drop_wide_weights: As for `ingot.compile`.
         The others are as for `accelerate`.
     """
     options = _with_calibration(dict(locals()))

@@ -49,6 +49,14 @@ std::vector<float> greatest_outputs(runtime::Engine& observer,
   return greatest;
 }
 
+void give_values(ir::Graph& graph, const Weights& values) {
+  for (ir::Weight& weight : graph.weights) {
+    for (const std::string& name : weight.names) {
+      if (weight.swappable && values.contains(name)) weight.value = values.at(name);
+    }
+  }
+}
+
 }  // namespace
 
 std::string resolve_target(const std::string& target, const std::string& precision,
@@ -82,6 +90,7 @@ std::shared_ptr<runtime::Engine> make_engine(std::vector<Entry> entries, Request
   }
   if (request.metadata.contains("parameters"))
     options.parameters = std::stoul(request.metadata["parameters"]);
+  for (Entry& entry : entries) give_values(entry.graph, request.weights);
   if (request.metadata.contains("generation")) add_generation_entries(entries);
   entries.at(0).metadata.insert(request.metadata.begin(), request.metadata.end());
   return std::make_shared<runtime::Engine>(compile(std::move(entries), options), std::move(placement),
@@ -96,7 +105,8 @@ Model compile(const Graph& graph, const CompileOptions& options) {
                              .keep_fp32 = options.keep_fp32,
                              .remove_padding = options.remove_padding,
                              .weight_precision = options.weight_precision,
-                             .keep_16bit = options.keep_16bit},
+                             .keep_16bit = options.keep_16bit,
+                             .drop_wide_weights = options.drop_wide_weights},
                             options.device};
   if (!options.calibration.empty())
     request.calibrate = [&](const auto& observer) {

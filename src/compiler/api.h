@@ -16,6 +16,7 @@ struct Request {
   // Runs a model that has the same inputs and one vector as its output on each batch, and gives the greatest
   // value of each element.
   std::function<std::vector<float>(std::shared_ptr<runtime::Engine>)> calibrate;
+  Weights weights;  // by name: values in place of those that the graphs have, if any
 };
 
 // The target that a request comes to. It refuses what is not supported, before any work is done.

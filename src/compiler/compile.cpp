@@ -4,6 +4,7 @@
 #include "base/interrupt.h"
 #include "codegen/lower/lower.h"
 #include "codegen/pipeline.h"
+#include "compiler/drop_wide_weights.h"
 #include "compiler/link.h"
 #include "compiler/precision.h"
 #include "ir/rules.h"
@@ -89,10 +90,11 @@ void add_kernels(const ir::Graph& graph, const Target& target, const Options& op
 passes::Abilities abilities_of(const Target* target, const ir::Graph& graph) {
   if (target == nullptr) return {};
   // With state, the kernels for few rows compute the norms, and every entry reads the same prepared weights.
-  return {target->has_wgmma && graph.states.empty(), target->cores == MatrixCores::Mma, target->has_wgmma};
+  return {target->has_wgmma && graph.states.empty(), target->cores == MatrixCores::Mma, target->has_wgmma,
+          target->has_int8};
 }
 
-plan::Plan compile_entry(Entry& entry, const Options& options, std::vector<std::string> faults) {
+void run_graph_passes(Entry& entry, const Options& options) {
   ir::Graph& graph = entry.graph;
   const Target* target = find_target(options.target);
   if (target == nullptr) refuse_device_code(graph);
@@ -114,10 +116,13 @@ plan::Plan compile_entry(Entry& entry, const Options& options, std::vector<std::
   if (options.optimize)
     passes::optimize(graph, conversion_of(options, graph), quantization_of(options, graph),
                      options.remove_padding, abilities_of(target, graph), observe);
-  plan::Plan plan = describe(graph, options.target);
-  plan.entry = entry.name, plan.metadata = std::move(entry.metadata), plan.faults = std::move(faults);
-  if (!counted.empty()) plan.metadata["counted_outputs"] = as_json(counted);
-  if (target != nullptr) add_kernels(graph, *target, options, plan);
+  if (!counted.empty()) entry.metadata["counted_outputs"] = as_json(counted);
+}
+
+plan::Plan plan_for(const Entry& entry, const Options& options, std::vector<std::string> faults) {
+  plan::Plan plan = describe(entry.graph, options.target);
+  plan.entry = entry.name, plan.metadata = entry.metadata, plan.faults = std::move(faults);
+  if (const Target* target = find_target(options.target)) add_kernels(entry.graph, *target, options, plan);
   return plan;
 }
 
@@ -146,15 +151,14 @@ plan::File compile(std::vector<Entry> entries, const Options& options) {
   if (entries.size() > 1 && options.measure)
     fail(ErrorKind::Compile, "calibration takes a model with one entry point");
   if (entries.size() > 1) share_declarations(entries);
-  plan::File file;
-  for (const Entry& given : entries) {
-    Entry entry = given;
+  const std::vector<Options> own =
+      transformed(entries, [&](const Entry& entry) { return options_for(entry, entries, options); });
+  for (size_t i = 0; i < entries.size(); ++i) run_graph_passes(entries[i], own[i]);
+  if (options.drop_wide_weights) drop_wide_weights(entries);
+  plan::File file{.weights = transformed(entries.at(0).graph.weights, std::mem_fn(&ir::Weight::value))};
+  for (size_t i = 0; i < entries.size(); ++i)
     file.plans.push_back(
-        compile_entry(entry, options_for(given, entries, options),
-                      file.plans.empty() ? std::vector<std::string>{} : file.plans.back().faults));
-    file.weights =
-        transformed(entry.graph.weights, std::mem_fn(&ir::Weight::value));  // calibration adds some
-  }
+        plan_for(entries[i], own[i], i == 0 ? std::vector<std::string>{} : file.plans.back().faults));
   link(file.plans);
   if (const Target* target = find_target(options.target)) {
     std::vector<plan::Kernel*> kernels;

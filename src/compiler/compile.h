@@ -31,6 +31,7 @@ struct Options {
   bool remove_padding = false;
   std::string weight_precision;
   std::vector<std::string> keep_16bit;
+  bool drop_wide_weights = false;
   std::function<std::vector<float>(const ir::Graph&)> measure;  // as in passes::Quantization
   Dump dump;
   bool is_stored = false;  // the graph comes from a plan, so its dimensions stay as they are

@@ -46,6 +46,9 @@ void check_types(const Options& options) {
   require(options.keep_16bit.empty() || is_narrow || has_weights,
           "keep_16bit exempts layers from narrow types; give precision 'fp8' or 'int8' with it, or "
           "weight_precision");
+  require(!options.drop_wide_weights || is_narrow || has_weights,
+          "drop_wide_weights keeps only the narrow form of weights; give precision 'fp8' or 'int8' with it, "
+          "or weight_precision");
   require(!is_narrow || !has_weights,
           "precision 'fp8' and 'int8' give the weights that type too; leave out weight_precision");
   require(!options.measure || is_narrow,

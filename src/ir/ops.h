@@ -179,7 +179,9 @@ struct Normalize {
 //
 //   Bits  Elements          Scales                  An element is
 //   8     F8 or Q8 [n, k]   F32 [n, groups]         element * scale
-//   4     I32 [n, k / 8]    halves [n, groups, 2]   (nibble - zero point) * scale; the scale comes first
+//   4     I32 [n, k / 8]    floats [n, groups, 2]   (nibble - zero point) * scale; the scale comes first
+//
+// A zero point is a whole number.
 struct Dequantize {
   int64_t group = 0;
   bool is_given = false;     // by a checkpoint, and not made from wide weights

@@ -273,7 +273,7 @@ struct Rules {
     if (node.rank() != 2 || elements.rank() != 2 || scales.rank() != (has_nibbles ? 3 : 2) ||
         !(product(node.shape) + product(elements.shape) + product(scales.shape)).is_constant())
       illegal("expected matrices of fixed sizes");
-    if (has_nibbles ? !is_half(scales.dtype) || scales.shape[2] != 2
+    if (has_nibbles ? (!is_half(scales.dtype) && scales.dtype != DType::F32) || scales.shape[2] != 2
                     : !is_narrow(elements.dtype) || scales.dtype != DType::F32)
       illegal("the types of elements and scales do not match");
     const int64_t depth = node.shape[1].constant();

@@ -70,7 +70,8 @@ void fold_upsampling(Graph& graph) {
   rewrite(graph, [](const Value& /*old*/, const Value& node) {
     const auto* convolution = node->as<op::Convolution>();
     if (convolution == nullptr || node->rank() != 4 || convolution->groups != 1 ||
-        !is_float(node->inputs[0]->dtype) || !node->inputs[1]->is_constant) {
+        !is_float(node->inputs[0]->dtype) || is_narrow(node->inputs[0]->dtype) ||
+        !node->inputs[1]->is_constant) {
       return node;
     }
     const Window& window = convolution->window;

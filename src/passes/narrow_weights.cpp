@@ -67,6 +67,10 @@ Value given_weights(const Value& matrix) {
                            : own.size() > 1 ? concat(own, 0)
                                             : own[0]);
   }
+  // The kernel that unpacks nibbles in registers takes halves. That costs one rounding, as a wide weight has.
+  if (Value& scales = whole.inputs[1];
+      whole.inputs[0]->dtype == DType::I32 && is_half(whole.dtype) && !is_half(scales->dtype))
+    scales = cast(scales, whole.dtype);
   return make_node(std::move(whole));
 }
 

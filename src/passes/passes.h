@@ -33,7 +33,7 @@ struct CountedOutput {
 
 // What the target's kernels can do, where that decides the best form of the graph.
 struct Abilities {
-  bool folds_norms = false, has_halo_kernel = false, reads_transposed = false;
+  bool folds_norms = false, has_halo_kernel = false, reads_transposed = false, has_int8 = true;
 };
 
 // The passes that every imported graph needs. They remove the dimensions that only importers may make.
@@ -63,6 +63,7 @@ void check_kept_layers(const ir::Graph& graph, std::string_view option,
                        const std::vector<std::string>& patterns);
 // Returns the layers in which it made a 16-bit store, for the last two passes.
 std::set<std::string> convert_precision(ir::Graph& graph, const Precision& precision);
+void multiply_levels(ir::Graph& graph, bool has_int8);
 void widen_narrow_convolutions(ir::Graph& graph, bool has_halo_kernel);
 void expand_short_products(ir::Graph& graph);
 void fold_input_scales(ir::Graph& graph);

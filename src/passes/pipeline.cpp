@@ -54,6 +54,7 @@ void optimize(ir::Graph& graph, const std::optional<Precision>& precision,
       // After the folds, so that they happen at the checkpoint's precision.
       {"convert_precision", [&](ir::Graph& g) { narrowed = convert_precision(g, precision.value()); },
        precision.has_value()},
+      {"multiply_levels", [&](ir::Graph& g) { multiply_levels(g, abilities.has_int8); }},
       {"widen_narrow_convolutions",
        [&](ir::Graph& g) { widen_narrow_convolutions(g, abilities.has_halo_kernel); }},
       {"expand_short_products", expand_short_products},

@@ -24,9 +24,7 @@ HostTensor borrow_or_copy(const TensorView& tensor) {
 // Each set of weights has evaluators of its own, which live as long as a run uses them.
 struct Evaluators {
   explicit Evaluators(std::span<const plan::Plan> plans) {
-    void* make = load_companion("libingot_cpu.so", "ingot_make_evaluator");
-    for (const plan::Plan& plan : plans)
-      by_entry.emplace_back(reinterpret_cast<decltype(&ingot_make_evaluator)>(make)(plan.graph));
+    for (const plan::Plan& plan : plans) by_entry.push_back(load_evaluator(plan.graph));
   }
 
   std::vector<std::unique_ptr<Evaluator>> by_entry;
@@ -113,6 +111,12 @@ std::unique_ptr<Context> CpuExecutor::new_context(std::shared_ptr<Arena> /*arena
 }
 
 }  // namespace
+
+std::unique_ptr<Evaluator> load_evaluator(const std::string& serialized_graph) {
+  void* make = load_companion("libingot_cpu.so", "ingot_make_evaluator");
+  return std::unique_ptr<Evaluator>(
+      reinterpret_cast<decltype(&ingot_make_evaluator)>(make)(serialized_graph));
+}
 
 std::unique_ptr<Executor> make_cpu_executor(std::span<const plan::Plan> plans) {
   return std::make_unique<CpuExecutor>(plans);

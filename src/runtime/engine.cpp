@@ -52,7 +52,7 @@ struct Engine::Shared {
   }
 
   void apply(const WeightUpdate& update) {
-    std::vector<WeightValue> values = match_weights(plan.weights, weights, update);
+    std::vector<WeightValue> values = match_weights(plan, weights, update);
     std::vector<bool> changed(values.size());
     for (size_t i = 0; i < values.size(); ++i) {
       changed[i] = values[i].is_set();

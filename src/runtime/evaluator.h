@@ -1,6 +1,7 @@
 // How the runtime reaches the CPU evaluator, a library of its own that only `cpu` files need.
 #pragma once
 
+#include <memory>
 #include <string>
 #include <vector>
 
@@ -20,6 +21,8 @@ class Evaluator {
   // may run at once.
   virtual std::vector<HostTensor> run(const std::vector<HostTensor>& inputs, const SymbolValues& symbols) = 0;
 };
+
+std::unique_ptr<Evaluator> load_evaluator(const std::string& serialized_graph);
 
 }  // namespace ingot::runtime
 

@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "base/format.h"
+#include "base/json.h"
 #include "base/lists.h"
 #include "base/types.h"
 #include "runtime/layout.h"
@@ -47,10 +48,27 @@ bool is_same(const WeightValue& a, const WeightValue& b) {
   return a.is_set() && b.is_set() && a.dtype() == b.dtype() && a.shape() == b.shape() && a.has_same_bytes(b);
 }
 
+void refuse_dropped(const plan::Plan& plan, const WeightUpdate& update) {
+  const auto found = plan.metadata.find("dropped_weights");
+  if (found == plan.metadata.end()) return;
+  std::vector<std::string> names;
+  for (const Json& name : Json::parse(found->second, nullptr, false)) {
+    if (name.is_string() && update.contains(name.get<std::string>()))
+      names.push_back(formatted("'{}'", name.get<std::string>()));
+  }
+  if (names.empty()) return;
+  fail(ErrorKind::Weight,
+       "cannot set {}: the model was compiled with drop_wide_weights, and has only the narrow form of these; "
+       "compile it again with the new weights, or without that option",
+       list(names, ", "));
+}
+
 }  // namespace
 
-std::vector<WeightValue> match_weights(const std::vector<plan::Weight>& declared,
-                                       const std::vector<WeightValue>& current, const WeightUpdate& update) {
+std::vector<WeightValue> match_weights(const plan::Plan& plan, const std::vector<WeightValue>& current,
+                                       const WeightUpdate& update) {
+  refuse_dropped(plan, update);
+  const std::vector<plan::Weight>& declared = plan.weights;
   std::map<std::string_view, size_t> swappable, fixed;
   for (size_t i = 0; i < declared.size(); ++i) {
     for (const std::string& name : declared[i].names) (declared[i].swappable ? swappable : fixed)[name] = i;

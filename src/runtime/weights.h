@@ -10,8 +10,8 @@ using WeightUpdate = std::map<std::string, WeightValue>;
 
 // The update as values of the declared types, in the order of Plan::weights, unset where it has
 // none. One error lists all that is wrong with it. It may hold a fixed weight at its `current` value.
-std::vector<WeightValue> match_weights(const std::vector<plan::Weight>& declared,
-                                       const std::vector<WeightValue>& current, const WeightUpdate& update);
+std::vector<WeightValue> match_weights(const plan::Plan& plan, const std::vector<WeightValue>& current,
+                                       const WeightUpdate& update);
 
 // Their contents, with null data for those that are unset.
 std::vector<HostTensor> on_host(const std::vector<WeightValue>& values);

@@ -38,6 +38,7 @@ _AS_FLAGS = {
     r"\bkeep_fp32 (names|exempts)": r"--keep-fp32 \1",
     r"\bkeep_16bit (names|exempts)": r"--keep-16bit \1",
     r"\bweight_precision\b": "--weight-precision",
+    r"\bdrop_wide_weights\b": "--drop-wide-weights",
     r"as `calibration`": "with --calibration",
     r"\bremove_padding (found|leaves)": r"--remove-padding \1",
     r"give precision 'fp16' or 'bf16'": "give --precision fp16 or bf16",

@@ -32,6 +32,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_compiling(parser)
     parser.add_argument("--device", help="the GPU to tune on, as cuda:N or hip:N")
     parser.add_argument("--no-weights", action="store_true", help="leave the weights out of the file")
+    parser.add_argument(
+        "--drop-wide-weights",
+        action="store_true",
+        help="keep only the narrow form of weights that are rounded",
+    )
     add_repeated(
         parser,
         "--dim",
@@ -112,6 +117,7 @@ def run(options: argparse.Namespace) -> None:
         calibration=options.calibration,
         weight_precision=options.weight_precision,
         keep_16bit=options.keep_16bit,
+        drop_wide_weights=options.drop_wide_weights,
         dump=_dumper(Path(options.dump_passes)) if options.dump_passes else None,
     )
     model.save(output, weights=not options.no_weights)

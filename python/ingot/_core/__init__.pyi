@@ -119,6 +119,8 @@ def compile(
     remove_padding: bool = False,
     weight_precision: str = "",
     keep_16bit: Sequence[str] = (),
+    drop_wide_weights: bool = False,
+    lent_weights: dict[str, Any] | None = None,
     calibrate: Callable[[Engine], list[float]] | None = None,
     progress: Callable[[str, int, int], None] | None = None,
     dump: Callable[[str, str], None] | None = None,

@@ -177,6 +177,7 @@ class OnnxImporter:
     def add_tensor(
         self, name: str, type: int, shape: list[int], bytes: Any, is_initializer: bool, /
     ) -> Value: ...
+    def add_nibbles(self, name: str, shape: list[int], bytes: Any, is_signed: bool, /) -> Value: ...
     def add(
         self,
         type: str,

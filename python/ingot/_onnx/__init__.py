@@ -12,7 +12,7 @@ from .._core import graph as core
 from .._runtime.errors import CompileError
 from .control import CONTROL, Call, Subgraph
 from .dims import input_shapes
-from .file import ModelFile, subgraphs
+from .file import NIBBLES, ModelFile, subgraphs
 from .order import name_of, needed_nodes, outer_names
 
 OLDEST_OPSET, NEWEST_OPSET = 11, 29
@@ -23,7 +23,7 @@ _Values = MutableMapping[str, Any]  # by name: a tensor, or a list of them for a
 
 @functools.cache
 def operators() -> dict[str, list[str]]:
-    """Those of the default domain that Ingot supports, each with the attributes that it knows."""
+    """Those that Ingot supports, each with the attributes that it knows. Another domain is a prefix."""
     control = {name: attributes.split() for name, (_, attributes) in CONTROL.items()}
     return dict(sorted({**core.onnx_operators(), **control}.items()))
 
@@ -71,7 +71,9 @@ class _Transcriber:
         """How to import an operator, and the schema that its nodes must fit. If there is no way, its name."""
         if domain not in ("", "ai.onnx"):
             name = f"{domain}::{op_type}"
-            return (functools.partial(self._add_custom, name), None) if custom._is_bound(name) else name
+            if custom._is_bound(name):
+                return functools.partial(self._add_custom, name), None
+            return (functools.partial(self._add_foreign, name), None) if name in operators() else name
         schema = _schema(op_type, self.opset)
         if schema is None or op_type not in operators():
             return op_type
@@ -82,6 +84,12 @@ class _Transcriber:
             return CONTROL[op_type][0], schema
         add = self.importer.add
         return lambda call: add(op_type, version, call.inputs, call.attributes, call.used, call.layer), schema
+
+    def _add_foreign(self, name: str, call: Call) -> list[Any]:
+        """An operator that onnx has no schema of."""
+        if unknown := [each for each in call.attributes if each not in operators()[name]]:
+            raise CompileError(f"the attribute '{unknown[0]}' is not supported")
+        return self.importer.add(name, 1, call.inputs, call.attributes, call.used, call.layer)
 
     def _add_custom(self, name: str, call: Call) -> list[Any]:
         results = custom._apply(self.graph, name, call.inputs, call.attributes, call.layer)
@@ -114,6 +122,9 @@ class _Transcriber:
         raise CompileError("\n".join([f"the model has {count} that Ingot does not support:", *lines]))
 
     def add_tensor(self, name: str, tensor: onnx.TensorProto, *, is_initializer: bool = False) -> core.Value:
+        if is_initializer and tensor.data_type in NIBBLES:
+            is_signed = tensor.data_type == tensor.INT4
+            return self.importer.add_nibbles(name, list(tensor.dims), self.file.bytes_of(tensor), is_signed)
         _dtype("tensor", name, tensor.data_type)
         data = self.file.bytes_of(tensor)
         return self.importer.add_tensor(name, tensor.data_type, list(tensor.dims), data, is_initializer)

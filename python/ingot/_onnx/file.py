@@ -14,6 +14,8 @@ import onnx.inliner
 from .._runtime.errors import CompileError, FileError
 from .._runtime.files import path_text
 
+NIBBLES = (onnx.TensorProto.INT4, onnx.TensorProto.UINT4)
+
 
 def subgraphs(node: onnx.NodeProto) -> Iterator[onnx.GraphProto]:
     return (attribute.g for attribute in node.attribute if attribute.type == attribute.GRAPH)
@@ -74,13 +76,16 @@ class ModelFile:
         return {self._path.parent / x.value for x in entries if x.key == "location"} if self._path else set()
 
     def bytes_of(self, tensor: onnx.TensorProto) -> Any:
-        """The tensor's elements as a vector of uint8."""
+        """The tensor's elements as a vector of uint8. Those of 4 bits stay packed."""
         try:
             if min(tensor.dims, default=0) < 0:
                 raise ValueError(f"its shape is {list(tensor.dims)}")
-            size = math.prod(tensor.dims) * onnx.helper.tensor_dtype_to_np_dtype(tensor.data_type).itemsize
+            count, is_packed = math.prod(tensor.dims), tensor.data_type in NIBBLES
+            width = onnx.helper.tensor_dtype_to_np_dtype(tensor.data_type).itemsize
             if tensor.data_location == tensor.EXTERNAL:
-                return self._external_bytes(tensor, size)
+                return self._external_bytes(tensor, (count + 1) // 2 if is_packed else count * width)
+            if is_packed:
+                return np.array(bytearray(tensor.raw_data or list(tensor.int32_data)), np.uint8)
             return np.ascontiguousarray(onnx.numpy_helper.to_array(tensor)).reshape(-1).view(np.uint8)
         except (ValueError, TypeError, KeyError, OverflowError) as error:
             raise self.damaged(f"tensor '{tensor.name}' is damaged: {error}") from error

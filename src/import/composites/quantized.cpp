@@ -13,9 +13,9 @@ Value dequantized_weight(const Value& levels, const Value& scales, const Value& 
     refuse("scales of {} do not fit a quantised weight of {}", scales->shape, levels->shape);
   }
   const int64_t depth = levels->shape[1].constant(), group = depth / scales->shape[1].constant();
-  const bool is_signed = levels->dtype == DType::F8 || levels->dtype == DType::I8;
+  const bool is_signed = is_narrow(levels->dtype) || levels->dtype == DType::I8;
   if (ir::suits_dequantize(depth, group) && dtype != DType::F64 &&
-      (zero_points ? bits <= 4 && is_half(scales->dtype) : is_signed)) {
+      (zero_points ? bits <= 4 && (is_half(scales->dtype) || scales->dtype == DType::F32) : is_signed)) {
     return ir::pack_weights({group, true},
                             levels->dtype == DType::I8 && !zero_points ? ir::cast(levels, DType::Q8) : levels,
                             scales, zero_points, dtype);

@@ -139,6 +139,13 @@ bool is_same(const Number& a, const Number& b) {
   return as_scalar(a) == as_scalar(b) && (x == nullptr || std::signbit(*x) == std::signbit(*y));
 }
 
+// It must have elements.
+bool is_uniform(const HostTensor& tensor) {
+  const auto* bytes = static_cast<const char*>(tensor.data.get());
+  const int64_t width = size_of(tensor.dtype);
+  return std::memcmp(bytes, bytes + width, tensor.bytes() - width) == 0;
+}
+
 }  // namespace
 
 Value Contents::add_weight(const std::string& name, const HostTensor& value, bool swappable) {
@@ -208,23 +215,33 @@ const Elements* Contents::read(const Value& x) {
   return peek(x);
 }
 
+std::optional<Number> Contents::uniform(const Value& x) {
+  if (const auto* name = x->as<ir::op::Weight>()) {
+    ir::Weight& weight = graph_.weights[weights_.at(name->name)];
+    if (weight.value.elements() == 0 || !is_uniform(weight.value)) return std::nullopt;
+    weight.swappable = false;
+    return element_of(weight.value, 0);
+  }
+  if (!x->is<ir::op::Pointwise>() || x->expr().instructions.size() != 1 || !x->inputs.empty())
+    return std::nullopt;
+  return std::visit([](const auto& number) { return Number(number); }, x->expr().instructions[0].scalar);
+}
+
 Value Contents::folded(const Value& x) {
   const Elements* elements = x->inputs.empty() ? nullptr : peek(x);
   if (elements == nullptr || elements->empty()) return x;
   const Number& first = elements->front();
   const std::optional<ir::Scalar> scalar = as_scalar(first);
-  const bool is_uniform = std::all_of(elements->begin() + 1, elements->end(),
-                                      [&](const Number& other) { return is_same(first, other); });
-  return scalar && is_uniform ? ir::full(x->shape, *scalar, x->dtype) : x;
+  const bool is_filled = std::all_of(elements->begin() + 1, elements->end(),
+                                     [&](const Number& other) { return is_same(first, other); });
+  return scalar && is_filled ? ir::full(x->shape, *scalar, x->dtype) : x;
 }
 
 Value as_literal(const HostTensor& tensor) {
   const Shape shape(tensor.shape.begin(), tensor.shape.end());
-  const int64_t count = tensor.elements(), width = size_of(tensor.dtype);
+  const int64_t count = tensor.elements();
   if (count == 0) return ir::full(shape, Size(0), tensor.dtype);
-  const auto* bytes = static_cast<const char*>(tensor.data.get());
-  if (std::memcmp(bytes, bytes + width, tensor.bytes() - width) == 0)
-    return ir::full(shape, as_scalar(element_of(tensor, 0)).value(), tensor.dtype);
+  if (is_uniform(tensor)) return ir::full(shape, as_scalar(element_of(tensor, 0)).value(), tensor.dtype);
   if (tensor.dtype != DType::I64) return nullptr;
   for (int64_t i = 0; i < count; ++i) {
     if (std::get<Size>(element_of(tensor, i)) != i) return nullptr;

@@ -23,6 +23,8 @@ class Contents {
   const Elements* peek(const Value& x);
   // The same, but the weights that x depends on are fixed at their values.
   const Elements* read(const Value& x);
+  // The one number that x holds throughout, if it is a literal or a weight. That weight is then fixed.
+  std::optional<Number> uniform(const Value& x);
   // x as a literal if it holds one known number throughout, since passes see only into those.
   Value folded(const Value& x);
 

@@ -1,15 +1,20 @@
 // Products and norms.
-#include "import/onnx/table.h"
+#include "import/onnx/quantized.h"
 
 namespace ingot::importer::onnx {
 namespace {
 
 double epsilon(Op op) { return op.number("epsilon", 1e-5F); }
 
+Value multiply_matrices(Op op) {
+  const Value& b = op[1];
+  return matrix_product(op[0], b->rank() == 2 ? transpose(kept_narrow(op, transpose(b, 0, 1)), 0, 1) : b);
+}
+
 // With a beta of 0, C is not read, NaN or not.
 Value gemm(Op op) {
   const Value a = op.flag("transA") && op[0]->rank() > 1 ? transpose(op[0], -1, -2) : op[0];
-  const Value b = transpose(with_rank(op[1], 2), 0, op.flag("transB") ? 0 : 1);
+  const Value b = kept_narrow(op, transpose(with_rank(op[1], 2), 0, op.flag("transB") ? 0 : 1));
   const double alpha = op.number("alpha", 1), beta = op.number("beta", 1);
   const Value c = beta == 0 ? nullptr : op.optional(2);
   if (alpha == 1 && beta == 1) return linear(a, b, c);
@@ -87,7 +92,7 @@ Value local_response_normalization(Op op) {
 
 Table layer_rows() {
   return {
-      {"MatMul", "", [](Op op) { return matrix_product(op[0], op[1]); }},
+      {"MatMul", "", multiply_matrices},
       {"Gemm", "alpha beta transA transB", gemm},
       {"Einsum", "equation", [](Op op) { return einsum(op.attribute("equation").text(), op.tensors()); }},
       {"LayerNormalization", "axis epsilon stash_type", layer_normalization},

@@ -166,6 +166,7 @@ Result of_quotients(Fn fn, DType dtype, const Number& first, const Number& secon
 }
 
 Result converted(const Number& x, DType dtype) {
+  if (is_narrow(dtype)) return std::nullopt;  // these saturate, unlike `rounded`
   if (const auto* size = std::get_if<Size>(&x)) {
     if (dtype == DType::Bool) return compared(Fn::NotEqual, *size, 0);
     return is_float(dtype) ? as_float(*size, 1, dtype) : as_integer(*size, dtype);

@@ -1,7 +1,8 @@
-// The operators of ONNX's default domain, in their versions from opset 11 on.
+// The operators of ONNX's default domain, in their versions from opset 11 on, and others as "domain::Type".
 #pragma once
 
 #include <map>
+#include <unordered_set>
 
 #include "import/onnx/contents.h"
 #include "import/operation.h"
@@ -18,6 +19,12 @@ struct Node {
   std::string layer;
 };
 
+// What values stand for in the model, where their nodes do not show it.
+struct Origins {
+  std::unordered_set<Value> nibbles;
+  std::unordered_map<Value, Node> dequantizers;  // by their results
+};
+
 // The supported operators, each with the attributes that it knows.
 std::map<std::string, std::vector<std::string>> supported_operators();
 DType dtype_of(int64_t code);  // a TensorProto.DataType
@@ -29,6 +36,9 @@ class Importer {
 
   // A weight that can be replaced, unless it is a scalar or an operator turns out to need its elements.
   Value add_initializer(const std::string& name, const HostTensor& value);
+  // One of int4 or uint4. Its weight is the vector of bytes that ONNX packs it in.
+  Value add_nibbles(const std::string& name, const HostTensor& bytes, const std::vector<int64_t>& shape,
+                    bool is_signed);
   Value add_constant(const std::string& name, const HostTensor& value);
   Argument::List add(const Node& node);  // the caller has checked its attributes against those known
 
@@ -43,6 +53,7 @@ class Importer {
  private:
   ir::Graph& graph_;
   Contents contents_;
+  Origins origins_;
   std::vector<std::string> constants_;
 };
 

@@ -43,6 +43,11 @@ Value raise(Op op) {
   return build(call(Fn::Pow, {as_type(op.x(), wide), as_type(op[1], wide)}), dtype);
 }
 
+Value cast_to(Op op, DType dtype) {
+  op.check_saturation(dtype);
+  return ir::cast(op.x(), dtype);
+}
+
 Term clip(Op op) {
   const Term raised = op.has(1) ? maximum(op.x(), op[1]) : op.x();
   return op.has(2) ? minimum(raised, op[2]) : raised;
@@ -135,10 +140,9 @@ Table pointwise_rows() {
       {"Softsign", "", [](Op op) { return op.x() / (call(Fn::Abs, {op.x()}) + 1); }},
       {"Shrink", "bias lambd", shrink},
 
-      // `saturate` and `round_mode` concern floats of 8 bits alone, and `seed` training.
-      {"Cast", "to saturate round_mode",
-       [](Op op) { return ir::cast(op.x(), dtype_of(op.integer("to", 0))); }},
-      {"CastLike", "saturate round_mode", [](Op op) { return ir::cast(op.x(), op[1]->dtype); }},
+      // `round_mode` concerns float8e8m0 alone, and `seed` training.
+      {"Cast", "to saturate round_mode", [](Op op) { return cast_to(op, dtype_of(op.integer("to", 0))); }},
+      {"CastLike", "saturate round_mode", [](Op op) { return cast_to(op, op[1]->dtype); }},
       {"Dropout", "ratio seed", dropout},
       {"Identity", "", [](Op op) { return op.input(0); }},
   };

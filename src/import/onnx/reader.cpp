@@ -75,6 +75,17 @@ std::optional<Number> Reader::known(int position) const {
   return elements != nullptr && elements->size() == 1 ? std::optional(elements->front()) : std::nullopt;
 }
 
+std::optional<double> Reader::uniform(int position) const {
+  const std::optional<Number> number = contents_.uniform((*this)[position]);
+  return number ? as_constant(*number) : std::nullopt;
+}
+
+std::optional<Reader> Reader::dequantizer_of(const Value& x) const {
+  const auto found = origins_.dequantizers.find(x);
+  if (found == origins_.dequantizers.end()) return std::nullopt;
+  return Reader(found->second, contents_, origins_);
+}
+
 const Argument& Reader::attribute(std::string_view name) const {
   const auto found = node.attributes.find(name);
   return found == node.attributes.end() ? kNone : found->second;
@@ -138,6 +149,11 @@ void Reader::check_precision(std::string_view name) const {
   const DType wanted = dtype(name, DType::F32), used = ir::computed_as(x()->dtype);
   if (!is_float(wanted) || wanted > used)
     refuse("{} is {}, but Ingot computes {} in {}; cast the input", name, wanted, x()->dtype, used);
+}
+
+void Reader::check_saturation(DType result) const {
+  if (result == DType::F8 && !flag("saturate", true))
+    refuse("saturate is 0, but Ingot clips what float8e4m3fn cannot hold; export with saturate=1");
 }
 
 const Value& with_rank(const Value& x, int rank, bool or_more) {

@@ -10,7 +10,8 @@ namespace ingot::importer::onnx {
 // absent or of another kind.
 class Reader {
  public:
-  Reader(const Node& node, Contents& contents) : node(node), contents_(contents) {}
+  Reader(const Node& node, Contents& contents, const Origins& origins)
+      : node(node), contents_(contents), origins_(origins) {}
 
   const Argument& input(int position) const;
   bool has(int position) const { return !input(position).is_none(); }
@@ -30,6 +31,12 @@ class Reader {
   double number(int position) const { return only(numbers(position), position); }
   // For shortcuts: an input's one element, if that is known without fixing a weight.
   std::optional<Number> known(int position) const;
+  // The number that fills an input, if one does. A weight of any size is then fixed at it.
+  std::optional<double> uniform(int position) const;
+
+  // Whether an input is of 4 bits in the model. It is int8 or uint8 here.
+  bool has_nibbles(int position) const { return origins_.nibbles.contains((*this)[position]); }
+  std::optional<Reader> dequantizer_of(const Value& x) const;  // the DequantizeLinear that made it
 
   const Argument& attribute(std::string_view name) const;
   bool has(std::string_view name) const { return !attribute(name).is_none(); }
@@ -47,6 +54,7 @@ class Reader {
   Axes axes(int position, int rank) const;
   // Statistics and softmax are fp32 or the type of input 0, whichever is wider. Refuses a wish for more.
   void check_precision(std::string_view name) const;
+  void check_saturation(DType result) const;  // a conversion to a float of 8 bits always saturates
 
   const Node& node;
 
@@ -58,6 +66,7 @@ class Reader {
   }
 
   Contents& contents_;
+  const Origins& origins_;
 };
 
 using Op = const Reader&;
@@ -91,6 +100,7 @@ Table resize_rows();
 Table attention_rows();
 Table recurrent_rows();
 Table quantized_rows();
+Table quantized_weight_rows();
 Table detection_rows();
 Table sequence_rows();
 

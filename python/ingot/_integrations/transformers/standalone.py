@@ -1,6 +1,7 @@
 """Compiles a model into an `ingot.Model` of its own, which can be saved."""
 
 import inspect
+import json
 import os
 from collections.abc import Mapping
 from typing import Any
@@ -12,7 +13,7 @@ from ... import _core
 from ..._compile import WIDE_LAYERS
 from ..._runtime.build import choose_target
 from ..._runtime.errors import CompileError
-from ..._runtime.model import Model
+from ..._runtime.model import Model, metadata_of
 from ..modules import weights
 from ..modules.calls import Arguments
 from . import examples, loading, patches, soundness
@@ -107,11 +108,14 @@ def compile_model(
     ranges = Ranges.parse(module, batch, tokens, dims)
     tokenizer = _tokenizer_of(module, tokenizer)
     notes, generates = notes_for(tokenizer), module.can_generate() and kwargs is None
+    names, host = set(weights.versions(module, 1)), torch.device("cpu")
+    if options.get("drop_wide_weights"):  # which the compile itself rounds
+        options["lent_weights"] = weights.loans(module, 1, names, host)
     if generates:
         model, check = compile_steps(module, ranges, notes, options)
     else:
         model = _compile_forward(module, ranges, kwargs, tokenizer, options | {"notes": notes})
-    names, host = set(weights.versions(module, 1)), torch.device("cpu")
+    names -= set(json.loads(metadata_of(model).get("dropped_weights", "[]")))
     if isinstance(source, str):  # nobody else has the module, so nothing will write to it
         weights.lend(module, 1, names, host, [model])
     else:

@@ -452,7 +452,8 @@ void check(const Node& node) {
     type.dtype = check_expr(epilogue.expr, {type.dtype}, epilogue.operands, type.shape);
   }
   if (!node.overflow.empty() &&
-      (node.dtype != DType::F16 || !(takes_epilogue(node.op) || node.is<op::Pointwise>())))
+      (node.dtype != DType::F16 ||
+       !(takes_epilogue(node.op) || node.is<op::Pointwise>() || node.is<op::Dequantize>())))
     rules.illegal("it rounds nothing to float16, so it cannot overflow");
   const bool copies = node.is_view() || node.is<op::Concat>() || (node.is<op::Pad>() && !has_epilogue);
   if (node.shape != type.shape || (copies ? node.dtype != type.dtype : !mixes(node.dtype, type.dtype))) {

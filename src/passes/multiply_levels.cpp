@@ -84,7 +84,7 @@ class LevelProduct {
   Value result(DType dtype, bool has_int8) const {
     if (!leave_sum(&Quantized::scale)) return nullptr;
     const bool is_narrow = has_int8 && suits_int8() && (dtype == DType::F32 || exact_channels() > 0);
-    if (!is_narrow && node_->dtype == DType::I32) return nullptr;
+    if (!is_narrow && dtype == DType::I32) return nullptr;
     const Term sums = is_narrow ? sums_in_int8(dtype)
                                 : product_of(build(as_type(a_.centred(), DType::F16)),
                                              build(as_type(b_.centred(), DType::F16)));

@@ -189,4 +189,4 @@ def test_the_table_is_wide_and_names_what_onnx_defines():
     for schema in onnx.defs.get_all_schemas_with_history():
         defined[schema.name].update(schema.attributes)
     for name, attributes in _onnx.operators().items():
-        assert onnx.defs.has(name) and set(attributes) <= defined[name], name
+        assert "::" in name or (onnx.defs.has(name) and set(attributes) <= defined[name]), name

@@ -20,8 +20,11 @@ using Twins = std::unordered_map<Value, Value>;
 
 DType wide_type(DType dtype) { return ir::computed_as(dtype); }
 
+// A cast to 8 bits is the model's own, as in QuantizeLinear. Passes only change the type that a node stores.
 void widen_instructions(ir::Expr& expr) {
-  for (ir::Instruction& instruction : expr.instructions) instruction.dtype = wide_type(instruction.dtype);
+  for (ir::Instruction& each : expr.instructions) {
+    if (each.fn != Fn::Cast || !is_narrow(each.dtype)) each.dtype = wide_type(each.dtype);
+  }
 }
 
 ir::Node widened_node(ir::Node node) {

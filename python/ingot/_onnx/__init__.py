@@ -49,6 +49,8 @@ def _check_signature(node: onnx.NodeProto, schema: onnx.defs.OpSchema) -> None:
 
 def _dtype(role: str, name: str, code: int) -> str:
     try:
+        if code == onnx.TensorProto.FLOAT8E4M3FN and role != "tensor":
+            raise CompileError(f"the type float8e4m3fn is not supported for an {role}; cast it in the model")
         return core.onnx_dtype(code)
     except CompileError as error:
         raise CompileError(f"{role} '{name}': {error}") from None

@@ -39,6 +39,7 @@ LIMITS = {
     "Attention": "softmax_precision is float64",
     "AveragePool": "dilations, ceil_mode and count_include_pad",
     "BatchNormalization": "training mode",
+    "Cast": "saturate is 0",
     "Dropout": "training mode",
     "If": "is a list where Ingot needs a tensor",
     "MaxUnpool": "and output_shape is",

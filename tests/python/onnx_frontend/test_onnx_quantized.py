@@ -1,5 +1,6 @@
-"""Quantised ONNX models. Scales of activations are powers of 2, so ONNX's reference is exact, ties and all."""
+"""Quantised ONNX models. Most scales are powers of 2, so that ONNX's reference is exact, ties and all."""
 
+import json
 import re
 
 import ml_dtypes
@@ -151,6 +152,16 @@ def test_q_and_dq_cost_no_launch_and_store_nothing_wide():
     assert stored == ["fixed8", "fixed8", "fixed8", "float16", "fixed8", "float32"]
 
 
+def test_a_projected_shortcut_is_stored_in_8_bits():
+    b = Builder(2, 32, 6, 6)
+    x = b.rounded("x", 2**-5, U8(120))
+    paths = [b.rounded(b("Conv", x, b.weights(S8, 32, 32, 1, 1)), 2**-4, U8(zero)) for zero in (99, 140)]
+    source = b.model(b.rounded(b("Add", *paths), 2**-4, U8(0)))
+    model = ingot.compile(source, target="cpu")
+    assert re.findall(r": (\w+)\[2, .*?\] = convolution", model.graph_text) == ["fixed8", "float32"]
+    assert_exact(model, source, b.input())
+
+
 @pytest.mark.parametrize("precision", ["fp16", "bf16"])
 def test_a_precision_rounds_no_level(precision):
     b, source = cnn()
@@ -246,6 +257,11 @@ def test_weights_can_be_set_but_for_zero_points_that_are_all_alike():
         model.set_weights({zeros.name: np.ones(48, S8)})
 
 
+def test_verify_keeps_the_models_own_roundings(cli):
+    onnx.save(cnn()[1], "model.onnx")
+    assert json.loads(cli("verify model.onnx --target cpu --json"))["outputs"][0]["error"] == 0
+
+
 def weight_only(dtype, block=0, zeros=False, is_gemm=False, depth=128):
     b = Builder(5, depth)
     shape = (24, depth) if is_gemm else (depth, 24)
@@ -295,7 +311,8 @@ def test_4_bits_stay_packed_as_external_data_and_as_weights(tmp_path):
 @pytest.mark.parametrize("backend", [CPU, *LONG_ON_HOPPER])
 def test_activations_in_fp8_saturate(backend):
     b = Builder(400)
-    source = b.model(b.rounded("x", 2**-8, F8(0)))
+    cast = b("Cast", b("Mul", "x", np.float32(300)), to=onnx.TensorProto.FLOAT8E4M3FN)
+    source = b.model(b("Add", b.rounded("x", 2**-8, F8(0)), b("Cast", cast, to=onnx.TensorProto.FLOAT)))
     assert_exact(ingot.compile(source, **backend), source, b.input())
 
 

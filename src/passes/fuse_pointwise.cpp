@@ -18,7 +18,7 @@ constexpr int kMostNodes = 64;  // bounds a kernel's registers and parameters
 bool ends_kernel(Value x, const Users& users) {
   while (x->is<op::Pointwise>() && users.only(x)) {
     std::vector<Value> varying = x->inputs;
-    std::erase_if(varying, [](const Value& input) { return input->is_constant; });
+    std::erase_if(varying, [](const Value& input) { return without_broadcast(input)->is_constant; });
     if (varying.size() != 1) return false;
     x = varying[0];
   }

@@ -166,11 +166,11 @@ class LevelProduct {
   LevelProduct padded() const {
     Node node = *node_;
     Window& window = std::get<op::Convolution>(node.op).window;
-    const auto [top, left] = std::exchange(window.pad_before, {});
-    const auto [bottom, right] = std::exchange(window.pad_after, {});
-    const auto widened = [&](const Value& x) { return pad(x, {0, top, left, 0}, {0, bottom, right, 0}); };
-    node.inputs[0] = widened(node.inputs[0]);
-    const Value centred = widened(build(a_.centred())),
+    const Shape before{0, window.pad_before[0], window.pad_before[1], 0},
+        after{0, window.pad_after[0], window.pad_after[1], 0};
+    window.pad_before = window.pad_after = {};
+    node.inputs[0] = pad(node.inputs[0], before, after);
+    const Value centred = pad(build(a_.centred()), before, after),
                 zero = broadcast(outside_sum(0, a_.zero), centred->shape);
     const Quantized image{build(as_type(centred + wide(zero), DType::Q8)), zero, nullptr};
     return {make_node(std::move(node)), image, b_};

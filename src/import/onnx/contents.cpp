@@ -1,6 +1,7 @@
 #include "import/onnx/contents.h"
 
 #include <algorithm>
+#include <cmath>
 #include <cstring>
 #include <utility>
 

@@ -153,13 +153,13 @@ def test_q_and_dq_cost_no_launch_and_store_nothing_wide():
 
 
 def test_a_projected_shortcut_is_stored_in_8_bits():
-    b = Builder(2, 32, 6, 6)
+    b = Builder("n", 32, 6, 6)
     x = b.rounded("x", 2**-5, U8(120))
     paths = [b.rounded(b("Conv", x, b.weights(S8, 32, 32, 1, 1)), 2**-4, U8(zero)) for zero in (99, 140)]
     source = b.model(b.rounded(b("Add", *paths), 2**-4, U8(0)))
-    model = ingot.compile(source, target="cpu")
-    assert re.findall(r": (\w+)\[2, .*?\] = convolution", model.graph_text) == ["fixed8", "float32"]
-    assert_exact(model, source, b.input())
+    model = ingot.compile(source, dims={"n": (1, 4)}, target="cpu")
+    assert re.findall(r": (\w+)\[n, .*?\] = convolution", model.graph_text) == ["fixed8", "float32"]
+    assert_exact(model, source, b.input(n=2))
 
 
 @pytest.mark.parametrize("precision", ["fp16", "bf16"])

@@ -13,12 +13,13 @@ Value zero_points_of(Op op, const Shape& shape, int64_t bits) {
   return narrow(unpacked(reshape_to(op[3], {shape[0], ceil_div(shape[1] * bits, 8)}), bits), 1, 0, shape[1]);
 }
 
-// The kernels subtract whole zero points. What is left of the others multiplies the mean of each block of x.
-Value with_fractions(const Value& x, const Value& y, const Value& scales, const Term& fractions) {
+// Corrects `y`, a product of x with weights that still lack these zero points. Each multiplies a block's sum.
+Value less_zero_points(const Value& x, const Value& y, const Value& scales, const Term& zeros) {
   const Size &blocks = scales->shape[1], block = floor_div(x->shape.back(), blocks);
+  // Unlike a sum, a mean cannot overflow a half.
   const Value means =
       reduce_over(Reduction::Mean, unflatten(x, x->rank() - 1, {blocks, block}), {x->rank()}, false);
-  const Value factors = build(fractions * as_type(scales, DType::F32) * block);
+  const Value factors = build(zeros * as_type(scales, DType::F32) * block);
   return build(y - Term(linear(ir::cast(means, DType::F32), factors, nullptr)), y->dtype);
 }
 
@@ -46,11 +47,16 @@ Value matmul_nbits(Op op) {
     levels = narrow(levels, 1, 0, depth);
     for (Value* each : {&scales, &zeros}) *each = ir::index_select(*each, 1, groups);
   }
-  if (bits == 8 && !op.has(3)) levels = levels_of(levels), zeros = nullptr;
-  const Value given = weights(zeros);
-  if (!given->is<ir::op::Dequantize>() || !zeros || !is_float(zeros->dtype)) return linear(x, given, bias);
-  const Value whole = build(minimum(maximum(call(Fn::Round, {zeros}), 0), 15));
-  return with_fractions(x, linear(x, weights(whole), bias), scales, as_type(zeros, DType::F32) - whole);
+  if (bits == 8)
+    levels = levels_of(levels), zeros = op.has(3) ? build(as_type(zeros, DType::F32) - 128) : nullptr;
+  // The kernels subtract only whole zero points, and only from nibbles.
+  Value whole = bits == 8 ? nullptr : zeros;
+  if (whole && is_float(whole->dtype)) whole = build(minimum(maximum(call(Fn::Round, {zeros}), 0), 15));
+  const Value given = weights(whole);
+  if (whole == zeros) return linear(x, given, bias);
+  if (!given->is<ir::op::Dequantize>()) return linear(x, weights(zeros), bias);
+  const Term rest = whole ? as_type(zeros, DType::F32) - whole : Term(zeros);
+  return less_zero_points(x, linear(x, given, bias), scales, rest);
 }
 
 }  // namespace

@@ -346,7 +346,8 @@ NBITS = {
     "4 with float zero points": ({"zeros": "float"}, True),
     "2": ({"bits": 2, "zeros": "packed"}, True),
     "8": ({"bits": 8}, True),
-    "8 with zero points": ({"bits": 8, "zeros": "packed"}, False),
+    "8 with zero points": ({"bits": 8, "zeros": "packed"}, True),
+    "8 in short blocks": ({"bits": 8, "zeros": "float", "block": 16}, False),
     "a partial block": ({"depth": 80, "zeros": "float"}, False),
     "g_idx": ({"shuffles": True, "zeros": "packed"}, False),
     "g_idx in 8 bits": ({"shuffles": True, "bits": 8}, False),
@@ -363,12 +364,12 @@ def test_matmul_nbits(name):
 
 
 @pytest.mark.parametrize("backend", [CPU, *LONG_ON_HOPPER])
-@pytest.mark.parametrize("zeros", ["packed", "float"])
+@pytest.mark.parametrize(("bits", "zeros"), [(4, "packed"), (4, "float"), (8, "packed")])
 @pytest.mark.parametrize(
     ("dtype", "precision"), [(np.float16, None), (np.float32, "fp16"), (np.float32, "bf16")]
 )
-def test_matmul_nbits_in_halves_unpacks_in_registers(dtype, precision, zeros, backend):
-    b, source, weights, bias = nbits(zeros=zeros, depth=256, dtype=dtype)
+def test_matmul_nbits_in_halves_unpacks_in_registers(dtype, precision, bits, zeros, backend):
+    b, source, weights, bias = nbits(bits, zeros, depth=256, dtype=dtype)
     model, x = ingot.compile(source, precision=precision, **backend), b.input()
     assert "dequantize" not in work_of(model)
 

@@ -273,7 +273,7 @@ struct Rules {
     if (node.rank() != 2 || elements.rank() != 2 || scales.rank() != (has_nibbles ? 3 : 2) ||
         !(product(node.shape) + product(elements.shape) + product(scales.shape)).is_constant())
       illegal("expected matrices of fixed sizes");
-    if (has_nibbles ? !is_half(scales.dtype) || scales.shape[2] != 2
+    if (has_nibbles ? (!is_half(scales.dtype) && scales.dtype != DType::F32) || scales.shape[2] != 2
                     : !is_narrow(elements.dtype) || scales.dtype != DType::F32)
       illegal("the types of elements and scales do not match");
     const int64_t depth = node.shape[1].constant();
@@ -453,7 +453,8 @@ void check(const Node& node) {
     type.dtype = check_expr(epilogue.expr, {type.dtype}, epilogue.operands, type.shape);
   }
   if (!node.overflow.empty() &&
-      (node.dtype != DType::F16 || !(takes_epilogue(node.op) || node.is<op::Pointwise>())))
+      (node.dtype != DType::F16 ||
+       !(takes_epilogue(node.op) || node.is<op::Pointwise>() || node.is<op::Dequantize>())))
     rules.illegal("it rounds nothing to float16, so it cannot overflow");
   const bool copies = node.is_view() || node.is<op::Concat>() || (node.is<op::Pad>() && !has_epilogue);
   if (node.shape != type.shape || (copies ? node.dtype != type.dtype : !mixes(node.dtype, type.dtype))) {

@@ -25,7 +25,7 @@ def batches_of(calibration: Any) -> Iterable[Any]:
 
 def _peaks(observer: Model, batch: Any) -> Any:
     """On the host, wherever the batch is."""
-    out = [np.empty(observer.outputs[0].shape, np.float32)]
+    out = [np.empty(int(observer.outputs[0].shape[0]), np.float32)]
     observer.reset()
     if isinstance(batch, (str, os.PathLike)):
         observer.run(read_inputs([path_text(batch)], observer.inputs), out)

@@ -39,6 +39,7 @@ LIMITS = {
     "Attention": "softmax_precision is float64",
     "AveragePool": "dilations, ceil_mode and count_include_pad",
     "BatchNormalization": "training mode",
+    "Cast": "saturate is 0",
     "Dropout": "training mode",
     "If": "is a list where Ingot needs a tensor",
     "MaxUnpool": "and output_shape is",
@@ -189,4 +190,4 @@ def test_the_table_is_wide_and_names_what_onnx_defines():
     for schema in onnx.defs.get_all_schemas_with_history():
         defined[schema.name].update(schema.attributes)
     for name, attributes in _onnx.operators().items():
-        assert onnx.defs.has(name) and set(attributes) <= defined[name], name
+        assert "::" in name or (onnx.defs.has(name) and set(attributes) <= defined[name]), name

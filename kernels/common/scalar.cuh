@@ -137,6 +137,11 @@ INGOT_DEVICE Vec<T, kLanes> swap_pairs(const Vec<T, kLanes>& values) {
   return each_lane<kLanes>([&](int i) { return values.lane[i ^ 1]; });
 }
 
+template <int kWhich, class T, int kLanes>
+INGOT_DEVICE Vec<T, kLanes> one_of_pairs(const Vec<T, kLanes>& values) {
+  return each_lane<kLanes>([&](int i) { return values.lane[i / 2 * 2 + kWhich]; });
+}
+
 template <class Number, class T, int kLanes>
 INGOT_DEVICE void add_scaled(Vec<Number, kLanes>& sum, const Vec<T, kLanes>& values, Number scale) {
   INGOT_UNROLL

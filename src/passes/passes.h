@@ -53,6 +53,7 @@ void recognize_gelu(ir::Graph& graph);
 void hoist_slices(ir::Graph& graph);
 void transpose_linears(ir::Graph& graph);
 void sink_views(ir::Graph& graph);
+void absorb_padding(ir::Graph& graph);
 void gather_within_rows(ir::Graph& graph);
 void narrow_indices(ir::Graph& graph);
 void merge_duplicates(ir::Graph& graph);

@@ -30,10 +30,24 @@ Value shrunk(const Value& x, const Shape& shape) {
   return broadcast(without_broadcast(x), shape);
 }
 
+// The same work on one operand, which may be repeated under reshapes and permutations, as in an upsampling.
+Value before_repetition(const Node& work, const Value& x) {
+  Value under = x;
+  while (only_reorders(under)) under = Value(under->inputs[0]);
+  if (under->is<op::Broadcast>()) return apply_view(*x, before_repetition(work, x->inputs[0]));
+  Node small = work;
+  small.inputs = {x}, small.shape = x->shape;
+  return make_node(std::move(small));
+}
+
 Value simplify_pointwise(const Value& node) {
   ExprBuilder builder;
   Value simple = builder.to_node(builder.inline_node(*node), *node);
   if (!simple->is<op::Pointwise>() || simple->inputs.empty()) return simple;
+  if (simple->inputs.size() == 1 && only_reorders(simple->inputs[0])) {
+    const Value hoisted = before_repetition(*simple, simple->inputs[0]);
+    return hoisted->is_view() ? hoisted : simple;
+  }
   Node small = *simple;
   small.shape = least_shape(small.inputs);
   if (small.shape == simple->shape) return simple;

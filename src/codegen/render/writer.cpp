@@ -259,6 +259,10 @@ std::string Writer::load(const View& view, const Names& coordinates, int lanes, 
   if (moves_whole(view.layout)) return load_vector(view, coordinates, lanes);
   if (const auto pairs = unswapped(view.layout, axis); pairs && lanes > 1 && moves_whole(*pairs))
     return formatted("swap_pairs({})", load_vector(view.with(*pairs), coordinates, lanes));
+  if (const auto pairs = whole_pairs(view.layout, axis);
+      pairs && lanes > 1 && !view.inlined && moves_whole(*pairs))
+    return formatted("one_of_pairs<{}>({})", view.layout.offset - pairs->offset,
+                     load_vector(view.with(*pairs), coordinates, lanes));
   if (lanes == 1 || is_repeated(view.layout, axis, lanes))
     return formatted("splat<{}>({})", lanes, element(coordinates));
   Names stepped = coordinates;

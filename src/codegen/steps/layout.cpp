@@ -207,6 +207,17 @@ std::optional<Layout> unswapped(Layout layout, int axis) {
   return layout;
 }
 
+std::optional<Layout> whole_pairs(Layout layout, int axis) {
+  Axis& modes = layout.axes[axis];
+  if (modes.size() < 2 || modes.back() != Mode{2, 0} || modes.end()[-2].stride != 2) return std::nullopt;
+  // A lone row may end in half a pair.
+  if (layout.distinct_elements() == modes.end()[-2].size) return std::nullopt;
+  modes.back().stride = 1;
+  modes = coalesced(modes);
+  if (!divisible(layout.offset, 2)) layout.offset = layout.offset - 1;
+  return layout;
+}
+
 bool varies_along(const Layout& layout, int axis) {
   return std::ranges::any_of(layout.axes[axis], [](const Mode& mode) { return mode.stride != 0; });
 }

@@ -59,6 +59,8 @@ bool is_vector(const Layout& layout, int axis, int lanes);
 bool is_repeated(const Layout& layout, int axis, int lanes);
 // If the axis runs backwards through each pair of neighbours, the layout that runs forwards.
 std::optional<Layout> unswapped(Layout layout, int axis);
+// If the axis has one element of each pair of neighbours twice, the layout that has the whole pairs.
+std::optional<Layout> whole_pairs(Layout layout, int axis);
 bool varies_along(const Layout& layout, int axis);
 
 struct Inlined;

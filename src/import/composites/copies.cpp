@@ -120,6 +120,13 @@ Value replace_slice(const Value& x, const Value& part, int axis, const std::opti
     if (last != size) parts.push_back(ir::slice(x, axis, last, size - last));
     return ir::concat(parts, axis);
   }
+  // One place in each run of `step`, as where pairs are interleaved.
+  if (length * step == size && first.min() >= 0 && first.max() < step) {
+    const int inner = axis_of(x, axis) + 1;
+    const Value runs = unflatten(x, axis, {length, step});
+    const Term is_replaced = is_equal(positions(runs, inner), first);
+    return ir::reshape(build(where(is_replaced, unsqueeze(fitted, inner), runs), x->dtype), x->shape);
+  }
   // Each position reads either itself, or its element of `part`, which is put behind x.
   const Term own = ir::iota(size), offset = own - first, element = call(Fn::FloorDiv, {offset, Size(step)});
   const Term inside = call(Fn::And, {is_at_most(0, offset), is_less(element, length)});

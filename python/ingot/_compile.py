@@ -57,14 +57,17 @@ def _present(layers: Iterable[str], graphs: list[_core.graph.Graph]) -> list[str
     return [path for path in layers if any(_core.probe.has_layer(graph, path) for graph in graphs)]
 
 
+def declared_layers(module: Any, graphs: list[_core.graph.Graph], precision: str) -> list[str]:
+    return _present(dict.fromkeys(_declared_layers(module, precision)), graphs)
+
+
 def _kept_layers(
     source: Any, graphs: list[_core.graph.Graph], precision: str, asked: Sequence[str]
 ) -> list[str]:
     """What the caller asks for, and what a module declares for itself."""
     kept = _names(asked)
     if hasattr(source, "named_modules"):
-        declared = dict.fromkeys(_declared_layers(source, precision))
-        kept += [path for path in _present(declared, graphs) if path not in kept]
+        kept += [path for path in declared_layers(source, graphs, precision) if path not in kept]
     return kept
 
 
@@ -129,6 +132,7 @@ def transcribe(
     dims: Any,
     with_weights: bool,
     target: str = "cpu",
+    kind: Callable[..., Any] | None = None,
 ) -> tuple[_core.graph.Graph, dict[str, str], Example | None]:
     if isinstance(source, _core.graph.Graph):
         if dynamic_shapes is not None or dims:
@@ -152,9 +156,10 @@ def transcribe(
 
     from ._torch.patches import tracer_lock
     from ._torch.trace import trace
+    from ._torch.transcribe import Transcriber
 
     with _running_pytorch(target), tracer_lock():
-        return trace(source, args, kwargs, dynamic_shapes, dims, with_weights)
+        return trace(source, args, kwargs, dynamic_shapes, dims, with_weights, kind or Transcriber)
 
 
 def compile_with(

@@ -27,7 +27,9 @@ def _peaks(observer: Model, batch: Any) -> Any:
     """On the host, wherever the batch is."""
     out = [np.empty(observer.outputs[0].shape, np.float32)]
     observer.reset()
-    if isinstance(batch, (str, os.PathLike)):
+    if callable(batch):  # an integration's, which gives the observer its weights and then flat inputs
+        observer.run(batch(observer), out)
+    elif isinstance(batch, (str, os.PathLike)):
         observer.run(read_inputs([path_text(batch)], observer.inputs), out)
     elif isinstance(batch, Mapping):
         run_like_source(observer, (), dict(batch), out)

@@ -5,7 +5,7 @@ import functools
 import logging
 import os
 import threading
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -102,7 +102,7 @@ def trace(
     dynamic_shapes: Any,
     dims: Mapping[str, Any] | None,
     with_weights: bool,
-    kind: type[Transcriber] = Transcriber,
+    kind: Callable[..., Transcriber] = Transcriber,
 ) -> tuple[Graph, dict[str, str], Example | None]:
     """Imports an `nn.Module`, an `ExportedProgram` or a .pt2 file, as a graph and its metadata.
 

@@ -1,75 +1,95 @@
 """Swaps compiled parts into a pipeline. Its modules stay what they are, but for `forward` and `_apply`."""
 
 import logging
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import diffusers
 import torch
-import transformers
 
 from ..._runtime.errors import CompileError
-from ..modules.architecture import is_patched
-from .calls import Calls, ControlNetCalls, DecoderCalls, EncoderCalls, Ranges, TextCalls, UNetCalls
+from ..modules.calls import Arguments
+from .component import Component, is_streamed, models_of, paths_of_parts
+from .director import Director
 from .library import Library
-from .part import Component, Part
+from .part import Part, forward_slot
+from .precision import calibration_requests, has_16_bits
+from .request import Request, parse_ranges
 
 log = logging.getLogger("ingot")
 
 
-def _controlnets(pipe: Any) -> list[tuple[str, Any]]:
-    controlnet: Any = getattr(pipe, "controlnet", None)
-    if hasattr(controlnet, "nets"):
-        return [(f"controlnet.nets.{i}", net) for i, net in controlnet.nets.named_children()]  # each once
-    return [("controlnet", controlnet)]
+def _obstacle(module: Any) -> str:
+    if not paths_of_parts(module):
+        return f"a {type(module).__name__} is no model of diffusers or transformers"
+    if is_streamed(module):
+        return "its layers are offloaded one by one; use enable_model_cpu_offload"
+    for owner, path in paths_of_parts(module):
+        part = module.get_submodule(owner).get_submodule(path)
+        forward = getattr(part, forward_slot(part))
+        if not isinstance(forward, Part) and getattr(forward, "__func__", None) is not type(part).forward:
+            return "its forward has been replaced"
+    return ""
 
 
-def _components(pipe: Any, ranges: Ranges) -> Iterator[tuple[str, Any, dict[str, Calls]]]:
-    """Each with its parts, by their paths in it."""
-    kinds: dict[Any, Any] = {
-        diffusers.UNet2DConditionModel: lambda unet: {"": UNetCalls(pipe, unet, ranges)},
-        diffusers.ControlNetModel: lambda net: {"": ControlNetCalls(pipe, net, ranges)},
-        diffusers.AutoencoderKL: lambda vae: {
-            "decoder": DecoderCalls(pipe, vae, ranges),
-            "encoder": EncoderCalls(pipe, vae, ranges),
-        },
-    }
-    for kind in (transformers.CLIPTextModel, transformers.CLIPTextModelWithProjection):
-        kinds[kind] = lambda encoder: {"": TextCalls(pipe, encoder, ranges)}
-    named: list[tuple[str, Any]] = [
-        (name, getattr(pipe, name, None)) for name in ("unet", "vae", "text_encoder", "text_encoder_2")
-    ]
-    for name, module in named + _controlnets(pipe):
-        if type(module) in kinds and is_patched(module) and not isinstance(module.forward, Part):
-            log.warning("Ingot leaves %s to PyTorch: its forward has been replaced", name)
-        elif type(module) in kinds:
-            yield name, module, kinds[type(module)](module)
-        elif module is not None:
-            log.warning("Ingot leaves %s to PyTorch: it does not know a %s", name, type(module).__name__)
+def _swap_in(pipe: Any, director: Director) -> dict[torch.nn.Module, Part]:
+    parts = {}
+    for name, module in models_of(pipe):
+        if obstacle := _obstacle(module):
+            log.warning("Ingot leaves %s to PyTorch: %s", name, obstacle)
+            continue
+        components: dict[str, Component] = {}
+        for owner, path in paths_of_parts(module):
+            if owner not in components:
+                components[owner] = Component(module.get_submodule(owner), module, director.library.home)
+            part = Part(".".join(filter(None, (name, owner, path))), components[owner], path, director)
+            parts[part.module] = part
+        for component in components.values():
+            component.place()
+    for module in pipe.components.values():
+        if (
+            isinstance(module, torch.nn.Module)
+            and not hasattr(module, "_hf_hook")
+            and not is_streamed(module)
+        ):
+            module.to(director.library.home)
+    return parts
+
+
+def _calibrate(pipe: Any, parts: list[Part], requests: list[Arguments], director: Director) -> None:
+    largest = {name: high for name, (_, high) in director.ranges.items()}
+    try:
+        for part in parts:
+            part.calibrate(True)
+        for arguments in requests:
+            request = Request(pipe, arguments)
+            request.check(director.ranges)
+            pipe(**{"generator": torch.Generator().manual_seed(0), **request.sized(largest), **arguments})
+    finally:
+        for part in parts:
+            part.calibrate(False)
 
 
 def install(
-    pipe: Any, ranges: Mapping[str, Any], target: str | None, precision: str | None, device: Any
+    pipe: Any,
+    ranges: Mapping[str, Any],
+    target: str | None,
+    precision: str | None,
+    device: Any,
+    calibration: Any,
 ) -> None:
-    if not isinstance(getattr(pipe, "unet", None), diffusers.UNet2DConditionModel):
+    if not isinstance(pipe, diffusers.DiffusionPipeline):
         raise CompileError(
-            f"a {type(pipe).__name__} has no UNet2DConditionModel as its unet; pass a Stable Diffusion "
-            "pipeline that has not been through torch.compile, or compile its parts with ingot.compile"
+            f"a {type(pipe).__name__} is no DiffusionPipeline; pass a whole pipeline, or compile one model "
+            "with ingot.compile"
         )
-    if any(hasattr(each, "_hf_hook") for each in pipe.components.values()):
-        raise CompileError(
-            "the pipeline offloads its models, which Ingot cannot; call pipe.remove_all_hooks()"
-        )
-    components = list(_components(pipe, Ranges.parse(pipe, ranges)))
-    library = Library(target, precision, device, pipe.unet.device)
-    parts = []
-    for name, module, calls in components:
-        component = Component(module, library.home)
-        parts += [Part(f"{name}.{path}".rstrip("."), component, path, calls[path], library) for path in calls]
-        component.place()
-    for module in pipe.components.values():
-        if isinstance(module, torch.nn.Module):
-            module.to(library.home)
+    parsed, requests = parse_ranges(pipe, ranges), calibration_requests(calibration, precision)
+    library = Library(target, precision, device, pipe._execution_device)
+    director = Director(parsed, library, precision, has_16_bits(pipe))
+    parts = _swap_in(pipe, director)
+    if requests:
+        _calibrate(pipe, list(parts.values()), requests, director)
     torch.cuda.empty_cache()  # PyTorch would keep the memory that the weights have left
-    for part in parts:
-        part.prepare()
+    for (module, _), calls in director.foresee(pipe).items():
+        for call in calls if module in parts else ():
+            parts[module].prepare(call)

@@ -1,92 +1,148 @@
-"""What a call has in common with all the others that one model serves."""
+"""The calls that one model serves, and how a module is traced for them on flat tensors."""
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import functools
+import sys
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
+from torch import nn
 from torch.export import Dim
 from torch.utils import _pytree as pytree
 
-from ..._compile import compile_with
-from ..._runtime.model import Model
-from ..modules.calls import Arguments, whole_ranges
-from .calls import Axis, Calls
+from ..._compile import transcribe
+from ..._core.graph import Graph
+from ..._torch import patches
+from .call import Call, is_size
+from .complex_pairs import as_pairs
+from .hoisting import Hoisting
+from .survey import Axis, Shapes, Sizes
 
 
-@dataclasses.dataclass(frozen=True)
-class _Tensor:
-    dtype: torch.dtype
-    shape: tuple[int | Axis, ...]
-    is_channels_last: bool
+class _IntType(type):
+    def __instancecheck__(cls, value: Any) -> bool:
+        return isinstance(value, int)
+
+    def __call__(cls, *args: Any) -> Any:
+        return args[0] if args and isinstance(args[0], torch.SymInt) else int(*args)
+
+
+@contextlib.contextmanager
+def _int_keeps_sizes(module: nn.Module) -> Iterator[None]:
+    """`int(length)` would fix the length of the text, so that each prompt took a compile."""
+    namespace = vars(sys.modules[type(module).__module__])
+    namespace["int"] = _IntType("int", (int,), {})
+    try:
+        yield
+    finally:
+        namespace.pop("int", None)
+
+
+def _later_images(result: Any, source: int, destination: int) -> Any:
+    """Moves the channels of all images but the first: they go on to another model, or to the next call."""
+    leaves, structure = pytree.tree_flatten(result)
+    moved = [x.movedim(source, destination) if getattr(x, "ndim", 0) > 3 else x for x in leaves[1:]]
+    return pytree.tree_unflatten([*leaves[:1], *moved], structure) if moved else result
 
 
 @dataclasses.dataclass(frozen=True)
 class Form:
-    dtype: torch.dtype
-    precision: str | None
-    dimensions: dict[str, tuple[int, int]]
-    arguments: Arguments  # with a _Tensor for each tensor
+    """The inputs are an empty tensor as long as each integer that varies, the tensors, and the floats."""
+
+    kind: tuple[Any, ...]
+    shapes: Shapes
+    example: Sizes  # which decides the side of each branch on sizes
+    floats: tuple[float, ...] | None  # None if they are inputs
+    fixed: tuple[int, ...] = ()  # as in `Survey`
+
+    def has_constants_of(self, call: Call) -> bool:
+        integers = zip(filter(is_size, call.leaves), self.shapes.sizes, strict=False)
+        return (
+            call.kind == self.kind
+            and self.floats in (None, call.floats)
+            and all(isinstance(size, Axis) or size == given for given, size in integers)
+        )
+
+    def positions(self, call: Call) -> list[int]:
+        """For each input, the leaf that it is made of."""
+        integers = zip((i for i, x in enumerate(call.leaves) if is_size(x)), self.shapes.sizes, strict=False)
+        return [
+            *(i for i, size in integers if isinstance(size, Axis)),
+            *(i for i, x in enumerate(call.leaves) if isinstance(x, torch.Tensor)),
+            *(i for i, x in enumerate(call.leaves) if type(x) is float and self.floats is None),
+        ]
+
+    def inputs(self, call: Call, device: torch.device) -> list[torch.Tensor]:
+        def made(i: int) -> torch.Tensor:
+            leaf = call.leaves[i]
+            if is_size(leaf):
+                return torch.empty(leaf, dtype=torch.uint8, device=device)
+            if type(leaf) is float:  # filling, unlike copying from the host, does not wait for the GPU
+                return torch.full((), leaf, dtype=torch.float32, device=device)
+            tensor: torch.Tensor = leaf.detach().to(device)
+            return (tensor.movedim(1, -1) if i in call.channels_last else tensor).contiguous()
+
+        return list(map(made, self.positions(call)))
 
     @staticmethod
-    def of(arguments: Arguments, calls: Calls, dtype: torch.dtype, precision: str | None) -> Form:
-        """Raises if a size is out of range."""
-        dimensions = calls.dimensions()
+    def result(output: Any) -> tuple[Any, dict[str, Any]]:
+        """What the module returns, and the arguments that it has written to."""
+        returned, written = _later_images(output, -1, 1)
+        return returned, written
 
-        def describe(name: str, x: torch.Tensor) -> _Tensor:
-            axes = calls.axes(name, x, arguments)
-            for i, axis in axes.items():
-                (low, high), size = dimensions[axis.dimension], x.shape[i] // axis.scale
-                if axis.level == 0 and not low <= size <= high:
-                    raise calls.ranges.refuse(axis.dimension, -(-size // calls.copies) if i == 0 else size)
-            shape = tuple(axes.get(i, size) for i, size in enumerate(x.shape))
-            return _Tensor(x.dtype, shape, x.dim() == 4 and name.endswith(("residual", "residuals")))
+    def _examples(self, call: Call) -> tuple[list[torch.Tensor], list[dict[int, Any]]]:
+        dims = {name: Dim(name, min=low, max=high) for name, (low, high) in self.shapes.ranges.items()}
+        sizes = iter(zip(self.example, self.shapes.sizes, strict=True))
+        axes = {i: [next(sizes)] for i, x in enumerate(call.leaves) if is_size(x)}
+        for i, x in enumerate(call.leaves):
+            own = [next(sizes) for _ in range(x.dim())] if isinstance(x, torch.Tensor) else axes.get(i, [])
+            axes[i] = [own[0], *own[2:], own[1]] if i in call.channels_last else own
 
-        described = {
-            name: pytree.tree_map_only(torch.Tensor, functools.partial(describe, name), arguments[name])
-            for name in sorted(arguments, key=lambda name: (name != "sample", name))  # others derive from it
-        }
-        return Form(dtype, calls.precision(precision, dtype), dimensions, described)
-
-    def _range(self, axis: Axis) -> list[int]:
-        return [-(-end >> axis.level) for end in self.dimensions[axis.dimension]]
-
-    def compile(self, module: torch.nn.Module, target: str, device: str | None) -> Model:
-        dims: dict[str, Any] = {}
-        formulas: dict[str, Any] = {}
-        dynamic_shapes = torch.export.ShapesCollection()  # type: ignore[no-untyped-call]
-
+        @functools.cache
         def dim(axis: Axis) -> Any:
-            low, high = self._range(axis)
-            if low == high:
-                return Dim.STATIC
-            name = axis.dimension + (f"_{axis.level}" if axis.level else "")
-            if axis.level:
-                formulas[name] = f"({axis.dimension} + {2**axis.level - 1}) // {2**axis.level}"
-            root = dims.setdefault(name, Dim(name, min=low, max=high))
-            return root * axis.scale if axis.scale > 1 else root
+            root = dims[axis.dimension]
+            scaled = root * axis.scale if axis.scale > 1 else root
+            return scaled + axis.offset if axis.offset else scaled
 
-        def example(x: _Tensor) -> torch.Tensor:
-            shape = [each if isinstance(each, int) else self._range(each)[1] * each.scale for each in x.shape]
-            order = torch.channels_last if x.is_channels_last else torch.contiguous_format
-            tensor = torch.empty(shape, dtype=x.dtype, memory_format=order)
-            dynamic_shapes[tensor] = {
-                i: dim(each) for i, each in enumerate(x.shape) if isinstance(each, Axis)
-            }
-            return tensor
+        examples, dynamic = [], []
+        for i in self.positions(call):
+            leaf = call.leaves[i]
+            dtype = torch.uint8 if is_size(leaf) else getattr(leaf, "dtype", torch.float32)
+            examples.append(torch.empty([size for size, _ in axes[i]], dtype=dtype, device="cpu"))
+            dynamic.append({at: dim(axis) for at, (_, axis) in enumerate(axes[i]) if isinstance(axis, Axis)})
+        return examples, dynamic
 
-        arguments = pytree.tree_map_only(_Tensor, example, self.arguments)
-        with whole_ranges():
-            return compile_with(
-                module,
-                kwargs=arguments,
-                dynamic_shapes=dynamic_shapes,
-                dims=formulas,
-                target=target,
-                precision=self.precision,
-                device=device,
-                keeps_state=False,
-                with_weights=False,
+    def trace(self, twin: nn.Module, call: Call, target: str) -> tuple[Sequence[Graph], dict[str, str]]:
+        """The graph, after that of its hoisted work if there is any, and its metadata. Changes `twin`."""
+        structure, positions = pytree.tree_structure(call.arguments), self.positions(call)
+
+        def forward(inputs: list[torch.Tensor]) -> Any:
+            leaves = list(call.leaves)
+            for i, x in zip(positions, inputs, strict=True):
+                if i in call.channels_last:
+                    x = x.movedim(-1, 1).clone(memory_format=torch.contiguous_format)
+                leaves[i] = x.shape[0] if is_size(leaves[i]) else x
+            before, arguments = (pytree.tree_unflatten(leaves, structure) for _ in range(2))
+            returned = type(twin).forward(twin, **arguments)
+            written = {name: x for name, x in arguments.items() if not _is_same(x, before[name])}
+            return _later_images((returned, written), 1, -1)
+
+        vars(twin)["forward"] = forward
+        examples, dynamic = self._examples(call)
+        setups: list[Graph] = []
+        kind = functools.partial(Hoisting, [positions.index(i) for i in self.fixed], setups)
+        # PyTorch would refuse a range over which the model branches. Ingot guards what the trace assumes.
+        with as_pairs(twin), _int_keeps_sizes(twin), patches.CHECK_RANGES.applied(lambda *_, **__: None):
+            graph, metadata, _ = transcribe(
+                twin, (examples,), {}, (dynamic,), self.shapes.formulas, False, target, kind
             )
+        return [*setups, graph], metadata
+
+
+def _is_same(after: Any, before: Any) -> bool:
+    (ours, structure), (theirs, earlier) = map(pytree.tree_flatten, (after, before))
+    return structure == earlier and all(a is b for a, b in zip(ours, theirs, strict=True))

@@ -5,7 +5,7 @@ import hashlib
 import logging
 import tempfile
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
@@ -15,10 +15,13 @@ import transformers
 
 from ... import _core, custom
 from ..._runtime.errors import FileError
-from ..._runtime.model import Model, load, load_beside
+from ..._runtime.model import Model, load, load_beside, metadata_of
 from ..modules.place import Place
 
 log = logging.getLogger("ingot")
+
+FOLLOWED = "diffusers.followed"  # in the metadata of a model that is not its part's last
+Compile = Callable[[str, str | None], Iterable[Model]]  # for a target and a device
 
 
 class Library:
@@ -26,38 +29,46 @@ class Library:
         """`current` is where the pipeline is."""
         self._place = Place.choose(target, precision, device, current)
         self._models: weakref.WeakSet[Model] = weakref.WeakSet()
-        self.precision = precision
+        self._private = tempfile.TemporaryDirectory(prefix="ingot-")
+        weakref.finalize(self, self._private.cleanup)
         self.home = self._place.home
 
-    def _load(self, path: Path) -> Model:
-        neighbour = next(iter(self._models), None)
-        model = load_beside(path, neighbour) if neighbour else load(path, self._place.device)
-        self._models.add(model)
-        return model
+    def _load(self, folder: Path, key: str) -> list[Model]:
+        models: list[Model] = []
+        while not models or FOLLOWED in metadata_of(models[-1]):
+            path, neighbour = folder / f"{key}-{len(models)}.ingot", next(iter(self._models), None)
+            models.append(load_beside(path, neighbour) if neighbour else load(path, self._place.device))
+            self._models.add(models[-1])
+        return models
 
-    def model(self, name: str, identity: Any, compile_for: Callable[..., Model]) -> Model:
-        """Without weights. The repr of `identity` says all that `compile_for(target, device)` depends on."""
-        if custom._rules:  # a rule can change any operator, and no key can stand for its code
-            with tempfile.TemporaryDirectory() as folder:
-                return self._compile(name, Path(folder, "part.ingot"), compile_for)
+    def models(self, name: str, identity: Any, compile_for: Compile, is_private: bool = False) -> list[Model]:
+        """Without weights. Unless `is_private`, the repr of `identity` says all that they depend on.
+
+        They are always loaded from files, so that they can be dropped and loaded again.
+        """
         build = Path(_core.__file__).stat().st_mtime  # builds from a checkout share a version
         versions = [_core.version(), build, *(each.__version__ for each in (torch, diffusers, transformers))]
-        key = hashlib.sha256(
-            repr([identity, versions, self._place.target, self._place.gpu]).encode()
-        ).hexdigest()
-        path = Path(_core.cache_directory(), "parts", f"{key}.ingot")
-        with contextlib.suppress(FileError):  # it is missing or damaged
-            return self._load(path)
-        return self._compile(name, path, compile_for)
-
-    def _compile(self, name: str, path: Path, compile_for: Callable[..., Model]) -> Model:
+        described = [identity, versions, self._place.target, self._place.gpu, custom._rules]
+        key = hashlib.sha256(repr(described).encode()).hexdigest()
+        # A rule can change any operator, and no key can stand for its code.
+        shared = [] if is_private or custom._rules else [Path(_core.cache_directory(), "parts")]
+        folders = [*shared, Path(self._private.name)]
+        for folder in folders:
+            with contextlib.suppress(FileError):  # it is missing or damaged
+                return self._load(folder, key)
         log.info("compiling %s", name)
-        model = compile_for(self._place.target, self._place.device or None)
+        models = list(compile_for(self._place.target, self._place.device or None))
         try:
-            path.parent.mkdir(parents=True, exist_ok=True)
-            model.save(path, weights=False)
+            folder = _saved(models, folders[0], key)
         except (OSError, FileError) as error:
-            log.warning("Ingot cannot cache %s, which therefore has an arena of its own: %s", name, error)
-            return model
-        del model  # its device memory goes before the next is allocated
-        return self._load(path)
+            log.warning("Ingot cannot cache %s: %s", name, error)
+            folder = _saved(models, folders[-1], key)
+        del models  # their device memory goes before the next is allocated
+        return self._load(folder, key)
+
+
+def _saved(models: list[Model], folder: Path, key: str) -> Path:
+    folder.mkdir(parents=True, exist_ok=True)
+    for i, model in enumerate(models):
+        model.save(folder / f"{key}-{i}.ingot", weights=False)
+    return folder

@@ -2,91 +2,61 @@
 
 from __future__ import annotations
 
+import functools
 import inspect
 import logging
 import threading
 import types
-from collections.abc import Callable
+from collections.abc import Iterator
 from typing import Any, NoReturn
 
 import torch
 from torch import nn
 from torch.utils import _pytree as pytree
 
+from ..._compile import NARROW, compile_with, declared_layers
 from ..._runtime.errors import CompileError, FileError
-from ..._runtime.model import Model
+from ..._runtime.model import Model, lend_weights
 from ..modules import architecture, weights
-from ..modules.calls import Arguments, named, refuse_gradients
+from ..modules.calls import refuse_gradients
 from ..modules.watch import Watch
-from .calls import Calls
+from .call import Call
+from .compiled import Compiled
+from .component import Component
+from .director import Director
 from .form import Form
-from .library import Library
+from .library import FOLLOWED
+from .precision import is_denoiser, precision_for, wide
 
 log = logging.getLogger("ingot")
 
+_CALIBRATING = "it is being calibrated"
 
-class Component:
-    """One of a pipeline's models. The weights of its compiled parts stay on the host, whatever `to` asks.
 
-    Pipelines take a model's device and type from its first parameter, so the layer that has it does follow.
-    """
-
-    def __init__(self, module: nn.Module, home: torch.device) -> None:
-        self.module, self.home = module, home
-        self.parts: dict[str, Part] = {}
-        # A text encoder would begin with its large table. Its last norm is small, and `clip_skip` calls that.
-        if norm := next(
-            (name for name, _ in module.named_modules() if name.endswith("final_layer_norm")), ""
-        ):
-            for step in norm.split("."):
-                module._modules = {step: module._modules[step], **module._modules}
-                module = module.get_submodule(step)
-        vars(self.module)["_apply"] = self._apply
-
-    @property
-    def dtype(self) -> torch.dtype:
-        return next(self.module.parameters()).dtype
-
-    def _layers(self) -> tuple[list[nn.Module], list[nn.Module]]:
-        """Those that PyTorch may run, and the others."""
-        layers = architecture.layers(self.module)
-        first = next(adapter or layer for _, layer, adapter in layers if architecture.tensors(layer))
-        compiled = {
-            each for part in self.parts.values() if not part.refusal for each in part.module.modules()
-        }
-        compiled -= set(first.modules())
-        return [each for each in self.module.modules() if each not in compiled], list(compiled)
-
-    def _apply(self, function: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> nn.Module:
-        for layer in self._layers()[0]:
-            nn.Module._apply(layer, lambda x: function(x).to(self.home), recurse=False)  # type: ignore[no-untyped-call]
-        return self.module
-
-    def place(self) -> None:
-        dtype = self.dtype
-        self._apply(lambda x: x.to(dtype) if x.is_floating_point() else x)
-        for layer in self._layers()[1]:
-            nn.Module._apply(layer, torch.Tensor.cpu, recurse=False)  # type: ignore[no-untyped-call]
+def forward_slot(module: nn.Module) -> str:
+    """The attribute that has the module's own `forward`. Offloading puts another around it."""
+    return "_old_forward" if "_old_forward" in vars(module) else "forward"
 
 
 class Part:
-    def __init__(self, name: str, component: Component, path: str, calls: Calls, library: Library) -> None:
+    def __init__(self, name: str, component: Component, path: str, director: Director) -> None:
         self.module = component.module.get_submodule(path)
         self.refusal = ""  # why PyTorch runs it
-        self.models: list[tuple[Form, Model]] = []
+        self.compiled: list[Compiled] = []
         self.__wrapped__ = types.MethodType(type(self.module).forward, self.module)
         self._signature = inspect.signature(self.__wrapped__)
-        self._name, self._component, self._calls, self._library = name, component, calls, library
-        self._refused: list[tuple[Form, str]] = []
+        self._name, self._component, self._director = name, component, director
+        self._refused: dict[tuple[Any, ...], str] = {}  # by kind
+        self._samples: list[Call] = []  # to calibrate on
         self._architecture = ""  # empty if PyTorch must run every call
         self._watch: Watch | None = None
-        self._versions: dict[str, Any] = {}  # of the weights that every model has
+        self._versions: dict[str, Any] = {}  # of `_weights`
+        self._weights: dict[str, torch.Tensor] = {}  # on the host: the module's own, or merged with adapters
         self._scale = 1.0
-        self._is_guess = False  # the one model was made for a call that has not come
-        self._lock = threading.Lock()
-        if isinstance(earlier := self.module.forward, Part):
-            earlier.models.clear()  # its device memory goes now, not when the collector comes by
-        component.parts[path] = vars(self.module)["forward"] = self
+        self._lock = threading.RLock()
+        if isinstance(earlier := getattr(self.module, forward_slot(self.module)), Part):
+            earlier.compiled.clear()  # its device memory goes now, not when the collector comes by
+        component.parts[path] = vars(self.module)[forward_slot(self.module)] = self
 
     def __reduce__(self) -> NoReturn:
         raise FileError(
@@ -94,104 +64,210 @@ class Part:
             "save_pretrained, and accelerate the copy"
         )
 
-    def prepare(self) -> None:
-        """Compiles for the call that the pipeline is expected to make."""
-        if not self._calls.is_predictable():
-            return
-        dtype = self._calls.dtype(self._component.dtype)
-        self._model(self._calls.normalized(self._calls.example(dtype)), dtype, 1.0)
-        self._is_guess = True
+    def release(self) -> None:
+        """Frees its device memory, until the next call."""
+        with self._lock:
+            for each in self.compiled:
+                each.release()
+
+    def calibrate(self, is_on: bool) -> None:
+        """While it is on, PyTorch runs the part, and a denoiser keeps its calls."""
+        self._start_over(_CALIBRATING if is_on else "")
+
+    def prepare(self, call: Call) -> None:
+        """Compiles for a call that the pipeline is expected to make."""
+        self._serving(call, is_real=False)
+        if self._component.offloads:
+            self.release()
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        given = named(self._signature, args, kwargs)
-        arguments = self._calls.normalized(given)
-        options = dict(arguments.pop("cross_attention_kwargs", {}))
-        scale = float(options.pop("scale", 1))  # of LoRA
-        arguments |= {"cross_attention_kwargs": options} if options else {}
-        refuse_gradients(self._name, arguments)
-        dtype, home = self._component.dtype, self._component.home
-
-        def converted(x: torch.Tensor) -> torch.Tensor:
-            """Autocast mixes types. Timesteps and scales keep theirs."""
-            return x.to(home, dtype if x.is_floating_point() and x.dim() > 1 else None)
-
-        arguments = pytree.tree_map_only(torch.Tensor, converted, arguments)
+        component = self._component
         with self._lock:
-            # Checking takes a millisecond, which in a step of the loop had better pass while the GPU works.
-            if self._calls.is_in_loop and self.models and (model := self._find(self._form(arguments, dtype))):
-                output = model(**arguments)
-                if self._is_current(scale):
-                    self._is_guess = False
-                    return self._calls.result(output, given)
-            model = self._model(arguments, dtype, scale)
-            self._is_guess = False
-            if model is None:
+            try:
+                call = Call(self.module, self._signature, component.dtype, *self._converted((args, kwargs)))
+            except CompileError as error:
+                self._refuse(str(error))
                 return self.__wrapped__(*args, **kwargs)
-            return self._calls.result(model(**arguments), given)
+            refuse_gradients(self._name, call.arguments)
+            if self.refusal == _CALIBRATING:
+                if is_denoiser(component.module):
+                    self._samples.append(call.mapped(lambda x: x.to("cpu", copy=True)))
+                return self.__wrapped__(*args, **kwargs)
+            # Checking takes a millisecond, which in a step of the loop had better pass while the GPU works.
+            is_eager = is_denoiser(component.module) and all(each.has_weights for each in self.compiled)
+            compiled = self._find(call) if is_eager else None
+            output = compiled.run(call) if compiled else None
+            if output is None or not self._is_current(call.scale):
+                if (compiled := self._serving(call, is_real=True)) is None:
+                    return self.__wrapped__(*args, **kwargs)
+                output = compiled.run(call)
+        if component.device != component.home:  # offloading has been turned off, and the pipeline left there
+            output = pytree.tree_map_only(torch.Tensor, lambda x: x.to(component.device), output)
+        call.write_back(output[1])
+        return output[0]
 
-    def _form(self, arguments: Arguments, dtype: torch.dtype) -> Form:
-        return Form.of(arguments, self._calls, dtype, self._library.precision)
+    def _converted(self, arguments: Any) -> Any:
+        """Autocast mixes types. Timesteps, scales and tables of positions keep theirs."""
+        kind = self._component.home.type
+        if not torch.is_autocast_enabled(kind):
+            return arguments
 
-    def _find(self, form: Form) -> Model | None:
-        return next((model for each, model in self.models if each == form), None)
+        def is_activation(x: Any) -> bool:
+            is_float = isinstance(x, torch.Tensor) and x.is_floating_point()
+            return is_float and x.dim() > (1 if x.dtype == torch.get_autocast_dtype(kind) else 2)
+
+        def converted(x: Any) -> Any:
+            return x.to(self._component.dtype) if is_activation(x) else x
+
+        # A container is replaced only if it must be, since `forward` may write to it.
+        def each(value: Any) -> Any:
+            differs = pytree.tree_any(lambda x: is_activation(x) and x.dtype != self._component.dtype, value)
+            return pytree.tree_map(converted, value) if differs else value
+
+        args, kwargs = arguments
+        return tuple(map(each, args)), {name: each(value) for name, value in kwargs.items()}
+
+    def _find(self, call: Call) -> Compiled | None:
+        return next((each for each in self.compiled if each.serves(call)), None)
 
     def _is_current(self, scale: float) -> bool:
         return self._watch is not None and self._watch.is_current() and scale == self._scale
 
-    def _model(self, arguments: Arguments, dtype: torch.dtype, scale: float) -> Model | None:
-        """None if PyTorch must run this call."""
-        form = None
+    def _serving(self, call: Call, is_real: bool) -> Compiled | None:
+        """With its weights set. None if PyTorch must run this call."""
         try:
-            if not self._is_current(scale):
-                self._follow(scale)
-            if not self._architecture:
-                return None
-            form = self._form(arguments, dtype)
-            refusal = next((reason for each, reason in self._refused if each == form), "")
-            if refusal != self.refusal:
-                self._start_over(refusal)
-            return None if refusal else self._find(form) or self._add(form)
+            if not self._is_current(call.scale):
+                self._follow(call.scale)
         except CompileError as error:
-            if str(error) != self.refusal:
-                log.warning("Ingot leaves %s to PyTorch: %s", self._name, " ".join(str(error).split()))
-            self._refused += [(form, str(error))] if form else []
-            self._start_over(str(error))
+            self._refuse(str(error))
+        if not self._architecture:
             return None
+        refusal = self._refused.get(call.kind, "")
+        if refusal != self.refusal:
+            self._start_over(refusal)
+        try:
+            compiled = None if refusal else self._find(call) or self._add(call, is_real)
+            if compiled and not compiled.has_weights and (is_real or not self._component.offloads):
+                self._lend(compiled.load(), self._weights)
+                compiled.has_weights = True
+        except CompileError as error:
+            self._refused[call.kind] = str(error)
+            self._refuse(str(error))
+            return None
+        return compiled
+
+    def _refuse(self, reason: str) -> None:
+        if reason != self.refusal:
+            log.warning("Ingot leaves %s to PyTorch: %s", self._name, " ".join(reason.split()))
+        if reason != self.refusal or self._watch is None:
+            self._start_over(reason)
 
     def _start_over(self, refusal: str) -> None:
+        """The weights move, so the next call that a model serves reads them again."""
         self.refusal = refusal
-        self.models.clear()
+        self.compiled.clear()
+        self._versions, self._weights = {}, {}
         self._component.place()
-        self._watch = Watch(self.module)
+        self._watch = Watch(self.module) if refusal else None
 
     def _follow(self, scale: float) -> None:
         """Brings the models up to date with the module."""
         previous, self._architecture, self._watch, self._scale = self._architecture, "", None, scale
         described = architecture.describe(self.module)
         versions = weights.versions(self.module, scale)
-        changed = {name for name, version in versions.items() if version != self._versions.get(name)}
         if described != previous:
             self._start_over("")
-        if described != previous or changed:
+        if described != previous or versions != self._versions:
             self._refused.clear()
-        self._set_weights([model for _, model in self.models], changed)
+        changed = {name for name, version in versions.items() if version != self._versions.get(name)}
+        loans = weights.loans(self.module, scale, changed, self._component.home)
+        self._weights |= loans
+        for each in self.compiled if loans else ():
+            each.forget()
+        self._lend([model for each in self.compiled if each.has_weights for model in each.models], loans)
         self._architecture = described
 
-    def _add(self, form: Form) -> Model:
-        def compile_for(target: str, device: str | None) -> Model:
-            traced = architecture.skeleton(self.module, form.dtype)
-            self._calls.adapt(traced)
-            return form.compile(traced, target, device)
-
-        if self._is_guess:
-            self.models.clear()
-        model = self._library.model(self._name, (self._architecture, form), compile_for)
-        self._set_weights([model], set(self._versions))
-        self.models.append((form, model))
-        return model
-
-    def _set_weights(self, models: list[Model], names: set[str]) -> None:
+    def _lend(self, models: list[Model], loans: dict[str, torch.Tensor]) -> None:
         """The models borrow the tensors. One that is then written is set again before the next run."""
         self._watch = None
-        self._versions = weights.lend(self.module, self._scale, names, self._component.home, models)
-        self._watch = Watch(self.module)
+        for model in models if loans else ():
+            lend_weights(model, loans)
+        # Lending a tensor looks like writing it, so the versions are read afterwards.
+        self._versions, self._watch = weights.versions(self.module, self._scale), Watch(self.module)
+
+    def _add(self, call: Call, is_real: bool) -> Compiled:
+        director = self._director
+        if is_real:
+            director.meet(self.module, call)
+        # Each model has its own copy of the weights, so guesses that failed and narrower forms go first.
+        self.compiled = [
+            each
+            for each in self.compiled
+            if each.born == director.occasion or (each.is_used and each.form.kind != call.kind)
+        ]
+        failures = []
+        for form in director.forms(self.module, call):
+            if any(each.form == form for each in self.compiled):
+                continue
+            load = functools.partial(self._models, form, call.mapped(lambda x: x.to("meta")))
+            compiled = Compiled(form, load, self._component.home, director.occasion)
+            try:
+                if compiled.serves(call):
+                    if failures and not form.shapes.ranges:
+                        log.warning("Ingot compiles %s for one size at a time: %s", self._name, failures[0])
+                    self.compiled.append(compiled)
+                    return compiled
+            except CompileError as error:
+                failures.append(" ".join(str(error).split()))
+            compiled.release()
+        raise CompileError(
+            failures[-1] if failures else "its trace does not take the sizes that it was made for"
+        )
+
+    def _models(self, form: Form, call: Call) -> list[Model]:
+        component, director = self._component, self._director
+        precision = precision_for(component.module, call.dtype, director.precision, director.has_16_bits)
+        cast = component.cast(call.dtype)
+        types = cast or [x.dtype for x in self._weights.values()]
+        samples = [each for each in self._samples if form.has_constants_of(each)]
+        compile_for = functools.partial(self._compile, form, call, cast, precision, samples)
+        identity = self._architecture, form, types, precision
+        return director.library.models(self._name, identity, compile_for, is_private=bool(samples))
+
+    def _compile(
+        self,
+        form: Form,
+        call: Call,
+        cast: torch.dtype | None,
+        precision: str | None,
+        samples: list[Call],
+        target: str,
+        device: str | None,
+    ) -> Iterator[Model]:
+        with torch.inference_mode(False):
+            twin = architecture.skeleton(self.module, cast)
+            (*setups, step), metadata = form.trace(twin, call, target)
+
+        def build(graph: Any, precision: str | None, **options: Any) -> Model:
+            kept = declared_layers(twin, [graph], precision or "")
+            options |= {"target": target, "device": device, "precision": precision, "keep_fp32": kept}
+            return compile_with(graph, keeps_state=False, **options)
+
+        hoisted = [build(graph, wide(precision, call.dtype), notes={FOLLOWED: ""}) for graph in setups]
+        yield from hoisted
+
+        def batch(sample: Call, observer: Model) -> list[torch.Tensor]:
+            """The compiler's own model has no weights either."""
+            if sample is samples[0]:
+                self._lend([*hoisted, observer], self._weights)
+            inputs = form.inputs(sample, self._component.home)
+            return inputs + [x for model in hoisted for x in model.run(inputs)]
+
+        batches = [functools.partial(batch, each) for each in samples] or None
+        try:
+            yield build(step, precision, notes=metadata, calibration=batches)
+        except CompileError as error:
+            if precision not in NARROW or samples:
+                raise
+            yield build(step, wide(precision, call.dtype), notes=metadata)
+            log.warning("Ingot keeps %s in 16 bits: %s", self._name, error)

@@ -18,10 +18,13 @@ from . import ip_adapter
 # Their code is pure, and their version stands for it.
 _LIBRARIES = ("torch", "diffusers.models", "transformers")
 _TABLES = frozenset(vars(nn.Module()))
+# What Ingot, accelerate and diffusers put around a model's `forward`, which stays outside its trace.
+_WRAPPINGS = ("forward", "_apply", "_old_forward", "_hf_hook", "_diffusers_hook")
 # What says nothing of what a module computes, and differs within a family of checkpoints.
 IGNORED = {
     *_TABLES,
-    *("forward", "_apply", "peft_config", "_hf_peft_config_loaded", "_output_capturing_hooks_installed"),
+    *_WRAPPINGS,
+    *("peft_config", "_hf_peft_config_loaded", "_output_capturing_hooks_installed"),
     *("name_or_path", "_name_or_path", "_diffusers_version", "transformers_version", "_use_default_values"),
     *("_class_name", "architectures", "dtype", "sample_size", "_is_hf_initialized", "_commit_hash"),
     *(
@@ -32,6 +35,10 @@ IGNORED = {
         "_use_kernels",
     ),  # notes of loaders
 }
+
+
+class Inert:
+    """A hook of Ingot's own, which changes nothing that a module computes."""
 
 
 def is_adapted(module: nn.Module) -> bool:
@@ -110,7 +117,8 @@ def describe(root: nn.Module, code: Callable[[Any, str], str] = _code) -> str:
     for path, module, adapter in layers(root):
         for each in [module] if adapter is None else [module, adapter]:
             for hook in (*each._forward_pre_hooks.values(), *each._forward_hooks.values()):
-                _code(hook, path)
+                if not isinstance(hook, Inert):
+                    _code(hook, path)
             if is_patched(each) and module is not root:
                 raise CompileError(f"the forward of '{path.rstrip('.')}' has been replaced")
         if any(map(_drops_out, [module] if adapter is None else adapter.modules())):
@@ -135,19 +143,22 @@ def copy_of(module: Any, keeps_adapters: bool = False) -> Any:
     return twin
 
 
-def skeleton(module: nn.Module, dtype: torch.dtype) -> nn.Module:
-    """A copy to trace, on the host and in `dtype`. Nothing writes its weights, so they take no memory."""
+def skeleton(module: nn.Module, dtype: torch.dtype | None) -> nn.Module:
+    """A copy to trace, on the host and in any `dtype`. Nothing writes its weights, so they take no memory."""
     root: nn.Module = copy_of(module)
     for _, twin, _ in list(layers(root)):
-        for name in ("forward", "_apply"):  # which Ingot has put in
+        for name in _WRAPPINGS:
             vars(twin).pop(name, None)
+        for key in [key for key, hook in twin._forward_pre_hooks.items() if isinstance(hook, Inert)]:
+            del twin._forward_pre_hooks[key]
         weights = tensors(twin)
         for table in (twin._parameters, twin._buffers):
             for name, x in table.items():
                 if x is None:
                     continue
-                kind = dtype if x.is_floating_point() else x.dtype
-                value: Any = torch.empty(x.shape, dtype=kind) if name in weights else x.to("cpu", kind)
+                kind = dtype if dtype and x.is_floating_point() else x.dtype
+                is_blank = name in weights or x.is_meta
+                value: Any = torch.empty(x.shape, dtype=kind, device="cpu") if is_blank else x.to("cpu", kind)
                 table[name] = nn.Parameter(value, requires_grad=False) if table is twin._parameters else value
         if ip_adapter.is_processor(twin):
             ip_adapter.trace_scales_as_weight(twin)

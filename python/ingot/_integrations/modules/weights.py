@@ -116,13 +116,19 @@ class _Loan(torch.Tensor):
     and would keep a second copy of the weight to compare with."""
 
 
+def loans(root: nn.Module, scale: float, wanted: set[str], device: torch.device) -> dict[str, torch.Tensor]:
+    """The `values`, for models to borrow."""
+    with torch.no_grad():
+        return {
+            name: torch.Tensor._make_subclass(_Loan, x) for name, x in values(root, scale, wanted, device)
+        }
+
+
 def lend(
     root: nn.Module, scale: float, wanted: set[str], device: torch.device, models: Sequence[Model]
 ) -> dict[str, Any]:
     """Lends these weights to the models, and gives the `versions` of all."""
-    with torch.no_grad():
-        found = values(root, scale, wanted if models else set(), device)
-        lent = {name: torch.Tensor._make_subclass(_Loan, x) for name, x in found}
+    lent = loans(root, scale, wanted if models else set(), device)
     for model in models if lent else ():
         lend_weights(model, lent)
     # Lending a tensor looks like writing it, so the versions are read afterwards.

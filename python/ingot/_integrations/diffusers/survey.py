@@ -1,0 +1,110 @@
+"""Works out a part's dynamic dimensions from the sizes that its calls have had.
+
+Each position in `Call.sizes` has a *column*: its value in every call. Positions whose columns agree, up to a
+factor, a halving or a product, follow one dimension. A wrong guess costs only a compile, since a compiled
+model checks the sizes of each call.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import itertools
+import math
+from collections.abc import Iterator, Mapping, Sequence
+
+from .call import Call
+
+Sizes = tuple[int, ...]
+
+_MOST_HALVINGS, _MOST_FACTORS = 4, 3
+
+
+@dataclasses.dataclass(frozen=True)
+class Axis:
+    """A size that is `scale * dimension + offset`."""
+
+    dimension: str
+    scale: int = 1
+    offset: int = 0
+
+
+@dataclasses.dataclass
+class Shapes:
+    sizes: list[int | Axis] = dataclasses.field(default_factory=list)  # as in `Call.sizes`
+    ranges: dict[str, tuple[int, int]] = dataclasses.field(default_factory=dict)
+    formulas: dict[str, str] = dataclasses.field(default_factory=dict)  # for those that follow from others
+
+    def largest(self) -> Sizes:
+        return tuple(
+            x if isinstance(x, int) else x.scale * self.ranges[x.dimension][1] + x.offset for x in self.sizes
+        )
+
+
+def _formulas(
+    name_of: Mapping[Sizes, str], free: Sequence[Sizes], axes: Mapping[Sizes, Axis]
+) -> Iterator[tuple[Sizes, str]]:
+    """The columns that earlier ones would give: a U-Net's levels, and a transformer's tokens."""
+    for column, axis in axes.items():
+        for divisor in (2**level for level in range(1, _MOST_HALVINGS + 1)):
+            formula = f"({axis.scale} * {axis.dimension} + {axis.offset + divisor - 1}) // {divisor}"
+            if axis.scale % divisor:  # else it is a plain multiple of the dimension
+                yield tuple(-(-size // divisor) for size in column), formula
+    for count in range(2, _MOST_FACTORS + 1):
+        for factors in itertools.combinations(free, count):
+            yield (
+                tuple(map(math.prod, zip(*factors, strict=True))),
+                " * ".join(map(name_of.__getitem__, factors)),
+            )
+
+
+class Survey:
+    """The calls of one kind."""
+
+    def __init__(self) -> None:
+        self.fixed: set[int] = set()  # the leaves that stay the same from one step to the next
+        self._seen: set[Sizes] = set()
+        self._sides: set[int] = set()  # positions that follow one side, perhaps in steps of more than 1
+        self._ragged: set[int] = set()  # those that differ within a run, as the last tile's sides do
+
+    def add(self, call: Call) -> None:
+        self._seen.add(call.sizes)
+
+    def add_rehearsal(self, largest: Sequence[Call], nearby: Sequence[Sequence[Call]]) -> None:
+        """The calls of the run at the largest size, and of those with one side the least bit smaller."""
+        for i in range(len(largest[0].sizes)):
+            usual, *others = ({call.sizes[i] for call in run} for run in (largest, *nearby))
+            if len(usual) > 1:
+                self._ragged.add(i)
+            if sum(bool(each) and each != usual for each in others) == 1:
+                self._sides.add(i)
+
+    def shapes(self) -> Shapes:
+        shapes = Shapes()
+        names: dict[Sizes, str] = {}  # by the dimension's own column
+        free: dict[Sizes, Axis] = {}  # the first axis of each dimension that has no formula
+
+        def axis_of(i: int, column: Sizes) -> Axis:
+            unit = math.gcd(*(size - column[0] for size in column))
+            steps = tuple(-(-size // unit) for size in column)
+            for own, name in names.items():
+                scale = (max(column) - min(column)) // (max(own) - min(own))
+                offsets = {size - scale * each for size, each in zip(column, own, strict=True)}
+                # Any two columns of two values each would fit some line.
+                if len(offsets) == 1 and (offsets == {0} or (own == steps and i in self._sides)):
+                    return Axis(name, scale, *offsets)
+            name = f"d{len(names)}"
+            roots = [own for own in names if names[own] not in shapes.formulas]
+            formula = next((text for each, text in _formulas(names, roots, free) if each == column), "")
+            is_stepped = i in self._sides and i not in self._ragged and not formula
+            own = steps if is_stepped else column
+            axis = Axis(name, unit, column[0] - unit * own[0]) if is_stepped else Axis(name)
+            names[own], shapes.ranges[name] = name, (1 if i in self._ragged else min(own), max(own))
+            if formula:
+                shapes.formulas[name] = formula
+            else:
+                free[column] = axis
+            return axis
+
+        for i, column in enumerate(zip(*sorted(self._seen), strict=True)):
+            shapes.sizes.append(column[0] if len(set(column)) == 1 else axis_of(i, column))
+        return shapes

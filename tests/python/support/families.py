@@ -1,0 +1,227 @@
+"""The smallest pipeline of each family, with seeded random weights. Tracing takes most of a test's time."""
+
+import dataclasses
+import string
+from collections.abc import Callable
+
+import diffusers
+import tokenizers
+import torch
+import transformers
+
+import pipelines
+from accuracy import randomize
+from pipelines import WIDTH
+
+HEADS = {"num_attention_heads": 2, "attention_head_dim": 8}
+
+
+def letters():
+    """A tokenizer with one token for each letter."""
+    vocabulary = {word: i for i, word in enumerate(["<pad>", "</s>", "<unk>", *string.ascii_lowercase, " "])}
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, [], unk_token="<unk>"))
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=tokenizer, pad_token="<pad>", eos_token="</s>", model_max_length=512
+    )
+
+
+def t5(kind=transformers.T5EncoderModel):
+    sizes = {"vocab_size": 32, "d_model": WIDTH, "d_kv": 8, "d_ff": 32, "num_layers": 1, "num_heads": 2}
+    return kind(kind.config_class(**sizes, feed_forward_proj="gated-gelu"))
+
+
+LANGUAGE_MODEL = {
+    "vocab_size": 32,
+    "hidden_size": WIDTH,
+    "intermediate_size": 32,
+    "num_hidden_layers": 1,
+    "num_attention_heads": 2,
+    "num_key_value_heads": 1,
+}
+
+
+def flow():
+    return diffusers.FlowMatchEulerDiscreteScheduler()
+
+
+def vae():
+    return pipelines.vae(shift_factor=0.1)
+
+
+def assembled(kind, **parts):
+    for part in parts.values():
+        if isinstance(part, torch.nn.Module):
+            randomize(part)
+    pipe = kind(**parts)
+    pipe.set_progress_bar_config(disable=True)
+    return pipe
+
+
+def flux(**changes):
+    config = {
+        "in_channels": 16,
+        "num_layers": 1,
+        "num_single_layers": 1,
+        "axes_dims_rope": (2, 2, 4),
+        **HEADS,
+    }
+    config |= {"joint_attention_dim": WIDTH, "pooled_projection_dim": WIDTH, "guidance_embeds": True}
+    return assembled(
+        diffusers.FluxPipeline,
+        transformer=diffusers.FluxTransformer2DModel(**config | changes),
+        text_encoder=pipelines.text_encoder(),
+        tokenizer=pipelines.tokenizer(),
+        text_encoder_2=t5(),
+        tokenizer_2=letters(),
+        vae=vae(),
+        scheduler=flow(),
+    )
+
+
+def sd3():
+    sizes = {
+        "joint_attention_dim": 2 * WIDTH,
+        "caption_projection_dim": 16,
+        "pooled_projection_dim": 2 * WIDTH,
+    }
+    transformer = diffusers.SD3Transformer2DModel(
+        sample_size=8, in_channels=4, out_channels=4, num_layers=1, pos_embed_max_size=16, **HEADS, **sizes
+    )
+    clip = transformers.CLIPTextModelWithProjection
+    return assembled(
+        diffusers.StableDiffusion3Pipeline,
+        transformer=transformer,
+        text_encoder=pipelines.text_encoder(clip),
+        tokenizer=pipelines.tokenizer(),
+        text_encoder_2=pipelines.text_encoder(clip),
+        tokenizer_2=pipelines.tokenizer(),
+        text_encoder_3=None,
+        tokenizer_3=None,
+        vae=vae(),
+        scheduler=flow(),
+    )
+
+
+def pixart():
+    sizes = {"sample_size": 8, "num_layers": 1, "cross_attention_dim": 16, "caption_channels": WIDTH}
+    return assembled(
+        diffusers.PixArtSigmaPipeline,
+        transformer=diffusers.PixArtTransformer2DModel(**sizes, **HEADS, use_additional_conditions=False),
+        text_encoder=t5(),
+        tokenizer=letters(),
+        vae=vae(),
+        scheduler=diffusers.DDIMScheduler(),
+    )
+
+
+def sana():
+    sizes = {
+        "in_channels": 4,
+        "out_channels": 4,
+        "num_layers": 1,
+        "sample_size": 32,
+        "caption_channels": WIDTH,
+    }
+    cross = {"num_cross_attention_heads": 2, "cross_attention_head_dim": 8, "cross_attention_dim": 16}
+    halves = {
+        f"{half}_{name}": value
+        for half in ("encoder", "decoder")
+        for name, value in {
+            "block_types": ("ResBlock", "EfficientViTBlock"),
+            "block_out_channels": (8, 8),
+            "layers_per_block": (0, 1),
+            "qkv_multiscales": ((), (5,)),
+        }.items()
+    }
+    return assembled(
+        diffusers.SanaPipeline,
+        transformer=diffusers.SanaTransformer2DModel(**sizes, **cross, **HEADS),
+        text_encoder=transformers.Gemma2Model(transformers.Gemma2Config(**LANGUAGE_MODEL, head_dim=8)),
+        tokenizer=letters(),
+        vae=diffusers.AutoencoderDC(
+            latent_channels=4, attention_head_dim=2, upsample_block_type="interpolate", **halves
+        ),
+        scheduler=flow(),
+    )
+
+
+def causal_vae(kind, **changes):
+    statistics = {"latents_mean": [0.1] * 4, "latents_std": [1.5] * 4}
+    return kind(base_dim=4, z_dim=4, dim_mult=[1, 1], num_res_blocks=0, **statistics, **changes)
+
+
+def qwen_image():
+    rope = {"rope_type": "default", "mrope_section": [1, 1, 2], "rope_theta": 1e6}
+    vision = {
+        "depth": 1,
+        "hidden_size": 16,
+        "intermediate_size": 16,
+        "num_heads": 2,
+        "out_hidden_size": WIDTH,
+    }
+    config = transformers.Qwen2_5_VLConfig(
+        text_config=LANGUAGE_MODEL | {"rope_parameters": rope}, vision_config=vision
+    )
+    sizes = {"in_channels": 16, "out_channels": 4, "num_layers": 1, "joint_attention_dim": WIDTH}
+    return assembled(
+        diffusers.QwenImagePipeline,
+        transformer=diffusers.QwenImageTransformer2DModel(**sizes, **HEADS, axes_dims_rope=(2, 2, 4)),
+        text_encoder=transformers.Qwen2_5_VLForConditionalGeneration(config),
+        tokenizer=letters(),
+        vae=causal_vae(diffusers.AutoencoderKLQwenImage, temperal_downsample=[False]),
+        scheduler=flow(),
+    )
+
+
+def wan():
+    sizes = {"in_channels": 4, "out_channels": 4, "text_dim": WIDTH, "freq_dim": 16, "ffn_dim": 32}
+    scales = {"scale_factor_temporal": 2, "scale_factor_spatial": 2}
+    return assembled(
+        diffusers.WanPipeline,
+        transformer=diffusers.WanTransformer3DModel(**sizes, **HEADS, num_layers=1, rope_max_seq_len=32),
+        text_encoder=t5(transformers.UMT5EncoderModel),
+        tokenizer=letters(),
+        vae=causal_vae(diffusers.AutoencoderKLWan, temperal_downsample=[True], **scales),
+        scheduler=flow(),
+    )
+
+
+def ltx():
+    sizes = {"in_channels": 4, "out_channels": 4, "cross_attention_dim": 16, "caption_channels": WIDTH}
+    halves = {"block_out_channels": (8,), "layers_per_block": (1, 1), "spatio_temporal_scaling": (True,)}
+    autoencoder = diffusers.AutoencoderKLLTXVideo(
+        latent_channels=4,
+        patch_size=1,
+        down_block_types=("LTXVideoDownBlock3D",),
+        **halves,
+        **{f"decoder_{name}": value for name, value in halves.items()},
+    )
+    return assembled(
+        diffusers.LTXPipeline,
+        transformer=diffusers.LTXVideoTransformer3DModel(**sizes, **HEADS, num_layers=1),
+        text_encoder=t5(),
+        tokenizer=letters(),
+        vae=autoencoder,
+        scheduler=flow(),
+    )
+
+
+@dataclasses.dataclass(frozen=True)
+class Family:
+    build: Callable
+    arguments: dict = dataclasses.field(default_factory=dict)  # of every call
+    is_video: bool = False
+
+
+UNBINNED = {"use_resolution_binning": False, "clean_caption": False}
+FAMILIES = {
+    "sd": Family(pipelines.stable_diffusion),
+    "sdxl": Family(pipelines.stable_diffusion_xl),
+    "flux": Family(flux),
+    "sd3": Family(sd3),
+    "pixart": Family(pixart, UNBINNED),
+    "sana": Family(sana, UNBINNED),
+    "qwen-image": Family(qwen_image, {"negative_prompt": "blur"}),
+    "wan": Family(wan, is_video=True),
+    "ltx": Family(ltx, is_video=True),
+}

@@ -1,5 +1,6 @@
 import ctypes
 import functools
+import logging
 import os
 import re
 import shlex
@@ -99,6 +100,19 @@ def _seed():
 def _custom_rules(monkeypatch):
     """A rule holds for the whole process, and turns off the cache of diffusers' models."""
     monkeypatch.setattr(ingot.custom, "_rules", {})
+
+
+@pytest.fixture
+def said(caplog):
+    """Returns what Ingot has logged since the last time."""
+    caplog.set_level(logging.INFO, "ingot")
+
+    def take():
+        messages = [record.getMessage() for record in caplog.records if record.name == "ingot"]
+        caplog.clear()
+        return messages
+
+    return take
 
 
 @pytest.fixture

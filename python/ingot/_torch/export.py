@@ -137,9 +137,10 @@ def tracing() -> Iterator[None]:
 
 
 def _min_max(original: Any, *args: Any, real_callable: Any, tensor_callable: Any, **kwargs: Any) -> Any:
-    """Python's `max` and `min` would compare floats that come from sizes, which no guard can."""
+    """Python's `max` and `min` would branch on three sizes, and compare floats that no guard can."""
     kinds = set(map(type, args))
-    if kwargs or torch.SymFloat not in kinds or not kinds <= {torch.SymFloat, torch.SymInt, float, int}:
+    is_symbolic = torch.SymFloat in kinds or (torch.SymInt in kinds and len(args) > 2)
+    if kwargs or not is_symbolic or not kinds <= {torch.SymFloat, torch.SymInt, float, int}:
         return original(*args, real_callable=real_callable, tensor_callable=tensor_callable, **kwargs)
     return functools.reduce(torch.sym_max if tensor_callable is torch.maximum else torch.sym_min, args)
 

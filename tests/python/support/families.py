@@ -21,7 +21,7 @@ def letters():
     vocabulary = {word: i for i, word in enumerate(["<pad>", "</s>", "<unk>", *string.ascii_lowercase, " "])}
     tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, [], unk_token="<unk>"))
     return transformers.PreTrainedTokenizerFast(
-        tokenizer_object=tokenizer, pad_token="<pad>", eos_token="</s>", model_max_length=512
+        tokenizer_object=tokenizer, pad_token="<pad>", eos_token="</s>", model_max_length=2048
     )
 
 
@@ -32,6 +32,8 @@ def t5(kind=transformers.T5EncoderModel):
 
 LANGUAGE_MODEL = {
     "vocab_size": 32,
+    "bos_token_id": 1,
+    "eos_token_id": 1,
     "hidden_size": WIDTH,
     "intermediate_size": 32,
     "num_hidden_layers": 1,
@@ -85,7 +87,7 @@ def sd3():
         "pooled_projection_dim": 2 * WIDTH,
     }
     transformer = diffusers.SD3Transformer2DModel(
-        sample_size=8, in_channels=4, out_channels=4, num_layers=1, pos_embed_max_size=16, **HEADS, **sizes
+        sample_size=8, in_channels=4, out_channels=4, num_layers=1, pos_embed_max_size=32, **HEADS, **sizes
     )
     clip = transformers.CLIPTextModelWithProjection
     return assembled(
@@ -173,16 +175,31 @@ def qwen_image():
     )
 
 
-def wan():
+def wan(kind=diffusers.WanPipeline, changes=(), **parts):
     sizes = {"in_channels": 4, "out_channels": 4, "text_dim": WIDTH, "freq_dim": 16, "ffn_dim": 32}
     scales = {"scale_factor_temporal": 2, "scale_factor_spatial": 2}
     return assembled(
-        diffusers.WanPipeline,
-        transformer=diffusers.WanTransformer3DModel(**sizes, **HEADS, num_layers=1, rope_max_seq_len=32),
+        kind,
+        transformer=diffusers.WanTransformer3DModel(
+            **sizes | dict(changes), **HEADS, num_layers=1, rope_max_seq_len=32
+        ),
         text_encoder=t5(transformers.UMT5EncoderModel),
         tokenizer=letters(),
         vae=causal_vae(diffusers.AutoencoderKLWan, temperal_downsample=[True], **scales),
         scheduler=flow(),
+        **parts,
+    )
+
+
+def wan_from_image():
+    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2}
+    return wan(
+        diffusers.WanImageToVideoPipeline,
+        {"in_channels": 10, "image_dim": 16, "added_kv_proj_dim": 16},
+        image_encoder=transformers.CLIPVisionModel(
+            transformers.CLIPVisionConfig(**sizes, image_size=8, patch_size=4)
+        ),
+        image_processor=transformers.CLIPImageProcessor(crop_size=8, size=8),
     )
 
 

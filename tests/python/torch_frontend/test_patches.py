@@ -89,6 +89,11 @@ def has_its_ranges_checked():
     assert re.search(r"^  - .*satisfy the generated guard 3 <= ", complaints[0], re.MULTILINE)
 
 
+def makes_complex_numbers():
+    with patches.VIEW_AS_COMPLEX.applied(lambda _, real: real):
+        assert not torch.view_as_complex(torch.ones(2)).is_complex()
+
+
 def asks_about_gpus():
     if torch.cuda.is_initialized():
         pytest.skip("the driver has been started")
@@ -123,6 +128,7 @@ SCENARIOS = {
     decomposes: [patches.SAME_METADATA],
     has_an_lstm: [patches.LSTM_LAYER],
     has_its_ranges_checked: [patches.CHECK_RANGES],
+    makes_complex_numbers: [patches.VIEW_AS_COMPLEX],
     asks_about_gpus: [patches.USES_NVML, patches.COUNT_GPUS, patches.SET_DEVICE_GUARD, patches.IS_CAPTURING],
     detects: [*patches.BATCHED_NMS, patches.MULTISCALE_ROI_ALIGN],
 }

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 import torch
+import transformers
 from torch import nn
 from torch.utils import _pytree as pytree
 
@@ -58,8 +59,10 @@ class Call:
             elif name == "timestep" and isinstance(value, (int, torch.Tensor)) and not np.ndim(value):
                 value = torch.as_tensor(value, dtype=torch.float32)  # schedulers give integers or floats
             self.arguments |= {} if value is None else {name: value}
-        if getattr(getattr(module, "config", None), "use_cache", False) and "past_key_values" not in given:
-            self.arguments.setdefault("use_cache", False)  # a language model that only encodes the prompt
+        if isinstance(module, transformers.PreTrainedModel) and "past_key_values" not in given:
+            # A language model that only encodes the prompt.
+            caches = getattr(module.config.get_text_config(), "use_cache", False)
+            self.arguments |= {"use_cache": given.get("use_cache", False)} if caches else {}
 
         self.leaves: list[Any] = []
         # Residuals and frame caches come in lists. They stay channels-last from one model to the next.

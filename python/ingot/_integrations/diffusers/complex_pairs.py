@@ -42,6 +42,14 @@ class Pairs:
         return Pairs(self._real * other._real[..., :1] + torch.stack([-b, a], -1) * other._real[..., 1:])
 
     def __getitem__(self, index: Any) -> Pairs:
+        if (
+            isinstance(index, slice)
+            and index.stop is index.step is None
+            and index.start is not None
+            and index.start < 0
+        ):
+            # A slice would clamp its start, to a size that the graph cannot prove the same.
+            return Pairs(self._real.narrow(0, self.shape[0] + index.start, -index.start))
         index = index if isinstance(index, tuple) else (index,)
         return Pairs(self._real[(*index, slice(None))])
 

@@ -33,7 +33,8 @@ class Director:
 
     def foresee(self, pipe: Any) -> Run:
         """The calls for a prompt alone, at the largest size. Empty if the pipeline needs more than that."""
-        return Rehearsal(Request(pipe, {"prompt": ""})).survey(self.ranges, self._surveys) or {}
+        runs = [Rehearsal(request).survey(self.ranges, self._surveys) for request in Request.usual(pipe)]
+        return next(filter(None, runs), {})
 
     def meet(self, part: nn.Module, call: Call) -> None:
         """Learns from a call that no model serves, and from the call of the pipeline that it belongs to."""
@@ -52,11 +53,11 @@ class Director:
                     )
             self._surveys[part, call.kind].add(call)
 
-    def forms(self, part: nn.Module, call: Call) -> list[Form]:
+    def forms(self, part: nn.Module, call: Call, hoists: bool) -> list[Form]:
         """To try in this order. Later ones ask less of the model's code, and serve fewer calls."""
         with self._lock:
             survey = self._surveys[part, call.kind]
-            shapes, fixed = survey.shapes(), tuple(sorted(survey.fixed))
+            shapes, fixed = survey.shapes(), tuple(sorted(survey.fixed if hoists else ()))
         inputs = None if call.floats else ()
         forms = [
             Form(call.kind, shapes, shapes.largest(), inputs, fixed),

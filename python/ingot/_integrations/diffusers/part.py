@@ -42,11 +42,13 @@ class Part:
     def __init__(self, name: str, component: Component, path: str, director: Director) -> None:
         self.module = component.module.get_submodule(path)
         self.refusal = ""  # why PyTorch runs it
+        self._said = ""  # the last such reason
         self.compiled: list[Compiled] = []
         self.__wrapped__ = types.MethodType(type(self.module).forward, self.module)
         self._signature = inspect.signature(self.__wrapped__)
         self._name, self._component, self._director = name, component, director
         self._refused: dict[tuple[Any, ...], str] = {}  # by kind
+        self._failed: list[tuple[Form, str]] = []
         self._samples: list[Call] = []  # to calibrate on
         self._architecture = ""  # empty if PyTorch must run every call
         self._watch: Watch | None = None
@@ -157,7 +159,8 @@ class Part:
         return compiled
 
     def _refuse(self, reason: str) -> None:
-        if reason != self.refusal:
+        if reason != self._said:
+            self._said = reason
             log.warning("Ingot leaves %s to PyTorch: %s", self._name, " ".join(reason.split()))
         if reason != self.refusal or self._watch is None:
             self._start_over(reason)
@@ -177,6 +180,7 @@ class Part:
         versions = weights.versions(self.module, scale)
         if described != previous:
             self._start_over("")
+            self._failed.clear()
         if described != previous or versions != self._versions:
             self._refused.clear()
         changed = {name for name, version in versions.items() if version != self._versions.get(name)}
@@ -205,24 +209,26 @@ class Part:
             for each in self.compiled
             if each.born == director.occasion or (each.is_used and each.form.kind != call.kind)
         ]
-        failures = []
-        for form in director.forms(self.module, call):
+        failure = ""
+        for form in director.forms(self.module, call, hoists=is_denoiser(self._component.module)):
             if any(each.form == form for each in self.compiled):
+                continue
+            if known := next((reason for each, reason in self._failed if each == form), ""):
+                failure = known
                 continue
             load = functools.partial(self._models, form, call.mapped(lambda x: x.to("meta")))
             compiled = Compiled(form, load, self._component.home, director.occasion)
             try:
                 if compiled.serves(call):
-                    if failures and not form.shapes.ranges:
-                        log.warning("Ingot compiles %s for one size at a time: %s", self._name, failures[0])
+                    if failure and not form.shapes.ranges:
+                        log.warning("Ingot compiles %s for one size at a time: %s", self._name, failure)
                     self.compiled.append(compiled)
                     return compiled
             except CompileError as error:
-                failures.append(" ".join(str(error).split()))
+                failure = " ".join(str(error).split())
+                self._failed.append((form, failure))
             compiled.release()
-        raise CompileError(
-            failures[-1] if failures else "its trace does not take the sizes that it was made for"
-        )
+        raise CompileError(failure or "its trace does not take the sizes that it was made for")
 
     def _models(self, form: Form, call: Call) -> list[Model]:
         component, director = self._component, self._director

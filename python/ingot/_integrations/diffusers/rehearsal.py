@@ -140,7 +140,7 @@ class Rehearsal:
                     vars(pipe)["scheduler"] = copy.deepcopy(pipe.scheduler)
                 pipe(**request.at(sizes, is_brief))
         except Exception as error:
-            self.failure = error.with_traceback(None)
+            self.failure = error
             return None
         finally:
             for model, dtype in models.values():  # SDXL narrows its VAE again after decoding

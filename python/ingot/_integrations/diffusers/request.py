@@ -28,7 +28,7 @@ _TOKENS = "max_sequence_length"
 _SIZES = SIDES | {"tokens": _TOKENS}
 _EMBEDDED_TOKENS = (1, 308)  # four of CLIP's windows, which tools for long prompts join
 _LONG_PROMPT = "a " * 2048
-_NO_GRAD = torch.no_grad()(lambda: None).__code__
+_NO_GRAD = torch.no_grad()(lambda: None).__code__.co_filename
 
 
 def _parameters(pipe: Any) -> Mapping[str, inspect.Parameter]:
@@ -84,7 +84,7 @@ class Request:
     def current() -> Request | None:
         """The call that this thread is in. `torch.no_grad`, around every pipeline, has its arguments."""
         for frame, _ in traceback.walk_stack(sys._getframe()):
-            held = frame.f_locals if frame.f_code is _NO_GRAD else {}
+            held = frame.f_locals if frame.f_code.co_filename == _NO_GRAD else {}
             pipe, *args = held.get("args") or [None]
             if isinstance(pipe, diffusers.DiffusionPipeline) and held["func"].__name__ == "__call__":
                 positional = dict(zip(_parameters(pipe), args, strict=False))
@@ -133,9 +133,11 @@ class Request:
                 value = value[[0] * batch] if batch else value
                 value = value[:, [0] * tokens] if tokens and "pooled" not in name else value
             elif "prompt" in name and pytree.tree_all(lambda x: isinstance(x, str), value):
-                count = batch or (1 if isinstance(value, str) else len(value))
-                value = [" " if is_brief else _LONG_PROMPT] * count
-                value = value[0] if count == 1 else value
+                own = [value] if isinstance(value, str) else value
+                first = "a a" if is_brief and len(set(own)) > 1 else " " if is_brief else _LONG_PROMPT
+                # Prompts that differ stay so, since only they may come with a mask.
+                texts = [first] + [" " if len(set(own)) > 1 else first] * ((batch or len(own)) - 1)
+                value = texts if len(texts) > 1 else first
             elif old and name.endswith(("image", "video")):
                 value = pytree.tree_map(lambda x: _resized(x, old, new), value)
             arguments[name] = value
@@ -146,6 +148,13 @@ class Request:
         """The arguments that ask for these sides and this length of text."""
         parameters = _parameters(self.pipe)
         return {each: sizes[name] for name, each in _SIZES.items() if name in sizes and each in parameters}
+
+    @staticmethod
+    def usual(pipe: Any) -> list[Request]:
+        """A prompt alone. A pipeline that picks the nearest of its own sizes may be told not to."""
+        switch = {"use_resolution_binning": False}
+        changes = [switch, {}] if switch.keys() <= _parameters(pipe).keys() else [{}]
+        return [Request(pipe, {"prompt": "", **each}) for each in changes]
 
     def unguided(self) -> Request:
         """Guidance doubles the batch in many pipelines."""

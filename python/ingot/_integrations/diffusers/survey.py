@@ -10,7 +10,7 @@ from __future__ import annotations
 import dataclasses
 import itertools
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
 from .call import Call
 
@@ -40,21 +40,22 @@ class Shapes:
         )
 
 
-def _formulas(
-    name_of: Mapping[Sizes, str], free: Sequence[Sizes], axes: Mapping[Sizes, Axis]
-) -> Iterator[tuple[Sizes, str]]:
-    """The columns that earlier ones would give: a U-Net's levels, and a transformer's tokens."""
-    for column, axis in axes.items():
+def _formula(column: Sizes, free: Mapping[Sizes, tuple[Axis, Sizes]]) -> str:
+    """In earlier dimensions, as for a U-Net's levels and a transformer's tokens. Empty if there is none.
+
+    `free` has the first axis of each dimension by that axis's column, with the dimension's own column.
+    """
+    for sizes, (axis, _) in free.items():
         for divisor in (2**level for level in range(1, _MOST_HALVINGS + 1)):
-            formula = f"({axis.scale} * {axis.dimension} + {axis.offset + divisor - 1}) // {divisor}"
-            if axis.scale % divisor:  # else it is a plain multiple of the dimension
-                yield tuple(-(-size // divisor) for size in column), formula
+            if column == tuple(-(-size // divisor) for size in sizes):
+                return f"({axis.scale} * {axis.dimension} + {axis.offset + divisor - 1}) // {divisor}"
     for count in range(2, _MOST_FACTORS + 1):
-        for factors in itertools.combinations(free, count):
-            yield (
-                tuple(map(math.prod, zip(*factors, strict=True))),
-                " * ".join(map(name_of.__getitem__, factors)),
-            )
+        for factors in itertools.combinations(free.values(), count):
+            products = list(map(math.prod, zip(*(own for _, own in factors), strict=True)))
+            multiple = column[0] // products[0]
+            if column == tuple(multiple * each for each in products):
+                return " * ".join([str(multiple), *(axis.dimension for axis, _ in factors)])
+    return ""
 
 
 class Survey:
@@ -81,7 +82,7 @@ class Survey:
     def shapes(self) -> Shapes:
         shapes = Shapes()
         names: dict[Sizes, str] = {}  # by the dimension's own column
-        free: dict[Sizes, Axis] = {}  # the first axis of each dimension that has no formula
+        free: dict[Sizes, tuple[Axis, Sizes]] = {}  # those without a formula
 
         def axis_of(i: int, column: Sizes) -> Axis:
             unit = math.gcd(*(size - column[0] for size in column))
@@ -93,8 +94,7 @@ class Survey:
                 if len(offsets) == 1 and (offsets == {0} or (own == steps and i in self._sides)):
                     return Axis(name, scale, *offsets)
             name = f"d{len(names)}"
-            roots = [own for own in names if names[own] not in shapes.formulas]
-            formula = next((text for each, text in _formulas(names, roots, free) if each == column), "")
+            formula = _formula(column, free)
             is_stepped = i in self._sides and i not in self._ragged and not formula
             own = steps if is_stepped else column
             axis = Axis(name, unit, column[0] - unit * own[0]) if is_stepped else Axis(name)
@@ -102,7 +102,7 @@ class Survey:
             if formula:
                 shapes.formulas[name] = formula
             else:
-                free[column] = axis
+                free[column] = axis, own
             return axis
 
         for i, column in enumerate(zip(*sorted(self._seen), strict=True)):

@@ -3,6 +3,7 @@
 import collections
 import copy
 import enum
+import functools
 import inspect
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
@@ -91,6 +92,8 @@ def _described(value: Any, path: str, code: Callable[[Any, str], str]) -> Any:
     if isinstance(value, (list, tuple, set, frozenset, collections.deque)):
         items = [_described(item, path, code) for item in value]
         return sorted(items, key=repr) if isinstance(value, (set, frozenset)) else items
+    if isinstance(value, functools.partial):
+        return _described([value.func, value.args, value.keywords], path, code)
     if inspect.isroutine(value) or inspect.isclass(value):
         return code(value, path)
     if isinstance(value, transformers.PretrainedConfig):

@@ -1,0 +1,120 @@
+"""Every family of pipelines through the same one line, and what only some of them have."""
+
+import pathlib
+import runpy
+import sys
+
+import diffusers
+import PIL.Image
+import pytest
+import torch
+
+import families
+from backends import BACKENDS, on
+from drawing import accelerated, assert_same
+from families import FAMILIES
+
+EXAMPLES = pathlib.Path(__file__).parents[3] / "examples"
+
+pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning", "ignore:Already found a `peft_config`")
+
+
+def sizes(name, height, width, frames=5):
+    family = FAMILIES[name]
+    return {"height": height, "width": width, **family.arguments} | (
+        {"num_frames": frames} if family.is_video else {}
+    )
+
+
+def both(name, said, **options):
+    """Tests that keep to these ranges share the compiled parts through the cache."""
+    torch.manual_seed(0)
+    plain = FAMILIES[name].build()
+    ranges = {"height": (32, 96), "width": (32, 96), "frames": (5, 9) if FAMILIES[name].is_video else None}
+    return accelerated(plain, said, **ranges | options), plain
+
+
+@pytest.mark.parametrize("backend", [BACKENDS[0], on("gpu", "sm_90")])
+@pytest.mark.parametrize("name", FAMILIES)
+def test_one_compile_serves_the_ranges(name, backend, said):
+    fast, plain = both(name, said, **backend)
+    assert_same(fast, plain, **sizes(name, 32, 64))
+    assert_same(fast, plain, prompt="a big dog", **sizes(name, 64, 32, frames=7))
+    assert said() == []
+    denoiser = fast.components.get("transformer") or fast.unet
+    assert all(each.is_used for part in (denoiser, fast.vae.decoder) for each in part.forward.compiled[:1])
+    assert denoiser.forward.compiled and fast.vae.decoder.forward.compiled
+
+
+def test_a_step_cache_leaves_the_transformer_to_pytorch_for_as_long(said):
+    fast, plain = both("flux", said)
+    for pipe in (fast, plain):
+        pipe.transformer.enable_cache(diffusers.FirstBlockCacheConfig(threshold=1.0))
+    cached = assert_same(fast, plain, steps=4, **sizes("flux", 32, 32))
+    (message,) = said()
+    assert message.startswith("Ingot leaves transformer to PyTorch: the forward of 'transformer_blocks.0'")
+    fast.transformer.disable_cache(), plain.transformer.disable_cache()
+    assert not torch.equal(assert_same(fast, plain, steps=4, **sizes("flux", 32, 32)), cached)
+    assert fast.transformer.forward.compiled and said() == []
+
+
+@pytest.mark.parametrize("name", ["flux", pytest.param("wan", marks=pytest.mark.full)])
+def test_tiles_take_one_more_compile_at_most(name, said):
+    fast, plain = both(name, said)
+    tiles = {
+        f"tile_sample_{what}_{side}": n
+        for what, n in (("min", 48), ("stride", 40))
+        for side in ("height", "width")
+    }
+    for pipe in (fast, plain):
+        pipe.vae.enable_tiling(**tiles if name == "wan" else {})
+        vars(pipe.vae).update(tile_sample_min_size=48, tile_latent_min_size=24)
+    assert_same(fast, plain, **sizes(name, 64, 48))
+    assert set(said()) <= {"compiling vae.decoder"}
+    assert_same(fast, plain, **sizes(name, 32, 80))
+    assert said() == []
+
+
+@pytest.mark.full
+def test_prompts_of_different_lengths_bring_a_mask(said):
+    fast, plain = both("qwen-image", said, batch=2)
+    options = sizes("qwen-image", 32, 32) | {"negative_prompt": ["blur", "dark"]}
+    assert_same(fast, plain, prompt=["a cat", "a big dog"], **options)
+    assert set(said()) <= {"compiling transformer"}
+    assert_same(fast, plain, prompt=["a horse in the rain", "a cow"], **options | {"width": 64})
+    assert said() == []
+
+
+@pytest.mark.full
+def test_a_video_from_an_image(said):
+    torch.manual_seed(0)
+    plain = families.wan_from_image()
+    fast = accelerated(plain, said, height=(32, 64), width=32, frames=(5, 9))
+    picture = PIL.Image.effect_noise((32, 32), 50).convert("RGB")
+    assert_same(fast, plain, image=picture, **sizes("wan", 32, 32))
+    parts = "text_encoder", "image_encoder", "vae.encoder", "transformer", "vae.decoder"
+    assert set(said()) <= {f"compiling {name}" for name in parts}
+    assert fast.image_encoder.forward.compiled and fast.vae.encoder.forward.compiled
+    assert_same(fast, plain, image=picture, **sizes("wan", 48, 32, frames=7))
+    assert said() == []
+
+
+def run_example(name, pipe, options, monkeypatch):
+    monkeypatch.setattr(diffusers.DiffusionPipeline, "from_pretrained", lambda *_, **__: pipe)
+    monkeypatch.setattr(
+        sys, "argv", ["", "model", "a cat", "--steps=2", "--height=32", "--width=32", *options]
+    )
+    runpy.run_path(EXAMPLES / name, run_name="__main__")
+
+
+def test_the_example_draws_a_picture(tmp_path, monkeypatch, said):
+    run_example("text_to_image.py", families.flux(), [f"--out={tmp_path}/cat.png"], monkeypatch)
+    assert PIL.Image.open(tmp_path / "cat.png").size == (32, 32)
+    assert not any("leaves" in message for message in said())
+
+
+def test_the_example_writes_a_video(tmp_path, monkeypatch, said):
+    run_example("text_to_video.py", families.ltx(), ["--frames=5", f"--out={tmp_path}/cat.gif"], monkeypatch)
+    video = PIL.Image.open(tmp_path / "cat.gif")
+    assert (video.size, video.n_frames) == ((32, 32), 5)
+    assert not any("leaves" in message for message in said())

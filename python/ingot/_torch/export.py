@@ -194,7 +194,9 @@ def _tidy(module: torch.fx.GraphModule) -> None:
     for node in graph.find_nodes(op="call_function", target=aten._assert_scalar.default):
         graph.erase_node(node)
     for node in reversed(graph.nodes):
-        if node.op == "call_function" and not node.users and isinstance(node.meta.get("val"), SYMBOLIC):
+        # The trace holds the type that `promote_types` gave. The node alone would cost a decomposition.
+        is_inert = isinstance(node.meta.get("val"), SYMBOLIC) or node.target is aten.promote_types.default
+        if node.op == "call_function" and not node.users and is_inert:
             graph.erase_node(node)
     module.recompile()
 

@@ -40,6 +40,10 @@ IGNORED = {
 }
 
 
+class MissingOperatorError(CompileError):
+    """No other sizes or examples would help."""
+
+
 def layer_of(node: Node) -> str:
     """The path of the innermost module; for an operator of the root module, its own name."""
     return (layers_of(node) or [""])[-1] or node.name
@@ -86,7 +90,7 @@ def _refuse_missing(program: ExportedProgram) -> None:
             f"\n  {name} ({where[0]}{f'; and {len(where) - 1} more' if len(where) > 1 else ''})"
             for name, where in places.items()
         ]
-        raise CompileError(
+        raise MissingOperatorError(
             f"cannot import {len(places)} operator{'s' if len(places) > 1 else ''}:{''.join(lines)}\n"
             "rewrite these layers with other operators, or bind device code to them with ingot.custom; "
             'torch.compile(backend="ingot") would leave them to PyTorch'

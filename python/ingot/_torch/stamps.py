@@ -5,6 +5,7 @@ the mark whenever anything asks for a writable pointer to it. While no lazy clon
 then, so the mark is a free dirty bit.
 """
 
+import collections
 import gc
 import itertools
 import weakref
@@ -64,11 +65,16 @@ class Stamps:
         return True
 
 
-def lent(tensors: tuple[torch.Tensor, ...]) -> list[torch.Tensor]:
-    """Those that another library may hold through DLPack, and so write without clearing their marks."""
+def lent(tensors: tuple[torch.Tensor, ...], own: Iterable[torch.Tensor] = ()) -> list[torch.Tensor]:
+    """Those that another library may hold through DLPack, and so write without clearing their marks.
+
+    `own` are aliases of the caller's. Knowing them spares a search of all objects.
+    """
+    known = collections.Counter(x.untyped_storage()._cdata for x in own)
+    storages = (x.untyped_storage()._cdata for x in tensors)
     holders: Iterable[Any] = tensors
     # A storage has its tensor and its Python object. A further user is an alias, which may be the one lent.
-    if any(torch._C._storage_Use_Count(x.untyped_storage()._cdata) > 2 for x in tensors):
+    if any(torch._C._storage_Use_Count(each) > 2 + known[each] for each in storages):
         holders = (x for x in gc.get_objects() if type(x) in (torch.Tensor, torch.nn.Parameter))
     held = {x.untyped_storage()._cdata for x in holders if x._use_count() > 1 and torch._C._has_storage(x)}
     return [x for x in tensors if x.untyped_storage()._cdata in held]

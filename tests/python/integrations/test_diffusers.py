@@ -33,12 +33,16 @@ def test_one_build_serves_every_size_task_and_checkpoint(said):
     assert_same(fast, plain, height=40, width=16, num_images_per_prompt=3)
     long = {"prompt_embeds": torch.randn(1, 231, 16), "negative_prompt_embeds": torch.randn(1, 231, 16)}
     assert_same(fast, plain, prompt=None, **long)
+    with torch.inference_mode():
+        assert_same(fast, plain, prompt=["a cat", "a dog"])
 
-    picture, mask = torch.rand(1, 3, 22, 34), torch.rand(1, 1, 24, 32).round()
+    picture, mask = torch.rand(1, 3, 24, 32), torch.rand(1, 1, 24, 32).round()
     both = [diffusers.StableDiffusionImg2ImgPipeline.from_pipe(pipe) for pipe in (fast, plain)]
+    assert said() == []
     assert_same(*both, image=picture)
+    assert set(said()) <= {"compiling vae.encoder"}
     both = [diffusers.StableDiffusionInpaintPipeline.from_pipe(pipe) for pipe in (fast, plain)]
-    assert_same(*both, image=picture, mask_image=mask, height=24, width=32)
+    assert_same(*both, image=picture, mask_image=mask, height=16, width=40)
 
     with pytest.raises(ingot.InputError, match=r"height is 48, .* 8 to 40; .* again with height=\(8, 48\)"):
         images(fast, height=48, width=16)
@@ -110,12 +114,13 @@ def test_what_cannot_be_compiled_stays_in_pytorch_for_as_long(said):
     assert fast.unet.forward.compiled and not any("leaves" in message for message in said())
 
 
+@pytest.mark.full
 def test_a_damaged_cache_is_compiled_again(said, tmp_path, monkeypatch):
     monkeypatch.setenv("INGOT_CACHE_DIR", str(tmp_path))
     plain = stable_diffusion()
     accelerated(plain, said)
-    smallest = min((tmp_path / "parts").iterdir(), key=lambda path: path.stat().st_size)
-    smallest.write_bytes(smallest.read_bytes()[:-9])
+    first = min((tmp_path / "parts").iterdir(), key=lambda path: path.stat().st_mtime)
+    first.write_bytes(first.read_bytes()[:-9])
     assert_same(accelerate(twin(plain), target="cpu"), plain)
     assert said() == ["compiling text_encoder"]
 
@@ -214,7 +219,7 @@ def test_offloaded_parts_leave_the_device(offloads_first, backend, said):
 def test_a_model_that_is_offloaded_by_layers_is_left_alone(said):
     plain = stable_diffusion()
     fast = twin(plain)
-    fast.enable_sequential_cpu_offload(device="cpu")
+    fast.enable_group_offload(torch.device("cpu"), offload_type="leaf_level")
     accelerate(fast, target="cpu")
     assert_same(fast, plain)
     messages = said()

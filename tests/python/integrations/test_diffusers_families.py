@@ -101,20 +101,23 @@ def test_a_video_from_an_image(said):
 
 def run_example(name, pipe, options, monkeypatch):
     monkeypatch.setattr(diffusers.DiffusionPipeline, "from_pretrained", lambda *_, **__: pipe)
-    monkeypatch.setattr(
-        sys, "argv", ["", "model", "a cat", "--steps=2", "--height=32", "--width=32", *options]
-    )
+    monkeypatch.setattr(sys, "argv", ["", "model", "a cat", "--steps=2", *options])
     runpy.run_path(EXAMPLES / name, run_name="__main__")
 
 
 def test_the_example_draws_a_picture(tmp_path, monkeypatch, said):
-    run_example("text_to_image.py", families.flux(), [f"--out={tmp_path}/cat.png"], monkeypatch)
-    assert PIL.Image.open(tmp_path / "cat.png").size == (32, 32)
+    run_example("text_to_image.py", FAMILIES["sd"].build(), [f"--out={tmp_path}/cat.png"], monkeypatch)
+    assert PIL.Image.open(tmp_path / "cat.png").size == (16, 16)
     assert not any("leaves" in message for message in said())
 
 
 def test_the_example_writes_a_video(tmp_path, monkeypatch, said):
-    run_example("text_to_video.py", families.ltx(), ["--frames=5", f"--out={tmp_path}/cat.gif"], monkeypatch)
+    run_example(
+        "text_to_video.py",
+        families.ltx(),
+        ["--height=32", "--width=32", "--frames=5", f"--out={tmp_path}/cat.gif"],
+        monkeypatch,
+    )
     video = PIL.Image.open(tmp_path / "cat.gif")
     assert (video.size, video.n_frames) == ((32, 32), 5)
     assert not any("leaves" in message for message in said())

@@ -9,9 +9,8 @@ from pipelines import twin
 
 def images(pipe, prompt="a cat", steps=2, **arguments):
     generator = torch.Generator().manual_seed(0)
-    return pipe(prompt=prompt, num_inference_steps=steps, generator=generator, output_type="pt", **arguments)[
-        0
-    ]
+    arguments |= {"num_inference_steps": steps, "generator": generator, "output_type": "pt"}
+    return pipe(prompt=prompt, **arguments)[0]
 
 
 def assert_same(fast, plain, **arguments):

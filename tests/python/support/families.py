@@ -105,7 +105,8 @@ def sd3():
 
 
 def pixart():
-    sizes = {"sample_size": 8, "num_layers": 1, "cross_attention_dim": 16, "caption_channels": WIDTH}
+    """Its own size, for which it has a branch and a stored table, is outside the tests' ranges."""
+    sizes = {"sample_size": 2, "num_layers": 1, "cross_attention_dim": 16, "caption_channels": WIDTH}
     return assembled(
         diffusers.PixArtSigmaPipeline,
         transformer=diffusers.PixArtTransformer2DModel(**sizes, **HEADS, use_additional_conditions=False),
@@ -121,7 +122,7 @@ def sana():
         "in_channels": 4,
         "out_channels": 4,
         "num_layers": 1,
-        "sample_size": 32,
+        "sample_size": 2,
         "caption_channels": WIDTH,
     }
     cross = {"num_cross_attention_heads": 2, "cross_attention_head_dim": 8, "cross_attention_dim": 16}

@@ -97,7 +97,8 @@ class Component:
         self._on_host: set[nn.Module] = set()
         if isinstance(module, transformers.PreTrainedModel):
             _put_smallest_first(module)
-        self._own_dtype: torch.dtype = earlier._own_dtype if earlier else self.dtype
+        # None once it has been converted, after which no weight has a type of its own.
+        self._own_dtype: torch.dtype | None = earlier._own_dtype if earlier else self.dtype
         for handle in earlier._handles if earlier else ():
             handle.remove()
         layers = module.modules() if home != _HOST else ()
@@ -146,7 +147,8 @@ class Component:
             self.device = _HOST
             for part in self.parts.values():
                 part.release()
-        self._move(asked.dtype if asked.dtype != self.dtype else None)
+        self._own_dtype = self._own_dtype if asked.dtype == self.dtype else None
+        self._move(self.cast(asked.dtype))
         return self.module
 
     def _move(self, dtype: torch.dtype | None = None) -> None:

@@ -48,9 +48,13 @@ class Director:
                 if rehearsal.survey(self.ranges, self._surveys) is None:
                     log.warning(
                         "Ingot compiles for sizes as they come, since the pipeline fails at the ranges' "
-                        "upper ends: %r",
+                        "upper ends: %s",
                         rehearsal.failure,
                     )
+        self.note(part, call)
+
+    def note(self, part: nn.Module, call: Call) -> None:
+        with self._lock:
             self._surveys[part, call.kind].add(call)
 
     def forms(self, part: nn.Module, call: Call, hoists: bool) -> list[Form]:

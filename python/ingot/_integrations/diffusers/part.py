@@ -17,6 +17,7 @@ from torch.utils import _pytree as pytree
 from ..._compile import NARROW, compile_with, declared_layers
 from ..._runtime.errors import CompileError, FileError
 from ..._runtime.model import Model, lend_weights
+from ..._torch.lower import MissingOperatorError
 from ..modules import architecture, weights
 from ..modules.calls import refuse_gradients
 from ..modules.watch import Watch
@@ -93,11 +94,12 @@ class Part:
             refuse_gradients(self._name, call.arguments)
             if self.refusal == _CALIBRATING:
                 if is_denoiser(component.module):
+                    self._director.note(self.module, call)
                     self._samples.append(call.mapped(lambda x: x.to("cpu", copy=True)))
                 return self.__wrapped__(*args, **kwargs)
             # Checking takes a millisecond, which in a step of the loop had better pass while the GPU works.
-            is_eager = is_denoiser(component.module) and all(each.has_weights for each in self.compiled)
-            compiled = self._find(call) if is_eager else None
+            ready = (each for each in self.compiled if each.has_weights and each.serves(call))
+            compiled = next(ready, None) if is_denoiser(component.module) else None
             output = compiled.run(call) if compiled else None
             if output is None or not self._is_current(call.scale):
                 if (compiled := self._serving(call, is_real=True)) is None:
@@ -197,7 +199,8 @@ class Part:
         for model in models if loans else ():
             lend_weights(model, loans)
         # Lending a tensor looks like writing it, so the versions are read afterwards.
-        self._versions, self._watch = weights.versions(self.module, self._scale), Watch(self.module)
+        self._versions = weights.versions(self.module, self._scale)
+        self._watch = Watch(self.module, self._weights.values())
 
     def _add(self, call: Call, is_real: bool) -> Compiled:
         director = self._director
@@ -224,6 +227,8 @@ class Part:
                         log.warning("Ingot compiles %s for one size at a time: %s", self._name, failure)
                     self.compiled.append(compiled)
                     return compiled
+            except MissingOperatorError:
+                raise
             except CompileError as error:
                 failure = " ".join(str(error).split())
                 self._failed.append((form, failure))
@@ -234,7 +239,7 @@ class Part:
         component, director = self._component, self._director
         precision = precision_for(component.module, call.dtype, director.precision, director.has_16_bits)
         cast = component.cast(call.dtype)
-        types = cast or [x.dtype for x in self._weights.values()]
+        types = {name: cast or x.dtype for name, x in sorted(self._weights.items()) if x.is_floating_point()}
         samples = [each for each in self._samples if form.has_constants_of(each)]
         compile_for = functools.partial(self._compile, form, call, cast, precision, samples)
         identity = self._architecture, form, types, precision

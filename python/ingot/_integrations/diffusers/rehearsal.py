@@ -58,7 +58,7 @@ def _fixed_leaves(calls: Sequence[Call]) -> set[int]:
 
 class Rehearsal:
     def __init__(self, request: Request) -> None:
-        self.failure: Exception | None = None  # of the last run that failed
+        self.failure = ""  # of the last run that failed
         self._request, self._mode = request, ShapesOnly()
         self._run: Run = {}
         self._is_inside = False  # a model
@@ -140,7 +140,7 @@ class Rehearsal:
                     vars(pipe)["scheduler"] = copy.deepcopy(pipe.scheduler)
                 pipe(**request.at(sizes, is_brief))
         except Exception as error:
-            self.failure = error
+            self.failure = repr(error)
             return None
         finally:
             for model, dtype in models.values():  # SDXL narrows its VAE again after decoding

@@ -25,7 +25,7 @@ _WRAPPINGS = ("forward", "_apply", "_old_forward", "_hf_hook", "_diffusers_hook"
 IGNORED = {
     *_TABLES,
     *_WRAPPINGS,
-    *("peft_config", "_hf_peft_config_loaded", "_output_capturing_hooks_installed"),
+    *("_cache_config", "peft_config", "_hf_peft_config_loaded", "_output_capturing_hooks_installed"),
     *("name_or_path", "_name_or_path", "_diffusers_version", "transformers_version", "_use_default_values"),
     *("_class_name", "architectures", "dtype", "sample_size", "_is_hf_initialized", "_commit_hash"),
     *(

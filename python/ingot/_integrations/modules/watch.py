@@ -4,7 +4,7 @@ import collections
 import copy
 import enum
 import inspect
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -73,7 +73,7 @@ def _is_equal(value: Any, earlier: Any) -> bool:
 class Watch:
     """Every call asks, so it loops in Python only over sets, arrays and lent tensors, which are rare."""
 
-    def __init__(self, root: nn.Module) -> None:
+    def __init__(self, root: nn.Module, loans: Iterable[torch.Tensor] = ()) -> None:
         reachable = _reachable(root)
 
         def of_kind(*kinds: type) -> list[Any]:
@@ -83,7 +83,7 @@ class Watch:
         self._copies = [(x, copy.copy(x)) for x in of_kind(set, collections.deque, bytearray, np.ndarray)]
         self._tensors = (*root.parameters(), *root.buffers(), *of_kind(torch.Tensor))
         # What holds a tensor that needs gradients is an earlier result's graph: `__dlpack__` refuses it.
-        held = [x for x in lent(self._tensors) if not (x.requires_grad and x._use_count() > 1)]
+        held = [x for x in lent(self._tensors, loans) if not (x.requires_grad and x._use_count() > 1)]
         self._lent = [(x, bytes_of(x).clone()) for x in held]
         self._stamps = Stamps(self._tensors)
 

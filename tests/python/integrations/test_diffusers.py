@@ -78,6 +78,18 @@ def test_a_pipeline_that_is_dropped_frees_its_models(said):
     assert model() is None
 
 
+def test_a_call_that_no_trace_can_take_goes_to_pytorch_alone(said):
+    plain = stable_diffusion()
+    fast, ids = accelerated(plain, said), torch.arange(77)[None] % 54
+    with torch.no_grad():
+        assert torch.equal(fast.text_encoder(ids, note=object())[0], plain.text_encoder(ids)[0])
+    assert said() == [
+        "Ingot leaves text_encoder to PyTorch: no trace can take the object in its argument 'note'"
+    ]
+    assert_same(fast, plain)
+    assert fast.text_encoder.forward.compiled and said() == []
+
+
 def test_autocast_changes_nothing_inside_a_part(said):
     plain, latents = stable_diffusion(), torch.randn(1, 4, 8, 8).bfloat16()
     with torch.autocast("cpu"):

@@ -13,14 +13,18 @@ import families
 from backends import BACKENDS, on
 from drawing import accelerated, assert_same
 from families import FAMILIES
+from ingot.diffusers import accelerate
+from pipelines import twin
 
 EXAMPLES = pathlib.Path(__file__).parents[3] / "examples"
+
+ALL = FAMILIES | families.PARTLY_COMPILED
 
 pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning", "ignore:Already found a `peft_config`")
 
 
 def sizes(name, height, width, frames=5):
-    family = FAMILIES[name]
+    family = ALL[name]
     return {"height": height, "width": width, **family.arguments} | (
         {"num_frames": frames} if family.is_video else {}
     )
@@ -29,8 +33,8 @@ def sizes(name, height, width, frames=5):
 def both(name, said, **options):
     """Tests that keep to these ranges share the compiled parts through the cache."""
     torch.manual_seed(0)
-    plain = FAMILIES[name].build()
-    ranges = {"height": (32, 96), "width": (32, 96), "frames": (5, 9) if FAMILIES[name].is_video else None}
+    plain = ALL[name].build()
+    ranges = {"height": (32, 96), "width": (32, 96), "frames": (5, 9) if ALL[name].is_video else None}
     return accelerated(plain, said, **ranges | options), plain
 
 
@@ -44,6 +48,17 @@ def test_one_compile_serves_the_ranges(name, backend, said):
     denoiser = fast.components.get("transformer") or fast.unet
     assert all(each.is_used for part in (denoiser, fast.vae.decoder) for each in part.forward.compiled[:1])
     assert denoiser.forward.compiled and fast.vae.decoder.forward.compiled
+
+
+@pytest.mark.parametrize("name", ["lumina2", pytest.param("mochi", marks=pytest.mark.full)])
+def test_a_transformer_whose_sizes_depend_on_the_mask_stays_in_pytorch(name, said):
+    plain = ALL[name].build()
+    fast = accelerate(twin(plain), (32, 96), (32, 96), frames=5 if ALL[name].is_video else None, target="cpu")
+    assert_same(fast, plain, **sizes(name, 32, 64))
+    (message,) = (each for each in said() if not each.startswith("compiling"))
+    assert message.startswith("Ingot leaves transformer to PyTorch")
+    assert_same(fast, plain, **sizes(name, 64, 32))
+    assert said() == [] and fast.text_encoder.forward.compiled and fast.vae.decoder.forward.compiled
 
 
 def test_a_step_cache_leaves_the_transformer_to_pytorch_for_as_long(said):

@@ -42,6 +42,10 @@ LANGUAGE_MODEL = {
 }
 
 
+def gemma():
+    return transformers.Gemma2Model(transformers.Gemma2Config(**LANGUAGE_MODEL, head_dim=8))
+
+
 def flow():
     return diffusers.FlowMatchEulerDiscreteScheduler()
 
@@ -139,7 +143,7 @@ def sana():
     return assembled(
         diffusers.SanaPipeline,
         transformer=diffusers.SanaTransformer2DModel(**sizes, **cross, **HEADS),
-        text_encoder=transformers.Gemma2Model(transformers.Gemma2Config(**LANGUAGE_MODEL, head_dim=8)),
+        text_encoder=gemma(),
         tokenizer=letters(),
         vae=diffusers.AutoencoderDC(
             latent_channels=4, attention_head_dim=2, upsample_block_type="interpolate", **halves
@@ -224,6 +228,102 @@ def ltx():
     )
 
 
+def auraflow():
+    sizes = {"num_mmdit_layers": 1, "num_single_dit_layers": 0, "joint_attention_dim": WIDTH}
+    return assembled(
+        diffusers.AuraFlowPipeline,
+        transformer=diffusers.AuraFlowTransformer2DModel(**sizes, **HEADS, caption_projection_dim=16),
+        text_encoder=t5(transformers.UMT5EncoderModel),
+        tokenizer=letters(),
+        vae=vae(),
+        scheduler=flow(),
+    )
+
+
+def chroma():
+    sizes = {"in_channels": 16, "num_layers": 0, "num_single_layers": 1, "joint_attention_dim": WIDTH}
+    approximator = {"approximator_hidden_dim": 16, "approximator_layers": 1}
+    return assembled(
+        diffusers.ChromaPipeline,
+        transformer=diffusers.ChromaTransformer2DModel(
+            **sizes, **HEADS, **approximator, axes_dims_rope=(2, 2, 4)
+        ),
+        text_encoder=t5(),
+        tokenizer=letters(),
+        vae=vae(),
+        scheduler=flow(),
+    )
+
+
+def mochi():
+    sizes = {"in_channels": 12, "pooled_projection_dim": 16, "text_embed_dim": WIDTH, "time_embed_dim": 4}
+    autoencoder = diffusers.AutoencoderKLMochi(
+        encoder_block_out_channels=(32, 32),
+        decoder_block_out_channels=(32, 32),
+        layers_per_block=(0, 0, 1),
+        temporal_expansions=(2,),
+        spatial_expansions=(2,),
+        add_attention_block=(False,) * 3,
+    )
+    transformer = diffusers.MochiTransformer3DModel(**sizes, **HEADS, num_layers=1)
+    torch.nn.init.normal_(transformer.pos_frequencies)
+    return assembled(
+        diffusers.MochiPipeline,
+        transformer=transformer,
+        text_encoder=t5(),
+        tokenizer=letters(),
+        vae=autoencoder,
+        scheduler=flow(),
+    )
+
+
+def cogvideox():
+    sizes = {
+        "in_channels": 4,
+        "out_channels": 4,
+        "time_embed_dim": 4,
+        "text_embed_dim": WIDTH,
+        "num_layers": 1,
+    }
+    own = {"sample_width": 8, "sample_height": 8, "sample_frames": 9, "temporal_compression_ratio": 2}
+    autoencoder = diffusers.AutoencoderKLCogVideoX(
+        down_block_types=("CogVideoXDownBlock3D",) * 2,
+        up_block_types=("CogVideoXUpBlock3D",) * 2,
+        block_out_channels=(4, 4),
+        latent_channels=4,
+        layers_per_block=0,
+        norm_num_groups=2,
+        temporal_compression_ratio=2,
+    )
+    return assembled(
+        diffusers.CogVideoXPipeline,
+        transformer=diffusers.CogVideoXTransformer3DModel(
+            **sizes,
+            **own,
+            num_attention_heads=1,
+            attention_head_dim=16,
+            use_rotary_positional_embeddings=True,
+        ),
+        text_encoder=t5(),
+        tokenizer=letters(),
+        vae=autoencoder,
+        scheduler=diffusers.CogVideoXDDIMScheduler(),
+    )
+
+
+def lumina2():
+    sizes = {"in_channels": 4, "hidden_size": 16, "num_layers": 1, "num_refiner_layers": 0, "multiple_of": 16}
+    heads = {"num_attention_heads": 2, "num_kv_heads": 1, "axes_dim_rope": (4, 2, 2)}
+    return assembled(
+        diffusers.Lumina2Pipeline,
+        transformer=diffusers.Lumina2Transformer2DModel(**sizes, **heads, cap_feat_dim=WIDTH),
+        text_encoder=gemma(),
+        tokenizer=letters(),
+        vae=vae(),
+        scheduler=flow(),
+    )
+
+
 @dataclasses.dataclass(frozen=True)
 class Family:
     build: Callable
@@ -242,4 +342,9 @@ FAMILIES = {
     "qwen-image": Family(qwen_image, {"negative_prompt": "blur"}),
     "wan": Family(wan, is_video=True),
     "ltx": Family(ltx, is_video=True),
+    "auraflow": Family(auraflow),
+    "chroma": Family(chroma),
+    "cogvideox": Family(cogvideox, is_video=True),
 }
+# Their transformers read the length of each prompt out of its mask.
+PARTLY_COMPILED = {"lumina2": Family(lumina2), "mochi": Family(mochi, is_video=True)}

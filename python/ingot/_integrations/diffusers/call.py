@@ -30,7 +30,7 @@ def _kind(name: str, leaf: Any) -> Any:
     if is_size(leaf) or type(leaf) is float:
         return type(leaf)
     if not isinstance(leaf, (*_CONSTANTS, int)):
-        raise CompileError(f"its argument '{name}' holds a {type(leaf).__name__}, which no trace can take")
+        raise CompileError(f"no trace can take the {type(leaf).__name__} in its argument '{name}'")
     return repr(leaf)
 
 

@@ -131,9 +131,6 @@ class Part:
         args, kwargs = arguments
         return tuple(map(each, args)), {name: each(value) for name, value in kwargs.items()}
 
-    def _find(self, call: Call) -> Compiled | None:
-        return next((each for each in self.compiled if each.serves(call)), None)
-
     def _is_current(self, scale: float) -> bool:
         return self._watch is not None and self._watch.is_current() and scale == self._scale
 
@@ -142,56 +139,61 @@ class Part:
         try:
             if not self._is_current(call.scale):
                 self._follow(call.scale)
+            if self._architecture and self._refused.get(call.kind, "") != self.refusal:
+                self._start_over(self._refused.get(call.kind, ""))
+            if self.refusal:
+                self._watch = self._watch or Watch(self.module)
+                return None
+            if self._watch is None:
+                self._update_weights()
         except CompileError as error:
+            self._architecture = ""
             self._refuse(str(error))
-        if not self._architecture:
             return None
-        refusal = self._refused.get(call.kind, "")
-        if refusal != self.refusal:
-            self._start_over(refusal)
         try:
-            compiled = None if refusal else self._find(call) or self._add(call, is_real)
-            if compiled and not compiled.has_weights and (is_real or not self._component.offloads):
-                self._lend(compiled.load(), self._weights)
-                compiled.has_weights = True
+            compiled = next((each for each in self.compiled if each.serves(call)), None)
+            compiled = compiled or self._add(call, is_real)
         except CompileError as error:
             self._refused[call.kind] = str(error)
             self._refuse(str(error))
             return None
+        if not compiled.has_weights and (is_real or not self._component.offloads):
+            self._lend(compiled.load(), self._weights)
+            compiled.has_weights = True
         return compiled
 
     def _refuse(self, reason: str) -> None:
         if reason != self._said:
             self._said = reason
             log.warning("Ingot leaves %s to PyTorch: %s", self._name, " ".join(reason.split()))
-        if reason != self.refusal or self._watch is None:
+        if reason != self.refusal:
             self._start_over(reason)
+        self._watch = self._watch or Watch(self.module)
 
     def _start_over(self, refusal: str) -> None:
         """The weights move, so the next call that a model serves reads them again."""
-        self.refusal = refusal
+        self.refusal, self._watch = refusal, None
         self.compiled.clear()
         self._versions, self._weights = {}, {}
         self._component.place()
-        self._watch = Watch(self.module) if refusal else None
 
     def _follow(self, scale: float) -> None:
-        """Brings the models up to date with the module."""
+        """What failed may work once the module is another."""
         previous, self._architecture, self._watch, self._scale = self._architecture, "", None, scale
-        described = architecture.describe(self.module)
-        versions = weights.versions(self.module, scale)
-        if described != previous:
+        self._architecture = architecture.describe(self.module)
+        if self._architecture != previous:
             self._start_over("")
-            self._failed.clear()
-        if described != previous or versions != self._versions:
             self._refused.clear()
+            self._failed.clear()
+
+    def _update_weights(self) -> None:
+        versions = weights.versions(self.module, self._scale)
         changed = {name for name, version in versions.items() if version != self._versions.get(name)}
-        loans = weights.loans(self.module, scale, changed, self._component.home)
+        loans = weights.loans(self.module, self._scale, changed, self._component.home)
         self._weights |= loans
         for each in self.compiled if loans else ():
             each.forget()
         self._lend([model for each in self.compiled if each.has_weights for model in each.models], loans)
-        self._architecture = described
 
     def _lend(self, models: list[Model], loans: dict[str, torch.Tensor]) -> None:
         """The models borrow the tensors. One that is then written is set again before the next run."""

@@ -63,6 +63,9 @@ class Rehearsal:
         self._run: Run = {}
         self._is_inside = False  # a model
         self._tokens = 0  # the length to give the text's embeddings, where no argument can
+        self._halves = {
+            x for _, model in models_of(request.pipe) if is_autoencoder(model) for x in model.children()
+        }
         self._pipe = copy.copy(request.pipe)
         vars(self._pipe).update(_all_hooks=[], _progress_bar_config={"disable": True})
         for name, module in models_of(request.pipe):
@@ -161,7 +164,7 @@ class Rehearsal:
     def survey(
         self, ranges: Mapping[str, Range], surveys: collections.defaultdict[Key, Survey]
     ) -> Run | None:
-        """Adds what the runs show, and gives that at the largest size. None if the pipeline refuses it."""
+        """Adds what the runs show, and gives the calls to compile for. None if the largest size fails."""
         # A call's other arguments may tie down its batch or its text.
         for left_out in ((), ("tokens",), ("tokens", "batch")):
             high = {name: ends[1] for name, ends in ranges.items() if name not in left_out}
@@ -183,6 +186,10 @@ class Rehearsal:
         for key, calls in largest.items():
             surveys[key].add_rehearsal(calls, [run.get(key, []) for run in nearby])
             surveys[key].fixed = _fixed_leaves(calls)
+        # A video VAE may branch on whether its frames are odd. It is small enough to have a model for each.
+        for run in nearby:
+            for key, calls in run.items():
+                largest.setdefault(key, []).extend(calls if key[0] in self._halves else ())
         return largest
 
 

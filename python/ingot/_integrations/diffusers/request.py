@@ -37,7 +37,8 @@ def _parameters(pipe: Any) -> Mapping[str, inspect.Parameter]:
 
 def parse_ranges(pipe: Any, given: Mapping[str, Any]) -> dict[str, Range]:
     """Without the dimensions that are left to the calls."""
-    parameters, ranges = _parameters(pipe), {}
+    ranges: dict[str, Range] = {}
+    parameters = _parameters(pipe)
     latent = getattr(pipe, "vae_scale_factor", getattr(pipe, "vae_scale_factor_spatial", 1))
     if given["frames"] is not None and SIDES["frames"] not in parameters:
         raise CompileError(f"a {type(pipe).__name__} takes no num_frames; leave out frames")
@@ -67,7 +68,7 @@ def _resized(picture: Any, old: tuple[int, ...], new: tuple[int, ...]) -> Any:
     if _sides_of(picture) != old:
         return picture
     if isinstance(picture, PIL.Image.Image):
-        return picture.resize(new[::-1])
+        return picture.resize((new[1], new[0]))
     rows, columns = (torch.arange(to) * size // to for size, to in zip(old, new, strict=True))
     if isinstance(picture, torch.Tensor):
         return picture[..., rows, :][..., columns]

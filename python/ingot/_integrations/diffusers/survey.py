@@ -91,7 +91,8 @@ class Survey:
                 scale = (max(column) - min(column)) // (max(own) - min(own))
                 offsets = {size - scale * each for size, each in zip(column, own, strict=True)}
                 # Any two columns of two values each would fit some line.
-                if len(offsets) == 1 and (offsets == {0} or (own == steps and i in self._sides)):
+                is_telling = offsets == {0} or len(set(own)) > 2 or (own == steps and i in self._sides)
+                if len(offsets) == 1 and is_telling:
                     return Axis(name, scale, *offsets)
             name = f"d{len(names)}"
             formula = _formula(column, free)

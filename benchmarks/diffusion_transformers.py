@@ -99,8 +99,8 @@ class Contest:
 
     def __init__(self, module: Any, run: Callable[..., torch.Tensor], options: argparse.Namespace) -> None:
         self._run, self._options = run, options
-        self._exact = run(module.to(torch.float32), torch.float32)
-        self._own_error = self._error(module.to(torch.bfloat16))
+        self._exact = run(families.as_loaded(module, torch.float32), torch.float32)
+        self._own_error = self._error(families.as_loaded(module, torch.bfloat16))
         tidy()
         self._peer = None
 

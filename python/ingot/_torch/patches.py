@@ -126,6 +126,7 @@ COUNT_GPUS = Patch("torch._C", "_cuda_getDeviceCount")
 SET_DEVICE_GUARD = Patch("torch._C", "_ensureCUDADeviceGuardSet")
 IS_CAPTURING = Patch("torch.cuda.graphs", "_cuda_isCurrentStreamCapturing")
 
+AS_TENSOR = Patch("torch", "as_tensor")
 VIEW_AS_COMPLEX = Patch("torch", "view_as_complex")
 JAGGED_ATTENTION = Patch("torch.nested._internal.ops", "jagged_scaled_dot_product_attention")
 

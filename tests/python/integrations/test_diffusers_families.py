@@ -10,9 +10,11 @@ import pytest
 import torch
 
 import families
+from accuracy import assert_accurate
 from backends import BACKENDS, on
-from drawing import accelerated, assert_same
+from drawing import accelerated, assert_same, images
 from families import FAMILIES
+from ingot._runtime.model import plan_of
 from ingot.diffusers import accelerate
 from pipelines import twin
 
@@ -61,6 +63,22 @@ def test_a_transformer_whose_sizes_depend_on_the_mask_stays_in_pytorch(name, sai
     assert said() == [] and fast.text_encoder.forward.compiled and fast.vae.decoder.forward.compiled
 
 
+@pytest.mark.parametrize("backend", [BACKENDS[0], on("gpu", "sm_90")])
+def test_a_transformer_in_bf16_keeps_its_layers_in_fp32(backend, said):
+    exact = families.wan()
+    own = twin(exact)
+    families.as_loaded(own.transformer, torch.bfloat16)
+    fast = accelerated(own, said, height=32, width=32, frames=1, **backend)
+    options = sizes("wan", 32, 32, frames=1)
+    results = [images(pipe, **options) for pipe in (fast, own, exact)]
+    assert_accurate(*(x.bfloat16() for x in results[:2]), results[2])
+    assert said() == [] and fast.transformer.dtype == torch.bfloat16
+    types = {
+        name: dtype for (name,), dtype, _ in plan_of(fast.transformer.forward.compiled[0].models[-1]).weights
+    }
+    assert (types["blocks.0.scale_shift_table"], types["proj_out.weight"]) == ("float32", "bfloat16")
+
+
 def test_a_step_cache_leaves_the_transformer_to_pytorch_for_as_long(said):
     fast, plain = both("flux", said)
     for pipe in (fast, plain):
@@ -101,16 +119,36 @@ def test_prompts_of_different_lengths_bring_a_mask(said):
 
 
 @pytest.mark.full
-def test_a_video_from_an_image(said):
+def test_a_video_from_an_image(said, monkeypatch):
+    monkeypatch.setattr("diffusers.pipelines.wan.pipeline_wan_i2v.basic_clean", str)  # which needs ftfy
     torch.manual_seed(0)
     plain = families.wan_from_image()
     fast = accelerated(plain, said, height=(32, 64), width=32, frames=(5, 9))
     picture = PIL.Image.effect_noise((32, 32), 50).convert("RGB")
     assert_same(fast, plain, image=picture, **sizes("wan", 32, 32))
-    parts = "text_encoder", "image_encoder", "vae.encoder", "transformer", "vae.decoder"
-    assert set(said()) <= {f"compiling {name}" for name in parts}
     assert fast.image_encoder.forward.compiled and fast.vae.encoder.forward.compiled
-    assert_same(fast, plain, image=picture, **sizes("wan", 48, 32, frames=7))
+    assert_same(fast, plain, image=picture, **sizes("wan", 48, 32, frames=9))
+    assert said() == []
+
+
+@pytest.mark.full
+def test_a_transformers_controlnet_and_its_scale(said):
+    parts = families.flux().components
+    config = parts["transformer"].config
+    torch.manual_seed(0)
+    controlnet = diffusers.FluxControlNetModel.from_config(config)
+    plain = families.assembled(diffusers.FluxControlNetPipeline, **parts, controlnet=controlnet)
+    fast = accelerated(plain, said, height=(32, 64), width=(32, 64))
+    assert_same(fast, plain, control_image=torch.rand(1, 3, 32, 48), height=32, width=48)
+    assert all(each.startswith("compiling") for each in said()) and fast.controlnet.forward.compiled
+    assert_same(
+        fast,
+        plain,
+        control_image=torch.rand(1, 3, 64, 36),
+        height=64,
+        width=36,
+        controlnet_conditioning_scale=0.4,
+    )
     assert said() == []
 
 

@@ -63,6 +63,15 @@ def assembled(kind, **parts):
     return pipe
 
 
+def as_loaded(model, dtype):
+    """As `from_pretrained` gives it, with the layers that it keeps in fp32."""
+    kept = set(model._keep_in_fp32_modules or ())
+    for name, x in (*model.named_parameters(), *model.named_buffers()):
+        if x.is_floating_point():
+            x.data = x.data.to(torch.float32 if kept & set(name.split(".")) else dtype)
+    return model
+
+
 def flux(**changes):
     config = {
         "in_channels": 16,

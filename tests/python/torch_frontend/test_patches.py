@@ -89,7 +89,9 @@ def has_its_ranges_checked():
     assert re.search(r"^  - .*satisfy the generated guard 3 <= ", complaints[0], re.MULTILINE)
 
 
-def makes_complex_numbers():
+def makes_tensors():
+    with patches.AS_TENSOR.applied(lambda original, data: original([data])):
+        assert torch.as_tensor(1).shape == (1,)
     with patches.VIEW_AS_COMPLEX.applied(lambda _, real: real):
         assert not torch.view_as_complex(torch.ones(2)).is_complex()
 
@@ -128,7 +130,7 @@ SCENARIOS = {
     decomposes: [patches.SAME_METADATA],
     has_an_lstm: [patches.LSTM_LAYER],
     has_its_ranges_checked: [patches.CHECK_RANGES],
-    makes_complex_numbers: [patches.VIEW_AS_COMPLEX],
+    makes_tensors: [patches.AS_TENSOR, patches.VIEW_AS_COMPLEX],
     asks_about_gpus: [patches.USES_NVML, patches.COUNT_GPUS, patches.SET_DEVICE_GUARD, patches.IS_CAPTURING],
     detects: [*patches.BATCHED_NMS, patches.MULTISCALE_ROI_ALIGN],
 }

@@ -32,8 +32,12 @@ class Director:
         self._lock = threading.Lock()
 
     def foresee(self, pipe: Any) -> Run:
-        """The calls for a prompt alone, at the largest size. Empty if the pipeline needs more than that."""
-        runs = [Rehearsal(request).survey(self.ranges, self._surveys) for request in Request.usual(pipe)]
+        """The calls for a prompt, and for images if it needs those. Empty if the pipeline needs yet more."""
+
+        def survey(request: Request | None) -> Run | None:
+            return request and Rehearsal(request).survey(self.ranges, self._surveys)
+
+        runs = [survey(each) or survey(each.with_pictures(self.ranges)) for each in Request.usual(pipe)]
         return next(filter(None, runs), {})
 
     def meet(self, part: nn.Module, call: Call) -> None:
@@ -62,9 +66,10 @@ class Director:
         with self._lock:
             survey = self._surveys[part, call.kind]
             shapes, fixed = survey.shapes(), tuple(sorted(survey.fixed if hoists else ()))
+            example = survey.example(shapes)
         inputs = None if call.floats else ()
         forms = [
-            Form(call.kind, shapes, shapes.largest(), inputs, fixed),
+            Form(call.kind, shapes, example, inputs, fixed),
             Form(call.kind, shapes, call.sizes, inputs, fixed),
             Form(call.kind, shapes, call.sizes, call.floats),
             Form(call.kind, Shapes(list(call.sizes)), call.sizes, call.floats),

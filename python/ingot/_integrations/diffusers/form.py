@@ -31,13 +31,20 @@ class _IntType(type):
         return args[0] if args and isinstance(args[0], torch.SymInt) else int(*args)
 
 
+def _as_tensor(original: Any, data: Any, *args: Any, **kwargs: Any) -> Any:
+    if not isinstance(data, torch.SymInt) or args:
+        return original(data, *args, **kwargs)
+    return torch.full((), data, dtype=kwargs.get("dtype") or torch.int64, device=kwargs.get("device"))
+
+
 @contextlib.contextmanager
-def _int_keeps_sizes(module: nn.Module) -> Iterator[None]:
-    """`int(length)` would fix the length of the text, so that each prompt took a compile."""
+def _sizes_kept_symbolic(module: nn.Module) -> Iterator[None]:
+    """`int(length)` and `as_tensor(length)` would fix the text's length, so each prompt took a compile."""
     namespace = vars(sys.modules[type(module).__module__])
     namespace["int"] = _IntType("int", (int,), {})
     try:
-        yield
+        with patches.AS_TENSOR.applied(_as_tensor):
+            yield
     finally:
         namespace.pop("int", None)
 
@@ -94,9 +101,9 @@ class Form:
         returned, written = _later_images(output, -1, 1)
         return returned, written
 
-    def _examples(self, call: Call) -> tuple[list[torch.Tensor], list[dict[int, Any]]]:
+    def _examples(self, call: Call, example: Sizes) -> tuple[list[torch.Tensor], list[dict[int, Any]]]:
         dims = {name: Dim(name, min=low, max=high) for name, (low, high) in self.shapes.ranges.items()}
-        sizes = iter(zip(self.example, self.shapes.sizes, strict=True))
+        sizes = iter(zip(example, self.shapes.sizes, strict=True))
         axes = {i: [next(sizes)] for i, x in enumerate(call.leaves) if is_size(x)}
         for i, x in enumerate(call.leaves):
             own = [next(sizes) for _ in range(x.dim())] if isinstance(x, torch.Tensor) else axes.get(i, [])
@@ -132,11 +139,12 @@ class Form:
             return _later_images((returned, written), 1, -1)
 
         vars(twin)["forward"] = forward
-        examples, dynamic = self._examples(call)
+        examples, dynamic = self._examples(call, self.example)
+        largest, _ = self._examples(call, self.shapes.largest())
         setups: list[Graph] = []
-        kind = functools.partial(Hoisting, [positions.index(i) for i in self.fixed], setups)
+        kind = functools.partial(Hoisting, [positions.index(i) for i in self.fixed], largest, setups)
         # PyTorch would refuse a range over which the model branches. Ingot guards what the trace assumes.
-        with as_pairs(twin), _int_keeps_sizes(twin), patches.CHECK_RANGES.applied(lambda *_, **__: None):
+        with as_pairs(twin), _sizes_kept_symbolic(twin), patches.CHECK_RANGES.applied(lambda *_, **__: None):
             graph, metadata, _ = transcribe(
                 twin, (examples,), {}, (dynamic,), self.shapes.formulas, False, target, kind
             )

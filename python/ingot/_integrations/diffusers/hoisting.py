@@ -4,7 +4,7 @@ The first has the text's projections and the rotary tables, say. Its results are
 """
 
 import operator
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -62,18 +62,25 @@ class Hoisting(Transcriber):
     def __init__(
         self,
         fixed: Collection[int],
+        favoured: Sequence[torch.Tensor],
         setups: list[core.Graph],
         program: ExportedProgram,
         dims: Mapping[str, Any] | None,
     ) -> None:
         super().__init__(program, dims)
         self._setup, self._setups = Transcriber(program, dims), setups
+        self._favoured = favoured
         self._unchanging, self._stored = _split(program, fixed) if fixed else ([], [])
         self._given: dict[Node, core.Value] = {}
 
     def add_inputs(self, export: Export | None) -> Any:
         self._setup.add_inputs(export)
         return super().add_inputs(export)
+
+    def set_examples(self, leaves: Sequence[Any]) -> None:
+        """The tuner favours other inputs than those that were traced."""
+        self._setup.set_examples(self._favoured)
+        super().set_examples(self._favoured)
 
     def add_operators(self, *, keep_assertions: bool) -> None:
         if self._stored:

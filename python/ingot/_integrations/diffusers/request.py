@@ -157,6 +157,17 @@ class Request:
         changes = [switch, {}] if switch.keys() <= _parameters(pipe).keys() else [{}]
         return [Request(pipe, {"prompt": "", **each}) for each in changes]
 
+    def with_pictures(self, ranges: Mapping[str, Range]) -> Request | None:
+        """With a blank for each image that it takes. None if their size is not known."""
+        names = [name for name in ("image", "mask_image", "control_image") if name in _parameters(self.pipe)]
+        if not names or not {"height", "width"} <= ranges.keys():
+            return None
+        blank = PIL.Image.new("RGB", (ranges["width"][1], ranges["height"][1]))
+        pictures: Arguments = dict.fromkeys(names, blank)
+        if nets := getattr(getattr(self.pipe, "controlnet", None), "nets", None):
+            pictures[names[-1]] = [blank] * len(nets)
+        return Request(self.pipe, self.arguments | pictures)
+
     def unguided(self) -> Request:
         """Guidance doubles the batch in many pipelines."""
         changes = {"guidance_scale": 1.0} if "guidance_scale" in _parameters(self.pipe) else {}

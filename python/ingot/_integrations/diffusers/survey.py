@@ -79,6 +79,15 @@ class Survey:
             if sum(bool(each) and each != usual for each in others) == 1:
                 self._sides.add(i)
 
+    def example(self, shapes: Shapes) -> Sizes:
+        """The largest sizes that are not square. PyTorch may take equal sides for one and the same."""
+        sides: dict[str, int] = {}  # the first position of each
+        for i in sorted(self._sides):
+            if isinstance(axis := shapes.sizes[i], Axis) and axis.dimension not in shapes.formulas:
+                sides.setdefault(axis.dimension, i)
+        sizes = [shapes.largest(), *sorted(self._seen, key=lambda each: (sum(each), each), reverse=True)]
+        return next((x for x in sizes if len({x[i] for i in sides.values()}) == len(sides)), sizes[0])
+
     def shapes(self) -> Shapes:
         shapes = Shapes()
         names: dict[Sizes, str] = {}  # by the dimension's own column
@@ -101,7 +110,11 @@ class Survey:
             axis = Axis(name, unit, column[0] - unit * own[0]) if is_stepped else Axis(name)
             names[own], shapes.ranges[name] = name, (1 if i in self._ragged else min(own), max(own))
             if formula:
-                shapes.formulas[name] = formula
+                # Its range is what the others' allow, which the calls may not have reached.
+                low, high = (
+                    eval(formula, {x: ends[end] for x, ends in shapes.ranges.items()}) for end in (0, 1)
+                )
+                shapes.formulas[name], shapes.ranges[name] = formula, (low, high)
             else:
                 free[column] = axis, own
             return axis

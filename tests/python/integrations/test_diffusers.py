@@ -165,6 +165,9 @@ def test_sdxl_in_fp16_with_a_vae_that_would_overflow(backend, said):
     [
         ({"height": (32, 16)}, r"height is \(32, 16\); give \(min, max\)"),
         ({"width": 17}, "in multiples of 2 pixels"),
+        ({"frames": 9}, "takes no num_frames"),
+        ({"calibration": ["a cat"]}, "calibration is for precision='fp8'"),
+        ({"precision": "fp8", "calibration": [torch.ones(1)]}, "must be a list of prompts"),
         ({"batch": 0}, "batch is 0"),
         ({"precision": "fp4"}, "precision 'fp4' is unknown"),
     ],

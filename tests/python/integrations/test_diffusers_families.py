@@ -42,8 +42,9 @@ def both(name, said, **options):
 
 @pytest.mark.parametrize("backend", [BACKENDS[0], on("gpu", "sm_90")])
 @pytest.mark.parametrize("name", FAMILIES)
-def test_one_compile_serves_the_ranges(name, backend, said):
-    fast, plain = both(name, said, **backend)
+def test_one_compile_serves_the_ranges(name, backend, said, monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)  # for the layers outside the parts
+    fast, plain = both(name, said, **backend, precision=None if backend["target"] == "cpu" else "fp32")
     assert_same(fast, plain, **sizes(name, 32, 64))
     assert_same(fast, plain, prompt="a big dog", **sizes(name, 64, 32, frames=7))
     assert said() == []

@@ -180,6 +180,38 @@ def test_an_idle_adapter_is_not_read(said):
     assert said() == []
 
 
+@pytest.mark.full
+def test_a_transformer_takes_an_ip_adapter(said):
+    plain, size = families.flux(), {"height": 16, "width": 16}
+    fast = accelerated(plain, said, **size)
+    shapes = {"proj.weight": (64, 12), "proj.bias": (64,), "norm.weight": (16,), "norm.bias": (16,)}
+    layers = {
+        f"0.to_{x}_ip.{name}": torch.randn(shape)
+        for x in "kv"
+        for name, shape in (("weight", (16, 16)), ("bias", 16))
+    }
+    state = {"image_proj": {name: torch.randn(shape) for name, shape in shapes.items()}, "ip_adapter": layers}
+    embeds = {f"{side}ip_adapter_image_embeds": [torch.randn(1, 1, 12)] for side in ("", "negative_")}
+    for pipe in (fast, plain):
+        pipe.transformer._load_ip_adapter_weights(state)
+    before = assert_same(fast, plain, **size, **embeds)
+    fast.set_ip_adapter_scale(0.3), plain.set_ip_adapter_scale(0.3)
+    assert (assert_same(fast, plain, **size, **embeds) - before).abs().max() > 1e-4
+    assert fast.transformer.forward.compiled and set(said()) <= {"compiling transformer"}
+
+
+@pytest.mark.full
+def test_a_unet_needs_calibration_for_8_bits(said):
+    plain = stable_diffusion(block_out_channels=[96, 96])
+    fast = accelerate(twin(plain), target="cpu", precision="fp8")
+    assert any(each.startswith("Ingot keeps unet in 16 bits: ") and "calibration" in each for each in said())
+    accelerate(
+        fast, target="cpu", precision="fp8", calibration=[{"prompt": "a cat", "num_inference_steps": 2}]
+    )
+    assert "float8_e4m3fn" in fast.unet.forward.compiled[0].models[-1].graph_text
+    assert relative_error(images(fast), images(plain)) < 2**-4
+
+
 def flux_lora(pipe, seed):
     torch.manual_seed(seed)
     model = twin(pipe).transformer

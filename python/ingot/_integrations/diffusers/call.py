@@ -38,6 +38,26 @@ def _plain(leaf: Any) -> Any:
     return leaf.item() if isinstance(leaf, np.generic) else leaf
 
 
+def in_own_type(args: tuple[Any, ...], kwargs: Arguments, dtype: torch.dtype, kind: str) -> Any:
+    """Autocast on this `kind` of device mixes types. Timesteps, scales and rotary tables keep theirs."""
+    if not torch.is_autocast_enabled(kind):
+        return args, kwargs
+
+    def is_activation(x: Any) -> bool:
+        is_float = isinstance(x, torch.Tensor) and x.is_floating_point()
+        return is_float and x.dim() > (1 if x.dtype == torch.get_autocast_dtype(kind) else 2)
+
+    def converted(x: Any) -> Any:
+        return x.to(dtype) if is_activation(x) else x
+
+    # A container is replaced only if it must be, since `forward` may write to it.
+    def each(value: Any) -> Any:
+        differs = pytree.tree_any(lambda x: is_activation(x) and x.dtype != dtype, value)
+        return pytree.tree_map(converted, value) if differs else value
+
+    return tuple(map(each, args)), {name: each(value) for name, value in kwargs.items()}
+
+
 class Call:
     def __init__(
         self,

@@ -55,6 +55,8 @@ class Compiled:
     def _takes(self, call: Call) -> bool:
         """Asks the models, which know their ranges and guards. A rehearsed call has no values to give."""
         *setups, step = self.load()
+        if step.device is None:  # it is compiled only for the cache, and running it will say why it cannot
+            return True
         inputs = [self._blank(x.shape, x.dtype) for x in self.form.inputs(call, torch.device("meta"))]
         try:
             for setup in setups:

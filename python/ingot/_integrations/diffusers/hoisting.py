@@ -24,6 +24,12 @@ def _name(node: Node) -> str:
     return str(node.target).removeprefix("aten.").partition(".")[0]
 
 
+def _is_random(node: Node) -> bool:
+    """PyTorch also tags dropout and attention, which draw nothing outside training."""
+    is_tagged = torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
+    return is_tagged and not _name(node).endswith(("dropout", "attention"))
+
+
 def _stored(node: Node) -> Node:
     """The tensor that the node is only a view of, or a conversion that its readers do for free."""
     maker = node.all_input_nodes[0] if node.target is operator.getitem else node
@@ -46,7 +52,7 @@ def _split(program: ExportedProgram, fixed: Collection[int]) -> tuple[list[Node]
             (given if inputs.index(node.name) in fixed else changing).add(node)
         elif node.op == "call_function" and is_size(node):
             given.add(node)
-        elif sources & changing or node.op == "output":
+        elif sources & changing or node.op == "output" or _is_random(node):
             changing.add(node)
             if "assert" not in _name(node):
                 stored |= dict.fromkeys(_stored(x) for x in node.all_input_nodes if x in costly)

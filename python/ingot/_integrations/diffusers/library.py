@@ -5,7 +5,7 @@ import hashlib
 import logging
 import tempfile
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +21,7 @@ from ..modules.place import Place
 log = logging.getLogger("ingot")
 
 FOLLOWED = "diffusers.followed"  # in the metadata of a model that is not its part's last
-Compile = Callable[[str, str | None], Iterable[Model]]  # for a target and a device
+Compile = Callable[[str, str | None], list[Model]]  # for a target and a device
 
 
 class Library:
@@ -57,7 +57,7 @@ class Library:
             with contextlib.suppress(FileError):  # it is missing or damaged
                 return self._load(folder, key)
         log.info("compiling %s", name)
-        models = list(compile_for(self._place.target, self._place.device or None))
+        models = compile_for(self._place.target, self._place.device or None)
         try:
             folder = _saved(models, folders[0], key)
         except (OSError, FileError) as error:

@@ -7,27 +7,25 @@ import inspect
 import logging
 import threading
 import types
-from collections.abc import Iterator
 from typing import Any, NoReturn
 
 import torch
 from torch import nn
 from torch.utils import _pytree as pytree
 
-from ..._compile import NARROW, compile_with, declared_layers
 from ..._runtime.errors import CompileError, FileError
 from ..._runtime.model import Model, lend_weights
 from ..._torch.lower import MissingOperatorError
 from ..modules import architecture, weights
 from ..modules.calls import refuse_gradients
 from ..modules.watch import Watch
-from .call import Call
+from .call import Call, in_own_type
 from .compiled import Compiled
 from .component import Component
 from .director import Director
 from .form import Form
-from .library import FOLLOWED
-from .precision import is_denoiser, precision_for, wide
+from .precision import is_denoiser, precision_for
+from .recipe import Recipe
 
 log = logging.getLogger("ingot")
 
@@ -44,6 +42,7 @@ class Part:
         self.module = component.module.get_submodule(path)
         self.refusal = ""  # why PyTorch runs it
         self._said = ""  # the last such reason
+        # Hooks copy the attributes of what they wrap, so these containers are emptied, never replaced.
         self.compiled: list[Compiled] = []
         self.__wrapped__ = types.MethodType(type(self.module).forward, self.module)
         self._signature = inspect.signature(self.__wrapped__)
@@ -87,7 +86,9 @@ class Part:
         component = self._component
         with self._lock:
             try:
-                call = Call(self.module, self._signature, component.dtype, *self._converted((args, kwargs)))
+                dtype = component.dtype
+                given = in_own_type(args, kwargs, dtype, component.home.type)
+                call = Call(self.module, self._signature, dtype, *given)
             except CompileError as error:
                 self._refuse(str(error))
                 return self.__wrapped__(*args, **kwargs)
@@ -109,27 +110,6 @@ class Part:
             output = pytree.tree_map_only(torch.Tensor, lambda x: x.to(component.device), output)
         call.write_back(output[1])
         return output[0]
-
-    def _converted(self, arguments: Any) -> Any:
-        """Autocast mixes types. Timesteps, scales and tables of positions keep theirs."""
-        kind = self._component.home.type
-        if not torch.is_autocast_enabled(kind):
-            return arguments
-
-        def is_activation(x: Any) -> bool:
-            is_float = isinstance(x, torch.Tensor) and x.is_floating_point()
-            return is_float and x.dim() > (1 if x.dtype == torch.get_autocast_dtype(kind) else 2)
-
-        def converted(x: Any) -> Any:
-            return x.to(self._component.dtype) if is_activation(x) else x
-
-        # A container is replaced only if it must be, since `forward` may write to it.
-        def each(value: Any) -> Any:
-            differs = pytree.tree_any(lambda x: is_activation(x) and x.dtype != self._component.dtype, value)
-            return pytree.tree_map(converted, value) if differs else value
-
-        args, kwargs = arguments
-        return tuple(map(each, args)), {name: each(value) for name, value in kwargs.items()}
 
     def _is_current(self, scale: float) -> bool:
         return self._watch is not None and self._watch.is_current() and scale == self._scale
@@ -174,7 +154,8 @@ class Part:
         """The weights move, so the next call that a model serves reads them again."""
         self.refusal, self._watch = refusal, None
         self.compiled.clear()
-        self._versions, self._weights = {}, {}
+        self._versions.clear()
+        self._weights.clear()
         self._component.place()
 
     def _follow(self, scale: float) -> None:
@@ -209,7 +190,7 @@ class Part:
         if is_real:
             director.meet(self.module, call)
         # Each model has its own copy of the weights, so guesses that failed and narrower forms go first.
-        self.compiled = [
+        self.compiled[:] = [
             each
             for each in self.compiled
             if each.born == director.occasion or (each.is_used and each.form.kind != call.kind)
@@ -240,47 +221,13 @@ class Part:
     def _models(self, form: Form, call: Call) -> list[Model]:
         component, director = self._component, self._director
         precision = precision_for(component.module, call.dtype, director.precision, director.has_16_bits)
-        cast = component.cast(call.dtype)
-        types = {name: cast or x.dtype for name, x in sorted(self._weights.items()) if x.is_floating_point()}
         samples = [each for each in self._samples if form.has_constants_of(each)]
-        compile_for = functools.partial(self._compile, form, call, cast, precision, samples)
+        recipe = Recipe(self._name, self.module, form, call, component.cast(call.dtype), precision, samples)
+        floats = sorted(name for name, x in self._weights.items() if x.is_floating_point())
+        types = [recipe.cast or self._weights[name].dtype for name in floats]
+
+        def compile_for(target: str, device: str | None) -> list[Model]:
+            return recipe.compile(target, device, component.home, lambda x: self._lend(x, self._weights))
+
         identity = self._architecture, form, types, precision
         return director.library.models(self._name, identity, compile_for, is_private=bool(samples))
-
-    def _compile(
-        self,
-        form: Form,
-        call: Call,
-        cast: torch.dtype | None,
-        precision: str | None,
-        samples: list[Call],
-        target: str,
-        device: str | None,
-    ) -> Iterator[Model]:
-        with torch.inference_mode(False):
-            twin = architecture.skeleton(self.module, cast)
-            (*setups, step), metadata = form.trace(twin, call, target)
-
-        def build(graph: Any, precision: str | None, **options: Any) -> Model:
-            kept = declared_layers(twin, [graph], precision or "")
-            options |= {"target": target, "device": device, "precision": precision, "keep_fp32": kept}
-            return compile_with(graph, keeps_state=False, **options)
-
-        hoisted = [build(graph, wide(precision, call.dtype), notes={FOLLOWED: ""}) for graph in setups]
-        yield from hoisted
-
-        def batch(sample: Call, observer: Model) -> list[torch.Tensor]:
-            """The compiler's own model has no weights either."""
-            if sample is samples[0]:
-                self._lend([*hoisted, observer], self._weights)
-            inputs = form.inputs(sample, self._component.home)
-            return inputs + [x for model in hoisted for x in model.run(inputs)]
-
-        batches = [functools.partial(batch, each) for each in samples] or None
-        try:
-            yield build(step, precision, notes=metadata, calibration=batches)
-        except CompileError as error:
-            if precision not in NARROW or samples:
-                raise
-            yield build(step, wide(precision, call.dtype), notes=metadata)
-            log.warning("Ingot keeps %s in 16 bits: %s", self._name, error)

@@ -121,7 +121,9 @@ class Rehearsal:
                 output = forward(*args, **kwargs)
         finally:
             self._is_inside = False
-        return pytree.tree_map_only(torch.Tensor, lambda x: torch.zeros(x.shape, dtype=x.dtype), output)
+        return pytree.tree_map_only(
+            torch.Tensor, lambda x: torch.zeros(x.shape, dtype=x.dtype, device="cpu"), output
+        )
 
     def _decode(self, decode: Any, /, *args: Any, **kwargs: Any) -> None:
         def discarding() -> None:

@@ -5,6 +5,7 @@ wan      a step at 480 x 832 and 81 frames beside the peer
 wan-vae  decoding that video beside the peer
 offload  the peak device memory of the whole FLUX pipeline with enable_model_cpu_offload
 
+A step's text stays the same, as in a pipeline, so Ingot does not repeat its hoisted work.
 Prints a line of JSON for each side. Errors are relative L2 against fp32. Compile times are cold only with an
 empty INGOT_CACHE_DIR and TORCHINDUCTOR_CACHE_DIR.
 """
@@ -132,9 +133,7 @@ def time_steps(
     step: dict[str, Any] = {}
     with pipe.transformer.register_forward_pre_hook(lambda *call: step.update(call[2]), with_kwargs=True):
         pipe(**request)
-    steps = {dtype: converted(step, dtype) for dtype in (torch.float32, torch.bfloat16)}
-    for each in steps.values():
-        each["timestep"] = step["timestep"]  # Wan's is fp32 in any case
+    steps = {torch.float32: converted(step, torch.float32), torch.bfloat16: step}
 
     contest = Contest(pipe.transformer, lambda module, dtype: module(**steps[dtype])[0], options)
     if not options.no_peer:
@@ -150,6 +149,7 @@ def time_steps(
         assert_compiled(pipe.transformer)
         tidy()
         contest.measure(name, pipe.transformer, compile_s=compile_s)
+        assert len(pipe.transformer.forward.compiled) == 1, "what was timed is not the pipeline's own step"
         yield name
 
 

@@ -136,6 +136,11 @@ SCENARIOS = {
 }
 
 
+def test_the_greatest_of_three_sizes_is_no_branch():
+    model = compiled(lambda x: x * max(x.shape[0], 5, 0))
+    assert [model(torch.ones(n, 4))[0, 0].item() for n in (2, 9)] == [5, 9]
+
+
 def test_every_patch_has_a_test():
     assert {patch for used in SCENARIOS.values() for patch in used} | {patches.JAGGED_ATTENTION} == set(ALL)
 

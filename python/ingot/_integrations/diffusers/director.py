@@ -35,7 +35,7 @@ class Director:
         """The calls for a prompt, and for images if it needs those. Empty if the pipeline needs yet more."""
 
         def survey(request: Request | None) -> Run | None:
-            return request and Rehearsal(request).survey(self.ranges, self._surveys)
+            return Rehearsal(request).survey(self.ranges, self._surveys) if request else None
 
         runs = [survey(each) or survey(each.with_pictures(self.ranges)) for each in Request.usual(pipe)]
         return next(filter(None, runs), {})

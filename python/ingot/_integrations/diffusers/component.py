@@ -13,7 +13,7 @@ from torch import nn
 from ..modules import architecture
 
 _HOST = torch.device("cpu")
-_SEQUENCES = (nn.Sequential, nn.ModuleList)
+_SEQUENCES = (nn.Sequential, nn.ModuleList, nn.ModuleDict)
 
 
 def models_of(pipe: Any) -> Iterator[tuple[str, Any]]:

@@ -1,6 +1,5 @@
 import ctypes
 import functools
-import logging
 import os
 import re
 import shlex
@@ -105,7 +104,7 @@ def _custom_rules(monkeypatch):
 @pytest.fixture
 def said(caplog):
     """Returns what Ingot has logged since the last time."""
-    caplog.set_level(logging.INFO, "ingot")
+    caplog.set_level("INFO", "ingot")
 
     def take():
         messages = [record.getMessage() for record in caplog.records if record.name == "ingot"]

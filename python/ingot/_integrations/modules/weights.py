@@ -117,7 +117,6 @@ class _Loan(torch.Tensor):
 
 
 def loans(root: nn.Module, scale: float, wanted: set[str], device: torch.device) -> dict[str, torch.Tensor]:
-    """The `values`, for models to borrow."""
     with torch.no_grad():
         return {
             name: torch.Tensor._make_subclass(_Loan, x) for name, x in values(root, scale, wanted, device)

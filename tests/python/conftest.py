@@ -112,6 +112,19 @@ def _custom_rules(monkeypatch):
 
 
 @pytest.fixture
+def said(caplog):
+    """Returns what Ingot has logged since the last time."""
+    caplog.set_level("INFO", "ingot")
+
+    def take():
+        messages = [record.getMessage() for record in caplog.records if record.name == "ingot"]
+        caplog.clear()
+        return messages
+
+    return take
+
+
+@pytest.fixture
 def cli(tmp_path, monkeypatch, capsys):
     """Runs a command in an empty folder. Gives its output, or its complaint if it should fail."""
     monkeypatch.chdir(tmp_path)

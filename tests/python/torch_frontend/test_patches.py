@@ -89,6 +89,13 @@ def has_its_ranges_checked():
     assert re.search(r"^  - .*satisfy the generated guard 3 <= ", complaints[0], re.MULTILINE)
 
 
+def makes_tensors():
+    with patches.AS_TENSOR.applied(lambda original, data: original([data])):
+        assert torch.as_tensor(1).shape == (1,)
+    with patches.VIEW_AS_COMPLEX.applied(lambda _, real: real):
+        assert not torch.view_as_complex(torch.ones(2)).is_complex()
+
+
 def asks_about_gpus():
     if torch.cuda.is_initialized():
         pytest.skip("the driver has been started")
@@ -123,9 +130,15 @@ SCENARIOS = {
     decomposes: [patches.SAME_METADATA],
     has_an_lstm: [patches.LSTM_LAYER],
     has_its_ranges_checked: [patches.CHECK_RANGES],
+    makes_tensors: [patches.AS_TENSOR, patches.VIEW_AS_COMPLEX],
     asks_about_gpus: [patches.USES_NVML, patches.COUNT_GPUS, patches.SET_DEVICE_GUARD, patches.IS_CAPTURING],
     detects: [*patches.BATCHED_NMS, patches.MULTISCALE_ROI_ALIGN],
 }
+
+
+def test_the_greatest_of_three_sizes_is_no_branch():
+    model = compiled(lambda x: x * max(x.shape[0], 5, 0))
+    assert [model(torch.ones(n, 4))[0, 0].item() for n in (2, 9)] == [5, 9]
 
 
 def test_every_patch_has_a_test():

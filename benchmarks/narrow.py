@@ -78,6 +78,8 @@ def measure(name: str, peers: list[str], lock: Path, compiled: threading.Barrier
     finally:
         compiled.wait()
     with turns.take():
+        for run in theirs.values():  # a later compile may have made it forget its tuning
+            run()
         found = {f"{kind} error": max(relative_errors(runs[kind](), exact)) for kind in TYPES}
         found |= interleaved(
             runs | {peer: captured(run)[0] for peer, run in theirs.items()}, rounds=30, calls=1

@@ -95,7 +95,9 @@ void stream_weights(Program& program) {
     std::erase(widening, nullptr);
     const int most = product.packed ? kMostPackedRows : kFewRows;
     if (product.m().min() > most) continue;
-    if (can_stream(product) && (product.packed || is_large(product) || !program.states.empty())) {
+    // Weights in L2 come so fast that staging many rows first would take as long.
+    const bool gains = is_large(product) && (evicts || product.gate || product.m().min() <= kFewRows / 2);
+    if (can_stream(product) && (product.packed || gains || !program.states.empty())) {
       if (!take_norm(program, uses, index, product, evicts))
         take_rows(step, streamed_of(product, evicts), most, product.m());
       for (Step* each : widening)

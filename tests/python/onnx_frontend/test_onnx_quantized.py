@@ -224,7 +224,7 @@ def test_qlinear_operators(backend):
     x = b("QLinearConv", "x", one, U8(90), *filters, 8 * one, U8(100), bias, pads=[1] * 4)
     x = b("Reshape", x, np.int64([64, 48]))
     source = b.model(
-        b("QLinearMatMul", x, one, U8(100), b.integers(U8, 48, 24), one / 512, U8(120), one, S8(3))
+        b("QLinearMatMul", x, one, U8(100), b.integers(U8, 48, 24), one / 512, U8(120), one, S8(4))
     )
     model = ingot.compile(source, **backend)
     assert operands_of(model.graph_text) == ["int32" if "gfx" in backend["target"] else "fixed8"] * 2

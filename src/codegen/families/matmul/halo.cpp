@@ -114,12 +114,14 @@ class HaloConvolution : public Problem {
 
   // Larger windows would make tiles overlap by too much.
   std::shared_ptr<const Problem> followed_by(const Pooling& pooling) const {
-    const auto& [kind, size, window] = pooling.op;
+    const ir::Window& window = pooling.op.window;
+    const std::array<int64_t, 2>& size = pooling.op.size;
     const auto suits = [&](int i) { return size[i] >= window.stride[i] && size[i] <= window.stride[i] + 1; };
-    if (kind != ir::Reduction::Max || !suits(0) || !suits(1) || window.stride[0] * window.stride[1] < 4 ||
-        window.dilation != ir::Window{}.dilation || operands_.pooled || pooling.epilogue.live ||
-        pooling.input != operands_.epilogue.result || !is_half(pooling.input.dtype) ||
-        operands_.patches.output[1].min() == 0 || operands_.patches.output[2].min() == 0 ||
+    if (pooling.op.kind != ir::Reduction::Max || !suits(0) || !suits(1) ||
+        window.stride[0] * window.stride[1] < 4 || window.dilation != ir::Window{}.dilation ||
+        operands_.pooled || pooling.epilogue.live || pooling.input != operands_.epilogue.result ||
+        !is_half(pooling.input.dtype) || operands_.patches.output[1].min() == 0 ||
+        operands_.patches.output[2].min() == 0 ||
         widest_lanes({pooling.epilogue.result}, shape_.filters) != 8)
       return nullptr;
     HaloShape shape = shape_;

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <cmath>
-#include <ranges>
 
 #include "base/format.h"
 
@@ -45,7 +44,9 @@ int64_t lay_out_halo(const HaloShape& shape, HaloTiles& tiles) {
   const auto gap = [&](int64_t words) {
     return (words * shape.window.stride[0] - (shape.unpooled(1, tiles.width) - 1) * step / 2 - 4) & 31;
   };
-  tiles.pitch = 4 * static_cast<int>(std::ranges::min(std::views::iota(least, least + 32), {}, gap));
+  int64_t best = least;
+  for (int64_t words = least; words < least + 32; ++words) best = gap(words) < gap(best) ? words : best;
+  tiles.pitch = 4 * static_cast<int>(best);
   return step % 2 == 0 ? blocks_of(rows * tiles.pitch, 16) * 16
                        : 2 * blocks_of(rows * tiles.pitch, 128) * 128 + 64;
 }

@@ -21,7 +21,8 @@ Value in_4_bits(const Value& matrix) {
   const Size &rows = matrix->shape[0], &depth = matrix->shape[1];
   const int64_t group = divisible(depth, 128) ? 128 : divisible(depth, 64) ? 64 : 32;
   const Shape shape{rows, floor_div(depth, group)};
-  const Value groups = reshape(matrix, {rows, shape[1], group});
+  // In the form that a rewrite would give it, so that entry points can share a transposed matrix's nibbles.
+  const Value groups = reshaped(matrix, {rows, shape[1], group});
   const Term low = minimum(wide(reduce(Reduction::Min, groups, {2})), 0.0),
              high = maximum(wide(reduce(Reduction::Max, groups, {2})), 0.0);
   const Value scales = build(maximum(high - low, kLeastPeak) * (1 / kLevels), DType::BF16);

@@ -94,6 +94,15 @@ def test_entry_points_share_the_narrow_form(backend, tmp_path):
 
 
 @pytest.mark.full
+def test_entry_points_share_four_bits_of_transposed_weights(tmp_path):
+    config = transformers.GPT2Config(n_embd=256, n_layer=1, n_head=2, vocab_size=64, n_positions=16)
+    module, path = transformers.GPT2LMHeadModel(config).eval().half(), tmp_path / "m.ingot"
+    options = {"batch": 1, "tokens": 16, "weight_precision": "int4", "check": False, "target": "cpu"}
+    ingot.transformers.compile(module, drop_wide_weights=True, **options).save(path)
+    assert weight_bytes(path) < 0.35 * bytes_of(module)
+
+
+@pytest.mark.full
 def test_an_encoder_of_transformers():
     module, ids = bert(hidden_size=128, intermediate_size=256), torch.arange(3, 9)[None]
     options = {"batch": 1, "tokens": 16, "weight_precision": "fp8", "check": False, "target": "cpu"}

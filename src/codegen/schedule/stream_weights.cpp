@@ -15,7 +15,7 @@ namespace {
 
 bool is_large(const Product& product) {
   constexpr int64_t kLeastBytes = 8 << 20;
-  return bytes_for(product.b.dtype, product.n() * product.depth()).constant() >= kLeastBytes;
+  return bytes_for(product.b.dtype, product.n() * product.depth()).min() >= kLeastBytes;
 }
 
 // If so, they are still there in the next run.

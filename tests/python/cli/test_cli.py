@@ -198,6 +198,7 @@ def test_dump_passes_writes_the_steps_after_each_of_their_passes(cli, tmp_path):
             "fuse_norm_inputs",
             "fuse_quantizers",
             "store_cell_moments",
+            "fuse_pools",
             "chain_matmuls",
             "fuse_cache_steps",
             "share_key_heads",

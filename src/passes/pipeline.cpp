@@ -81,6 +81,8 @@ void optimize(ir::Graph& graph, const std::optional<Precision>& precision,
       {"split_over_parts", split_over_parts},
       {"fuse_concatenations", fuse_concatenations},
       {"fuse_pointwise", fuse_pointwise},
+      // Again, now that a rotary embedding is one node.
+      {"split_over_parts", split_over_parts},
       {"derive_layouts", derive_layouts},
       {"merge_duplicates", merge_duplicates},
       {"fuse_epilogues", fuse_epilogues},

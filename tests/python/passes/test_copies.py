@@ -54,6 +54,21 @@ def test_a_strided_assignment_leaves_the_rest(size, start):
     Case(assign, [randn(2, size, 3)]).check(CPU)
 
 
+@pytest.mark.parametrize("backend", HOPPER)
+@pytest.mark.parametrize("is_shared", [False, True])
+def test_norms_rotate_their_parts_of_a_joint_sequence(backend, is_shared):
+    def joint(text, image, cos, sin, first, second):
+        x = torch.cat([F.rms_norm(text, (64,), first, 1e-6), F.rms_norm(image, (64,), second, 1e-6)], 1)
+        even, odd = x.unflatten(-1, (-1, 2)).unbind(-1)
+        rotated = x * cos + torch.stack([-odd, even], -1).flatten(3) * sin
+        return (rotated, x[:, 1:].sum(1)) if is_shared else rotated
+
+    inputs = [randn(2, 5, 3, 64), randn(2, 9, 3, 64), randn(14, 1, 64), randn(14, 1, 64)]
+    case = Case(joint, inputs, [randn(64), randn(64)])
+    model = case.compile(UNTIMED) if is_shared else case.check(backend)
+    assert any("pointwise" in kernel.name for kernel in model.kernels) == is_shared
+
+
 def test_an_upsampling_between_casts_folds_into_its_convolution():
     def function(x, w):
         return F.conv2d(
